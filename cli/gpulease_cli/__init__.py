@@ -1,0 +1,1 @@
+"""The gpulease command, also installed as kubectl-gpulease."""

@@ -1,0 +1,32 @@
+"""The public names: annotations, labels and resources. Released names never change."""
+
+from typing import Any
+
+Json = dict[str, Any]
+
+GROUP = "gpulease.io"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+
+REQUEST_PREFIX = "gpulease.io/"
+GRANT_PREFIX = "grant.gpulease.io/"
+
+GRANT_ID = GRANT_PREFIX + "id"
+GRANT_NODE = GRANT_PREFIX + "node"
+GRANT_DEVICES = GRANT_PREFIX + "devices"
+GRANT_VISIBLE_DEVICES = GRANT_PREFIX + "visible-devices"
+GRANT_MEMORY_MIB = GRANT_PREFIX + "memory-mib"
+GRANT_MEMORY_FRACTION = GRANT_PREFIX + "memory-fraction"
+GRANT_RESERVATION = GRANT_PREFIX + "reservation"
+GRANT_TIME = GRANT_PREFIX + "time"
+GRANT_FENCE = GRANT_PREFIX + "fence"
+GRANT_WAKE = GRANT_PREFIX + "wake"
+
+MANAGED_LABEL = "gpulease.io/managed"
+NODE_LABEL = "gpulease.io/node"
+POD_LABEL = "gpulease.io/pod"
+ENABLED_LABEL = "gpulease.io/enabled"
+TRANSLATE_LABEL = "gpulease.io/translate"
+
+SLOT_RESOURCE = "gpulease.io/slot"
+NVIDIA_RESOURCE = "nvidia.com/gpu"

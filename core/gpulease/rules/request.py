@@ -1,0 +1,37 @@
+"""What a pod or a reservation asks for, after parsing."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class InvalidRequest(ValueError):
+    """The text names the cause and the fix, and is shown to the user as it is."""
+
+
+class Policy(StrEnum):
+    PACK = "pack"
+    SPREAD = "spread"
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """With neither `memory_mib` nor `memory_percent`, whole cards (or all of the reservation) are meant."""
+
+    memory_mib: int | None = None
+    memory_percent: float | None = None
+    gpus: int | None = None  # unset: one card, or all of a reservation's cards if memory is unset too
+    compute: int = 0
+    models: tuple[str, ...] = ()
+    uuids: tuple[str, ...] = ()
+    exclude_models: tuple[str, ...] = ()
+    exclude_uuids: tuple[str, ...] = ()
+    policy: Policy = Policy.PACK
+    containers: tuple[str, ...] = ()
+    ttl: int | None = None  # seconds
+    yield_when_idle: int | None = None  # seconds
+    serial_start: bool | None = None  # unset: the chart's default
+    lease: str | None = None
+
+    @property
+    def whole(self) -> bool:
+        return self.memory_mib is None and self.memory_percent is None

@@ -1,0 +1,1 @@
+"""The node's part: inventory, the start gate and release."""

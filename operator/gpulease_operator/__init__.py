@@ -1,0 +1,1 @@
+"""The operator: grants reservations, keeps leases current, evicts and sweeps."""

@@ -1,0 +1,1 @@
+"""A local cluster with a real control plane and simulated GPU nodes."""

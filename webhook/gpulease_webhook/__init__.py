@@ -1,0 +1,1 @@
+"""Admission of pods, reservations and renewals."""
