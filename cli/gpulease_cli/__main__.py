@@ -1,0 +1,3 @@
+from gpulease_cli.main import main
+
+main()
