@@ -1,0 +1,224 @@
+"""Pod annotations and GPULease specs, turned into a Request. One table of keys serves both."""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gpulease.rules.names import REQUEST_PREFIX, Json
+from gpulease.rules.quantities import format_duration, format_mib, parse_duration, parse_memory, quoted
+from gpulease.rules.request import InvalidRequest, Policy, Request
+
+MAX_GPUS = 64
+MAX_LIST_ITEMS = 64
+_MAX_ITEM_LENGTH = 128
+_MAX_VALUE_LENGTH = MAX_LIST_ITEMS * (_MAX_ITEM_LENGTH + 2)
+
+_DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_MISTAKEN_KEYS = {
+    "vram": "memory",
+    "mem": "memory",
+    "gpumem": "memory",
+    "fraction": "memory",
+    "count": "gpus",
+    "cores": "compute",
+    "type": "models",
+    "gpu-type": "models",
+    "devices": "uuids",
+    "duration": "ttl",
+    "idle": "yield-when-idle",
+    "reservation": "lease",
+}
+
+
+def _whole_number(text: str, lowest: int, highest: int, advice: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", text) or not lowest <= int(text) <= highest:
+        raise InvalidRequest(f"{quoted(text)} is not a whole number from {lowest} to {highest}; {advice}")
+    return int(text)
+
+
+def _gpus(text: str) -> int:
+    return _whole_number(text, 1, MAX_GPUS, "it counts cards on one node; for part of a card set memory, such as 50%")
+
+
+def _compute(text: str) -> int:
+    return _whole_number(text.removesuffix("%").rstrip(), 0, 100, "it is a percentage of each card, such as 50")
+
+
+def _items(text: str, pattern: str, complaint: str) -> tuple[str, ...]:
+    items = tuple(dict.fromkeys(" ".join(item.split()) for item in text.split(",") if item.strip()))
+    if not items:
+        raise InvalidRequest("the list is empty; separate names with commas, or leave it out")
+    if len(items) > MAX_LIST_ITEMS:
+        raise InvalidRequest(f"the list has {len(items)} entries; keep it to {MAX_LIST_ITEMS}")
+    for item in items:
+        if len(item) > _MAX_ITEM_LENGTH or not re.fullmatch(pattern, item):
+            raise InvalidRequest(f"{quoted(item)} {complaint}")
+    return items
+
+
+def _models(text: str) -> tuple[str, ...]:
+    return _items(text, r"[A-Za-z0-9][A-Za-z0-9 ._()+/-]*", "is not a model name; write words of it, such as A100,H100")
+
+
+def _uuids(text: str) -> tuple[str, ...]:
+    complaint = "is not a card's UUID; copy one (GPU-...) from nvidia-smi -L"
+    return _items(text, r"(?![0-9]+$)[A-Za-z0-9][A-Za-z0-9._-]*", complaint)
+
+
+def _containers(text: str) -> tuple[str, ...]:
+    return _items(text, _DNS_LABEL, "is not a container name; separate names with commas")
+
+
+def _policy(text: str) -> Policy:
+    try:
+        return Policy(text.lower())
+    except ValueError:
+        raise InvalidRequest(f"{quoted(text)} is not a policy; write pack or spread") from None
+
+
+def _positive_duration(text: str) -> int:
+    if seconds := parse_duration(text):
+        return seconds
+    raise InvalidRequest(f"{quoted(text)} is zero; write a length such as 30m, or leave it out for no limit")
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise InvalidRequest(f'{quoted(text)} is not a switch; write "true" or "false"')
+    return text.lower() == "true"
+
+
+def _lease_name(text: str) -> str:
+    if len(text) > 253 or not re.fullmatch(rf"{_DNS_LABEL}(\.{_DNS_LABEL})*", text):
+        raise InvalidRequest(f"{quoted(text)} is not a name; give the name of a GPULease in the pod's own namespace")
+    return text
+
+
+@dataclass(frozen=True)
+class Key:
+    name: str
+    spec_field: str | None
+    parse: Callable[[str], Any]
+    to_spec: Callable[[Any], Any] = str
+
+    @property
+    def annotation(self) -> str:
+        return REQUEST_PREFIX + self.name
+
+    @property
+    def attribute(self) -> str:
+        return self.name.replace("-", "_")
+
+
+KEYS = (
+    Key("memory", "memory", parse_memory),
+    Key("gpus", "gpus", _gpus, int),
+    Key("compute", "compute", _compute, int),
+    Key("models", "models", _models, list),
+    Key("uuids", "uuids", _uuids, list),
+    Key("exclude-models", "excludeModels", _models, list),
+    Key("exclude-uuids", "excludeUuids", _uuids, list),
+    Key("policy", "policy", _policy),
+    Key("containers", None, _containers),
+    Key("ttl", "ttl", _positive_duration, format_duration),
+    Key("yield-when-idle", "yieldWhenIdle", _positive_duration, format_duration),
+    Key("serial-start", None, _switch),
+    Key("lease", None, _lease_name),
+)
+_BY_ANNOTATION = {key.annotation: key for key in KEYS}
+_DEFAULTS = Request()
+
+
+def has_request(annotations: Mapping[str, str]) -> bool:
+    """True for a misspelt key too, so that it is refused instead of ignored."""
+    return any(name.startswith(REQUEST_PREFIX) for name in annotations)
+
+
+def request_from_annotations(annotations: Mapping[str, str]) -> Request:
+    values = {}
+    for name, text in annotations.items():
+        if name.startswith(REQUEST_PREFIX):
+            key = _BY_ANNOTATION.get(name)
+            if key is None:
+                raise InvalidRequest(f"unknown annotation {quoted(name)}; {_likely_key(name)}")
+            values[key.attribute] = _parsed(key, name, text)
+    if not values.keys() & {"memory", "gpus", "lease"}:
+        raise InvalidRequest(
+            f"the pod does not say how much it needs; add {REQUEST_PREFIX}memory (such as 8Gi), "
+            f"{REQUEST_PREFIX}gpus (whole cards) or {REQUEST_PREFIX}lease (a reservation)"
+        )
+    return _request(values)
+
+
+def request_from_spec(spec: Json) -> Request:
+    values = {
+        key.attribute: _parsed(key, f"spec.{key.spec_field}", _as_text(spec[key.spec_field]))
+        for key in KEYS
+        if key.spec_field and spec.get(key.spec_field) not in (None, [])
+    }
+    # The lease of a pod that takes all of a reservation has no size of its own.
+    if not values.keys() & {"memory", "gpus"} and not spec.get("podRef"):
+        raise InvalidRequest("the lease does not say how much it needs; set spec.memory (such as 8Gi) or spec.gpus")
+    return _request(values)
+
+
+def spec_of(request: Request) -> Json:
+    spec: Json = {}
+    if request.memory_mib is not None:
+        spec["memory"] = format_mib(request.memory_mib)
+    elif request.memory_percent is not None:
+        spec["memory"] = f"{request.memory_percent:g}%"
+    for key in KEYS:
+        if key.spec_field and key.name != "memory":
+            value = getattr(request, key.attribute)
+            if value != getattr(_DEFAULTS, key.attribute):
+                spec[key.spec_field] = key.to_spec(value)
+    return spec
+
+
+def annotation_warnings(annotations: Mapping[str, str]) -> list[str]:
+    """What to tell the author of a request that parsed."""
+    name = REQUEST_PREFIX + "memory"
+    return _memory_warnings(name, annotations.get(name))
+
+
+def spec_warnings(spec: Json) -> list[str]:
+    return _memory_warnings("spec.memory", spec.get("memory"))
+
+
+def _memory_warnings(where: str, written: Any) -> list[str]:
+    warning = None if written is None else parse_memory(_as_text(written).strip()).warning
+    return [f"{where}: {warning}"] if warning else []
+
+
+def _as_text(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _parsed(key: Key, where: str, text: str) -> Any:
+    if len(text) > _MAX_VALUE_LENGTH:
+        raise InvalidRequest(f"{where}: the value has {len(text)} characters; keep it under {_MAX_VALUE_LENGTH}")
+    try:
+        return key.parse(text.strip())
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{where}: {error}") from None
+
+
+def _request(values: dict[str, Any]) -> Request:
+    if memory := values.pop("memory", None):
+        values |= {"memory_mib": memory.mib, "memory_percent": memory.percent}
+    request = Request(**values)
+    allowed = set(request.uuids) - set(request.exclude_uuids)
+    if request.uuids and len(allowed) < (request.gpus or 1):
+        raise InvalidRequest(f"uuids allows {len(allowed)} of the {request.gpus or 1} cards needed; list more of them")
+    return request
+
+
+def _likely_key(annotation: str) -> str:
+    written = annotation.removeprefix(REQUEST_PREFIX)[:63].lower()
+    meanings = {key.name: key.name for key in KEYS} | _MISTAKEN_KEYS
+    if close := difflib.get_close_matches(written, meanings, n=1):
+        return f"did you mean {REQUEST_PREFIX}{meanings[close[0]]}?"
+    return f"the keys are {', '.join(key.name for key in KEYS)}"
