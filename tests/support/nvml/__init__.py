@@ -1,0 +1,93 @@
+"""Simulated GPUs behind the real pynvml: a stand-in libnvidia-ml.so.1, and the state file that it reads.
+
+    driver = Driver(build(folder), cards(4))      # put `folder` on LD_LIBRARY_PATH
+    with driver.changing():
+        driver.cards[1].lost = True
+
+Mount the folder, not its files: the state file is replaced on every change.
+"""
+
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+LIBRARY = "libnvidia-ml.so.1"
+DRIVER_NOT_LOADED = 9
+GPU_IS_LOST = 15
+UNKNOWN_ERROR = 999
+
+
+@dataclass
+class Process:
+    pid: int = 1  # as the plugin sees it; 1 is a process of the host
+    memory_mib: int | None = 0  # None: the driver cannot tell
+    utilisation: int = 0
+    kind: str = "compute"  # or "graphics", or "mps"
+
+
+@dataclass
+class Card:
+    uuid: str
+    model: str = "NVIDIA A100-SXM4-80GB"
+    total_mib: int = 81920
+    reserved_mib: int = 0
+    other_mib: int = 0  # in use, by no listed process
+    processes: list[Process] = field(default_factory=list)
+    xids: list[int] = field(default_factory=list)  # append to raise one
+    lost: bool = False
+    error: int = 0  # the NVML error of every call on this card
+    hang: bool = False
+    mig: bool | None = None  # None: the card has no MIG
+    unified: bool = False
+    samples: bool = True  # whether it reports utilisation per process
+    recovery_action: int = 0  # 1: the driver asks for a reset
+
+    def lines(self) -> Iterator[str]:
+        error = GPU_IS_LOST if self.lost else self.error
+        mig = -1 if self.mig is None else self.mig
+        numbers = (self.total_mib, self.reserved_mib, self.other_mib, error, self.hang, mig, self.unified, self.samples)
+        yield f"card {self.uuid} {' '.join(f'{each:d}' for each in numbers)} {self.recovery_action} {self.model}"
+        for each in self.processes:
+            memory = -1 if each.memory_mib is None else each.memory_mib
+            yield f"process {self.uuid} {each.pid} {memory} {each.utilisation} {each.kind[0]}"
+        for xid in self.xids:
+            yield f"xid {self.uuid} {xid}"
+
+
+@dataclass
+class Driver:
+    folder: Path
+    cards: list[Card]
+    error: int = 0  # the NVML error of every call
+    hang: bool = False
+    old: bool = False  # reports neither its reserve nor recovery actions
+
+    def __post_init__(self) -> None:
+        self.write()
+
+    def write(self) -> None:
+        lines = [f"driver {self.error} {self.hang:d} {self.old:d}"]
+        lines += [line for card in self.cards for line in card.lines()]
+        draft = self.folder / "state.new"
+        draft.write_text("\n".join(lines) + "\n")
+        draft.replace(self.folder / "state")
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        yield
+        self.write()
+
+
+def cards(count: int, **traits) -> list[Card]:
+    return [Card(f"GPU-{index:08x}-0000-4000-8000-5eed00000000", **traits) for index in range(count)]
+
+
+def build(folder: Path) -> Path:
+    """Compile the library into `folder`, and return the folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    source = Path(__file__).with_name("nvml.c")
+    flags = ["-shared", "-fPIC", "-O1", "-Wall", f"-Wl,-soname,{LIBRARY}"]
+    subprocess.run(["cc", *flags, "-o", folder / LIBRARY, source, "-ldl"], check=True)
+    return folder

@@ -1,0 +1,213 @@
+/* A stand-in for libnvidia-ml.so.1, for the real pynvml to load.
+ *
+ * Every call reads the file `state` beside the library, which __init__.py writes. Its lines:
+ *   driver ERROR HANG OLD
+ *   card UUID TOTAL RESERVED OTHER ERROR HANG MIG UNIFIED SAMPLES RECOVERY MODEL
+ *   process UUID PID MIB UTILISATION KIND
+ *   xid UUID CODE
+ * Sizes are MiB, and a process's size is -1 where the driver cannot tell.
+ */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/time.h>
+#include <unistd.h>
+
+enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, INSUFFICIENT_SIZE,
+       DRIVER_NOT_LOADED = 9, TIMEOUT, FUNCTION_NOT_FOUND = 13, VERSION_MISMATCH = 25 };
+enum { MAX_CARDS = 16, MAX_PROCESSES = 128, MAX_XIDS = 64 };
+enum { XID_EVENT = 8, MEMORY_V2 = 0x02000028, RECOVERY_ACTION_FIELD = 230 };
+#define MIB (1024ULL * 1024)
+#define TRY(call) do { int error_ = (call); if (error_) return error_; } while (0)
+
+typedef unsigned long long u64;
+typedef uintptr_t Handle; /* the card's index, plus one */
+
+typedef struct { unsigned pid, utilisation; long long mib; char kind; } Process;
+typedef struct {
+    char uuid[96], model[96];
+    u64 total, reserved, other;
+    int error, hang, mig, unified, samples, recovery, process_count, xid_count, xids[MAX_XIDS];
+    Process processes[MAX_PROCESSES];
+} Card;
+typedef struct { int error, hang, old; unsigned count; Card cards[MAX_CARDS]; } State;
+
+typedef struct { u64 total, free, used; } Memory;
+typedef struct { unsigned version; u64 total, reserved, free, used; } MemoryV2;
+typedef struct { unsigned pid; u64 used; unsigned gpu_instance, compute_instance; } ProcessInfo;
+typedef struct { unsigned pid; u64 time; unsigned sm, memory, encoder, decoder; } Sample;
+typedef struct { unsigned id, scope; long long time, latency; unsigned type, error; u64 value; } Field;
+typedef struct { Handle device; u64 type, data; unsigned gpu_instance, compute_instance; } Event;
+typedef struct { int registered[MAX_CARDS], delivered[MAX_CARDS]; } EventSet;
+
+static _Atomic int users;
+static __thread State state;
+
+static Card *card_named(const char *uuid) {
+    for (unsigned i = 0; i < state.count; i++)
+        if (!strcmp(state.cards[i].uuid, uuid)) return &state.cards[i];
+    return NULL;
+}
+
+static void parse(const char *line) {
+    char uuid[96];
+    Card *c = &state.cards[state.count];
+    Process p;
+    int xid;
+    if (sscanf(line, "driver %d %d %d", &state.error, &state.hang, &state.old) == 3) return;
+    if (state.count < MAX_CARDS &&
+        sscanf(line, "card %95s %llu %llu %llu %d %d %d %d %d %d %95[^\n]", c->uuid, &c->total, &c->reserved,
+               &c->other, &c->error, &c->hang, &c->mig, &c->unified, &c->samples, &c->recovery, c->model) == 11) {
+        state.count++;
+    } else if (sscanf(line, "process %95s %u %lld %u %c", uuid, &p.pid, &p.mib, &p.utilisation, &p.kind) == 5) {
+        if ((c = card_named(uuid)) && c->process_count < MAX_PROCESSES) c->processes[c->process_count++] = p;
+    } else if (sscanf(line, "xid %95s %d", uuid, &xid) == 2) {
+        if ((c = card_named(uuid)) && c->xid_count < MAX_XIDS) c->xids[c->xid_count++] = xid;
+    }
+}
+
+static int read_state(void) {
+    char path[4096], line[512];
+    Dl_info library;
+    dladdr((void *)read_state, &library);
+    snprintf(path, sizeof path, "%.*s/state", (int)(strrchr(library.dli_fname, '/') - library.dli_fname),
+             library.dli_fname);
+    FILE *file = fopen(path, "r");
+    if (!file) return DRIVER_NOT_LOADED;
+    memset(&state, 0, sizeof state);
+    while (fgets(line, sizeof line, file)) parse(line);
+    fclose(file);
+    return OK;
+}
+
+/* A hang lasts until the state file lifts it. */
+static int ask_driver(void) {
+    for (;; usleep(50000)) {
+        TRY(read_state());
+        if (!state.hang) return state.error;
+    }
+}
+
+static int ask_card(Handle handle, Card **card) {
+    if (!users) return UNINITIALIZED;
+    for (;; usleep(50000)) {
+        TRY(ask_driver());
+        if (handle < 1 || handle > state.count) return INVALID_ARGUMENT;
+        *card = &state.cards[handle - 1];
+        if (!(*card)->hang) return (*card)->error;
+    }
+}
+
+#define CARD(handle) Card *card; TRY(ask_card(handle, &card))
+
+int nvmlInitWithFlags(unsigned flags) { TRY(ask_driver()); users++; return OK; }
+int nvmlShutdown(void) { if (!users) return UNINITIALIZED; users--; return OK; }
+const char *nvmlErrorString(int error) { return "Stand-in error"; }
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    if (!users) return UNINITIALIZED;
+    TRY(ask_driver());
+    *count = state.count;
+    return OK;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *handle) { CARD(index + 1); *handle = index + 1; return OK; }
+int nvmlDeviceGetUUID(Handle h, char *out, unsigned size) { CARD(h); snprintf(out, size, "%s", card->uuid); return OK; }
+int nvmlDeviceGetName(Handle h, char *out, unsigned size) { CARD(h); snprintf(out, size, "%s", card->model); return OK; }
+
+int nvmlDeviceGetMigMode(Handle handle, unsigned *current, unsigned *pending) {
+    CARD(handle);
+    if (card->mig < 0) return NOT_SUPPORTED;
+    *current = *pending = card->mig;
+    return OK;
+}
+
+static u64 free_mib(const Card *card) {
+    u64 taken = card->reserved + card->other;
+    for (int i = 0; i < card->process_count; i++)
+        if (card->processes[i].mib > 0) taken += card->processes[i].mib;
+    return taken < card->total ? card->total - taken : 0;
+}
+
+int nvmlDeviceGetMemoryInfo(Handle handle, Memory *memory) {
+    CARD(handle);
+    if (card->unified) return NOT_SUPPORTED;
+    *memory = (Memory){card->total * MIB, free_mib(card) * MIB, (card->total - free_mib(card)) * MIB};
+    return OK;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(Handle handle, MemoryV2 *memory) {
+    CARD(handle);
+    if (state.old) return FUNCTION_NOT_FOUND;
+    if (memory->version != MEMORY_V2) return VERSION_MISMATCH;
+    if (card->unified) return NOT_SUPPORTED;
+    *memory = (MemoryV2){MEMORY_V2, card->total * MIB, card->reserved * MIB, free_mib(card) * MIB,
+                         (card->total - card->reserved - free_mib(card)) * MIB};
+    return OK;
+}
+
+static int list_processes(Handle handle, char kind, unsigned *count, ProcessInfo *out) {
+    CARD(handle);
+    unsigned room = *count;
+    *count = 0;
+    for (Process *p = card->processes; p < card->processes + card->process_count; p++) {
+        if (p->kind != kind) continue;
+        if (*count < room) out[*count] = (ProcessInfo){p->pid, p->mib < 0 ? ~0ULL : p->mib * MIB, ~0U, ~0U};
+        ++*count;
+    }
+    return *count > room ? INSUFFICIENT_SIZE : OK;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Handle h, unsigned *n, ProcessInfo *out) { return list_processes(h, 'c', n, out); }
+int nvmlDeviceGetGraphicsRunningProcesses_v3(Handle h, unsigned *n, ProcessInfo *out) { return list_processes(h, 'g', n, out); }
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(Handle h, unsigned *n, ProcessInfo *out) { return list_processes(h, 'm', n, out); }
+
+int nvmlDeviceGetProcessUtilization(Handle handle, Sample *out, unsigned *count, u64 since) {
+    CARD(handle);
+    if (!card->samples) return NOT_SUPPORTED;
+    if (!out) { *count = MAX_PROCESSES; return INSUFFICIENT_SIZE; }
+    struct timeval now;
+    gettimeofday(&now, NULL);
+    u64 micros = now.tv_sec * 1000000ULL + now.tv_usec;
+    *count = 0;
+    for (Process *p = card->processes; p < card->processes + card->process_count; p++)
+        if (p->utilisation && p->kind != 'm' && micros >= since) out[(*count)++] = (Sample){p->pid, micros, p->utilisation};
+    return *count ? OK : NOT_FOUND;
+}
+
+int nvmlDeviceGetFieldValues(Handle handle, int count, Field *fields) {
+    CARD(handle);
+    for (Field *field = fields; field < fields + count; field++) {
+        field->error = field->id == RECOVERY_ACTION_FIELD && !state.old ? OK : NOT_SUPPORTED;
+        field->type = 1; /* unsigned int */
+        field->value = card->recovery;
+    }
+    return OK;
+}
+
+int nvmlEventSetCreate(EventSet **set) { *set = calloc(1, sizeof **set); return OK; }
+int nvmlEventSetFree(EventSet *set) { free(set); return OK; }
+int nvmlDeviceGetSupportedEventTypes(Handle handle, u64 *types) { CARD(handle); *types = card->unified ? 0 : XID_EVENT; return OK; }
+
+/* As with the real driver, what happened before the registration is never delivered. */
+int nvmlDeviceRegisterEvents(Handle handle, u64 types, EventSet *set) {
+    CARD(handle);
+    if (card->unified || types != XID_EVENT) return NOT_SUPPORTED;
+    set->registered[handle - 1] = 1;
+    set->delivered[handle - 1] = card->xid_count;
+    return OK;
+}
+
+int nvmlEventSetWait_v2(EventSet *set, Event *event, unsigned timeout_ms) {
+    TRY(ask_driver());
+    for (unsigned i = 0; i < state.count; i++) {
+        if (!set->registered[i] || set->delivered[i] >= state.cards[i].xid_count) continue;
+        *event = (Event){i + 1, XID_EVENT, state.cards[i].xids[set->delivered[i]++], ~0U, ~0U};
+        return OK;
+    }
+    usleep(timeout_ms * 1000);
+    return TIMEOUT;
+}
