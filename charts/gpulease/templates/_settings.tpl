@@ -1,0 +1,37 @@
+{{/* One key for each field of gpulease.settings.Settings. */}}
+{{- define "gpulease.settings" -}}
+{{- with .Values -}}
+{{- dict
+  "apiQps" .api.qps
+  "apiBurst" .api.burst
+  "schedulerName" (include "gpulease.schedulerName" $)
+  "runtimeClassName" .runtimeClassName
+  "deviceNamePrefix" .deviceNamePrefix
+  "tolerations" (.tolerations | default list)
+  "hamiMemoryUnitMiB" .translate.hamiMemoryUnitMiB
+  "volcanoMemoryUnitMiB" .translate.volcanoMemoryUnitMiB
+  "kaiMemoryUnitMiB" .translate.kaiMemoryUnitMiB
+  "gpushareMemoryUnitMiB" .translate.gpushareMemoryUnitMiB
+  "preemption" .preemption.enabled
+  "starvationAfter" .queue.starvationAfter
+  "starvationHold" .queue.starvationHold
+  "maxWaiters" .queue.maxWaiters
+  "settleAfter" .leases.settleAfter
+  "sweepInterval" .leases.sweepInterval
+  "expiryWarning" .leases.expiryWarning
+  "evictionGrace" .leases.evictionGrace
+  "nodeLostAfter" .leases.nodeLostAfter
+  "leaseRetention" .leases.retention
+  "ledgerRetention" .leases.ledgerRetention
+  "overusePolicy" .overuse.policy
+  "overuseGrace" .overuse.grace
+  "slots" .devicePlugin.slots
+  "marginMiB" .devicePlugin.marginMiB
+  "unifiedMemoryMiB" .devicePlugin.unifiedMemoryMiB
+  "probeInterval" .devicePlugin.probeInterval
+  "probeTimeout" .devicePlugin.probeTimeout
+  "serialStart" .serialStart.default
+  "serialStartTimeout" .serialStart.timeout
+  | toPrettyJson -}}
+{{- end -}}
+{{- end }}

@@ -1,0 +1,61 @@
+{{- $plugin := .Values.devicePlugin -}}
+{{- $this := list . "device-plugin" $plugin -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {{- include "gpulease.metadata" $this | nindent 2 }}
+spec:
+  # Never two plugins on a node: when the old one leaves, the kubelet disconnects the new one.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: {{ toJson $plugin.maxUnavailable }}}
+  selector:
+    matchLabels: {{- include "gpulease.selector" "device-plugin" | nindent 6 }}
+  template:
+    metadata: {{- include "gpulease.podMetadata" $this | nindent 6 }}
+    spec:
+      {{- include "gpulease.podSpec" $this | nindent 6 }}
+      nodeSelector: {{- merge (dict "gpulease.io/enabled" "true") ($plugin.nodeSelector | default dict) | toYaml | nindent 8 }}
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ . | quote }}
+      {{- end }}
+      # The driver hides processes that the caller cannot see, and a grant is freed only once its processes are gone.
+      hostPID: true
+      containers:
+        - name: device-plugin
+          {{- include "gpulease.image" . | nindent 10 }}
+          args:
+            - device-plugin
+            {{- include "gpulease.serviceArgs" . | nindent 12 }}
+            - --health-port=9404
+            - --kubelet-dir=/var/lib/kubelet
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            # These make NVIDIA's runtime mount every card and NVML.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            {{- with $plugin.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: 9404}
+          {{- include "gpulease.probes" . | nindent 10 }}
+          resources: {{- toYaml $plugin.resources | nindent 12 }}
+          securityContext: {{- toYaml $plugin.securityContext | nindent 12 }}
+          volumeMounts:
+            {{- include "gpulease.volumeMounts" . | nindent 12 }}
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            {{- with $plugin.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        {{- include "gpulease.volumes" . | nindent 8 }}
+        {{- range list "device-plugins" "pod-resources" }}
+        - name: {{ . }}
+          hostPath: {path: {{ printf "%s/%s" $plugin.kubeletDir . | clean | quote }}, type: Directory}
+        {{- end }}
+        {{- with $plugin.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

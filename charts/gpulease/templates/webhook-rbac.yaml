@@ -1,0 +1,22 @@
+{{ include "gpulease.account" (list . "webhook") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpulease-webhook
+  labels: {{- include "gpulease.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [gpulease]
+    verbs: [get, list, watch, update, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "gpulease.metadata" (list . "webhook") | nindent 2 }}
+rules:
+  # RBAC cannot limit create to one name.
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [gpulease-webhook-tls], verbs: [get, update]}
+---
+{{ include "gpulease.binding" (list . "webhook" "Role" "gpulease-webhook" "gpulease-webhook") }}

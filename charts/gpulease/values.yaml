@@ -1,0 +1,256 @@
+# Durations are written as 90s, 5m, 2h or 1d. values.schema.json refuses unknown keys.
+
+image:
+  # Where you pushed the image that `make image` builds. No public image exists.
+  repository: gpulease
+  # Empty means the chart's appVersion.
+  tag: ""
+  # Always, IfNotPresent or Never. Also applies to the kube-scheduler image.
+  pullPolicy: IfNotPresent
+  # Pull secrets for every gpulease pod, as a list of {name: ...}.
+  pullSecrets: []
+
+# debug, info, warning or error.
+logLevel: info
+
+crds:
+  # Install the CRDs, and update them on every upgrade.
+  enabled: true
+  # Leave the CRDs, and so all leases, ledgers and quotas, in place on uninstall.
+  keep: true
+
+rbac:
+  # Let the built-in view role read leases and quotas, and edit and admin manage leases.
+  aggregate: true
+
+api:
+  # Requests per second that kube-scheduler and each service may send to the API server.
+  qps: 500
+  # How many requests may go out at once above that rate.
+  burst: 1000
+
+# The runtime class given to GPU pods and to the device plugin. Empty suits nodes whose default runtime is NVIDIA's.
+runtimeClassName: ""
+
+# Put before each card's UUID in NVIDIA_VISIBLE_DEVICES. GPU Operator with CDI needs "runtime.nvidia.com/gpu=".
+deviceNamePrefix: ""
+
+# Added to every pod that asks for a GPU, so that GPU nodes can be tainted against other pods.
+tolerations:
+  - key: nvidia.com/gpu
+    operator: Exists
+    effect: NoSchedule
+
+# Other tools' requests are rewritten in namespaces labelled gpulease.io/translate=true.
+translate:
+  # MiB in one unit of HAMi's nvidia.com/gpumem.
+  hamiMemoryUnitMiB: 1
+  # MiB in one unit of volcano.sh/vgpu-memory.
+  volcanoMemoryUnitMiB: 1
+  # MiB in one unit of KAI's gpu-memory annotation.
+  kaiMemoryUnitMiB: 1
+  # MiB in one unit of aliyun.com/gpu-mem.
+  gpushareMemoryUnitMiB: 1024
+
+preemption:
+  # Let a waiting request evict holders of lower priority, and idle ones that offered to yield.
+  enabled: true
+
+queue:
+  # After this wait, room is set aside for a request as it comes free, so that small ones cannot starve it.
+  starvationAfter: 5m
+  # How long that room stays set aside before others may use it again.
+  starvationHold: 1h
+  # How many waiting pods an extender remembers. kube-scheduler still retries the rest, every five minutes.
+  maxWaiters: 10000
+
+leases:
+  # A grant whose pod is still unbound after this long is taken back. Any value is safe; a short one wastes slow binds.
+  settleAfter: 30s
+  # How often the operator checks ledgers and quotas against their holders.
+  sweepInterval: 30s
+  # How long before a lease expires its owner gets a warning Event.
+  expiryWarning: 5m
+  # How long a PodDisruptionBudget can protect a pod whose lease has expired.
+  evictionGrace: 5m
+  # How long a node may be not Ready before its holders are evicted.
+  nodeLostAfter: 2m
+  # How long the lease of a pod stays visible after it has ended.
+  retention: 1h
+  # How long a ledger is kept after its Node was deleted.
+  ledgerRetention: 1h
+
+overuse:
+  # What happens to a pod that uses more memory than it was granted: warn or evict.
+  policy: warn
+  # How long a pod may stay over its grant before the evict policy acts.
+  grace: 2m
+
+serialStart:
+  # Whether pods without a gpulease.io/serial-start annotation load one at a time on each card.
+  default: false
+  # How long a pod that is not yet Ready can keep others at the start gate.
+  timeout: 10m
+
+# Security context of the scheduler, webhook and operator pods. On OpenShift, set runAsUser and runAsGroup to null.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile:
+    type: RuntimeDefault
+
+# Security context of their containers.
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+
+# A kube-scheduler for GPU pods, with the extender beside it on loopback.
+scheduler:
+  # The schedulerName that GPU pods get. Empty means gpulease-scheduler, or default-scheduler with attach.enabled.
+  name: ""
+  image:
+    # Any image with kube-scheduler on its PATH.
+    repository: registry.k8s.io/kube-scheduler
+    # Empty means the cluster's version at install or upgrade.
+    tag: ""
+  # Requests and limits of the kube-scheduler container.
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+  # Requests and limits of the extender container. Its memory grows with the number of GPU pods.
+  extenderResources:
+    requests: {cpu: 100m, memory: 192Mi}
+    limits: {memory: 2Gi}
+  # Run no kube-scheduler, and serve the extender to yours over mutual TLS. See docs/install.md.
+  attach:
+    # Turn this on only once your kube-scheduler is configured: until then, GPU pods get no grant.
+    enabled: false
+    # A Secret in the release's namespace with tls.crt and tls.key (the extender's) and ca.crt (signs the client's).
+    tlsSecret: gpulease-extender-tls
+    # A fixed address for the Service gpulease-extender, for schedulers that cannot use the cluster's DNS.
+    clusterIP: ""
+  # One kube-scheduler leads and the others stand by. With more than one, a PodDisruptionBudget is added.
+  replicas: 2
+  # GPU pods must not be able to preempt their own scheduler.
+  priorityClassName: system-cluster-critical
+  # Where the pods may run.
+  nodeSelector: {}
+  # Taints that the pods tolerate.
+  tolerations: []
+  # Affinity of the pods. They spread over nodes without it.
+  affinity: {}
+  # Extra annotations on the pods.
+  podAnnotations: {}
+
+# Admits pods and renewals. While no replica answers, new GPU pods are refused; other pods are not affected.
+webhook:
+  # With more than one, a PodDisruptionBudget is added.
+  replicas: 2
+  # The port that the API server calls on the pods. Private GKE clusters allow only 443 and 10250 by default.
+  port: 8443
+  # Use the node's network, where the API server cannot reach pod addresses (EKS with an overlay network).
+  hostNetwork: false
+  # Requests and limits of the container.
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  # GPU pods must not be able to preempt the webhook that admits their replacements.
+  priorityClassName: system-cluster-critical
+  # Where the pods may run.
+  nodeSelector: {}
+  # Taints that the pods tolerate.
+  tolerations: []
+  # Affinity of the pods. They spread over nodes without it.
+  affinity: {}
+  # Extra annotations on the pods.
+  podAnnotations: {}
+
+# Grants and ends leases, evicts and sweeps.
+operator:
+  # All replicas are active. With more than one, a PodDisruptionBudget is added.
+  replicas: 2
+  # Requests and limits of the container. Its memory grows with the number of GPU pods.
+  resources:
+    requests: {cpu: 50m, memory: 192Mi}
+    limits: {memory: 2Gi}
+  # GPU pods must not be able to preempt the operator that ends their leases.
+  priorityClassName: system-cluster-critical
+  # Where the pods may run.
+  nodeSelector: {}
+  # Taints that the pods tolerate.
+  tolerations: []
+  # Affinity of the pods. They spread over nodes without it.
+  affinity: {}
+  # Extra annotations on the pods.
+  podAnnotations: {}
+
+# Runs on each node labelled gpulease.io/enabled=true.
+devicePlugin:
+  # How many GPU containers a node can hold. Do not lower it while pods run: they would fail at a kubelet restart.
+  slots: 256
+  # Memory kept back on each card, on top of the driver's own reserve.
+  marginMiB: 256
+  # The size to assume for cards that share the host's memory and report none. With 0 they are left out.
+  unifiedMemoryMiB: 0
+  # How often the cards are read.
+  probeInterval: 5s
+  # How long a reading may take before the node stops admitting pods.
+  probeTimeout: 10s
+  # The host directory that holds the kubelet's device-plugins/ and pod-resources/.
+  kubeletDir: /var/lib/kubelet
+  # How many nodes an upgrade restarts the plugin on at once, as a number or a percentage.
+  maxUnavailable: 1
+  # Requests and limits of the container.
+  resources:
+    requests: {cpu: 20m, memory: 128Mi}
+    limits: {memory: 512Mi}
+  # Root without capabilities, because the kubelet's sockets belong to root. SELinux hosts need privileged: true.
+  securityContext:
+    runAsUser: 0
+    runAsGroup: 0
+    allowPrivilegeEscalation: false
+    readOnlyRootFilesystem: true
+    capabilities:
+      drop: [ALL]
+    seccompProfile:
+      type: RuntimeDefault
+  # No GPU container starts on a node without its plugin.
+  priorityClassName: system-node-critical
+  # Labels that a node needs besides gpulease.io/enabled=true.
+  nodeSelector: {}
+  # Nodes opt in by label, so every taint is tolerated.
+  tolerations:
+    - operator: Exists
+  # Affinity of the pods.
+  affinity: {}
+  # Extra annotations on the pods.
+  podAnnotations: {}
+  # Extra variables, such as LD_LIBRARY_PATH where the driver's libraries are mounted from the host.
+  extraEnv: []
+  # Extra volumes of the pod.
+  extraVolumes: []
+  # Extra mounts of the container.
+  extraVolumeMounts: []
+
+# These need the Prometheus Operator's CRDs, or Grafana's dashboard sidecar.
+monitoring:
+  serviceMonitor:
+    # Create a metrics Service and a ServiceMonitor that scrapes every gpulease pod.
+    enabled: false
+    # How often to scrape.
+    interval: 30s
+    # Labels by which your Prometheus selects ServiceMonitors.
+    labels: {}
+  rules:
+    # Create a PrometheusRule with the alerts in files/alerts.yaml.
+    enabled: false
+    # Labels by which your Prometheus selects rules.
+    labels: {}
+  dashboard:
+    # Create a ConfigMap with the dashboard in files/dashboard.json.
+    enabled: false
+    # Labels by which Grafana's sidecar finds dashboards.
+    labels:
+      grafana_dashboard: "1"
