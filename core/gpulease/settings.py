@@ -71,7 +71,9 @@ class Settings:
         if unknown := sorted(written.keys() - known.keys()):
             raise InvalidSettings(f"{path}: unknown setting {unknown[0]!r}; use a chart and an image of one version")
         defaults = cls()
-        return cls(**{known[key]: _checked(key, value, getattr(defaults, known[key])) for key, value in written.items()})
+        return cls(
+            **{known[key]: _checked(key, value, getattr(defaults, known[key])) for key, value in written.items()}
+        )
 
     def __post_init__(self) -> None:
         if self.overuse_policy not in ("warn", "evict"):

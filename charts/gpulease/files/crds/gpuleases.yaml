@@ -1,0 +1,296 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpuleases.gpulease.io
+spec:
+  group: gpulease.io
+  scope: Namespaced
+  names:
+    kind: GPULease
+    listKind: GPULeaseList
+    plural: gpuleases
+    singular: gpulease
+    shortNames: [gl]
+    categories: [gpu]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: Phase
+          type: string
+          jsonPath: .status.phase
+        - name: Pod
+          type: string
+          jsonPath: .spec.podRef.name
+        - name: Node
+          type: string
+          jsonPath: .status.node
+        - name: GPUs
+          type: string
+          jsonPath: .status.gpus
+        - name: Memory
+          type: string
+          jsonPath: .status.memory
+        - name: Reason
+          type: string
+          jsonPath: .status.reason
+        - name: Age
+          type: date
+          jsonPath: .metadata.creationTimestamp
+        - name: Used MiB
+          type: integer
+          jsonPath: .status.usedMiB
+          priority: 1
+        - name: Expires
+          type: string
+          jsonPath: .status.expiresAt
+          priority: 1
+        - name: Message
+          type: string
+          jsonPath: .status.message
+          priority: 1
+      schema:
+        openAPIV3Schema:
+          description: A claim on GPU memory. gpulease makes one for every requesting pod; one that a user makes
+            is a reservation.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              description: The request.
+              type: object
+              x-kubernetes-validations:
+                - rule: has(self.podRef) || has(self.memory) || has(self.gpus)
+                  message: set memory (such as 8Gi), gpus or both
+                - rule: self.?memory == oldSelf.?memory && self.?gpus == oldSelf.?gpus && self.?compute == oldSelf.?compute
+                    && self.?models == oldSelf.?models && self.?uuids == oldSelf.?uuids && self.?excludeModels ==
+                    oldSelf.?excludeModels && self.?excludeUuids == oldSelf.?excludeUuids && self.?policy == oldSelf.?policy
+                    && self.?ttl == oldSelf.?ttl && self.?yieldWhenIdle == oldSelf.?yieldWhenIdle && self.?nodeSelector
+                    == oldSelf.?nodeSelector && self.?tolerations == oldSelf.?tolerations && self.?priorityClassName
+                    == oldSelf.?priorityClassName && self.?podRef == oldSelf.?podRef
+                  message: only renewTime can change; to ask for something else, make another lease
+              properties:
+                memory:
+                  description: Per GPU, such as 8Gi, 8192Mi or 50% (of each card). A bare number is MiB. Unset means
+                    whole cards.
+                  x-kubernetes-int-or-string: true
+                  maxLength: 64
+                gpus:
+                  description: Distinct cards on one node; 1 if unset.
+                  type: integer
+                  minimum: 1
+                  maximum: 64
+                compute:
+                  description: Percent of each card's compute. Booked, not enforced.
+                  type: integer
+                  minimum: 0
+                  maximum: 100
+                models:
+                  description: Allowed models. They match whole words in any case.
+                  type: array
+                  maxItems: 256
+                  items:
+                    type: string
+                    maxLength: 128
+                uuids:
+                  description: Allowed cards.
+                  type: array
+                  maxItems: 256
+                  items:
+                    type: string
+                    maxLength: 128
+                excludeModels:
+                  description: Models to avoid.
+                  type: array
+                  maxItems: 256
+                  items:
+                    type: string
+                    maxLength: 128
+                excludeUuids:
+                  description: Cards to avoid.
+                  type: array
+                  maxItems: 256
+                  items:
+                    type: string
+                    maxLength: 128
+                policy:
+                  description: Take the fullest cards that fit (pack, the default) or the emptiest.
+                  type: string
+                  enum: [pack, spread]
+                ttl:
+                  description: The lease ends this long after its grant or last renewal, such as 90s, 2h or 1d.
+                  type: string
+                  maxLength: 64
+                yieldWhenIdle:
+                  description: After this long without GPU work, a waiting request of equal or higher priority may
+                    take its place.
+                  type: string
+                  maxLength: 64
+                nodeSelector:
+                  description: Labels that the node must have.
+                  type: object
+                  maxProperties: 64
+                  additionalProperties:
+                    type: string
+                    maxLength: 63
+                tolerations:
+                  description: Node taints to tolerate, as on a pod.
+                  type: array
+                  maxItems: 64
+                  items:
+                    type: object
+                    properties:
+                      key:
+                        description: The taint's key; empty with Exists matches all.
+                        type: string
+                        maxLength: 317
+                      operator:
+                        description: Equal if unset.
+                        type: string
+                        enum: [Equal, Exists]
+                      value:
+                        description: The taint's value.
+                        type: string
+                        maxLength: 63
+                      effect:
+                        description: The taint's effect; empty matches all.
+                        type: string
+                        maxLength: 16
+                      tolerationSeconds:
+                        description: Accepted as on a pod, and unused.
+                        type: integer
+                priorityClassName:
+                  description: Its place in the queue, and whom it may preempt. The cluster's default class if unset.
+                  type: string
+                  maxLength: 253
+                podRef:
+                  description: Set by gpulease on the lease that records a pod's request. A lease without it is
+                    a reservation.
+                  type: object
+                  required: [name, uid]
+                  properties:
+                    name:
+                      description: The pod's name.
+                      type: string
+                      maxLength: 253
+                    uid:
+                      description: The pod's UID.
+                      type: string
+                      maxLength: 64
+                renewTime:
+                  description: Change it to renew. The webhook stamps it with its own clock, and refuses once the
+                    lease has expired.
+                  type: string
+                  format: date-time
+            status:
+              description: What became of the request. Written by gpulease.
+              type: object
+              properties:
+                phase:
+                  description: Revoking means that its pods were told to stop and still hold the memory.
+                  type: string
+                  enum: [Pending, Active, Revoking, Ended]
+                reason:
+                  description: Why it waits or ended, in one word.
+                  type: string
+                message:
+                  description: The same in a sentence.
+                  type: string
+                node:
+                  description: The node of the grant.
+                  type: string
+                gpus:
+                  description: The number of cards, granted or asked for.
+                  type: integer
+                memory:
+                  description: Memory per card, granted or asked for.
+                  type: string
+                devices:
+                  description: The granted part of each card.
+                  type: array
+                  items:
+                    type: object
+                    required: [uuid, memoryMiB]
+                    properties:
+                      uuid:
+                        description: The card.
+                        type: string
+                      memoryMiB:
+                        description: Memory on this card.
+                        type: integer
+                      compute:
+                        description: Percent of this card's compute.
+                        type: integer
+                      usedMiB:
+                        description: Memory in use on this card, where it is known. Written when it changes notably.
+                        type: integer
+                  x-kubernetes-list-type: atomic
+                usedMiB:
+                  description: Memory in use over all its cards, where it is known.
+                  type: integer
+                grantId:
+                  description: The grant's id in the node's GPULedger.
+                  type: string
+                reservation:
+                  description: The reservation that the pod runs inside.
+                  type: string
+                grantedAt:
+                  description: When it was granted.
+                  type: string
+                  format: date-time
+                expiresAt:
+                  description: When its ttl ends.
+                  type: string
+                  format: date-time
+                revokedAt:
+                  description: When it was told to end.
+                  type: string
+                  format: date-time
+                endedAt:
+                  description: When its memory came back.
+                  type: string
+                  format: date-time
+                nomination:
+                  description: The one nomination that may evict for this request.
+                  type: object
+                  required: [id, node]
+                  properties:
+                    id:
+                      description: Its id.
+                      type: string
+                    node:
+                      description: The node whose GPULedger holds it.
+                      type: string
+                fence:
+                  description: The last attempt that was given up; writing it keeps that attempt from committing.
+                  type: string
+                conditions:
+                  description: Granted, Expiring, OverBudget and EvictionBlocked.
+                  type: array
+                  x-kubernetes-list-type: atomic
+                  items:
+                    type: object
+                    required: [type, status]
+                    properties:
+                      type:
+                        description: Which condition.
+                        type: string
+                      status:
+                        description: True or False.
+                        type: string
+                      reason:
+                        description: Why, in one word.
+                        type: string
+                      message:
+                        description: Why, in a sentence.
+                        type: string
+                      lastTransitionTime:
+                        description: When the status last changed.
+                        type: string
+                        format: date-time
+                      observedGeneration:
+                        description: The generation that it was judged on.
+                        type: integer

@@ -1,0 +1,314 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpuledgers.gpulease.io
+spec:
+  group: gpulease.io
+  scope: Cluster
+  names:
+    kind: GPULedger
+    listKind: GPULedgerList
+    plural: gpuledgers
+    singular: gpuledger
+    shortNames: [gld]
+    categories: [gpu]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - name: GPUs
+          type: integer
+          jsonPath: .status.gpuCount
+        - name: Memory MiB
+          type: integer
+          jsonPath: .status.memoryMiB
+        - name: Booked MiB
+          type: integer
+          jsonPath: .status.bookedMiB
+        - name: Grants
+          type: integer
+          jsonPath: .status.grantCount
+        - name: Cordon
+          type: string
+          jsonPath: .spec.cordon
+        - name: Drain
+          type: string
+          jsonPath: .spec.drain
+        - name: Closed
+          type: string
+          jsonPath: .status.closed
+        - name: Age
+          type: date
+          jsonPath: .metadata.creationTimestamp
+      schema:
+        openAPIV3Schema:
+          description: One node's cards and every grant on them; the only authority on GPU memory. Named as its
+            node.
+          type: object
+          properties:
+            spec:
+              description: What an admin asks of the node.
+              type: object
+              properties:
+                cordon:
+                  description: Stops new grants.
+                  type: object
+                  x-kubernetes-validations:
+                    - rule: (has(self.node) && self.node) || (has(self.gpus) && size(self.gpus) > 0)
+                      message: set node to true or list UUIDs in gpus; to clear it, remove the whole field
+                  properties:
+                    node:
+                      description: Every card of the node.
+                      type: boolean
+                    gpus:
+                      description: Single cards, by UUID.
+                      type: array
+                      maxItems: 256
+                      items:
+                        type: string
+                        maxLength: 128
+                drain:
+                  description: Stops new grants and evicts the holders. Removing it cancels what has not happened
+                    yet.
+                  type: object
+                  x-kubernetes-validations:
+                    - rule: (has(self.node) && self.node) || (has(self.gpus) && size(self.gpus) > 0)
+                      message: set node to true or list UUIDs in gpus; to clear it, remove the whole field
+                  properties:
+                    node:
+                      description: Every card of the node.
+                      type: boolean
+                    gpus:
+                      description: Single cards, by UUID.
+                      type: array
+                      maxItems: 256
+                      items:
+                        type: string
+                        maxLength: 128
+                    deadline:
+                      description: Disruption budgets are honoured until this time, and pods are deleted after it.
+                      type: string
+                      format: date-time
+            status:
+              description: The books. Written by gpulease, always conditional on the resourceVersion.
+              type: object
+              properties:
+                closed:
+                  description: Why the node's plugin allows no new grants.
+                  type: string
+                gpuCount:
+                  description: The number of cards.
+                  type: integer
+                grantCount:
+                  description: The number of grants.
+                  type: integer
+                memoryMiB:
+                  description: Grantable memory over all cards.
+                  type: integer
+                bookedMiB:
+                  description: Granted memory over all cards.
+                  type: integer
+                gpus:
+                  description: The cards.
+                  type: array
+                  x-kubernetes-list-type: atomic
+                  items:
+                    type: object
+                    required: [uuid, index, model, memoryMiB, health]
+                    properties:
+                      uuid:
+                        description: The driver's UUID.
+                        type: string
+                      index:
+                        description: The driver's index.
+                        type: integer
+                      model:
+                        description: The product name.
+                        type: string
+                      memoryMiB:
+                        description: What can be granted; the total less the driver's reserve and the margin.
+                        type: integer
+                      totalMiB:
+                        description: The whole card.
+                        type: integer
+                      unaccountedMiB:
+                        description: Memory in use that no grant covers. It is subtracted from the free room.
+                        type: integer
+                      usedMiB:
+                        description: Memory in use on this card, where it is known. Written when it changes notably.
+                        type: integer
+                      health:
+                        description: Only a Healthy card takes grants. The holders of a Failed one are evicted.
+                        type: string
+                        enum: [Healthy, Failed, Unknown, Excluded]
+                      reason:
+                        description: Why it is not Healthy.
+                        type: string
+                grants:
+                  description: Who holds what.
+                  type: array
+                  x-kubernetes-list-type: atomic
+                  items:
+                    type: object
+                    required: [id, holder, devices]
+                    properties:
+                      id:
+                        description: Names one attempt, and is never used again.
+                        type: string
+                      holder:
+                        description: The pod or reservation.
+                        type: object
+                        required: [kind, namespace, name, uid]
+                        properties:
+                          kind:
+                            description: Pod or GPULease.
+                            type: string
+                          namespace:
+                            description: Its namespace.
+                            type: string
+                          name:
+                            description: Its name.
+                            type: string
+                          uid:
+                            description: Its UID.
+                            type: string
+                      devices:
+                        description: Its part of each card.
+                        type: array
+                        items:
+                          type: object
+                          required: [uuid, memoryMiB]
+                          properties:
+                            uuid:
+                              description: The card.
+                              type: string
+                            memoryMiB:
+                              description: Memory on this card.
+                              type: integer
+                            compute:
+                              description: Percent of this card's compute.
+                              type: integer
+                            usedMiB:
+                              description: Memory in use on this card, where it is known. Written when it changes
+                                notably.
+                              type: integer
+                      grantedAt:
+                        description: When it was added.
+                        type: string
+                      priority:
+                        description: The holder's priority.
+                        type: integer
+                      reservation:
+                        description: The id of the reservation's grant that this one is inside.
+                        type: string
+                      expiresAt:
+                        description: When its ttl ends.
+                        type: string
+                      yieldAfterSeconds:
+                        description: How long it may be idle before it yields.
+                        type: integer
+                      idleSince:
+                        description: Its last GPU work. Set only once it has yielded.
+                        type: string
+                      overBudgetSince:
+                        description: Since when it uses more than it was granted.
+                        type: string
+                      closing:
+                        description: Why this reservation takes no new pods.
+                        type: string
+                      stranded:
+                        description: It was told to stop on a node that is down; still booked, no longer charged
+                          to a quota.
+                        type: boolean
+                nominations:
+                  description: Room kept for a waiting request, oldest first. Only it, or a higher priority, may
+                    take that room.
+                  type: array
+                  x-kubernetes-list-type: atomic
+                  items:
+                    type: object
+                    required: [id, holder, devices, priority, createdAt, reason]
+                    properties:
+                      id:
+                        description: Names the nomination.
+                        type: string
+                      holder:
+                        description: The pod or reservation.
+                        type: object
+                        required: [kind, namespace, name, uid]
+                        properties:
+                          kind:
+                            description: Pod or GPULease.
+                            type: string
+                          namespace:
+                            description: Its namespace.
+                            type: string
+                          name:
+                            description: Its name.
+                            type: string
+                          uid:
+                            description: Its UID.
+                            type: string
+                      devices:
+                        description: The room.
+                        type: array
+                        items:
+                          type: object
+                          required: [uuid, memoryMiB]
+                          properties:
+                            uuid:
+                              description: The card.
+                              type: string
+                            memoryMiB:
+                              description: Memory on this card.
+                              type: integer
+                            compute:
+                              description: Percent of this card's compute.
+                              type: integer
+                      priority:
+                        description: The request's priority.
+                        type: integer
+                      createdAt:
+                        description: When it was made.
+                        type: string
+                        format: date-time
+                      reason:
+                        description: Why it was made.
+                        type: string
+                        enum: [Preemption, Starvation]
+                      victims:
+                        description: The ids of the grants to evict.
+                        type: array
+                        items:
+                          type: string
+                refusals:
+                  description: Pods bound to this node that have no grant and cannot be adopted. They are evicted.
+                  type: array
+                  x-kubernetes-list-type: atomic
+                  items:
+                    type: object
+                    required: [holder, message]
+                    properties:
+                      holder:
+                        description: The pod or reservation.
+                        type: object
+                        required: [kind, namespace, name, uid]
+                        properties:
+                          kind:
+                            description: Pod or GPULease.
+                            type: string
+                          namespace:
+                            description: Its namespace.
+                            type: string
+                          name:
+                            description: Its name.
+                            type: string
+                          uid:
+                            description: Its UID.
+                            type: string
+                      message:
+                        description: Why.
+                        type: string

@@ -1,0 +1,71 @@
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpuquotas.gpulease.io
+spec:
+  group: gpulease.io
+  scope: Namespaced
+  names:
+    kind: GPUQuota
+    listKind: GPUQuotaList
+    plural: gpuquotas
+    singular: gpuquota
+    shortNames: [gq]
+    categories: [gpu]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+      additionalPrinterColumns:
+        - {name: Memory, type: string, jsonPath: .spec.memory}
+        - {name: Used MiB, type: integer, jsonPath: .status.usedMiB}
+        - {name: Leases, type: integer, jsonPath: .spec.leases}
+        - {name: Used leases, type: integer, jsonPath: .status.usedLeases}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          description: Limits the GPU memory and the number of leases in a namespace. All quotas in a namespace apply.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              description: The limits. Lowering one stops new grants and evicts nothing.
+              type: object
+              x-kubernetes-validations:
+                - rule: has(self.memory) || has(self.leases)
+                  message: set memory, leases or both
+              properties:
+                memory:
+                  description: GPU memory over all cards, such as 80Gi. A bare number is MiB; 0 allows none.
+                  x-kubernetes-int-or-string: true
+                  maxLength: 24
+                  x-kubernetes-validations:
+                    - rule: >-
+                        type(self) == int ? (self == 0 || self >= 64) :
+                        self.matches('^(0|6[4-9]|[7-9][0-9]|[1-9][0-9]{2,}|[0-9]+([.][0-9]+)?(Mi|Gi|Ti|Pi|M|G|T))$')
+                      message: write a size with a unit, such as 80Gi, 512Mi or 1.5Ti, or 0 to allow none
+                leases:
+                  description: How many pods and reservations may hold GPUs at once; 0 allows none.
+                  type: integer
+                  minimum: 0
+            status:
+              description: What is charged. Written by gpulease.
+              type: object
+              properties:
+                usedMiB:
+                  description: The sum of the charges.
+                  type: integer
+                usedLeases:
+                  description: The number of charges.
+                  type: integer
+                swept:
+                  description: Whether the grants older than this quota are counted. Until then it admits nothing.
+                  type: boolean
+                charges:
+                  description: MiB by grant id.
+                  type: object
+                  x-kubernetes-map-type: atomic
+                  additionalProperties:
+                    type: integer

@@ -1,0 +1,20 @@
+"""A request together with who makes it."""
+
+from dataclasses import dataclass
+
+from gpulease.rules.ledger import Holder
+from gpulease.rules.request import Request
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    holder: Holder
+    request: Request
+    priority: int = 0
+    created_at: float = 0.0
+    may_preempt: bool = True
+
+    @property
+    def turn(self) -> tuple[int, float]:
+        """The queue's order: by priority, then age."""
+        return -self.priority, self.created_at

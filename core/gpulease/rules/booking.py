@@ -1,0 +1,54 @@
+"""Adding a grant to a ledger: the one place that decides whether a card has room."""
+
+from collections.abc import Collection
+
+from gpulease.rules import placement
+from gpulease.rules.ask import Ask
+from gpulease.rules.ledger import Grant, Ledger, Share, Shares
+from gpulease.rules.quota import UNLIMITED, Headroom
+from gpulease.rules.reasons import Reason, Refused
+from gpulease.rules.request import Request
+from gpulease.rules.room import Room, nominated_ahead, open_reservation, room_inside, room_of
+
+
+def room_for(ask: Ask, ledger: Ledger, holds: Collection[Share] = (), *, usable: bool = True) -> Room:
+    """The room that this request may use on this node."""
+    if ask.request.lease is None:
+        return room_of(ledger, [*holds, *nominated_ahead(ledger, ask.holder.uid, ask.priority)], usable=usable)
+    reservation = open_reservation(ledger, ask.holder.namespace, ask.request.lease)
+    return room_inside(ledger, reservation, holds, usable=usable) if reservation else Room(ledger.name)
+
+
+def refusal(request: Request, room: Room, left: Headroom) -> Reason:
+    """Why a request is refused here. A quota comes first, unless the cards could never do."""
+    if left is not UNLIMITED:
+        fitting = placement.choose(request, room)
+        smallest = placement.smallest_mib(request, room)
+        if smallest is not None and (reason := left.refusal(smallest)):
+            return reason
+        if fitting:
+            return Reason.WAITING_FOR_QUOTA
+    return placement.why_not(request, room)
+
+
+def book(
+    ledger: Ledger, ask: Ask, grant_id: str, now: float, left: Headroom = UNLIMITED, prefer: Shares = ()
+) -> Ledger:
+    """The ledger with the grant in it, on the preferred cards if they still fit. Raises Refused."""
+    if ledger.grant(grant_id):
+        return ledger
+    request, room = ask.request, room_for(ask, ledger)
+    devices = placement.choose(request, room, left.budget_mib, {share.uuid for share in prefer})
+    if not devices:
+        raise Refused(refusal(request, room, left))
+    grant = Grant(
+        id=grant_id,
+        holder=ask.holder,
+        devices=devices,
+        granted_at=now,
+        priority=ask.priority,
+        reservation=room.reservation,
+        expires_at=now + request.ttl if request.ttl else None,
+        yield_after=request.yield_when_idle,
+    )
+    return ledger.with_grant(grant)

@@ -1,0 +1,101 @@
+"""A GPULease: a pod's record if it has a `podRef`, otherwise a user's reservation."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from gpulease.rules.ledger import LEASE, POD, Holder
+from gpulease.rules.names import API_VERSION, Json
+from gpulease.rules.parsing import request_from_spec
+from gpulease.rules.request import InvalidRequest, Request
+from gpulease.rules.times import optional_time
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    ACTIVE = "Active"
+    REVOKING = "Revoking"
+    ENDED = "Ended"
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    namespace: str
+    name: str
+    uid: str
+    version: int
+    generation: int
+    created_at: float
+    spec: Json
+    status: Json
+    request: Request | None
+    request_error: str
+
+    @classmethod
+    def from_json(cls, body: Json) -> "Lease":
+        metadata, spec = body["metadata"], body.get("spec") or {}
+        try:
+            request, request_error = request_from_spec(spec), ""
+        except InvalidRequest as error:
+            request, request_error = None, str(error)
+        return cls(
+            namespace=metadata["namespace"],
+            name=metadata["name"],
+            uid=metadata.get("uid", ""),
+            version=int(metadata.get("resourceVersion") or 0),
+            generation=metadata.get("generation", 1),
+            created_at=optional_time(metadata.get("creationTimestamp")) or 0.0,
+            spec=spec,
+            status=body.get("status") or {},
+            request=request,
+            request_error=request_error,
+        )
+
+    def with_status(self, status: Json) -> Json:
+        """The body of a status write, conditional on this version."""
+        identity = {"namespace": self.namespace, "name": self.name, "uid": self.uid}
+        metadata = {**identity, "resourceVersion": str(self.version)}
+        return {"apiVersion": API_VERSION, "kind": LEASE, "metadata": metadata, "spec": self.spec, "status": status}
+
+    @property
+    def is_reservation(self) -> bool:
+        return "podRef" not in self.spec
+
+    @property
+    def holder(self) -> Holder:
+        if self.is_reservation:
+            return Holder(LEASE, self.namespace, self.name, self.uid)
+        return Holder(POD, self.namespace, self.spec["podRef"]["name"], self.spec["podRef"]["uid"])
+
+    @property
+    def phase(self) -> Phase:
+        return Phase(self.status.get("phase", Phase.PENDING))
+
+    @property
+    def reason(self) -> str:
+        return str(self.status.get("reason", ""))
+
+    @property
+    def node(self) -> str:
+        return str(self.status.get("node", ""))
+
+    @property
+    def grant_id(self) -> str:
+        return str(self.status.get("grantId", ""))
+
+    @property
+    def holding(self) -> bool:
+        return self.phase in (Phase.ACTIVE, Phase.REVOKING)
+
+    def committed(self, grant_id: str) -> bool:
+        return self.holding and self.grant_id == grant_id
+
+    def time(self, field: str) -> float | None:
+        return optional_time(self.status.get(field))
+
+    @property
+    def deadline(self) -> float | None:
+        """When it expires, counting a renewal that the operator has not seen yet."""
+        expires_at, renewed_at = self.time("expiresAt"), optional_time(self.spec.get("renewTime"))
+        if expires_at is None or renewed_at is None or self.request is None or self.request.ttl is None:
+            return expires_at
+        return max(expires_at, renewed_at + self.request.ttl)

@@ -1,0 +1,199 @@
+"""A node's books, and the edits that keep them right.
+
+- A grant is added only where it fits (see `booking`), and is removed by its id, so a repeat is harmless.
+- A grant inside a reservation takes the reservation's room, not the card's.
+- A reservation stays in the ledger while any grant is inside it.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import cached_property
+from typing import Any
+
+# Bounds a ledger at about 200 KiB with one card to a grant. A kubelet runs 110 pods by default.
+MAX_GRANTS = 512
+
+POD = "Pod"
+LEASE = "GPULease"
+
+
+class Health(StrEnum):
+    HEALTHY = "Healthy"
+    FAILED = "Failed"  # its holders are evicted
+    UNKNOWN = "Unknown"  # no new grants, and no evictions
+    EXCLUDED = "Excluded"  # never shared: MIG mode, or unified memory without a size
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    uuid: str
+    index: int
+    model: str
+    memory_mib: int  # what can be granted
+    total_mib: int = 0
+    unaccounted_mib: int = 0
+    used_mib: int | None = None
+    health: Health = Health.HEALTHY
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    kind: str
+    namespace: str
+    name: str
+    uid: str
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """A part of one card."""
+
+    uuid: str
+    memory_mib: int
+    compute: int = 0
+    used_mib: int | None = None
+
+
+Shares = tuple[Share, ...]
+
+
+def total_mib(shares: Iterable[Share]) -> int:
+    return sum(share.memory_mib for share in shares)
+
+
+def per_card(shares: Iterable[Share]) -> dict[str, tuple[int, int]]:
+    """Memory and compute added up by card."""
+    sums: dict[str, tuple[int, int]] = {}
+    for share in shares:
+        memory, compute = sums.get(share.uuid, (0, 0))
+        sums[share.uuid] = memory + share.memory_mib, compute + share.compute
+    return sums
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    id: str
+    holder: Holder
+    devices: Shares
+    granted_at: float = 0.0
+    priority: int = 0
+    reservation: str = ""  # the id of the grant that this one is inside
+    expires_at: float | None = None
+    yield_after: int | None = None
+    closing: str = ""  # why a reservation takes no new grants
+    stranded: bool = False  # told to stop on a node that is down: still booked, no longer charged
+    idle_since: float | None = None  # set only once idle for `yield_after`, when it means "has yielded"
+    over_since: float | None = None
+
+    @property
+    def memory_mib(self) -> int:
+        return total_mib(self.devices)
+
+
+class NominationReason(StrEnum):
+    PREEMPTION = "Preemption"
+    STARVATION = "Starvation"
+
+
+@dataclass(frozen=True, slots=True)
+class Nomination:
+    """Room that only its holder, or a higher priority, may take."""
+
+    id: str
+    holder: Holder
+    devices: Shares
+    priority: int
+    created_at: float
+    reason: NominationReason = NominationReason.PREEMPTION
+    victims: tuple[str, ...] = ()  # grant ids
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """What a cordon or a drain covers."""
+
+    node: bool = False
+    gpus: tuple[str, ...] = ()
+    deadline: float | None = None
+
+    def covers(self, uuid: str) -> bool:
+        return self.node or uuid in self.gpus
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """A bound pod that has no grant and cannot be adopted."""
+
+    holder: Holder
+    message: str
+
+
+@dataclass(frozen=True)
+class Ledger:
+    name: str
+    uid: str = ""
+    version: int = 0
+    cordon: Scope = Scope()
+    drain: Scope = Scope()
+    cards: tuple[Card, ...] = ()
+    grants: tuple[Grant, ...] = ()
+    nominations: tuple[Nomination, ...] = ()
+    refusals: tuple[Refusal, ...] = ()
+    closed: str = ""  # why the plugin allows no new grants
+
+    @cached_property
+    def booked(self) -> Mapping[str, tuple[int, int]]:
+        """Memory and compute granted, by card."""
+        return per_card(share for grant in self.outer_grants for share in grant.devices)
+
+    @cached_property
+    def outer_grants(self) -> tuple[Grant, ...]:
+        return tuple(grant for grant in self.grants if not grant.reservation)
+
+    @cached_property
+    def reservations(self) -> tuple[Grant, ...]:
+        return tuple(grant for grant in self.grants if grant.holder.kind == LEASE)
+
+    @cached_property
+    def holder_uids(self) -> frozenset[str]:
+        return frozenset(grant.holder.uid for grant in self.grants)
+
+    @cached_property
+    def preemptible_from(self) -> float:
+        """The lowest priority of a request that could displace something here."""
+        return min((grant.priority + (grant.idle_since is None) for grant in self.outer_grants), default=float("inf"))
+
+    def card(self, uuid: str) -> Card | None:
+        return next((card for card in self.cards if card.uuid == uuid), None)
+
+    def grant(self, grant_id: str) -> Grant | None:
+        return next((grant for grant in self.grants if grant.id == grant_id), None)
+
+    def nomination(self, nomination_id: str) -> Nomination | None:
+        return next((each for each in self.nominations if each.id == nomination_id), None)
+
+    def inside(self, reservation_id: str) -> tuple[Grant, ...]:
+        return tuple(grant for grant in self.grants if grant.reservation == reservation_id)
+
+    def accepts(self, card: Card) -> bool:
+        """Whether the card is open to new grants."""
+        stopped = self.closed or self.cordon.covers(card.uuid) or self.drain.covers(card.uuid)
+        return card.health is Health.HEALTHY and not stopped
+
+    def with_grant(self, grant: Grant) -> "Ledger":
+        return replace(self, grants=(*self.grants, grant))
+
+    def changed(self, grant_id: str, **changes: Any) -> "Ledger":
+        return replace(self, grants=tuple(replace(g, **changes) if g.id == grant_id else g for g in self.grants))
+
+    def without(self, grant_id: str, reason: str = "Released") -> "Ledger":
+        """Removes a grant. A reservation that is not empty is closed instead, for `reason`."""
+        if self.inside(grant_id):
+            grant = self.grant(grant_id)
+            return self if grant is None or grant.closing else self.changed(grant_id, closing=reason)
+        return replace(self, grants=tuple(grant for grant in self.grants if grant.id != grant_id))
+
+    def without_nomination(self, nomination_id: str) -> "Ledger":
+        return replace(self, nominations=tuple(each for each in self.nominations if each.id != nomination_id))

@@ -1,0 +1,63 @@
+"""The part of a Node that gpulease needs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gpulease.rules import names
+from gpulease.rules.names import Json
+from gpulease.rules.times import optional_time
+
+_CORDON_TAINT = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    name: str
+    version: int
+    labels: Mapping[str, str]
+    taints: tuple[Json, ...]
+    down_since: float | None  # None while it is Ready
+    has_slots: bool
+    advertises_nvidia_gpu: bool
+
+    @classmethod
+    def from_json(cls, body: Json) -> "Node":
+        metadata, spec, status = body["metadata"], body.get("spec") or {}, body.get("status") or {}
+        allocatable = status.get("allocatable") or {}
+        ready = next((each for each in status.get("conditions") or () if each["type"] == "Ready"), {})
+        changed_at = optional_time(ready.get("lastTransitionTime") or metadata.get("creationTimestamp")) or 0.0
+        return cls(
+            name=metadata["name"],
+            version=int(metadata["resourceVersion"]),
+            labels=metadata.get("labels") or {},
+            taints=(*(spec.get("taints") or ()), *([_CORDON_TAINT] if spec.get("unschedulable") else ())),
+            down_since=None if ready.get("status") == "True" else changed_at,
+            has_slots=allocatable.get(names.SLOT_RESOURCE, "0") != "0",
+            advertises_nvidia_gpu=allocatable.get(names.NVIDIA_RESOURCE, "0") != "0",
+        )
+
+    @property
+    def ready(self) -> bool:
+        return self.down_since is None
+
+    @property
+    def usable(self) -> bool:
+        return self.ready and self.has_slots and not self.advertises_nvidia_gpu
+
+    @property
+    def discouraged(self) -> bool:
+        return any(taint["effect"] == "PreferNoSchedule" for taint in self.taints)
+
+    def admits(self, selector: Mapping[str, str], tolerations: Sequence[Json]) -> bool:
+        if any(self.labels.get(key) != value for key, value in selector.items()):
+            return False
+        hard = (taint for taint in self.taints if taint["effect"] != "PreferNoSchedule")
+        return all(any(_tolerates(toleration, taint) for toleration in tolerations) for taint in hard)
+
+
+def _tolerates(toleration: Json, taint: Json) -> bool:
+    if toleration.get("effect") and toleration["effect"] != taint["effect"]:
+        return False
+    if toleration.get("operator") == "Exists":
+        return toleration.get("key") in (None, "", taint["key"])
+    return (toleration.get("key"), toleration.get("value") or "") == (taint["key"], taint.get("value") or "")

@@ -1,0 +1,161 @@
+"""Which cards a request takes, how good a node is for it, and why it does not fit."""
+
+import math
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterable
+from functools import lru_cache
+
+from gpulease.rules.ledger import Share, Shares
+from gpulease.rules.reasons import Reason
+from gpulease.rules.request import Policy, Request
+from gpulease.rules.room import CardRoom, Room
+
+# Lower is better; None where the request does not fit.
+Scorer = Callable[[Room], int | None]
+
+# More MiB than any node has, so that what is left on the cards outranks what is left on the node.
+_CARD_WEIGHT = 1 << 32
+
+
+def _words(text: str) -> str:
+    return " " + " ".join(re.findall(r"[^\W_]+", text.casefold())) + " "
+
+
+@lru_cache(maxsize=4096)
+def _names_model(wanted: tuple[str, ...], model: str) -> bool:
+    return any(_words(each) in _words(model) for each in wanted)
+
+
+def _names_uuid(wanted: tuple[str, ...], uuid: str) -> bool:
+    return uuid.casefold() in _folded(wanted)
+
+
+@lru_cache(maxsize=1024)
+def _folded(uuids: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(uuid.casefold() for uuid in uuids)
+
+
+def allows(request: Request, card: CardRoom) -> bool:
+    return not (
+        (request.models and not _names_model(request.models, card.model))
+        or (request.uuids and not _names_uuid(request.uuids, card.uuid))
+        or (request.exclude_models and _names_model(request.exclude_models, card.model))
+        or (request.exclude_uuids and _names_uuid(request.exclude_uuids, card.uuid))
+    )
+
+
+def need_mib(request: Request, card: CardRoom) -> int:
+    if request.memory_mib is not None:
+        return request.memory_mib
+    if request.memory_percent is None:
+        return max(card.size_mib, 1)
+    # Rounded down, so that two halves fit on a card of an odd size.
+    return max(int(card.card_mib * request.memory_percent / 100 + 1e-6), 1)
+
+
+def card_count(request: Request, room: Room) -> int:
+    if request.gpus is None and request.whole and room.reservation:
+        return max(len(room.cards) + len(room.closed_cards), 1)
+    return request.gpus or 1
+
+
+def could_hold(request: Request, card: CardRoom) -> bool:
+    """Whether the card would do if it were empty."""
+    return allows(request, card) and need_mib(request, card) <= card.size_mib and request.compute <= card.size_compute
+
+
+def _pick(request: Request, room: Room, budget_mib: float, prefer: Collection[str] = ()) -> list[tuple[int, CardRoom]]:
+    """The chosen cards with the MiB left on each, or nothing."""
+    count = card_count(request, room)
+    if len(room.frees) < count or room.frees[-count] < (request.memory_mib or 1):
+        return []
+    fitting = []
+    for card in room.cards:
+        left = card.free_mib - need_mib(request, card)
+        if left >= 0 and (not request.compute or request.compute <= card.free_compute) and allows(request, card):
+            fitting.append((left, card))
+    if len(fitting) < count:
+        return []
+    if request.policy is Policy.SPREAD:
+        fitting.sort(key=lambda each: (-each[0], each[1].index))
+    else:
+        fitting.sort()
+    if prefer:
+        fitting.sort(key=lambda each: each[1].uuid not in prefer)
+    if budget_mib < math.inf and _needed_mib(fitting[:count]) > budget_mib:
+        # On unequal cards, a percentage of a smaller one may still be within the quota.
+        fitting.sort(key=lambda each: each[1].free_mib - each[0])
+        if _needed_mib(fitting[:count]) > budget_mib:
+            return []
+    return fitting[:count]
+
+
+def _needed_mib(picks: list[tuple[int, CardRoom]]) -> int:
+    return sum(card.free_mib - left for left, card in picks)
+
+
+def shares_on(request: Request, cards: Iterable[CardRoom]) -> Shares:
+    in_order = sorted(cards, key=lambda card: card.index)
+    return tuple(Share(card.uuid, need_mib(request, card), request.compute) for card in in_order)
+
+
+def choose(request: Request, room: Room, budget_mib: float = math.inf, prefer: Collection[str] = ()) -> Shares:
+    """The shares that the request takes here, or none. `budget_mib` is what its quotas have left."""
+    return shares_on(request, (card for _, card in _pick(request, room, budget_mib, prefer)))
+
+
+def scorer(request: Request, budget_mib: float = math.inf) -> Scorer:
+    """Pack takes the tightest cards, and among equals the fullest node, which keeps whole nodes for large requests."""
+    sign = -1 if request.policy is Policy.SPREAD else 1
+
+    def score(room: Room) -> int | None:
+        picks = _pick(request, room, budget_mib)
+        return sign * (sum(left for left, _ in picks) * _CARD_WEIGHT + room.free_mib) if picks else None
+
+    need = request.memory_mib or 0
+
+    def score_one_card(room: Room) -> int | None:
+        frees = room.frees
+        if not frees or frees[-1] < need:
+            return None
+        return (frees[bisect_left(frees, need)] - need) * _CARD_WEIGHT + room.free_mib
+
+    choosy = request.compute or request.models or request.uuids or request.exclude_models or request.exclude_uuids
+    usual = 0 < need <= budget_mib and sign == 1 and (request.gpus or 1) == 1 and not choosy
+    return score_one_card if usual else score
+
+
+def best(request: Request, rooms: Iterable[Room], budget_mib: float = math.inf) -> Room | None:
+    score = scorer(request, budget_mib)
+    lowest, winner = math.inf, None
+    for room in rooms:
+        if (value := score(room)) is not None and value < lowest:
+            lowest, winner = value, room
+    return winner
+
+
+def smallest_mib(request: Request, room: Room) -> int | None:
+    """The least that the request could ever take here, or None if it never could."""
+    count = card_count(request, room)
+    needs = sorted(need_mib(request, card) for card in (*room.cards, *room.closed_cards) if could_hold(request, card))
+    return sum(needs[:count]) if len(needs) >= count else None
+
+
+def why_not(request: Request, room: Room) -> Reason:
+    """Why a request does not fit in this room, quotas aside."""
+    count = card_count(request, room)
+    suitable = [card for card in room.cards if could_hold(request, card)]
+    if len(suitable) >= count:
+        if room.full:
+            return Reason.TOO_MANY_GRANTS
+        with_memory = sum(need_mib(request, card) <= card.free_mib for card in suitable)
+        return Reason.WAITING_FOR_COMPUTE if with_memory >= count else Reason.WAITING_FOR_MEMORY
+    if smallest_mib(request, room) is not None:
+        return Reason.GPUS_UNAVAILABLE
+    cards = (*room.cards, *room.closed_cards)
+    if request.lease:
+        return Reason.EXCEEDS_RESERVATION if room.reservation else Reason.WAITING_FOR_RESERVATION
+    if not cards:
+        return Reason.NO_GPUS
+    return Reason.NEVER_FITS if any(allows(request, card) for card in cards) else Reason.NO_MATCHING_GPU

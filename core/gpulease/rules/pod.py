@@ -1,0 +1,131 @@
+"""The part of a Pod that gpulease needs. A cache may hold 100,000 of these."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from sys import intern
+
+from gpulease.rules import names
+from gpulease.rules.ask import Ask
+from gpulease.rules.ledger import POD, Holder
+from gpulease.rules.names import Json
+from gpulease.rules.parsing import request_from_annotations
+from gpulease.rules.request import InvalidRequest, Request
+from gpulease.rules.times import optional_time
+
+MANAGED_PODS = f"{names.MANAGED_LABEL}=true"
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    holder: Holder
+    version: int
+    labels: Mapping[str, str]
+    request: Request | None
+    request_error: str
+    priority: int
+    may_preempt: bool
+    created_at: float
+    node: str
+    grant_id: str  # what the annotation says; committed only once `node` is set
+    phase: str
+    deleting: bool
+    ready: bool
+    started_at: float | None
+    scheduler_message: str
+    holds_nvidia_gpu: bool
+
+    @classmethod
+    def from_json(cls, body: Json) -> "Pod":
+        metadata, spec, status = body["metadata"], body["spec"], body.get("status") or {}
+        annotations = metadata.get("annotations") or {}
+        written = tuple(item for item in annotations.items() if item[0].startswith(names.REQUEST_PREFIX))
+        request, request_error = _parse_request(written)
+        conditions = {condition["type"]: condition for condition in status.get("conditions") or ()}
+        containers = (*(spec.get("containers") or ()), *(spec.get("initContainers") or ()))
+        return cls(
+            holder=Holder(POD, intern(metadata["namespace"]), metadata["name"], metadata["uid"]),
+            version=int(metadata.get("resourceVersion") or 0),
+            labels=metadata.get("labels") or {},
+            request=request,
+            request_error=request_error,
+            priority=int(spec.get("priority") or 0),
+            may_preempt=spec.get("preemptionPolicy") != "Never",
+            created_at=optional_time(metadata.get("creationTimestamp")) or 0.0,
+            node=intern(spec.get("nodeName") or ""),
+            grant_id=annotations.get(names.GRANT_ID, ""),
+            phase=intern(status.get("phase") or "Pending"),
+            deleting=bool(metadata.get("deletionTimestamp")),
+            ready=conditions.get("Ready", {}).get("status") == "True",
+            started_at=_started_at(status),
+            scheduler_message=intern(conditions.get("PodScheduled", {}).get("message", "")),
+            holds_nvidia_gpu=any(_limits_nvidia_gpu(container) for container in containers),
+        )
+
+    @property
+    def namespace(self) -> str:
+        return self.holder.namespace
+
+    @property
+    def name(self) -> str:
+        return self.holder.name
+
+    @property
+    def uid(self) -> str:
+        return self.holder.uid
+
+    @property
+    def managed(self) -> bool:
+        return self.labels.get(names.MANAGED_LABEL) == "true"
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+    @property
+    def leaving(self) -> bool:
+        return self.deleting or self.finished
+
+    @property
+    def waiting(self) -> bool:
+        return not self.node and not self.leaving
+
+    @property
+    def ask(self) -> Ask | None:
+        return self.request and Ask(self.holder, self.request, self.priority, self.created_at, self.may_preempt)
+
+    def committed(self, grant_id: str) -> bool:
+        return bool(self.node) and self.grant_id == grant_id
+
+
+def same_pod(pod: Pod | None, holder: Holder) -> Pod | None:
+    """A pod of the same name and another UID is another pod."""
+    return pod if pod is not None and pod.uid == holder.uid else None
+
+
+@lru_cache(maxsize=4096)
+def _parse_request(written: tuple[tuple[str, str], ...]) -> tuple[Request | None, str]:
+    if not written:
+        return None, f"the pod has no {names.REQUEST_PREFIX}memory, gpus or lease annotation"
+    try:
+        return request_from_annotations(dict(written)), ""
+    except InvalidRequest as error:
+        return None, str(error)
+
+
+def _started_at(status: Json) -> float | None:
+    running = (each.get("state", {}).get("running") for each in status.get("containerStatuses") or ())
+    return optional_time(max((state.get("startedAt") or "" for state in running if state), default=""))
+
+
+def _limits_nvidia_gpu(container: Json) -> bool:
+    return str(((container.get("resources") or {}).get("limits") or {}).get(names.NVIDIA_RESOURCE, "0")) != "0"
+
+
+def has_soft_preferences(spec: Json) -> bool:
+    """Whether kube-scheduler has something of the pod's own to weigh against packing."""
+    affinities = (spec.get("affinity") or {}).values()
+    if any(affinity and affinity.get("preferredDuringSchedulingIgnoredDuringExecution") for affinity in affinities):
+        return True
+    constraints = spec.get("topologySpreadConstraints") or ()
+    return any(constraint.get("whenUnsatisfiable") == "ScheduleAnyway" for constraint in constraints)

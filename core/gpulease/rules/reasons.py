@@ -1,0 +1,113 @@
+"""Why a request waits and why a lease ends.
+
+The extender's failure texts are constant, because kube-scheduler retries a pod at once when its text changes.
+"""
+
+import re
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    # Waiting: this can pass by itself.
+    SCHEDULING = "Scheduling"
+    WAITING_FOR_MEMORY = "WaitingForMemory"
+    WAITING_FOR_COMPUTE = "WaitingForCompute"
+    WAITING_FOR_QUOTA = "WaitingForQuota"
+    WAITING_FOR_PREEMPTION = "WaitingForPreemption"
+    WAITING_FOR_RESERVATION = "WaitingForReservation"
+    TOO_MANY_GRANTS = "TooManyGrants"
+    TOO_MANY_CHARGES = "TooManyCharges"
+    TOO_MANY_WAITERS = "TooManyWaiters"
+    GPUS_UNAVAILABLE = "GPUsUnavailable"
+    UNSCHEDULABLE = "Unschedulable"
+    # Hopeless until somebody changes the request or the cluster.
+    EXCEEDS_QUOTA = "ExceedsQuota"
+    EXCEEDS_RESERVATION = "ExceedsReservation"
+    NEVER_FITS = "NeverFits"
+    NO_MATCHING_GPU = "NoMatchingGPU"
+    NO_GPUS = "NoGPUs"
+    INVALID_REQUEST = "InvalidRequest"
+    # Holding.
+    GRANTED = "Granted"
+    # Ending.
+    EXPIRED = "Expired"
+    PREEMPTED = "Preempted"
+    YIELDED = "Yielded"
+    DRAINED = "Drained"
+    NODE_LOST = "NodeLost"
+    GPU_FAILED = "GPUFailed"
+    OVER_BUDGET = "OverBudget"
+    GRANT_LOST = "GrantLost"
+    RELEASED = "Released"
+    POD_SUCCEEDED = "PodSucceeded"
+    POD_FAILED = "PodFailed"
+    POD_DELETED = "PodDeleted"
+
+
+TEXT_PREFIX = "gpulease: "
+
+# Nearest to success first: where nodes differ, the earliest of their reasons is the request's.
+REFUSALS = {
+    Reason.TOO_MANY_WAITERS: "too many pods wait for GPUs, so this one is retried only every few minutes",
+    Reason.INVALID_REQUEST: "the pod has no valid GPU request",
+    Reason.EXCEEDS_QUOTA: "the request is larger than the namespace's GPUQuota",
+    Reason.TOO_MANY_CHARGES: "the namespace's GPUQuota tracks as many leases as it can",
+    Reason.WAITING_FOR_QUOTA: "waiting for room in the namespace's GPUQuota",
+    Reason.TOO_MANY_GRANTS: "the node holds as many grants as it can",
+    Reason.WAITING_FOR_COMPUTE: "waiting for free GPU compute",
+    Reason.WAITING_FOR_MEMORY: "waiting for free GPU memory",
+    Reason.GPUS_UNAVAILABLE: "the GPUs that would fit are cordoned, unhealthy or offline",
+    Reason.EXCEEDS_RESERVATION: "the request can never fit in its reservation",
+    Reason.WAITING_FOR_RESERVATION: "the reservation is not active on a node that the pod can use",
+    Reason.NEVER_FITS: "the request can never fit, as the GPUs are too small or too few",
+    Reason.NO_MATCHING_GPU: "no GPU has an allowed model and UUID",
+    Reason.NO_GPUS: "the node has published no GPUs",
+}
+_RANK = {reason: rank for rank, reason in enumerate(REFUSALS)}
+
+HOPELESS = frozenset(
+    {
+        Reason.EXCEEDS_QUOTA,
+        Reason.EXCEEDS_RESERVATION,
+        Reason.NEVER_FITS,
+        Reason.NO_MATCHING_GPU,
+        Reason.NO_GPUS,
+        Reason.INVALID_REQUEST,
+    }
+)
+_SHORT_OF_OTHER_RESOURCES = re.compile(r"Insufficient (?!gpulease\.io/slot)|Too many pods")
+
+
+class Refused(Exception):
+    def __init__(self, reason: Reason) -> None:
+        super().__init__(failure_text(reason))
+        self.reason = reason
+
+
+def failure_text(reason: Reason) -> str:
+    return TEXT_PREFIX + REFUSALS[reason]
+
+
+def nearest(reasons: set[Reason]) -> Reason:
+    return min(reasons, key=_RANK.__getitem__, default=Reason.NO_GPUS)
+
+
+def sentence(reason: Reason) -> str:
+    text = REFUSALS[reason]
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def explain_scheduler_message(message: str) -> tuple[Reason, str]:
+    """A waiting pod's reason and message, from its PodScheduled condition."""
+    if not message:
+        return Reason.SCHEDULING, "Waiting for kube-scheduler."
+    # What follows says that kube-scheduler's own preemption cannot help, which is always so for GPU memory.
+    message = re.split(r" (?:no new claims to deallocate, )?preemption: ", message)[0]
+    ours = {reason for reason in REFUSALS if failure_text(reason) in message}
+    if not ours:
+        return Reason.UNSCHEDULABLE, message
+    reason = nearest(ours)
+    about_nodes = _RANK[reason] >= _RANK[Reason.WAITING_FOR_RESERVATION]
+    if about_nodes and _SHORT_OF_OTHER_RESOURCES.search(message):
+        return Reason.UNSCHEDULABLE, message  # the right node may be one that the extender was never offered
+    return reason, sentence(reason)

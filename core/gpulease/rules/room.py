@@ -1,0 +1,95 @@
+"""What is free on a node, or inside a reservation: the frozen view that placement works on."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpulease.rules.ledger import MAX_GRANTS, Grant, Ledger, Nomination, Share, per_card
+
+
+class CardRoom(NamedTuple):
+    free_mib: int  # below zero where nominations or unaccounted use exceed what is left
+    index: int  # type: ignore[assignment]
+    free_compute: int
+    uuid: str
+    model: str
+    card_mib: int  # what a percentage refers to
+    size_mib: int  # the most there could be: the card, or the reservation's part of it
+    size_compute: int
+
+
+class Room:
+    __slots__ = ("cards", "closed_cards", "free_mib", "frees", "full", "node", "reservation")
+
+    def __init__(
+        self,
+        node: str,
+        cards: Iterable[CardRoom] = (),
+        closed_cards: Iterable[CardRoom] = (),
+        *,
+        full: bool = False,
+        reservation: str = "",
+    ) -> None:
+        self.node = node
+        self.cards = sorted(cards)  # open to new grants, fullest first
+        self.closed_cards = list(closed_cards)
+        self.full = full
+        self.reservation = reservation
+        self.frees = [] if full else [card.free_mib for card in self.cards]
+        self.free_mib = sum(self.frees)
+
+
+def room_of(ledger: Ledger, claims: Iterable[Share] = (), *, usable: bool = True) -> Room:
+    """The node's room, less `claims`: holds and nominations."""
+    claimed = per_card(claims)
+    cards: tuple[list[CardRoom], list[CardRoom]] = [], []
+    for card in ledger.cards:
+        booked_mib, booked_compute = ledger.booked.get(card.uuid, (0, 0))
+        claimed_mib, claimed_compute = claimed.get(card.uuid, (0, 0))
+        free_mib = card.memory_mib - card.unaccounted_mib - booked_mib - claimed_mib
+        free_compute = 100 - booked_compute - claimed_compute
+        room = CardRoom(
+            free_mib, card.index, free_compute, card.uuid, card.model, card.memory_mib, card.memory_mib, 100
+        )
+        cards[not (usable and ledger.accepts(card))].append(room)
+    return Room(ledger.name, *cards, full=len(ledger.grants) >= MAX_GRANTS)
+
+
+def room_inside(ledger: Ledger, reservation: Grant, claims: Iterable[Share] = (), *, usable: bool = True) -> Room:
+    taken = per_card([*claims, *(share for grant in ledger.inside(reservation.id) for share in grant.devices)])
+    cards: tuple[list[CardRoom], list[CardRoom]] = [], []
+    for share in reservation.devices:
+        if (card := ledger.card(share.uuid)) is None:
+            continue
+        taken_mib, taken_compute = taken.get(share.uuid, (0, 0))
+        compute = share.compute or (100 if share.memory_mib >= card.memory_mib else 0)
+        free_mib, free_compute = share.memory_mib - taken_mib, compute - taken_compute
+        room = CardRoom(
+            free_mib, card.index, free_compute, card.uuid, card.model, card.memory_mib, share.memory_mib, compute
+        )
+        cards[not (usable and ledger.accepts(card) and not reservation.closing)].append(room)
+    return Room(ledger.name, *cards, full=len(ledger.grants) >= MAX_GRANTS, reservation=reservation.id)
+
+
+def open_reservation(ledger: Ledger, namespace: str, name: str) -> Grant | None:
+    for grant in ledger.reservations:
+        if (grant.holder.namespace, grant.holder.name) == (namespace, name) and not grant.closing:
+            return grant
+    return None
+
+
+def nominations_ahead(ledger: Ledger, uid: str, priority: int) -> list[Nomination]:
+    """The nominations whose room a request must leave alone.
+
+    Among equal priorities, a nominee gives way only to earlier nominations; otherwise two could block each other.
+    """
+    ahead, passed_own = [], False
+    for nomination in ledger.nominations:
+        if nomination.holder.uid == uid:
+            passed_own = True
+        elif nomination.holder.uid not in ledger.holder_uids and nomination.priority >= priority + passed_own:
+            ahead.append(nomination)
+    return ahead
+
+
+def nominated_ahead(ledger: Ledger, uid: str, priority: int) -> list[Share]:
+    return [share for nomination in nominations_ahead(ledger, uid, priority) for share in nomination.devices]
