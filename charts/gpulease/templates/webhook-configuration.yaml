@@ -1,0 +1,79 @@
+{{- /*
+Every entry fails closed, so each must match only objects that concern gpulease: with the webhook down, ordinary pods
+still start. The webhook fills in each caBundle at run time.
+*/}}
+{{- define "gpulease.webhookCall" -}}
+clientConfig:
+  service:
+    name: gpulease-webhook
+    namespace: {{ .namespace | quote }}
+    path: {{ .path }}
+    port: 443
+admissionReviewVersions: [v1]
+sideEffects: None
+failurePolicy: Fail
+timeoutSeconds: 10
+{{- end }}
+
+{{- define "gpulease.namesForeignResource" -}}
+has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(r,
+  r.startsWith('nvidia.com/gpu') || r.startsWith('nvidia.com/mig-') ||
+  r.startsWith('volcano.sh/vgpu-') || r.startsWith('aliyun.com/gpu-'))
+{{- end -}}
+
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: gpulease
+  labels:
+    {{- include "gpulease.labels" . | nindent 4 }}
+webhooks:
+  # First, so that the next entry finds no foreign resource left.
+  - name: translate.gpulease.io
+    {{- include "gpulease.webhookCall" (dict "namespace" .Release.Namespace "path" "/translate") | nindent 4 }}
+    reinvocationPolicy: IfNeeded
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+    namespaceSelector:
+      matchLabels:
+        gpulease.io/translate: "true"
+    matchConditions:
+      - name: written-for-another-tool
+        expression: |-
+          object.spec.?containers.orValue([]).exists(c,
+            {{- include "gpulease.namesForeignResource" . | nindent 12 }}) ||
+          object.spec.?initContainers.orValue([]).exists(c,
+            {{- include "gpulease.namesForeignResource" . | nindent 12 }}) ||
+          has(object.metadata.annotations) &&
+            ['gpu-memory', 'gpu-fraction', 'gpu-fraction-num-devices'].exists(k, k in object.metadata.annotations)
+
+  - name: pods.gpulease.io
+    {{- include "gpulease.webhookCall" (dict "namespace" .Release.Namespace "path" "/pods") | nindent 4 }}
+    # Containers that a later webhook injects must be kept off the GPUs too.
+    reinvocationPolicy: IfNeeded
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+    matchConditions:
+      - name: carries-a-request-or-a-grant
+        expression: |-
+          has(object.metadata.annotations) && object.metadata.annotations.exists(k,
+            k.startsWith('gpulease.io/') || k.startsWith('grant.gpulease.io/')) ||
+          has(object.metadata.labels) && object.metadata.labels.exists(k, k.startsWith('gpulease.io/'))
+
+  - name: leases.gpulease.io
+    {{- include "gpulease.webhookCall" (dict "namespace" .Release.Namespace "path" "/leases") | nindent 4 }}
+    rules:
+      - apiGroups: [gpulease.io]
+        apiVersions: [v1alpha1]
+        resources: [gpuleases]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      - name: new-reservation-or-changed-spec
+        expression: |-
+          request.operation == 'CREATE' ? !object.?spec.?podRef.hasValue() : object.?spec != oldObject.?spec

@@ -1,0 +1,112 @@
+"""How other GPU sharing tools spell a request, and what one container or pod asks for in their words."""
+
+import math
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+from fractions import Fraction
+
+from gpulease.rules.names import NVIDIA_RESOURCE
+from gpulease.rules.quantities import MAX_MEMORY_MIB, quoted
+from gpulease.rules.request import InvalidRequest
+from gpulease.settings import Settings
+
+_COUNTS = (NVIDIA_RESOURCE, "volcano.sh/vgpu-number", "gpu-fraction-num-devices")
+_COMPUTE = ("nvidia.com/gpucores", "volcano.sh/vgpu-cores")
+_PERCENT_PER_UNIT = {"nvidia.com/gpumem-percentage": 1, "gpu-fraction": 100}
+
+# The webhook configuration sends pods here by these same prefixes and annotations.
+RESOURCE_PREFIXES = ("nvidia.com/gpu", "nvidia.com/mig-", "volcano.sh/vgpu-", "aliyun.com/gpu-")
+SIZE_ANNOTATIONS = ("gpu-memory", "gpu-fraction", "gpu-fraction-num-devices")
+
+RENAMED_ANNOTATIONS = {
+    "nvidia.com/use-gputype": "models",
+    "nvidia.com/nouse-gputype": "exclude-models",
+    "nvidia.com/use-gpuuuid": "uuids",
+    "nvidia.com/nouse-gpuuuid": "exclude-uuids",
+    "hami.io/gpu-scheduler-policy": "policy",
+    "gpu-fraction-container-name": "containers",
+}
+# Each with the values that ask for nothing more than gpulease does anyway.
+UNSUPPORTED_ANNOTATIONS = {
+    "nvidia.com/numa-bind": ("false",),
+    "nvidia.com/vgpu-mode": ("hami-core",),
+    "volcano.sh/vgpu-mode": ("hami-core",),
+    "scheduling.k8s.io/group-name": (),
+}
+UNSUPPORTED_RESOURCES = ("nvidia.com/priority",)
+IGNORED_KEYS = ("hami.io/node-scheduler-policy", "kai.scheduler/queue", "scheduling.volcano.sh/queue-name")
+
+_QUANTITY = re.compile(r"([0-9]{1,20}\.?[0-9]{0,20}|\.[0-9]{1,20})(?:[eE]([+-]?[0-9]{1,2})|(m|k|[MGT]|[KMGT]i))?")
+_SUFFIXES = {None: 1, "m": Fraction(1, 1000), "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12} | {
+    f"{letter}i": 1024**power for power, letter in enumerate("KMGT", 1)
+}
+
+
+class Kind(StrEnum):
+    WHOLE = "whole cards"
+    MIB = "an amount of memory"
+    PERCENT = "a percentage"
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    kind: Kind
+    cards: int
+    amount: Fraction  # of each card, in MiB or percent
+    compute: int
+
+
+def is_foreign(resource: str) -> bool:
+    return resource.startswith(RESOURCE_PREFIXES) or resource in UNSUPPORTED_RESOURCES
+
+
+def read_ask(written: dict[str, str], settings: Settings) -> Ask | None:
+    """None where it asks for no GPU, as charts do with a limit of 0."""
+    mib_per_unit = {
+        "nvidia.com/gpumem": settings.hami_memory_unit_mib,
+        "volcano.sh/vgpu-memory": settings.volcano_memory_unit_mib,
+        "gpu-memory": settings.kai_memory_unit_mib,
+        "aliyun.com/gpu-mem": settings.gpushare_memory_unit_mib,
+    }
+    if unknown := written.keys() - {*_COUNTS, *_COMPUTE, *_PERCENT_PER_UNIT, *mib_per_unit}:
+        raise InvalidRequest(f"gpulease has nothing like {quoted(min(unknown))}; remove it, or use another namespace")
+    numbers = {key: _number(key, text) for key, text in written.items()}
+    if any(numbers.get(key) == 0 for key in _COUNTS) or not any(numbers.values()):
+        return None
+    count, compute = _only_one(numbers, *_COUNTS), _only_one(numbers, *_COMPUTE)
+    size = _only_one(numbers, *mib_per_unit, *_PERCENT_PER_UNIT)
+    cards, cores = int(numbers[count]) if count else 1, int(numbers[compute]) if compute else 0
+    if size is None:
+        return Ask(Kind.WHOLE, cards, Fraction(0), cores)
+    if size in _PERCENT_PER_UNIT:
+        return Ask(Kind.PERCENT, cards, numbers[size] * _PERCENT_PER_UNIT[size], cores)
+    mib = math.ceil(numbers[size] * mib_per_unit[size])
+    if mib > MAX_MEMORY_MIB:
+        raise InvalidRequest(
+            f"{size}: {quoted(written[size])} is more than 1 TiB; "
+            f"write a plain number, which counts units of {mib_per_unit[size]} MiB"
+        )
+    return Ask(Kind.MIB, cards, Fraction(mib), cores)
+
+
+def _number(key: str, text: str) -> Fraction:
+    """The API server rewrites a limit of 3000 as `3k`."""
+    match = _QUANTITY.fullmatch(text.strip())
+    if match is None:
+        raise InvalidRequest(f"{key}: {quoted(text)} is not a number of zero or more; write plain digits")
+    number = Fraction(match[1]) * Fraction(10) ** int(match[2] or 0) * _SUFFIXES[match[3]]
+    if key in _COUNTS + _COMPUTE and number.denominator != 1:
+        raise InvalidRequest(f"{key}: {quoted(text)} is not a whole number; for part of a card, ask for memory")
+    if key in SIZE_ANNOTATIONS and number == 0:
+        raise InvalidRequest(f"{key}: {quoted(text)} is zero; ask for more, or remove the annotation")
+    if key == "gpu-fraction" and number > 1:
+        raise InvalidRequest(f"{key}: {quoted(text)} is more than a card; write a share between 0 and 1, such as 0.5")
+    return number
+
+
+def _only_one(numbers: dict[str, Fraction], *keys: str) -> str | None:
+    present = [key for key in keys if numbers.get(key)]
+    if len(present) > 1:
+        raise InvalidRequest(f"{present[0]} and {present[1]} say the same thing in two ways; keep one")
+    return present[0] if present else None

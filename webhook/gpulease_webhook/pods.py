@@ -1,0 +1,67 @@
+"""Admission of a new pod. Running it again on its own result changes nothing."""
+
+from gpulease.rules import names
+from gpulease.rules.names import Json
+from gpulease.rules.parsing import KEYS, annotation_warnings, has_request, request_from_annotations
+from gpulease.rules.quantities import quoted
+from gpulease.rules.request import InvalidRequest
+from gpulease.settings import Settings
+from gpulease_webhook.containers import equip_containers
+from gpulease_webhook.tolerations import add_tolerations
+from gpulease_webhook.translation import absorb_whole_cards, translate
+
+_REQUEST_KEYS = frozenset(key.annotation for key in KEYS)
+
+
+def admit_foreign_pod(pod: Json, settings: Settings) -> list[str]:
+    """For namespaces that have opted in to translation."""
+    return translate(pod, settings) + admit_pod(pod, settings)
+
+
+def admit_pod(pod: Json, settings: Settings) -> list[str]:
+    metadata, spec = pod["metadata"], pod["spec"]
+    _strip_grant(metadata)
+    annotations = metadata.get("annotations", {})
+    if not has_request(annotations):
+        _refuse_request_in_labels(metadata)
+        metadata.get("labels", {}).pop(names.MANAGED_LABEL, None)
+        return []
+    warnings = absorb_whole_cards(pod, settings)
+    request = request_from_annotations(annotations)
+    if spec.get("nodeName"):
+        raise InvalidRequest(
+            "spec.nodeName skips the scheduler, so the pod would get no GPU grant; "
+            "remove it, and pin the pod with a nodeSelector on kubernetes.io/hostname if you need to"
+        )
+    metadata.setdefault("labels", {})[names.MANAGED_LABEL] = "true"
+    add_tolerations(spec, settings.tolerations)
+    equip_containers(spec, annotations, request.containers)
+    return warnings + annotation_warnings(annotations) + _set_scheduler(spec, settings) + _set_runtime(spec, settings)
+
+
+def _strip_grant(metadata: Json) -> None:
+    """A copy of a running pod's manifest brings that pod's grant along."""
+    annotations = metadata.get("annotations", {})
+    for key in [key for key in annotations if key.startswith(names.GRANT_PREFIX)]:
+        del annotations[key]
+    metadata.get("labels", {}).pop(names.NODE_LABEL, None)
+
+
+def _refuse_request_in_labels(metadata: Json) -> None:
+    if misplaced := _REQUEST_KEYS.intersection(metadata.get("labels", ())):
+        raise InvalidRequest(f"{min(misplaced)} is written as a label; move it to metadata.annotations")
+
+
+def _set_scheduler(spec: Json, settings: Settings) -> list[str]:
+    written = spec.get("schedulerName", "default-scheduler")
+    spec["schedulerName"] = settings.scheduler_name
+    if written in ("default-scheduler", settings.scheduler_name):
+        return []
+    return [f"schedulerName {quoted(written)} was replaced by {settings.scheduler_name}, which grants the GPU memory"]
+
+
+def _set_runtime(spec: Json, settings: Settings) -> list[str]:
+    usual = settings.runtime_class_name
+    if not usual or spec.setdefault("runtimeClassName", usual) == usual:
+        return []
+    return [f"runtimeClassName {quoted(spec['runtimeClassName'])} was kept, but GPU pods here normally use {usual}"]

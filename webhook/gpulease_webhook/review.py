@@ -1,0 +1,74 @@
+"""The AdmissionReview wire format. Handlers edit a copy of the object; the JSON patch is worked out here."""
+
+import base64
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from gpulease.rules.names import Json
+from gpulease.rules.request import InvalidRequest
+
+
+class MalformedReview(ValueError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    """`old` is set for an update."""
+
+    new: Json
+    old: Json | None
+
+
+# Edits `new` in place and returns warnings, or raises InvalidRequest.
+Handler = Callable[[Admission], list[str]]
+
+
+def answer(review: Any, handler: Handler) -> Json:
+    try:
+        request = review["request"]
+        uid, sent = request["uid"], request["object"]
+        edited = orjson.loads(orjson.dumps(sent))
+        verdict = _verdict(handler, sent, Admission(edited, request.get("oldObject")))
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise MalformedReview("the body is not an admission.k8s.io/v1 AdmissionReview of this path's kind") from error
+    return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": {"uid": uid, **verdict}}
+
+
+def _verdict(handler: Handler, sent: Json, admission: Admission) -> Json:
+    try:
+        warnings = handler(admission)
+    except InvalidRequest as refusal:
+        return {"allowed": False, "status": {"code": 400, "reason": "BadRequest", "message": str(refusal)}}
+    verdict: Json = {"allowed": True}
+    if warnings:
+        verdict["warnings"] = warnings
+    if patch := list(_changes(sent, admission.new, "")):
+        verdict |= {"patchType": "JSONPatch", "patch": base64.b64encode(orjson.dumps(patch)).decode()}
+    return verdict
+
+
+def _changes(before: Any, after: Any, path: str) -> Iterator[Json]:
+    """Unlike a general diff, this never searches for moved items, which is where the time would go."""
+    if before == after:
+        return
+    if isinstance(before, dict) and isinstance(after, dict):
+        for key in before.keys() - after.keys():
+            yield {"op": "remove", "path": _child(path, key)}
+        for key, value in after.items():
+            if key in before:
+                yield from _changes(before[key], value, _child(path, key))
+            else:
+                yield {"op": "add", "path": _child(path, key), "value": value}
+    elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
+        for index, (old, new) in enumerate(zip(before, after, strict=True)):
+            yield from _changes(old, new, f"{path}/{index}")
+    else:
+        yield {"op": "replace", "path": path, "value": after}
+
+
+def _child(path: str, key: str) -> str:
+    return f"{path}/{key.replace('~', '~0').replace('/', '~1')}"
