@@ -38,8 +38,11 @@ UNSUPPORTED_RESOURCES = ("nvidia.com/priority",)
 IGNORED_KEYS = ("hami.io/node-scheduler-policy", "kai.scheduler/queue", "scheduling.volcano.sh/queue-name")
 
 _QUANTITY = re.compile(r"([0-9]{1,20}\.?[0-9]{0,20}|\.[0-9]{1,20})(?:[eE]([+-]?[0-9]{1,2})|(m|k|[MGT]|[KMGT]i))?")
-_SUFFIXES = {None: 1, "m": Fraction(1, 1000), "k": 10**3, "M": 10**6, "G": 10**9, "T": 10**12} | {
-    f"{letter}i": 1024**power for power, letter in enumerate("KMGT", 1)
+_SUFFIXES: dict[str | None, int | Fraction] = {
+    None: 1,
+    "m": Fraction(1, 1000),
+    **{letter: 1000**power for power, letter in enumerate("kMGT", 1)},
+    **{f"{letter}i": 1024**power for power, letter in enumerate("KMGT", 1)},
 }
 
 
