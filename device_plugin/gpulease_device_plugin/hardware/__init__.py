@@ -1,0 +1,1 @@
+"""The real Machine: cards through NVML, and processes through /proc."""

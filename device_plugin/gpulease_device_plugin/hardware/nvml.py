@@ -1,0 +1,176 @@
+"""Every call into NVML. They all block, for ever if the driver hangs, so only a Worker may make them."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml
+
+MIB = 1 << 20
+_RECOVERY_ACTION_FIELD = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older bindings lack
+_MAX_EVENTS_PER_READING = 1000
+_UNSUPPORTED = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    total_mib: int
+    reserved_mib: int
+    used_mib: int
+
+
+@dataclass(frozen=True, slots=True)
+class GpuProcess:
+    pid: int
+    memory_mib: int | None
+    through_mps: bool  # its work is then counted as the MPS server's
+
+
+@dataclass(frozen=True, slots=True)
+class CardFacts:
+    """What the driver says of one card. None means that it cannot tell."""
+
+    uuid: str
+    model: str
+    mig: bool = False
+    memory: Memory | None = None
+    processes: tuple[GpuProcess, ...] | None = None
+    busy_pids: frozenset[int] | None = None  # those that did any work since the last reading
+    needs_recovery: bool = False
+
+
+class Driver:
+    def __init__(self, on_xid: Callable[[str, int], None]) -> None:
+        """`on_xid(uuid, xid)` is called in the reading thread, even if the rest of that reading fails."""
+        self._on_xid = on_xid
+        self._open = False
+        self._event_sets: dict[str, Any] = {}
+        self._sampled_until: dict[str, int] = {}
+
+    def count(self) -> int:
+        if not self._open:
+            pynvml.nvmlInit()
+            self._open = True
+        return int(pynvml.nvmlDeviceGetCount())
+
+    def close(self) -> None:
+        """Let go of the driver, so that the next `count` starts afresh."""
+        for uuid in list(self._event_sets):
+            self._unsubscribe(uuid)
+        if self._open:
+            self._open = False
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlShutdown()
+
+    def read(self, index: int) -> CardFacts:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+        if _mig_enabled(handle):
+            return CardFacts(uuid, model, mig=True)
+        self._collect_xids(uuid, handle)
+        return CardFacts(
+            uuid,
+            model,
+            memory=_memory(handle),
+            processes=_processes(handle),
+            busy_pids=self._busy_pids(uuid, handle),
+            needs_recovery=_needs_recovery(handle),
+        )
+
+    def _collect_xids(self, uuid: str, handle: Any) -> None:
+        """The driver queues events, so emptying the queue at each reading needs no waiting thread."""
+        if uuid not in self._event_sets and not self._subscribe(uuid, handle):
+            return
+        try:
+            for _ in range(_MAX_EVENTS_PER_READING):
+                self._on_xid(uuid, int(pynvml.nvmlEventSetWait(self._event_sets[uuid], 0).eventData))
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_TIMEOUT:
+                # The wait also fails for a neighbour's sake. The calls that follow tell how this card is.
+                self._unsubscribe(uuid)
+
+    def _subscribe(self, uuid: str, handle: Any) -> bool:
+        xid_events = pynvml.nvmlEventTypeXidCriticalError
+        if not (_optional(pynvml.nvmlDeviceGetSupportedEventTypes, handle) or 0) & xid_events:
+            return False
+        self._event_sets[uuid] = pynvml.nvmlEventSetCreate()
+        try:
+            pynvml.nvmlDeviceRegisterEvents(handle, xid_events, self._event_sets[uuid])
+        except pynvml.NVMLError as error:
+            self._unsubscribe(uuid)
+            if error.value not in _UNSUPPORTED:
+                raise
+        return uuid in self._event_sets
+
+    def _unsubscribe(self, uuid: str) -> None:
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlEventSetFree(self._event_sets.pop(uuid))
+
+    def _busy_pids(self, uuid: str, handle: Any) -> frozenset[int] | None:
+        started = time.time_ns() // 1000
+        try:
+            samples = pynvml.nvmlDeviceGetProcessUtilization(handle, self._sampled_until.get(uuid, 0))
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_NOT_FOUND:  # which says that no process did anything
+                return None
+            samples = []
+        self._sampled_until[uuid] = started
+        return frozenset(each.pid for each in samples if each.smUtil or each.memUtil or each.encUtil or each.decUtil)
+
+
+def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
+    """None where this card or driver has no such query."""
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _UNSUPPORTED:
+            return None
+        raise
+
+
+def _mig_enabled(handle: Any) -> bool:
+    current, _pending = _optional(pynvml.nvmlDeviceGetMigMode, handle) or (None, None)
+    return bool(current == pynvml.NVML_DEVICE_MIG_ENABLE)
+
+
+def _memory(handle: Any) -> Memory | None:
+    """An old driver does not tell its reserve, which then counts as used."""
+    info = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    info = info or _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    if info is None or not info.total:
+        return None
+    reserved = getattr(info, "reserved", 0)
+    return Memory(info.total // MIB, _mib_up(reserved), _mib_up(max(0, info.total - reserved - info.free)))
+
+
+def _processes(handle: Any) -> tuple[GpuProcess, ...] | None:
+    try:
+        direct = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        direct += _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or []
+        through_mps = _optional(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or []
+    except pynvml.NVMLError:
+        return None
+    mps_pids = {each.pid for each in through_mps}
+    # A process that both computes and draws is listed twice, each time with all of its memory.
+    sizes = {each.pid: each.usedGpuMemory for each in direct + through_mps}
+    return tuple(
+        GpuProcess(pid, None if size is None else _mib_up(size), pid in mps_pids) for pid, size in sizes.items()
+    )
+
+
+def _needs_recovery(handle: Any) -> bool:
+    try:
+        (action,) = pynvml.nvmlDeviceGetFieldValues(handle, [_RECOVERY_ACTION_FIELD])
+    except pynvml.NVMLError:
+        return False  # most drivers in use predate this field
+    return bool(action.nvmlReturn == pynvml.NVML_SUCCESS and action.value.uiVal)
+
+
+def _mib_up(size: int) -> int:
+    return -(-size // MIB)

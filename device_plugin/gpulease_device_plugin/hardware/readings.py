@@ -1,0 +1,77 @@
+"""From what the driver says to what it means: capacity, health, and each pod's use. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+from gpulease.rules.ledger import Health
+from gpulease.settings import Settings
+from gpulease_device_plugin.hardware.nvml import CardFacts, GpuProcess
+from gpulease_device_plugin.machine import CardReading, PodUse
+
+Owners = Mapping[int, str | None]  # pod UID by pid; None for a process of the host
+
+
+def reading_of(
+    index: int, facts: CardFacts, owners: Owners | None, fatal_xid: int | None, settings: Settings
+) -> CardReading:
+    total, capacity, used = _sizes(facts, settings)
+    health, reason = _health(facts, total, capacity, fatal_xid)
+    return CardReading(facts.uuid, index, facts.model, total, capacity, health, reason, used, _pods(facts, owners))
+
+
+def unreadable(last: CardReading, health: Health, reason: str) -> CardReading:
+    """A card that gives no answer keeps its name and size. Silence does not clear an earlier verdict."""
+    if health is Health.UNKNOWN and last.health in (Health.FAILED, Health.EXCLUDED):
+        health, reason = last.health, last.reason
+    return replace(last, health=health, reason=reason, used_mib=None, pods=None)
+
+
+def _sizes(facts: CardFacts, settings: Settings) -> tuple[int, int, int | None]:
+    if facts.mig:
+        return 0, 0, None
+    if memory := facts.memory:
+        return memory.total_mib, max(0, memory.total_mib - memory.reserved_mib - settings.margin_mib), memory.used_mib
+    used = None if facts.processes is None else _memory_of(list(facts.processes))
+    return settings.unified_memory_mib, settings.unified_memory_mib, used
+
+
+def _health(facts: CardFacts, total: int, capacity: int, fatal_xid: int | None) -> tuple[Health, str]:
+    if facts.mig:
+        return Health.EXCLUDED, "MIG mode is on; turn it off to share this card by memory"
+    if not total:
+        return Health.EXCLUDED, "the card shares the host's memory; set unifiedMemoryMiB to the size to grant"
+    if fatal_xid is not None:
+        return Health.FAILED, f"the driver reported Xid {fatal_xid}"
+    if facts.needs_recovery:
+        return Health.UNKNOWN, "the driver asks for a reset; drain the card and reset it"
+    if not capacity:
+        return Health.EXCLUDED, "the margin leaves no memory; lower marginMiB"
+    return Health.HEALTHY, ""
+
+
+def _pods(facts: CardFacts, owners: Owners | None) -> dict[str, PodUse] | None:
+    if facts.processes is None or owners is None:
+        return None
+    busy_pids = facts.busy_pids or frozenset()
+    if any(pid not in owners for pid in busy_pids | {each.pid for each in facts.processes}):
+        return None  # it could be any pod's, and a pod that is left out would pass for idle
+    by_pod: defaultdict[str | None, list[GpuProcess]] = defaultdict(list)
+    for process in facts.processes:
+        by_pod[owners[process.pid]].append(process)
+    busy_pods = {owners[pid] for pid in busy_pids}
+    return {
+        pod: PodUse(_memory_of(by_pod[pod]), True if pod in busy_pods else _quiet(facts, by_pod[pod]))
+        for pod in by_pod.keys() | busy_pods
+        if pod is not None
+    }
+
+
+def _quiet(facts: CardFacts, processes: list[GpuProcess]) -> bool | None:
+    """What `busy` is for a pod without samples: False only if its work would have shown up."""
+    return None if facts.busy_pids is None or any(each.through_mps for each in processes) else False
+
+
+def _memory_of(processes: list[GpuProcess]) -> int | None:
+    sizes = [each.memory_mib for each in processes if each.memory_mib is not None]
+    return sum(sizes) if len(sizes) == len(processes) else None

@@ -1,0 +1,66 @@
+"""The calls that the kubelet makes. A slot stands for no card: it only routes a container through the start gate."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from gpulease.rules.names import Json
+from gpulease_device_plugin import metrics
+from gpulease_device_plugin.gate import GateClosed
+from gpulease_device_plugin.kubelet import wire
+from gpulease_device_plugin.kubelet.slot_owners import OwnerUnknown, SlotOwners
+
+log = logging.getLogger(__name__)
+
+Admit = Callable[[str, str], Awaitable[None]]  # takes a namespace and a pod's name; returns, or raises GateClosed
+OPTIONS = {"pre_start_required": True}
+
+
+class SlotService:
+    """Serves one registration."""
+
+    def __init__(self, slots: int, owners: SlotOwners, admit: Admit) -> None:
+        self._slots = slots
+        self._owners = owners
+        self._admit = admit
+        self.watched = asyncio.Event()
+        self.abandoned = asyncio.Event()
+
+    async def listen(self, socket: Path) -> grpc.aio.Server:
+        methods: dict[str, Callable[..., Any]] = {
+            "GetDevicePluginOptions": self._options,
+            "ListAndWatch": self._list_and_watch,
+            "Allocate": self._allocate,
+            "PreStartContainer": self._pre_start,
+        }
+        return await wire.listen(socket, "v1beta1.DevicePlugin", methods)
+
+    async def _options(self, request: Any, context: Any) -> Json:
+        return OPTIONS
+
+    async def _list_and_watch(self, request: Any, context: Any) -> AsyncIterator[Json]:
+        """Slots are always healthy. If not, a restarting kubelet would fail the pods that hold them for good."""
+        context.add_done_callback(lambda _: self.abandoned.set())
+        yield {"devices": [{"ID": f"slot-{number}", "health": "Healthy"} for number in range(self._slots)]}
+        self.watched.set()
+        await self.abandoned.wait()
+
+    async def _allocate(self, request: Any, context: Any) -> Json:
+        """An error here would fail the pod for good, and a wait would stall the whole node."""
+        return {"container_responses": [{} for _ in request.container_requests]}
+
+    async def _pre_start(self, request: Any, context: Any) -> Json:
+        """The kubelet puts a refusal's text in the pod's event, and tries again later."""
+        try:
+            namespace, name = await self._owners.find(request.devices_ids)
+            await self._admit(namespace, name)
+        except (OwnerUnknown, GateClosed) as refusal:
+            metrics.STARTS.labels("refused").inc()
+            log.info("refused a start on %s: %s", ", ".join(request.devices_ids), refusal)
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"gpulease: {refusal}")
+        metrics.STARTS.labels("admitted").inc()
+        return {}

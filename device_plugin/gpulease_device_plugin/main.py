@@ -1,0 +1,92 @@
+"""`gpulease device-plugin`: joins the hardware, the node agent and the kubelet."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+import click
+
+from gpulease.kube.client import connect
+from gpulease.kube.errors import ApiError
+from gpulease.service import health_options, run, running, serve_health, service_options, stop_signal
+from gpulease.settings import Settings
+from gpulease_device_plugin.agent import NodeAgent
+from gpulease_device_plugin.hardware.machine import NvmlMachine
+from gpulease_device_plugin.kubelet.registration import Registration
+from gpulease_device_plugin.report import print_probe
+from gpulease_device_plugin.watch import NodeWatch
+
+log = logging.getLogger(__name__)
+
+_CLOSE_TIMEOUT = 10.0
+# A pod that reaches the kubelet after we have unregistered fails for good, so binds in flight get this long.
+_LAST_BINDS = 2.0
+
+
+@click.command()
+@service_options
+@click.option("--node-name", envvar="NODE_NAME", show_envvar=True, help="The Node that this machine is.")
+@click.option(
+    "--kubelet-dir",
+    type=click.Path(path_type=Path),
+    default="/var/lib/kubelet",
+    show_default=True,
+    help="The folder that holds device-plugins/ and pod-resources/.",
+)
+@click.option(
+    "--proc", type=click.Path(path_type=Path), default="/proc", show_default=True, help="The host's process table."
+)
+@click.option("--probe", is_flag=True, help="Print the cards and who uses them, and exit. Needs no cluster.")
+@health_options(9404)
+def command(
+    kubeconfig: Path | None,
+    settings: Settings,
+    node_name: str | None,
+    kubelet_dir: Path,
+    proc: Path,
+    probe: bool,
+    health_host: str,
+    health_port: int,
+) -> None:
+    """Publish this node's GPUs, and let only containers with a grant start."""
+    machine = NvmlMachine(settings, proc)
+    if probe:
+        logging.disable(logging.WARNING)  # the table says it all
+        run(print_probe(machine))
+        return
+    if not node_name:
+        raise click.UsageError("name this node with --node-name or NODE_NAME, or look at its cards with --probe")
+    if not (kubelet_dir / "device-plugins").is_dir():
+        raise click.UsageError(f"{kubelet_dir} has no folder device-plugins; give the kubelet's root as --kubelet-dir")
+    run(_serve(kubeconfig, settings, node_name, machine, kubelet_dir.absolute(), (health_host, health_port)))
+
+
+async def _serve(
+    kubeconfig: Path | None,
+    settings: Settings,
+    node_name: str,
+    machine: NvmlMachine,
+    kubelet_dir: Path,
+    health_address: tuple[str, int],
+) -> None:
+    stop = stop_signal()
+    async with connect(kubeconfig, settings) as api:
+        watch = NodeWatch(api, node_name)
+        agent = NodeAgent(watch, node_name, machine, settings)
+        registration = Registration(kubelet_dir, settings.slots, agent.gate.admit)
+        health = serve_health(*health_address, lambda: registration.ready and agent.ready)
+        # Registering waits for nothing: until then, a restarted kubelet fails pods or starts them ungated.
+        async with health, running(registration.run(), watch.run()):
+            async with running(agent.run()):
+                await stop.wait()
+            await _close_ledger(agent)
+
+
+async def _close_ledger(agent: NodeAgent) -> None:
+    try:
+        async with asyncio.timeout(_CLOSE_TIMEOUT):
+            await agent.close()
+    except (ApiError, TimeoutError) as error:
+        log.warning("leaving without closing the ledger: %r", error)
+    else:
+        await asyncio.sleep(_LAST_BINDS)
