@@ -1,0 +1,80 @@
+"""The Helm chart, rendered for a cluster whose services are local processes instead of pods."""
+
+import copy
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import yaml
+
+from gpulease.rules.names import Json
+from gpulease_sandbox.bundled import bundled
+from gpulease_sandbox.errors import SandboxError
+from gpulease_sandbox.plan import Plan
+
+NAMESPACE = "gpulease-system"
+# The plugin's ServiceAccount may write only the ledger of its pod's node, and one process here serves them all.
+AGENT_USER = "gpulease-sandbox:agents"
+
+_PLUGIN_ACCOUNT = "gpulease-device-plugin"
+_BINDINGS = ("ClusterRoleBinding", "RoleBinding")
+_KINDS_THAT_NEED_NO_PODS = {
+    *_BINDINGS,
+    "ClusterRole",
+    "ConfigMap",
+    "CustomResourceDefinition",
+    "FlowSchema",
+    "MutatingWebhookConfiguration",
+    "PriorityClass",
+    "PriorityLevelConfiguration",
+    "Role",
+    "Secret",
+    "ServiceAccount",
+    "ValidatingAdmissionPolicy",
+    "ValidatingAdmissionPolicyBinding",
+}
+
+
+class Chart:
+    def __init__(self, helm: Path, plan: Plan) -> None:
+        argv = [str(helm), "template", "gpulease", str(bundled("charts/gpulease")), "--include-crds", "--no-hooks"]
+        argv += [f"--namespace={NAMESPACE}", f"--kube-version={plan.kubernetes}.0"]
+        argv += [f"--set={value}" for value in plan.values]
+        result = subprocess.run(argv, capture_output=True, text=True)
+        if result.returncode:
+            raise SandboxError(f"the chart refuses these values: {result.stderr.strip().removeprefix('Error: ')}")
+        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+        self._objects: list[Json] = [each for each in yaml.load_all(result.stdout, loader) if each]
+
+    @property
+    def settings(self) -> str:
+        return self._file("gpulease", "settings.json")
+
+    def scheduler_config(self, kubeconfig: str, extender_url: str) -> Json:
+        config: Json = yaml.safe_load(self._file("gpulease-scheduler", "config.yaml"))
+        config["clientConnection"]["kubeconfig"] = kubeconfig
+        config["leaderElection"] = {"leaderElect": False}
+        config["extenders"][0]["urlPrefix"] = extender_url
+        return config
+
+    def plain_scheduler_config(self, kubeconfig: str) -> Json:
+        """Kubernetes' defaults, but for the API rate limits, which are those of gpulease's scheduler."""
+        ours = self.scheduler_config(kubeconfig, "")
+        return {key: ours[key] for key in ("apiVersion", "kind", "clientConnection", "leaderElection")}
+
+    def objects(self, webhook_url: str) -> Iterator[Json]:
+        yield {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}}
+        for each in copy.deepcopy(self._objects):
+            if each["kind"] not in _KINDS_THAT_NEED_NO_PODS:
+                continue
+            for hook in each.get("webhooks", ()):
+                hook["clientConfig"] = {"url": webhook_url + hook["clientConfig"]["service"]["path"]}
+            if each["kind"] in _BINDINGS and any(subject["name"] == _PLUGIN_ACCOUNT for subject in each["subjects"]):
+                each["subjects"].append({"apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": AGENT_USER})
+            yield each
+
+    def _file(self, config_map: str, key: str) -> str:
+        for each in self._objects:
+            if each["kind"] == "ConfigMap" and each["metadata"]["name"] == config_map:
+                return str(each["data"][key])
+        raise SandboxError(f"with these values the chart has no ConfigMap {config_map}, which the sandbox needs")

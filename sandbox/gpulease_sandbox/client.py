@@ -1,0 +1,108 @@
+"""A small blocking client for the sandbox's API server. Objects are plain JSON, and errors are those of the core."""
+
+import http.client
+import select
+import ssl
+import threading
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from urllib.parse import urlencode, urlsplit
+
+import orjson
+
+from gpulease.kube.api import Resource
+from gpulease.kube.errors import NotFound, Unavailable, error_for
+from gpulease.rules.names import Json
+from gpulease_sandbox.credentials import Login
+
+NAMESPACES = Resource("", "v1", "namespaces", False)
+SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts", True)
+
+_TIMEOUT = 60
+
+
+class Reply(NamedTuple):
+    body: Json
+    warnings: list[str]
+
+
+class Client:
+    """Threads may share one: each has a connection of its own."""
+
+    def __init__(self, login: Login, headers: Mapping[str, str] | None = None) -> None:
+        self.login = login
+        self._headers = {"Authorization": f"Bearer {login.token}", "User-Agent": "gpulease-sandbox", **(headers or {})}
+        self._tls = ssl.create_default_context(cadata=login.authority)
+        self._local = threading.local()
+
+    def get(self, resource: Resource, name: str, namespace: str | None = None) -> Json:
+        return self.request("GET", path_of(resource, namespace, name)).body
+
+    def find(self, resource: Resource, name: str, namespace: str | None = None) -> Json | None:
+        try:
+            return self.get(resource, name, namespace)
+        except NotFound:
+            return None
+
+    def items(self, resource: Resource, namespace: str | None = None, labels: str = "", fields: str = "") -> list[Json]:
+        path = path_of(resource, namespace, labelSelector=labels, fieldSelector=fields)
+        return list(self.request("GET", path).body["items"])
+
+    def create(self, resource: Resource, body: Json, sub: str = "", dry_run: bool = False) -> Json:
+        metadata = body["metadata"]
+        name = metadata["name"] if sub else ""
+        path = path_of(resource, metadata.get("namespace"), name, sub, dryRun="All" if dry_run else "")
+        return self.request("POST", path, body).body
+
+    def replace(self, resource: Resource, body: Json, sub: str = "") -> Json:
+        metadata = body["metadata"]
+        return self.request("PUT", path_of(resource, metadata.get("namespace"), metadata["name"], sub), body).body
+
+    def patch(self, resource: Resource, name: str, namespace: str | None, body: Json, sub: str = "") -> Json:
+        return self.request("PATCH", path_of(resource, namespace, name, sub), body, "application/merge-patch+json").body
+
+    def delete(self, resource: Resource, name: str, namespace: str | None = None, grace: int | None = None) -> Json:
+        return self.request("DELETE", path_of(resource, namespace, name), {"gracePeriodSeconds": grace}).body
+
+    def delete_all(self, resource: Resource, namespace: str | None = None, labels: str = "") -> None:
+        """At once, with no grace period."""
+        self.request("DELETE", path_of(resource, namespace, labelSelector=labels), {"gracePeriodSeconds": 0})
+
+    def request(self, method: str, path: str, body: Any = None, content_type: str = "application/json") -> Reply:
+        connection = self._connection()
+        payload = None if body is None else orjson.dumps(body)
+        try:
+            connection.request(method, path, payload, self._headers | {"Content-Type": content_type})
+            response = connection.getresponse()
+            data = response.read()
+        except (OSError, http.client.HTTPException) as error:
+            connection.close()
+            raise Unavailable(0, f"{method} {path}: {error}") from error
+        is_json = "json" in response.headers.get_content_type()
+        answer = orjson.loads(data) if is_json else {"message": data.decode(errors="replace")}
+        if response.status >= 400:
+            raise error_for(response.status, answer)
+        return Reply(answer, response.headers.get_all("Warning", []))
+
+    def _connection(self) -> http.client.HTTPSConnection:
+        connection: http.client.HTTPSConnection | None = getattr(self._local, "connection", None)
+        if connection is None:
+            address = urlsplit(self.login.server).netloc
+            connection = self._local.connection = http.client.HTTPSConnection(
+                address, timeout=_TIMEOUT, context=self._tls
+            )
+        elif connection.sock and _closed_by_server(connection.sock):
+            connection.close()  # the next request opens it again
+        return connection
+
+
+def path_of(resource: Resource, namespace: str | None = None, name: str = "", sub: str = "", **query: str) -> str:
+    path = resource.path(namespace, name, sub)
+    given = {key: value for key, value in query.items() if value}
+    return f"{path}?{urlencode(given)}" if given else path
+
+
+def _closed_by_server(connection: ssl.SSLSocket) -> bool:
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(0))

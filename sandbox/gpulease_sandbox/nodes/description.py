@@ -1,0 +1,89 @@
+"""A simulated node is driven by its Node object: annotations say what cards it has and what is wrong with it."""
+
+import hashlib
+import json
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gpulease.rules.labels import safe_label
+from gpulease.rules.names import ENABLED_LABEL, SLOT_RESOURCE, Json
+from gpulease.rules.quantities import parse_memory, quoted
+from gpulease.rules.times import format_time
+
+PREFIX = "sandbox.gpulease.io/"
+CARDS = PREFIX + "cards"
+
+OFFLINE = "offline"
+PROBE_FAILED = "probe-failed"
+NO_PLUGIN = "no-plugin"
+
+
+@dataclass(frozen=True)
+class Card:
+    model: str
+    memory_mib: int
+
+
+@dataclass(frozen=True)
+class Description:
+    cards: Sequence[Card] = ()
+    fault: str = ""
+    failed_cards: frozenset[int] = frozenset()
+    host_uses_mib: dict[int, int] = field(default_factory=dict)  # by card index
+    kill_leftovers: bool = False
+
+    @classmethod
+    def parse(cls, annotations: dict[str, str]) -> "Description":
+        """Raises ValueError."""
+        fault = annotations.get(PREFIX + "fault", "")
+        if fault not in ("", OFFLINE, PROBE_FAILED, NO_PLUGIN):
+            raise ValueError(f"{PREFIX}fault is {quoted(fault)}; write {OFFLINE}, {PROBE_FAILED} or {NO_PLUGIN}")
+        uses = (item.partition("=") for item in _items(annotations, "host-uses"))
+        return cls(
+            cards=_cards(annotations.get(CARDS, "[]")),
+            fault=fault,
+            failed_cards=frozenset(int(index) for index in _items(annotations, "failed-cards")),
+            host_uses_mib={int(index): parse_memory(amount).mib or 0 for index, _, amount in uses},
+            kill_leftovers=annotations.get(PREFIX + "kill-leftovers") == "true",
+        )
+
+
+def card_uuid(node: str, index: int) -> str:
+    """The same whenever the node is made again, as a real card's is."""
+    return f"GPU-{uuid.UUID(bytes=hashlib.sha256(f'{node}/{index}'.encode()).digest()[:16])}"
+
+
+def node_object(name: str, cards: Sequence[Card], slots: int) -> Json:
+    labels = {"kubernetes.io/hostname": safe_label(name), "kubernetes.io/os": "linux"}
+    if cards:
+        labels[ENABLED_LABEL] = "true"
+    listed = json.dumps([{"model": card.model, "memoryMiB": card.memory_mib} for card in cards], separators=(",", ":"))
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name, "labels": labels, "annotations": {CARDS: listed}},
+        "status": node_resources(slots if cards else 0) | {"conditions": [ready_condition(online=True)]},
+    }
+
+
+def node_resources(slots: int) -> Json:
+    resources = {"cpu": "128", "memory": "1Ti", "pods": "500", SLOT_RESOURCE: str(slots)}
+    return {"capacity": dict(resources), "allocatable": dict(resources)}
+
+
+def ready_condition(*, online: bool) -> Json:
+    status, reason = ("True", "KubeletReady") if online else ("Unknown", "NodeStatusUnknown")
+    return {"type": "Ready", "status": status, "reason": reason, "lastTransitionTime": format_time(time.time())}
+
+
+def _items(annotations: dict[str, str], key: str) -> list[str]:
+    return [item for item in annotations.get(PREFIX + key, "").split(",") if item.strip()]
+
+
+def _cards(text: str) -> list[Card]:
+    try:
+        return [Card(str(card["model"]), int(card["memoryMiB"])) for card in json.loads(text)]
+    except (ValueError, TypeError, KeyError) as error:
+        raise ValueError(f'{CARDS} must be a list like [{{"model": "T4", "memoryMiB": 15360}}]') from error

@@ -1,0 +1,80 @@
+"""One simulated computer. It outlives its Node object, as a real one does, and so do its processes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from gpulease.kube.api import Api
+from gpulease.settings import Settings
+from gpulease_device_plugin.agent import NodeAgent
+from gpulease_device_plugin.gate import GateClosed
+from gpulease_device_plugin.watch import NodeWatch
+from gpulease_sandbox.nodes.description import NO_PLUGIN
+from gpulease_sandbox.nodes.machine import SimulatedMachine
+from gpulease_sandbox.nodes.retry import until_answered
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all hosts have in common."""
+
+    api: Api  # the kubelet's; the agents write through `watch`, with the plugin's rights
+    watch: NodeWatch
+    settings: Settings
+    tasks: asyncio.TaskGroup
+
+
+class Host:
+    def __init__(self, name: str, shared: Shared) -> None:
+        self.name = name
+        self.shared = shared
+        self.machine = SimulatedMachine(name)
+        self.online = asyncio.Event()
+        self._agent: NodeAgent | None = None
+        self._agent_tasks: set[asyncio.Task[None]] = set()
+
+    def connect(self, *, online: bool) -> None:
+        """Also starts or stops the agent, which is cut off without a chance to close its ledger."""
+        (self.online.set if online else self.online.clear)()
+        description = self.machine.description
+        wanted = online and bool(description.cards) and description.fault != NO_PLUGIN
+        if wanted and self._agent is None:
+            self._agent = NodeAgent(self.shared.watch, self.name, self.machine, self.shared.settings)
+            self._adopt(self.shared.tasks.create_task(self._agent.run()))
+        elif not wanted:
+            self._agent = None
+            for task in self._agent_tasks:
+                task.cancel()
+        self.poke()
+
+    def poke(self) -> None:
+        if self._agent:
+            self._agent.poke()
+
+    async def admit(self, namespace: str, name: str) -> None:
+        """Pass the start gate, or raise GateClosed."""
+        await self.online.wait()
+        if self._agent is None:
+            raise GateClosed("the device plugin is not running")
+        asking = self._adopt(asyncio.create_task(self._agent.gate.admit(namespace, name)))
+        try:
+            await asyncio.wait([asking])
+        finally:
+            asking.cancel()
+        if asking.cancelled():
+            raise GateClosed("the device plugin went away")
+        asking.result()
+
+    async def call(self, attempt: Callable[[], Awaitable[None]]) -> None:
+        """Make an API call, but not while this host is offline."""
+
+        async def once_online() -> None:
+            await self.online.wait()
+            await attempt()
+
+        await until_answered(once_online)
+
+    def _adopt(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+        self._agent_tasks.add(task)
+        task.add_done_callback(self._agent_tasks.discard)
+        return task

@@ -1,0 +1,62 @@
+"""Simulated cards and the processes on them: what NVML and /proc would tell the node agent."""
+
+import math
+from collections.abc import Sequence
+from collections.abc import Set as AbstractSet
+from dataclasses import dataclass, field
+
+from gpulease.rules.ledger import Health
+from gpulease_device_plugin.machine import CardReading, PodUse, ProbeFailed
+from gpulease_sandbox.nodes.description import PROBE_FAILED, Card, Description, card_uuid
+from gpulease_sandbox.nodes.workload import Workload
+
+
+@dataclass
+class Processes:
+    """Those of one pod. Until its containers start, and between restarts, there is only its sandbox."""
+
+    workload: Workload = field(default_factory=Workload)
+    granted_mib: dict[str, int] = field(default_factory=dict)  # by card UUID
+    running: bool = False
+
+
+class SimulatedMachine:
+    def __init__(self, node: str) -> None:
+        self._node = node
+        self.description = Description()
+        self.processes: dict[str, Processes] = {}  # by pod UID
+
+    async def probe(self) -> Sequence[CardReading]:
+        if self.description.fault == PROBE_FAILED:
+            raise ProbeFailed("the simulated driver does not answer")
+        return [self._read(index, card) for index, card in enumerate(self.description.cards)]
+
+    async def live_pods(self) -> AbstractSet[str]:
+        return set(self.processes)
+
+    def _read(self, index: int, card: Card) -> CardReading:
+        uuid = card_uuid(self._node, index)
+        identity = uuid, index, card.model, card.memory_mib, card.memory_mib
+        if index in self.description.failed_cards:
+            return CardReading(*identity, Health.FAILED, "the simulated card is lost", used_mib=None, pods=None)
+        pods = {
+            uid: PodUse(_used_mib(processes, uuid, card), busy=not processes.workload.idle)
+            for uid, processes in self.processes.items()
+            if processes.running and _is_on(processes, uuid, index)
+        }
+        used = self.description.host_uses_mib.get(index, 0) + sum(use.memory_mib or 0 for use in pods.values())
+        return CardReading(*identity, used_mib=min(used, card.memory_mib), pods=pods)
+
+
+def _is_on(processes: Processes, uuid: str, index: int) -> bool:
+    """A pod that uses memory without a grant has bypassed the scheduler, and takes the first card."""
+    if processes.granted_mib:
+        return uuid in processes.granted_mib
+    return index == 0 and processes.workload.uses is not None
+
+
+def _used_mib(processes: Processes, uuid: str, card: Card) -> int:
+    uses = processes.workload.uses
+    if uses is None:
+        return processes.granted_mib[uuid]
+    return math.ceil(card.memory_mib * uses.percent / 100) if uses.percent else uses.mib or 0

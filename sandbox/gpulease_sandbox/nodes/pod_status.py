@@ -1,0 +1,52 @@
+"""The pod statuses that the stand-in kubelet writes. All containers of a pod act as one."""
+
+import time
+from dataclasses import dataclass
+
+from gpulease.rules.names import Json
+from gpulease.rules.times import format_time
+
+_OWN_CONDITIONS = ("Initialized", "ContainersReady", "Ready")
+
+
+@dataclass(frozen=True)
+class Report:
+    phase: str
+    state: Json
+    ready: bool = False
+    restarts: int = 0
+
+    def status(self, pod: Json) -> Json:
+        """As a merge patch, which replaces lists whole, so it repeats the conditions that others wrote."""
+        before = pod.get("status", {})
+        now = format_time(time.time())
+        conditions = {condition["type"]: condition for condition in before.get("conditions", ())}
+        for kind in _OWN_CONDITIONS:
+            value = str(self.ready or kind == "Initialized")
+            if conditions.get(kind, {}).get("status") != value:
+                conditions[kind] = {"type": kind, "status": value, "lastTransitionTime": now}
+        shared = {"state": self.state, "ready": self.ready, "restartCount": self.restarts, "imageID": ""}
+        return {
+            "phase": self.phase,
+            "startTime": before.get("startTime", now),
+            "conditions": list(conditions.values()),
+            "containerStatuses": [
+                {"name": container["name"], "image": container["image"], **shared}
+                for container in pod["spec"]["containers"]
+            ],
+        }
+
+
+def waiting(reason: str, message: str = "", restarts: int = 0) -> Report:
+    phase = "Running" if restarts else "Pending"
+    return Report(phase, {"waiting": {"reason": reason, "message": message}}, restarts=restarts)
+
+
+def running(since: float, ready: bool, restarts: int) -> Report:
+    return Report("Running", {"running": {"startedAt": format_time(since)}}, ready, restarts)
+
+
+def ended(exit_code: int, restarts: int) -> Report:
+    phase, reason = ("Failed", "Error") if exit_code else ("Succeeded", "Completed")
+    state = {"exitCode": exit_code, "reason": reason, "finishedAt": format_time(time.time())}
+    return Report(phase, {"terminated": state}, restarts=restarts)

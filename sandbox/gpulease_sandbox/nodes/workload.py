@@ -1,0 +1,62 @@
+"""What a simulated pod does, as its annotations tell it. They may change while it runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gpulease.rules.names import Json
+from gpulease.rules.quantities import Memory, parse_duration, parse_memory, quoted
+from gpulease_sandbox.nodes.description import PREFIX
+
+
+@dataclass(frozen=True)
+class Workload:
+    start_delay: float = 0
+    ready_after: float = 0
+    run_for: float = float("inf")
+    exit_code: int = 0
+    stop_delay: float = 0
+    uses: Memory | None = None  # on each of its cards; unset means all that it was granted
+    idle: bool = False
+
+    @classmethod
+    def of(cls, pod: Json) -> "Workload":
+        """Raises ValueError."""
+        fields = {}
+        for key, text in (pod["metadata"].get("annotations") or {}).items():
+            if key.startswith(PREFIX):
+                name = key.removeprefix(PREFIX)
+                if name not in _PARSERS:
+                    raise ValueError(f"{quoted(key)} is unknown; a pod can have {', '.join(_PARSERS)}")
+                try:
+                    fields[name.replace("-", "_")] = _PARSERS[name](text)
+                except ValueError as error:
+                    raise ValueError(f"{key}: {error}") from error
+        return cls(**fields)
+
+
+def _memory(text: str) -> Memory:
+    return Memory(mib=0) if text.strip() == "0" else parse_memory(text)
+
+
+def _flag(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ValueError(f"{quoted(text)} is neither true nor false")
+    return text.lower() == "true"
+
+
+def _exit_code(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 256):
+        raise ValueError(f"{quoted(text)} is not a number from 0 to 255")
+    return int(text)
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "start-delay": parse_duration,
+    "ready-after": parse_duration,
+    "run-for": parse_duration,
+    "exit-code": _exit_code,
+    "stop-delay": parse_duration,
+    "uses": _memory,
+    "idle": _flag,
+}

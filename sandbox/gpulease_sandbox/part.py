@@ -1,0 +1,45 @@
+"""One process of a sandbox, as a file that tells the supervisor to keep it running."""
+
+import json
+import random
+import socket
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from gpulease_sandbox.errors import SandboxError
+from gpulease_sandbox.folder import write_whole
+
+LOOPBACK = "127.0.0.1"
+
+_given_ports: set[int] = set()
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    argv: list[str]
+    ready: str = ""  # a URL that answers 200 once the part is ready
+    url: str = ""  # where it serves, if anyone outside should call it
+    env: dict[str, str] = field(default_factory=dict)
+    wanted: bool = True  # if not, it is not started, nor started again
+
+    @classmethod
+    def load(cls, folder: Path, name: str) -> "Part":
+        return cls(**json.loads((folder / f"{name}.json").read_text()))
+
+    def save(self, folder: Path) -> None:
+        write_whole(folder / f"{self.name}.json", json.dumps(asdict(self), indent=2))
+
+
+def free_port() -> int:
+    """From below the kernel's range for outgoing connections, so that none takes it while its owner restarts."""
+    for port in random.SystemRandom().sample(range(10000, 30000), 200):
+        if port not in _given_ports:
+            with socket.socket() as probe:
+                try:
+                    probe.bind((LOOPBACK, port))
+                except OSError:
+                    continue
+            _given_ports.add(port)
+            return port
+    raise SandboxError(f"cannot open a port on {LOOPBACK}; check that the loopback interface is up")
