@@ -65,12 +65,29 @@ spec:
               x-kubernetes-validations:
                 - rule: has(self.podRef) || has(self.memory) || has(self.gpus)
                   message: set memory (such as 8Gi), gpus or both
-                - rule: self.?memory == oldSelf.?memory && self.?gpus == oldSelf.?gpus && self.?compute == oldSelf.?compute
-                    && self.?models == oldSelf.?models && self.?uuids == oldSelf.?uuids && self.?excludeModels ==
-                    oldSelf.?excludeModels && self.?excludeUuids == oldSelf.?excludeUuids && self.?policy == oldSelf.?policy
-                    && self.?ttl == oldSelf.?ttl && self.?yieldWhenIdle == oldSelf.?yieldWhenIdle && self.?nodeSelector
-                    == oldSelf.?nodeSelector && self.?tolerations == oldSelf.?tolerations && self.?priorityClassName
-                    == oldSelf.?priorityClassName && self.?podRef == oldSelf.?podRef
+                # Comparing optionals (self.?x) would be shorter, but the API server cannot bound its cost.
+                - rule: >-
+                    (has(self.memory) ? has(oldSelf.memory) && self.memory == oldSelf.memory : !has(oldSelf.memory)) &&
+                    (has(self.gpus) ? has(oldSelf.gpus) && self.gpus == oldSelf.gpus : !has(oldSelf.gpus)) &&
+                    (has(self.compute) ?
+                    has(oldSelf.compute) && self.compute == oldSelf.compute : !has(oldSelf.compute)) &&
+                    (has(self.models) ? has(oldSelf.models) && self.models == oldSelf.models : !has(oldSelf.models)) &&
+                    (has(self.uuids) ? has(oldSelf.uuids) && self.uuids == oldSelf.uuids : !has(oldSelf.uuids)) &&
+                    (has(self.excludeModels) ?
+                    has(oldSelf.excludeModels) && self.excludeModels == oldSelf.excludeModels : !has(oldSelf.excludeModels)) &&
+                    (has(self.excludeUuids) ?
+                    has(oldSelf.excludeUuids) && self.excludeUuids == oldSelf.excludeUuids : !has(oldSelf.excludeUuids)) &&
+                    (has(self.policy) ? has(oldSelf.policy) && self.policy == oldSelf.policy : !has(oldSelf.policy)) &&
+                    (has(self.ttl) ? has(oldSelf.ttl) && self.ttl == oldSelf.ttl : !has(oldSelf.ttl)) &&
+                    (has(self.yieldWhenIdle) ?
+                    has(oldSelf.yieldWhenIdle) && self.yieldWhenIdle == oldSelf.yieldWhenIdle : !has(oldSelf.yieldWhenIdle)) &&
+                    (has(self.nodeSelector) ?
+                    has(oldSelf.nodeSelector) && self.nodeSelector == oldSelf.nodeSelector : !has(oldSelf.nodeSelector)) &&
+                    (has(self.tolerations) ?
+                    has(oldSelf.tolerations) && self.tolerations == oldSelf.tolerations : !has(oldSelf.tolerations)) &&
+                    (has(self.priorityClassName) ?
+                    has(oldSelf.priorityClassName) && self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName)) &&
+                    (has(self.podRef) ? has(oldSelf.podRef) && self.podRef == oldSelf.podRef : !has(oldSelf.podRef))
                   message: only renewTime can change; to ask for something else, make another lease
               properties:
                 memory:
@@ -237,6 +254,9 @@ spec:
                 reservation:
                   description: The reservation that the pod runs inside.
                   type: string
+                priority:
+                  description: The priority that it was granted at.
+                  type: integer
                 grantedAt:
                   description: When it was granted.
                   type: string
