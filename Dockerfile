@@ -1,0 +1,24 @@
+# One image for all four services. BASE needs Python 3.11 or later with venv, and glibc, which NVML links against.
+ARG BASE=docker.io/library/python:3.13-slim-bookworm
+
+FROM ${BASE} AS wheel
+RUN python3 -m venv /build
+COPY . /source
+WORKDIR /source
+RUN /build/bin/pip wheel --no-cache-dir --no-deps --wheel-dir /dist . \
+    && python3 -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+        > /dist/requirements.txt
+
+FROM ${BASE}
+# The dependencies get a layer of their own, which a change to the source leaves in the cache.
+COPY --from=wheel /dist/requirements.txt /opt/gpulease/
+RUN python3 -m venv /opt/gpulease \
+    && /opt/gpulease/bin/pip install --no-cache-dir --requirement /opt/gpulease/requirements.txt
+COPY --from=wheel /dist/*.whl /tmp/
+RUN /opt/gpulease/bin/pip install --no-cache-dir --no-deps /tmp/*.whl && rm /tmp/*.whl
+
+ENV PATH=/opt/gpulease/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1
+# The chart overrides this for the device plugin alone, because the kubelet's sockets belong to root.
+USER 65532:65532
+ENTRYPOINT ["gpulease"]
+CMD ["--help"]

@@ -1,0 +1,1 @@
+"""Scripts behind the Makefile. None of them is part of the distribution."""
