@@ -1,7 +1,7 @@
 # Durations are written as 90s, 5m, 2h or 1d. values.schema.json refuses unknown keys.
 
 image:
-  # Where you pushed the image that `make image` builds. No public image exists.
+  # Where you pushed the image that `make image` builds, without its tag. No public image exists.
   repository: gpulease
   # Empty means the chart's appVersion.
   tag: ""

@@ -13,7 +13,7 @@ app.kubernetes.io/name: gpulease
 app.kubernetes.io/component: {{ . }}
 {{- end }}
 
-{{/* The metadata of a component's namespaced object. Takes (list $ component). */}}
+{{/* The metadata of a component's namespaced object. Takes (list $ component), or (list $ component moreLabels). */}}
 {{- define "gpulease.metadata" -}}
 {{- $root := index . 0 -}}
 name: gpulease-{{ index . 1 }}
@@ -21,6 +21,9 @@ namespace: {{ $root.Release.Namespace | quote }}
 labels:
   {{- include "gpulease.labels" $root | nindent 2 }}
   app.kubernetes.io/component: {{ index . 1 }}
+  {{- with slice . 2 | first }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
 {{- end }}
 
 {{- define "gpulease.image" -}}

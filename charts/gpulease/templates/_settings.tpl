@@ -5,8 +5,8 @@
   "apiQps" .api.qps
   "apiBurst" .api.burst
   "schedulerName" (include "gpulease.schedulerName" $)
-  "runtimeClassName" .runtimeClassName
-  "deviceNamePrefix" .deviceNamePrefix
+  "runtimeClassName" (.runtimeClassName | default "")
+  "deviceNamePrefix" (.deviceNamePrefix | default "")
   "tolerations" (.tolerations | default list)
   "hamiMemoryUnitMiB" .translate.hamiMemoryUnitMiB
   "volcanoMemoryUnitMiB" .translate.volcanoMemoryUnitMiB

@@ -2,7 +2,7 @@
 {{- $this := list . "device-plugin" $plugin -}}
 apiVersion: apps/v1
 kind: DaemonSet
-metadata: {{- include "gpulease.metadata" $this | nindent 2 }}
+metadata: {{- include "gpulease.metadata" (list . "device-plugin") | nindent 2 }}
 spec:
   # Never two plugins on a node: when the old one leaves, the kubelet disconnects the new one.
   updateStrategy:

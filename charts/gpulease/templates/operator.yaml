@@ -1,7 +1,7 @@
 {{- $this := list . "operator" .Values.operator -}}
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{- include "gpulease.metadata" $this | nindent 2 }}
+metadata: {{- include "gpulease.metadata" (list . "operator") | nindent 2 }}
 spec:
   replicas: {{ int .Values.operator.replicas }}
   selector:

@@ -2,7 +2,7 @@
 {{- $attach := .Values.scheduler.attach -}}
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{- include "gpulease.metadata" $this | nindent 2 }}
+metadata: {{- include "gpulease.metadata" (list . "scheduler") | nindent 2 }}
 spec:
   replicas: {{ int .Values.scheduler.replicas }}
   selector:

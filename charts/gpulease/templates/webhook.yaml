@@ -1,7 +1,7 @@
 {{- $this := list . "webhook" .Values.webhook -}}
 apiVersion: apps/v1
 kind: Deployment
-metadata: {{- include "gpulease.metadata" $this | nindent 2 }}
+metadata: {{- include "gpulease.metadata" (list . "webhook") | nindent 2 }}
 spec:
   replicas: {{ int .Values.webhook.replicas }}
   {{- if .Values.webhook.hostNetwork }}
@@ -46,7 +46,7 @@ spec:
 ---
 apiVersion: v1
 kind: Service
-metadata: {{- include "gpulease.metadata" $this | nindent 2 }}
+metadata: {{- include "gpulease.metadata" (list . "webhook") | nindent 2 }}
 spec:
   selector: {{- include "gpulease.selector" "webhook" | nindent 4 }}
   ports:

@@ -1,0 +1,821 @@
+# Rendered from charts/gpulease by `make manifests`. Do not edit. See docs/install.md before you apply it.
+---
+# Source: gpulease/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    helm.sh/resource-policy: keep
+  labels:
+    app.kubernetes.io/instance: gpulease
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/version: 0.1.0
+  name: gpuleases.gpulease.io
+spec:
+  group: gpulease.io
+  names:
+    categories:
+    - gpu
+    kind: GPULease
+    listKind: GPULeaseList
+    plural: gpuleases
+    shortNames:
+    - gl
+    singular: gpulease
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .spec.podRef.name
+      name: Pod
+      type: string
+    - jsonPath: .status.node
+      name: Node
+      type: string
+    - jsonPath: .status.gpus
+      name: GPUs
+      type: string
+    - jsonPath: .status.memory
+      name: Memory
+      type: string
+    - jsonPath: .status.reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.usedMiB
+      name: Used MiB
+      priority: 1
+      type: integer
+    - jsonPath: .status.expiresAt
+      name: Expires
+      priority: 1
+      type: string
+    - jsonPath: .status.message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A claim on GPU memory. gpulease makes one for every requesting
+          pod; one that a user makes is a reservation.
+        properties:
+          spec:
+            description: The request.
+            properties:
+              compute:
+                description: Percent of each card's compute. Booked, not enforced.
+                maximum: 100
+                minimum: 0
+                type: integer
+              excludeModels:
+                description: Models to avoid.
+                items:
+                  maxLength: 128
+                  type: string
+                maxItems: 256
+                type: array
+              excludeUuids:
+                description: Cards to avoid.
+                items:
+                  maxLength: 128
+                  type: string
+                maxItems: 256
+                type: array
+              gpus:
+                description: Distinct cards on one node; 1 if unset.
+                maximum: 64
+                minimum: 1
+                type: integer
+              memory:
+                description: Per GPU, such as 8Gi, 8192Mi or 50% (of each card). A
+                  bare number is MiB. Unset means whole cards.
+                maxLength: 64
+                x-kubernetes-int-or-string: true
+              models:
+                description: Allowed models. They match whole words in any case.
+                items:
+                  maxLength: 128
+                  type: string
+                maxItems: 256
+                type: array
+              nodeSelector:
+                additionalProperties:
+                  maxLength: 63
+                  type: string
+                description: Labels that the node must have.
+                maxProperties: 64
+                type: object
+              podRef:
+                description: Set by gpulease on the lease that records a pod's request.
+                  A lease without it is a reservation.
+                properties:
+                  name:
+                    description: The pod's name.
+                    maxLength: 253
+                    type: string
+                  uid:
+                    description: The pod's UID.
+                    maxLength: 64
+                    type: string
+                required:
+                - name
+                - uid
+                type: object
+              policy:
+                description: Take the fullest cards that fit (pack, the default) or
+                  the emptiest.
+                enum:
+                - pack
+                - spread
+                type: string
+              priorityClassName:
+                description: Its place in the queue, and whom it may preempt. The
+                  cluster's default class if unset.
+                maxLength: 253
+                type: string
+              renewTime:
+                description: Change it to renew. The webhook stamps it with its own
+                  clock, and refuses once the lease has expired.
+                format: date-time
+                type: string
+              tolerations:
+                description: Node taints to tolerate, as on a pod.
+                items:
+                  properties:
+                    effect:
+                      description: The taint's effect; empty matches all.
+                      maxLength: 16
+                      type: string
+                    key:
+                      description: The taint's key; empty with Exists matches all.
+                      maxLength: 317
+                      type: string
+                    operator:
+                      description: Equal if unset.
+                      enum:
+                      - Equal
+                      - Exists
+                      type: string
+                    tolerationSeconds:
+                      description: Accepted as on a pod, and unused.
+                      type: integer
+                    value:
+                      description: The taint's value.
+                      maxLength: 63
+                      type: string
+                  type: object
+                maxItems: 64
+                type: array
+              ttl:
+                description: The lease ends this long after its grant or last renewal,
+                  such as 90s, 2h or 1d.
+                maxLength: 64
+                type: string
+              uuids:
+                description: Allowed cards.
+                items:
+                  maxLength: 128
+                  type: string
+                maxItems: 256
+                type: array
+              yieldWhenIdle:
+                description: After this long without GPU work, a waiting request of
+                  equal or higher priority may take its place.
+                maxLength: 64
+                type: string
+            type: object
+            x-kubernetes-validations:
+            - message: set memory (such as 8Gi), gpus or both
+              rule: has(self.podRef) || has(self.memory) || has(self.gpus)
+            - message: only renewTime can change; to ask for something else, make
+                another lease
+              rule: '(has(self.memory) ? has(oldSelf.memory) && self.memory == oldSelf.memory
+                : !has(oldSelf.memory)) && (has(self.gpus) ? has(oldSelf.gpus) &&
+                self.gpus == oldSelf.gpus : !has(oldSelf.gpus)) && (has(self.compute)
+                ? has(oldSelf.compute) && self.compute == oldSelf.compute : !has(oldSelf.compute))
+                && (has(self.models) ? has(oldSelf.models) && self.models == oldSelf.models
+                : !has(oldSelf.models)) && (has(self.uuids) ? has(oldSelf.uuids) &&
+                self.uuids == oldSelf.uuids : !has(oldSelf.uuids)) && (has(self.excludeModels)
+                ? has(oldSelf.excludeModels) && self.excludeModels == oldSelf.excludeModels
+                : !has(oldSelf.excludeModels)) && (has(self.excludeUuids) ? has(oldSelf.excludeUuids)
+                && self.excludeUuids == oldSelf.excludeUuids : !has(oldSelf.excludeUuids))
+                && (has(self.policy) ? has(oldSelf.policy) && self.policy == oldSelf.policy
+                : !has(oldSelf.policy)) && (has(self.ttl) ? has(oldSelf.ttl) && self.ttl
+                == oldSelf.ttl : !has(oldSelf.ttl)) && (has(self.yieldWhenIdle) ?
+                has(oldSelf.yieldWhenIdle) && self.yieldWhenIdle == oldSelf.yieldWhenIdle
+                : !has(oldSelf.yieldWhenIdle)) && (has(self.nodeSelector) ? has(oldSelf.nodeSelector)
+                && self.nodeSelector == oldSelf.nodeSelector : !has(oldSelf.nodeSelector))
+                && (has(self.tolerations) ? has(oldSelf.tolerations) && self.tolerations
+                == oldSelf.tolerations : !has(oldSelf.tolerations)) && (has(self.priorityClassName)
+                ? has(oldSelf.priorityClassName) && self.priorityClassName == oldSelf.priorityClassName
+                : !has(oldSelf.priorityClassName)) && (has(self.podRef) ? has(oldSelf.podRef)
+                && self.podRef == oldSelf.podRef : !has(oldSelf.podRef))'
+          status:
+            description: What became of the request. Written by gpulease.
+            properties:
+              conditions:
+                description: Granted, Expiring, OverBudget and EvictionBlocked.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: Why, in a sentence.
+                      type: string
+                    observedGeneration:
+                      description: The generation that it was judged on.
+                      type: integer
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    status:
+                      description: True or False.
+                      type: string
+                    type:
+                      description: Which condition.
+                      type: string
+                  required:
+                  - type
+                  - status
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              devices:
+                description: The granted part of each card.
+                items:
+                  properties:
+                    compute:
+                      description: Percent of this card's compute.
+                      type: integer
+                    memoryMiB:
+                      description: Memory on this card.
+                      type: integer
+                    usedMiB:
+                      description: Memory in use on this card, where it is known.
+                        Written when it changes notably.
+                      type: integer
+                    uuid:
+                      description: The card.
+                      type: string
+                  required:
+                  - uuid
+                  - memoryMiB
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              endedAt:
+                description: When its memory came back.
+                format: date-time
+                type: string
+              expiresAt:
+                description: When its ttl ends.
+                format: date-time
+                type: string
+              fence:
+                description: The last attempt that was given up; writing it keeps
+                  that attempt from committing.
+                type: string
+              gpus:
+                description: The number of cards, granted or asked for.
+                type: integer
+              grantId:
+                description: The grant's id in the node's GPULedger.
+                type: string
+              grantedAt:
+                description: When it was granted.
+                format: date-time
+                type: string
+              memory:
+                description: Memory per card, granted or asked for.
+                type: string
+              message:
+                description: The same in a sentence.
+                type: string
+              node:
+                description: The node of the grant.
+                type: string
+              nomination:
+                description: The one nomination that may evict for this request.
+                properties:
+                  id:
+                    description: Its id.
+                    type: string
+                  node:
+                    description: The node whose GPULedger holds it.
+                    type: string
+                required:
+                - id
+                - node
+                type: object
+              phase:
+                description: Revoking means that its pods were told to stop and still
+                  hold the memory.
+                enum:
+                - Pending
+                - Active
+                - Revoking
+                - Ended
+                type: string
+              priority:
+                description: The priority that it was granted at.
+                type: integer
+              reason:
+                description: Why it waits or ended, in one word.
+                type: string
+              reservation:
+                description: The reservation that the pod runs inside.
+                type: string
+              revokedAt:
+                description: When it was told to end.
+                format: date-time
+                type: string
+              usedMiB:
+                description: Memory in use over all its cards, where it is known.
+                type: integer
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+# Source: gpulease/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    helm.sh/resource-policy: keep
+  labels:
+    app.kubernetes.io/instance: gpulease
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/version: 0.1.0
+  name: gpuledgers.gpulease.io
+spec:
+  group: gpulease.io
+  names:
+    categories:
+    - gpu
+    kind: GPULedger
+    listKind: GPULedgerList
+    plural: gpuledgers
+    shortNames:
+    - gld
+    singular: gpuledger
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.gpuCount
+      name: GPUs
+      type: integer
+    - jsonPath: .status.memoryMiB
+      name: Memory MiB
+      type: integer
+    - jsonPath: .status.bookedMiB
+      name: Booked MiB
+      type: integer
+    - jsonPath: .status.grantCount
+      name: Grants
+      type: integer
+    - jsonPath: .spec.cordon
+      name: Cordon
+      type: string
+    - jsonPath: .spec.drain
+      name: Drain
+      type: string
+    - jsonPath: .status.closed
+      name: Closed
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: One node's cards and every grant on them; the only authority
+          on GPU memory. Named as its node.
+        properties:
+          spec:
+            description: What an admin asks of the node.
+            properties:
+              cordon:
+                description: Stops new grants.
+                properties:
+                  gpus:
+                    description: Single cards, by UUID.
+                    items:
+                      maxLength: 128
+                      type: string
+                    maxItems: 256
+                    type: array
+                  node:
+                    description: Every card of the node.
+                    type: boolean
+                type: object
+                x-kubernetes-validations:
+                - message: set node to true or list UUIDs in gpus; to clear it, remove
+                    the whole field
+                  rule: (has(self.node) && self.node) || (has(self.gpus) && size(self.gpus)
+                    > 0)
+              drain:
+                description: Stops new grants and evicts the holders. Removing it
+                  cancels what has not happened yet.
+                properties:
+                  deadline:
+                    description: Disruption budgets are honoured until this time,
+                      and pods are deleted after it.
+                    format: date-time
+                    type: string
+                  gpus:
+                    description: Single cards, by UUID.
+                    items:
+                      maxLength: 128
+                      type: string
+                    maxItems: 256
+                    type: array
+                  node:
+                    description: Every card of the node.
+                    type: boolean
+                type: object
+                x-kubernetes-validations:
+                - message: set node to true or list UUIDs in gpus; to clear it, remove
+                    the whole field
+                  rule: (has(self.node) && self.node) || (has(self.gpus) && size(self.gpus)
+                    > 0)
+            type: object
+          status:
+            description: The books. Written by gpulease, always conditional on the
+              resourceVersion.
+            properties:
+              bookedMiB:
+                description: Granted memory over all cards.
+                type: integer
+              closed:
+                description: Why the node's plugin allows no new grants.
+                type: string
+              gpuCount:
+                description: The number of cards.
+                type: integer
+              gpus:
+                description: The cards.
+                items:
+                  properties:
+                    health:
+                      description: Only a Healthy card takes grants. The holders of
+                        a Failed one are evicted.
+                      enum:
+                      - Healthy
+                      - Failed
+                      - Unknown
+                      - Excluded
+                      type: string
+                    index:
+                      description: The driver's index.
+                      type: integer
+                    memoryMiB:
+                      description: What can be granted; the total less the driver's
+                        reserve and the margin.
+                      type: integer
+                    model:
+                      description: The product name.
+                      type: string
+                    reason:
+                      description: Why it is not Healthy.
+                      type: string
+                    totalMiB:
+                      description: The whole card.
+                      type: integer
+                    unaccountedMiB:
+                      description: Memory in use that no grant covers. It is subtracted
+                        from the free room.
+                      type: integer
+                    usedMiB:
+                      description: Memory in use on this card, where it is known.
+                        Written when it changes notably.
+                      type: integer
+                    uuid:
+                      description: The driver's UUID.
+                      type: string
+                  required:
+                  - uuid
+                  - index
+                  - model
+                  - memoryMiB
+                  - health
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              grantCount:
+                description: The number of grants.
+                type: integer
+              grants:
+                description: Who holds what.
+                items:
+                  properties:
+                    closing:
+                      description: Why this reservation takes no new pods.
+                      type: string
+                    devices:
+                      description: Its part of each card.
+                      items:
+                        properties:
+                          compute:
+                            description: Percent of this card's compute.
+                            type: integer
+                          memoryMiB:
+                            description: Memory on this card.
+                            type: integer
+                          usedMiB:
+                            description: Memory in use on this card, where it is known.
+                              Written when it changes notably.
+                            type: integer
+                          uuid:
+                            description: The card.
+                            type: string
+                        required:
+                        - uuid
+                        - memoryMiB
+                        type: object
+                      type: array
+                    expiresAt:
+                      description: When its ttl ends.
+                      type: string
+                    grantedAt:
+                      description: When it was added.
+                      type: string
+                    holder:
+                      description: The pod or reservation.
+                      properties:
+                        kind:
+                          description: Pod or GPULease.
+                          type: string
+                        name:
+                          description: Its name.
+                          type: string
+                        namespace:
+                          description: Its namespace.
+                          type: string
+                        uid:
+                          description: Its UID.
+                          type: string
+                      required:
+                      - kind
+                      - namespace
+                      - name
+                      - uid
+                      type: object
+                    id:
+                      description: Names one attempt, and is never used again.
+                      type: string
+                    idleSince:
+                      description: Its last GPU work. Set only once it has yielded.
+                      type: string
+                    overBudgetSince:
+                      description: Since when it uses more than it was granted.
+                      type: string
+                    priority:
+                      description: The holder's priority.
+                      type: integer
+                    reservation:
+                      description: The id of the reservation's grant that this one
+                        is inside.
+                      type: string
+                    stranded:
+                      description: It was told to stop on a node that is down; still
+                        booked, no longer charged to a quota.
+                      type: boolean
+                    yieldAfterSeconds:
+                      description: How long it may be idle before it yields.
+                      type: integer
+                  required:
+                  - id
+                  - holder
+                  - devices
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              memoryMiB:
+                description: Grantable memory over all cards.
+                type: integer
+              nominations:
+                description: Room kept for a waiting request, oldest first. Only it,
+                  or a higher priority, may take that room.
+                items:
+                  properties:
+                    createdAt:
+                      description: When it was made.
+                      format: date-time
+                      type: string
+                    devices:
+                      description: The room.
+                      items:
+                        properties:
+                          compute:
+                            description: Percent of this card's compute.
+                            type: integer
+                          memoryMiB:
+                            description: Memory on this card.
+                            type: integer
+                          uuid:
+                            description: The card.
+                            type: string
+                        required:
+                        - uuid
+                        - memoryMiB
+                        type: object
+                      type: array
+                    holder:
+                      description: The pod or reservation.
+                      properties:
+                        kind:
+                          description: Pod or GPULease.
+                          type: string
+                        name:
+                          description: Its name.
+                          type: string
+                        namespace:
+                          description: Its namespace.
+                          type: string
+                        uid:
+                          description: Its UID.
+                          type: string
+                      required:
+                      - kind
+                      - namespace
+                      - name
+                      - uid
+                      type: object
+                    id:
+                      description: Names the nomination.
+                      type: string
+                    priority:
+                      description: The request's priority.
+                      type: integer
+                    reason:
+                      description: Why it was made.
+                      enum:
+                      - Preemption
+                      - Starvation
+                      type: string
+                    victims:
+                      description: The ids of the grants to evict.
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - id
+                  - holder
+                  - devices
+                  - priority
+                  - createdAt
+                  - reason
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              refusals:
+                description: Pods bound to this node that have no grant and cannot
+                  be adopted. They are evicted.
+                items:
+                  properties:
+                    holder:
+                      description: The pod or reservation.
+                      properties:
+                        kind:
+                          description: Pod or GPULease.
+                          type: string
+                        name:
+                          description: Its name.
+                          type: string
+                        namespace:
+                          description: Its namespace.
+                          type: string
+                        uid:
+                          description: Its UID.
+                          type: string
+                      required:
+                      - kind
+                      - namespace
+                      - name
+                      - uid
+                      type: object
+                    message:
+                      description: Why.
+                      type: string
+                  required:
+                  - holder
+                  - message
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+            type: object
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+# Source: gpulease/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    helm.sh/resource-policy: keep
+  labels:
+    app.kubernetes.io/instance: gpulease
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/version: 0.1.0
+  name: gpuquotas.gpulease.io
+spec:
+  group: gpulease.io
+  names:
+    categories:
+    - gpu
+    kind: GPUQuota
+    listKind: GPUQuotaList
+    plural: gpuquotas
+    shortNames:
+    - gq
+    singular: gpuquota
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.memory
+      name: Memory
+      type: string
+    - jsonPath: .status.usedMiB
+      name: Used MiB
+      type: integer
+    - jsonPath: .spec.leases
+      name: Leases
+      type: integer
+    - jsonPath: .status.usedLeases
+      name: Used leases
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Limits the GPU memory and the number of leases in a namespace.
+          All quotas in a namespace apply.
+        properties:
+          spec:
+            description: The limits. Lowering one stops new grants and evicts nothing.
+            properties:
+              leases:
+                description: How many pods and reservations may hold GPUs at once;
+                  0 allows none.
+                minimum: 0
+                type: integer
+              memory:
+                description: GPU memory over all cards, such as 80Gi. A bare number
+                  is MiB; 0 allows none.
+                maxLength: 24
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: write a size with a unit, such as 80Gi, 512Mi or 1.5Ti,
+                    or 0 to allow none
+                  rule: 'type(self) == int ? (self == 0 || self >= 64) : self.matches(''^(0|6[4-9]|[7-9][0-9]|[1-9][0-9]{2,}|[0-9]+([.][0-9]+)?(Mi|Gi|Ti|Pi|M|G|T))$'')'
+            type: object
+            x-kubernetes-validations:
+            - message: set memory, leases or both
+              rule: has(self.memory) || has(self.leases)
+          status:
+            description: What is charged. Written by gpulease.
+            properties:
+              charges:
+                additionalProperties:
+                  type: integer
+                description: MiB by grant id.
+                type: object
+                x-kubernetes-map-type: atomic
+              swept:
+                description: Whether the grants older than this quota are counted.
+                  Until then it admits nothing.
+                type: boolean
+              usedLeases:
+                description: The number of charges.
+                type: integer
+              usedMiB:
+                description: The sum of the charges.
+                type: integer
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,2004 @@
+# Rendered from charts/gpulease by `make manifests`. Do not edit. See docs/install.md before you apply it.
+---
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: gpulease-system
+  labels:
+    pod-security.kubernetes.io/enforce: privileged
+---
+# Source: gpulease/templates/disruption-budgets.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: gpulease-scheduler
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: scheduler
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: gpulease
+      app.kubernetes.io/component: scheduler
+---
+# Source: gpulease/templates/disruption-budgets.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: gpulease-webhook
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: webhook
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: gpulease
+      app.kubernetes.io/component: webhook
+---
+# Source: gpulease/templates/disruption-budgets.yaml
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: gpulease-operator
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: operator
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: gpulease
+      app.kubernetes.io/component: operator
+
+---
+# Source: gpulease/templates/device-plugin-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpulease-device-plugin
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: device-plugin
+---
+# Source: gpulease/templates/operator-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpulease-operator
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: operator
+---
+# Source: gpulease/templates/scheduler-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpulease-scheduler
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: scheduler
+---
+# Source: gpulease/templates/webhook-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpulease-webhook
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: webhook
+---
+# Source: gpulease/templates/scheduler-config.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpulease-scheduler
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: scheduler
+data:
+  config.yaml: |
+    apiVersion: kubescheduler.config.k8s.io/v1
+    kind: KubeSchedulerConfiguration
+    clientConnection:
+      qps: 500
+      burst: 1000
+    leaderElection:
+      leaderElect: true
+      resourceName: gpulease-scheduler
+      resourceNamespace: "gpulease-system"
+    # Sampling comes before the extender, and could leave out the only node with room.
+    percentageOfNodesToScore: 100
+    podMaxBackoffSeconds: 3
+    profiles:
+      - schedulerName: "gpulease-scheduler"
+    extenders:
+      - urlPrefix: http://127.0.0.1:8888
+        filterVerb: filter
+        prioritizeVerb: prioritize
+        bindVerb: bind
+        preemptVerb: preempt
+        weight: 1
+        httpTimeout: 30s
+        nodeCacheCapable: true
+        # If this were true, a failed bind would fall through to the default binder, past the ledger.
+        ignorable: false
+        managedResources:
+          - name: gpulease.io/slot
+            ignoredByScheduler: false
+
+---
+# Source: gpulease/templates/settings.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: gpulease
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+data:
+  settings.json: |
+    {
+      "apiBurst": 1000,
+      "apiQps": 500,
+      "deviceNamePrefix": "",
+      "evictionGrace": "5m",
+      "expiryWarning": "5m",
+      "gpushareMemoryUnitMiB": 1024,
+      "hamiMemoryUnitMiB": 1,
+      "kaiMemoryUnitMiB": 1,
+      "leaseRetention": "1h",
+      "ledgerRetention": "1h",
+      "marginMiB": 256,
+      "maxWaiters": 10000,
+      "nodeLostAfter": "2m",
+      "overuseGrace": "2m",
+      "overusePolicy": "warn",
+      "preemption": true,
+      "probeInterval": "5s",
+      "probeTimeout": "10s",
+      "runtimeClassName": "",
+      "schedulerName": "gpulease-scheduler",
+      "serialStart": false,
+      "serialStartTimeout": "10m",
+      "settleAfter": "30s",
+      "slots": 256,
+      "starvationAfter": "5m",
+      "starvationHold": "1h",
+      "sweepInterval": "30s",
+      "tolerations": [
+        {
+          "effect": "NoSchedule",
+          "key": "nvidia.com/gpu",
+          "operator": "Exists"
+        }
+      ],
+      "unifiedMemoryMiB": 0,
+      "volcanoMemoryUnitMiB": 1
+    }
+
+---
+# Source: gpulease/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    helm.sh/resource-policy: keep
+  labels:
+    app.kubernetes.io/instance: gpulease
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/version: 0.1.0
+  name: gpuleases.gpulease.io
+spec:
+  group: gpulease.io
+  names:
+    categories:
+    - gpu
+    kind: GPULease
+    listKind: GPULeaseList
+    plural: gpuleases
+    shortNames:
+    - gl
+    singular: gpulease
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .spec.podRef.name
+      name: Pod
+      type: string
+    - jsonPath: .status.node
+      name: Node
+      type: string
+    - jsonPath: .status.gpus
+      name: GPUs
+      type: string
+    - jsonPath: .status.memory
+      name: Memory
+      type: string
+    - jsonPath: .status.reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.usedMiB
+      name: Used MiB
+      priority: 1
+      type: integer
+    - jsonPath: .status.expiresAt
+      name: Expires
+      priority: 1
+      type: string
+    - jsonPath: .status.message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A claim on GPU memory. gpulease makes one for every requesting
+          pod; one that a user makes is a reservation.
+        properties:
+          spec:
+            description: The request.
+            properties:
+              compute:
+                description: Percent of each card's compute. Booked, not enforced.
+                maximum: 100
+                minimum: 0
+                type: integer
+              excludeModels:
+                description: Models to avoid.
+                items:
+                  maxLength: 128
+                  type: string
+                maxItems: 256
+                type: array
+              excludeUuids:
+                description: Cards to avoid.
+                items:
+                  maxLength: 128
+                  type: string
+                maxItems: 256
+                type: array
+              gpus:
+                description: Distinct cards on one node; 1 if unset.
+                maximum: 64
+                minimum: 1
+                type: integer
+              memory:
+                description: Per GPU, such as 8Gi, 8192Mi or 50% (of each card). A
+                  bare number is MiB. Unset means whole cards.
+                maxLength: 64
+                x-kubernetes-int-or-string: true
+              models:
+                description: Allowed models. They match whole words in any case.
+                items:
+                  maxLength: 128
+                  type: string
+                maxItems: 256
+                type: array
+              nodeSelector:
+                additionalProperties:
+                  maxLength: 63
+                  type: string
+                description: Labels that the node must have.
+                maxProperties: 64
+                type: object
+              podRef:
+                description: Set by gpulease on the lease that records a pod's request.
+                  A lease without it is a reservation.
+                properties:
+                  name:
+                    description: The pod's name.
+                    maxLength: 253
+                    type: string
+                  uid:
+                    description: The pod's UID.
+                    maxLength: 64
+                    type: string
+                required:
+                - name
+                - uid
+                type: object
+              policy:
+                description: Take the fullest cards that fit (pack, the default) or
+                  the emptiest.
+                enum:
+                - pack
+                - spread
+                type: string
+              priorityClassName:
+                description: Its place in the queue, and whom it may preempt. The
+                  cluster's default class if unset.
+                maxLength: 253
+                type: string
+              renewTime:
+                description: Change it to renew. The webhook stamps it with its own
+                  clock, and refuses once the lease has expired.
+                format: date-time
+                type: string
+              tolerations:
+                description: Node taints to tolerate, as on a pod.
+                items:
+                  properties:
+                    effect:
+                      description: The taint's effect; empty matches all.
+                      maxLength: 16
+                      type: string
+                    key:
+                      description: The taint's key; empty with Exists matches all.
+                      maxLength: 317
+                      type: string
+                    operator:
+                      description: Equal if unset.
+                      enum:
+                      - Equal
+                      - Exists
+                      type: string
+                    tolerationSeconds:
+                      description: Accepted as on a pod, and unused.
+                      type: integer
+                    value:
+                      description: The taint's value.
+                      maxLength: 63
+                      type: string
+                  type: object
+                maxItems: 64
+                type: array
+              ttl:
+                description: The lease ends this long after its grant or last renewal,
+                  such as 90s, 2h or 1d.
+                maxLength: 64
+                type: string
+              uuids:
+                description: Allowed cards.
+                items:
+                  maxLength: 128
+                  type: string
+                maxItems: 256
+                type: array
+              yieldWhenIdle:
+                description: After this long without GPU work, a waiting request of
+                  equal or higher priority may take its place.
+                maxLength: 64
+                type: string
+            type: object
+            x-kubernetes-validations:
+            - message: set memory (such as 8Gi), gpus or both
+              rule: has(self.podRef) || has(self.memory) || has(self.gpus)
+            - message: only renewTime can change; to ask for something else, make
+                another lease
+              rule: '(has(self.memory) ? has(oldSelf.memory) && self.memory == oldSelf.memory
+                : !has(oldSelf.memory)) && (has(self.gpus) ? has(oldSelf.gpus) &&
+                self.gpus == oldSelf.gpus : !has(oldSelf.gpus)) && (has(self.compute)
+                ? has(oldSelf.compute) && self.compute == oldSelf.compute : !has(oldSelf.compute))
+                && (has(self.models) ? has(oldSelf.models) && self.models == oldSelf.models
+                : !has(oldSelf.models)) && (has(self.uuids) ? has(oldSelf.uuids) &&
+                self.uuids == oldSelf.uuids : !has(oldSelf.uuids)) && (has(self.excludeModels)
+                ? has(oldSelf.excludeModels) && self.excludeModels == oldSelf.excludeModels
+                : !has(oldSelf.excludeModels)) && (has(self.excludeUuids) ? has(oldSelf.excludeUuids)
+                && self.excludeUuids == oldSelf.excludeUuids : !has(oldSelf.excludeUuids))
+                && (has(self.policy) ? has(oldSelf.policy) && self.policy == oldSelf.policy
+                : !has(oldSelf.policy)) && (has(self.ttl) ? has(oldSelf.ttl) && self.ttl
+                == oldSelf.ttl : !has(oldSelf.ttl)) && (has(self.yieldWhenIdle) ?
+                has(oldSelf.yieldWhenIdle) && self.yieldWhenIdle == oldSelf.yieldWhenIdle
+                : !has(oldSelf.yieldWhenIdle)) && (has(self.nodeSelector) ? has(oldSelf.nodeSelector)
+                && self.nodeSelector == oldSelf.nodeSelector : !has(oldSelf.nodeSelector))
+                && (has(self.tolerations) ? has(oldSelf.tolerations) && self.tolerations
+                == oldSelf.tolerations : !has(oldSelf.tolerations)) && (has(self.priorityClassName)
+                ? has(oldSelf.priorityClassName) && self.priorityClassName == oldSelf.priorityClassName
+                : !has(oldSelf.priorityClassName)) && (has(self.podRef) ? has(oldSelf.podRef)
+                && self.podRef == oldSelf.podRef : !has(oldSelf.podRef))'
+          status:
+            description: What became of the request. Written by gpulease.
+            properties:
+              conditions:
+                description: Granted, Expiring, OverBudget and EvictionBlocked.
+                items:
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: Why, in a sentence.
+                      type: string
+                    observedGeneration:
+                      description: The generation that it was judged on.
+                      type: integer
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    status:
+                      description: True or False.
+                      type: string
+                    type:
+                      description: Which condition.
+                      type: string
+                  required:
+                  - type
+                  - status
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              devices:
+                description: The granted part of each card.
+                items:
+                  properties:
+                    compute:
+                      description: Percent of this card's compute.
+                      type: integer
+                    memoryMiB:
+                      description: Memory on this card.
+                      type: integer
+                    usedMiB:
+                      description: Memory in use on this card, where it is known.
+                        Written when it changes notably.
+                      type: integer
+                    uuid:
+                      description: The card.
+                      type: string
+                  required:
+                  - uuid
+                  - memoryMiB
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              endedAt:
+                description: When its memory came back.
+                format: date-time
+                type: string
+              expiresAt:
+                description: When its ttl ends.
+                format: date-time
+                type: string
+              fence:
+                description: The last attempt that was given up; writing it keeps
+                  that attempt from committing.
+                type: string
+              gpus:
+                description: The number of cards, granted or asked for.
+                type: integer
+              grantId:
+                description: The grant's id in the node's GPULedger.
+                type: string
+              grantedAt:
+                description: When it was granted.
+                format: date-time
+                type: string
+              memory:
+                description: Memory per card, granted or asked for.
+                type: string
+              message:
+                description: The same in a sentence.
+                type: string
+              node:
+                description: The node of the grant.
+                type: string
+              nomination:
+                description: The one nomination that may evict for this request.
+                properties:
+                  id:
+                    description: Its id.
+                    type: string
+                  node:
+                    description: The node whose GPULedger holds it.
+                    type: string
+                required:
+                - id
+                - node
+                type: object
+              phase:
+                description: Revoking means that its pods were told to stop and still
+                  hold the memory.
+                enum:
+                - Pending
+                - Active
+                - Revoking
+                - Ended
+                type: string
+              priority:
+                description: The priority that it was granted at.
+                type: integer
+              reason:
+                description: Why it waits or ended, in one word.
+                type: string
+              reservation:
+                description: The reservation that the pod runs inside.
+                type: string
+              revokedAt:
+                description: When it was told to end.
+                format: date-time
+                type: string
+              usedMiB:
+                description: Memory in use over all its cards, where it is known.
+                type: integer
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+# Source: gpulease/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    helm.sh/resource-policy: keep
+  labels:
+    app.kubernetes.io/instance: gpulease
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/version: 0.1.0
+  name: gpuledgers.gpulease.io
+spec:
+  group: gpulease.io
+  names:
+    categories:
+    - gpu
+    kind: GPULedger
+    listKind: GPULedgerList
+    plural: gpuledgers
+    shortNames:
+    - gld
+    singular: gpuledger
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.gpuCount
+      name: GPUs
+      type: integer
+    - jsonPath: .status.memoryMiB
+      name: Memory MiB
+      type: integer
+    - jsonPath: .status.bookedMiB
+      name: Booked MiB
+      type: integer
+    - jsonPath: .status.grantCount
+      name: Grants
+      type: integer
+    - jsonPath: .spec.cordon
+      name: Cordon
+      type: string
+    - jsonPath: .spec.drain
+      name: Drain
+      type: string
+    - jsonPath: .status.closed
+      name: Closed
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: One node's cards and every grant on them; the only authority
+          on GPU memory. Named as its node.
+        properties:
+          spec:
+            description: What an admin asks of the node.
+            properties:
+              cordon:
+                description: Stops new grants.
+                properties:
+                  gpus:
+                    description: Single cards, by UUID.
+                    items:
+                      maxLength: 128
+                      type: string
+                    maxItems: 256
+                    type: array
+                  node:
+                    description: Every card of the node.
+                    type: boolean
+                type: object
+                x-kubernetes-validations:
+                - message: set node to true or list UUIDs in gpus; to clear it, remove
+                    the whole field
+                  rule: (has(self.node) && self.node) || (has(self.gpus) && size(self.gpus)
+                    > 0)
+              drain:
+                description: Stops new grants and evicts the holders. Removing it
+                  cancels what has not happened yet.
+                properties:
+                  deadline:
+                    description: Disruption budgets are honoured until this time,
+                      and pods are deleted after it.
+                    format: date-time
+                    type: string
+                  gpus:
+                    description: Single cards, by UUID.
+                    items:
+                      maxLength: 128
+                      type: string
+                    maxItems: 256
+                    type: array
+                  node:
+                    description: Every card of the node.
+                    type: boolean
+                type: object
+                x-kubernetes-validations:
+                - message: set node to true or list UUIDs in gpus; to clear it, remove
+                    the whole field
+                  rule: (has(self.node) && self.node) || (has(self.gpus) && size(self.gpus)
+                    > 0)
+            type: object
+          status:
+            description: The books. Written by gpulease, always conditional on the
+              resourceVersion.
+            properties:
+              bookedMiB:
+                description: Granted memory over all cards.
+                type: integer
+              closed:
+                description: Why the node's plugin allows no new grants.
+                type: string
+              gpuCount:
+                description: The number of cards.
+                type: integer
+              gpus:
+                description: The cards.
+                items:
+                  properties:
+                    health:
+                      description: Only a Healthy card takes grants. The holders of
+                        a Failed one are evicted.
+                      enum:
+                      - Healthy
+                      - Failed
+                      - Unknown
+                      - Excluded
+                      type: string
+                    index:
+                      description: The driver's index.
+                      type: integer
+                    memoryMiB:
+                      description: What can be granted; the total less the driver's
+                        reserve and the margin.
+                      type: integer
+                    model:
+                      description: The product name.
+                      type: string
+                    reason:
+                      description: Why it is not Healthy.
+                      type: string
+                    totalMiB:
+                      description: The whole card.
+                      type: integer
+                    unaccountedMiB:
+                      description: Memory in use that no grant covers. It is subtracted
+                        from the free room.
+                      type: integer
+                    usedMiB:
+                      description: Memory in use on this card, where it is known.
+                        Written when it changes notably.
+                      type: integer
+                    uuid:
+                      description: The driver's UUID.
+                      type: string
+                  required:
+                  - uuid
+                  - index
+                  - model
+                  - memoryMiB
+                  - health
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              grantCount:
+                description: The number of grants.
+                type: integer
+              grants:
+                description: Who holds what.
+                items:
+                  properties:
+                    closing:
+                      description: Why this reservation takes no new pods.
+                      type: string
+                    devices:
+                      description: Its part of each card.
+                      items:
+                        properties:
+                          compute:
+                            description: Percent of this card's compute.
+                            type: integer
+                          memoryMiB:
+                            description: Memory on this card.
+                            type: integer
+                          usedMiB:
+                            description: Memory in use on this card, where it is known.
+                              Written when it changes notably.
+                            type: integer
+                          uuid:
+                            description: The card.
+                            type: string
+                        required:
+                        - uuid
+                        - memoryMiB
+                        type: object
+                      type: array
+                    expiresAt:
+                      description: When its ttl ends.
+                      type: string
+                    grantedAt:
+                      description: When it was added.
+                      type: string
+                    holder:
+                      description: The pod or reservation.
+                      properties:
+                        kind:
+                          description: Pod or GPULease.
+                          type: string
+                        name:
+                          description: Its name.
+                          type: string
+                        namespace:
+                          description: Its namespace.
+                          type: string
+                        uid:
+                          description: Its UID.
+                          type: string
+                      required:
+                      - kind
+                      - namespace
+                      - name
+                      - uid
+                      type: object
+                    id:
+                      description: Names one attempt, and is never used again.
+                      type: string
+                    idleSince:
+                      description: Its last GPU work. Set only once it has yielded.
+                      type: string
+                    overBudgetSince:
+                      description: Since when it uses more than it was granted.
+                      type: string
+                    priority:
+                      description: The holder's priority.
+                      type: integer
+                    reservation:
+                      description: The id of the reservation's grant that this one
+                        is inside.
+                      type: string
+                    stranded:
+                      description: It was told to stop on a node that is down; still
+                        booked, no longer charged to a quota.
+                      type: boolean
+                    yieldAfterSeconds:
+                      description: How long it may be idle before it yields.
+                      type: integer
+                  required:
+                  - id
+                  - holder
+                  - devices
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              memoryMiB:
+                description: Grantable memory over all cards.
+                type: integer
+              nominations:
+                description: Room kept for a waiting request, oldest first. Only it,
+                  or a higher priority, may take that room.
+                items:
+                  properties:
+                    createdAt:
+                      description: When it was made.
+                      format: date-time
+                      type: string
+                    devices:
+                      description: The room.
+                      items:
+                        properties:
+                          compute:
+                            description: Percent of this card's compute.
+                            type: integer
+                          memoryMiB:
+                            description: Memory on this card.
+                            type: integer
+                          uuid:
+                            description: The card.
+                            type: string
+                        required:
+                        - uuid
+                        - memoryMiB
+                        type: object
+                      type: array
+                    holder:
+                      description: The pod or reservation.
+                      properties:
+                        kind:
+                          description: Pod or GPULease.
+                          type: string
+                        name:
+                          description: Its name.
+                          type: string
+                        namespace:
+                          description: Its namespace.
+                          type: string
+                        uid:
+                          description: Its UID.
+                          type: string
+                      required:
+                      - kind
+                      - namespace
+                      - name
+                      - uid
+                      type: object
+                    id:
+                      description: Names the nomination.
+                      type: string
+                    priority:
+                      description: The request's priority.
+                      type: integer
+                    reason:
+                      description: Why it was made.
+                      enum:
+                      - Preemption
+                      - Starvation
+                      type: string
+                    victims:
+                      description: The ids of the grants to evict.
+                      items:
+                        type: string
+                      type: array
+                  required:
+                  - id
+                  - holder
+                  - devices
+                  - priority
+                  - createdAt
+                  - reason
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+              refusals:
+                description: Pods bound to this node that have no grant and cannot
+                  be adopted. They are evicted.
+                items:
+                  properties:
+                    holder:
+                      description: The pod or reservation.
+                      properties:
+                        kind:
+                          description: Pod or GPULease.
+                          type: string
+                        name:
+                          description: Its name.
+                          type: string
+                        namespace:
+                          description: Its namespace.
+                          type: string
+                        uid:
+                          description: Its UID.
+                          type: string
+                      required:
+                      - kind
+                      - namespace
+                      - name
+                      - uid
+                      type: object
+                    message:
+                      description: Why.
+                      type: string
+                  required:
+                  - holder
+                  - message
+                  type: object
+                type: array
+                x-kubernetes-list-type: atomic
+            type: object
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+# Source: gpulease/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    helm.sh/resource-policy: keep
+  labels:
+    app.kubernetes.io/instance: gpulease
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/version: 0.1.0
+  name: gpuquotas.gpulease.io
+spec:
+  group: gpulease.io
+  names:
+    categories:
+    - gpu
+    kind: GPUQuota
+    listKind: GPUQuotaList
+    plural: gpuquotas
+    shortNames:
+    - gq
+    singular: gpuquota
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.memory
+      name: Memory
+      type: string
+    - jsonPath: .status.usedMiB
+      name: Used MiB
+      type: integer
+    - jsonPath: .spec.leases
+      name: Leases
+      type: integer
+    - jsonPath: .status.usedLeases
+      name: Used leases
+      type: integer
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Limits the GPU memory and the number of leases in a namespace.
+          All quotas in a namespace apply.
+        properties:
+          spec:
+            description: The limits. Lowering one stops new grants and evicts nothing.
+            properties:
+              leases:
+                description: How many pods and reservations may hold GPUs at once;
+                  0 allows none.
+                minimum: 0
+                type: integer
+              memory:
+                description: GPU memory over all cards, such as 80Gi. A bare number
+                  is MiB; 0 allows none.
+                maxLength: 24
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: write a size with a unit, such as 80Gi, 512Mi or 1.5Ti,
+                    or 0 to allow none
+                  rule: 'type(self) == int ? (self == 0 || self >= 64) : self.matches(''^(0|6[4-9]|[7-9][0-9]|[1-9][0-9]{2,}|[0-9]+([.][0-9]+)?(Mi|Gi|Ti|Pi|M|G|T))$'')'
+            type: object
+            x-kubernetes-validations:
+            - message: set memory, leases or both
+              rule: has(self.memory) || has(self.leases)
+          status:
+            description: What is charged. Written by gpulease.
+            properties:
+              charges:
+                additionalProperties:
+                  type: integer
+                description: MiB by grant id.
+                type: object
+                x-kubernetes-map-type: atomic
+              swept:
+                description: Whether the grants older than this quota are counted.
+                  Until then it admits nothing.
+                type: boolean
+              usedLeases:
+                description: The number of charges.
+                type: integer
+              usedMiB:
+                description: The sum of the charges.
+                type: integer
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+
+---
+# Source: gpulease/templates/device-plugin-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpulease-device-plugin
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [""], resources: [pods, nodes], verbs: [get, list, watch]}
+  - {apiGroups: [gpulease.io], resources: [gpuleases], verbs: [list]}
+  # An admission policy keeps each plugin to the ledger of its own node.
+  - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [get, list, watch, create]}
+  - {apiGroups: [gpulease.io], resources: [gpuledgers/status], verbs: [update]}
+
+---
+# Source: gpulease/templates/operator-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpulease-operator
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
+  - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch]}
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get, list, watch]}
+  - {apiGroups: [gpulease.io], resources: [gpuleases], verbs: [get, list, watch, create, delete]}
+  - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [get, list, watch, delete]}
+  - {apiGroups: [gpulease.io], resources: [gpuquotas], verbs: [get, list, watch]}
+  - {apiGroups: [gpulease.io], resources: [gpuleases/status, gpuledgers/status, gpuquotas/status], verbs: [update]}
+
+---
+# Source: gpulease/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpulease-scheduler
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
+  - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch]}
+  - {apiGroups: [gpulease.io], resources: [gpuledgers, gpuquotas], verbs: [get, list, watch]}
+  - {apiGroups: [gpulease.io], resources: [gpuledgers/status, gpuquotas/status], verbs: [update]}
+  - {apiGroups: [gpulease.io], resources: [gpuleases], verbs: [get]}
+---
+# Source: gpulease/templates/user-roles.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpulease-view
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    rbac.authorization.k8s.io/aggregate-to-view: "true"
+rules:
+  # Ledgers are cluster-wide, so only a ClusterRoleBinding gives access to them.
+  - {apiGroups: [gpulease.io], resources: [gpuleases, gpuquotas, gpuledgers], verbs: [get, list, watch]}
+---
+# Source: gpulease/templates/user-roles.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpulease-edit
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    rbac.authorization.k8s.io/aggregate-to-edit: "true"
+    rbac.authorization.k8s.io/aggregate-to-admin: "true"
+rules:
+  - {apiGroups: [gpulease.io], resources: [gpuleases], verbs: [create, update, patch, delete, deletecollection]}
+
+---
+# Source: gpulease/templates/webhook-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpulease-webhook
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [gpulease]
+    verbs: [get, list, watch, update, patch]
+---
+# Source: gpulease/templates/device-plugin-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpulease-device-plugin
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpulease-device-plugin
+subjects:
+  - kind: ServiceAccount
+    name: gpulease-device-plugin
+    namespace: "gpulease-system"
+---
+# Source: gpulease/templates/operator-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpulease-operator
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpulease-operator
+subjects:
+  - kind: ServiceAccount
+    name: gpulease-operator
+    namespace: "gpulease-system"
+---
+# Source: gpulease/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpulease-scheduler
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpulease-scheduler
+subjects:
+  - kind: ServiceAccount
+    name: gpulease-scheduler
+    namespace: "gpulease-system"
+---
+# Source: gpulease/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpulease-kube-scheduler
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: system:kube-scheduler
+subjects:
+  - kind: ServiceAccount
+    name: gpulease-scheduler
+    namespace: "gpulease-system"
+---
+# Source: gpulease/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpulease-volume-scheduler
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: system:volume-scheduler
+subjects:
+  - kind: ServiceAccount
+    name: gpulease-scheduler
+    namespace: "gpulease-system"
+---
+# Source: gpulease/templates/webhook-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpulease-webhook
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpulease-webhook
+subjects:
+  - kind: ServiceAccount
+    name: gpulease-webhook
+    namespace: "gpulease-system"
+---
+# Source: gpulease/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpulease-scheduler
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: scheduler
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpulease-scheduler], verbs: [get, update]}
+---
+# Source: gpulease/templates/webhook-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpulease-webhook
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: webhook
+rules:
+  # RBAC cannot limit create to one name.
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [gpulease-webhook-tls], verbs: [get, update]}
+---
+# Source: gpulease/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpulease-scheduler
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: gpulease-scheduler
+subjects:
+  - kind: ServiceAccount
+    name: gpulease-scheduler
+    namespace: "gpulease-system"
+
+---
+# Source: gpulease/templates/webhook-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpulease-webhook
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: gpulease-webhook
+subjects:
+  - kind: ServiceAccount
+    name: gpulease-webhook
+    namespace: "gpulease-system"
+
+---
+# Source: gpulease/templates/webhook.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: gpulease-webhook
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: webhook
+spec:
+  selector:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/component: webhook
+  ports:
+    - {name: https, port: 443, targetPort: https}
+
+---
+# Source: gpulease/templates/device-plugin.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: gpulease-device-plugin
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: device-plugin
+spec:
+  # Never two plugins on a node: when the old one leaves, the kubelet disconnects the new one.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: gpulease
+      app.kubernetes.io/component: device-plugin
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: gpulease
+        app.kubernetes.io/instance: "gpulease"
+        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/component: device-plugin
+      annotations:
+        checksum/settings: "faa84c6f352258b4221509f63665b5c823f6a13324f8d1ab8c41e0a763b25fb9"
+    spec:
+      serviceAccountName: gpulease-device-plugin
+      enableServiceLinks: false
+      priorityClassName: "system-node-critical"
+      tolerations:
+        - operator: Exists
+      nodeSelector:
+        gpulease.io/enabled: "true"
+      # The driver hides processes that the caller cannot see, and a grant is freed only once its processes are gone.
+      hostPID: true
+      containers:
+        - name: device-plugin
+          image: "gpulease:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - device-plugin
+            - --config=/etc/gpulease/settings.json
+            - --log-level=info
+            - --health-host=0.0.0.0
+            - --health-port=9404
+            - --kubelet-dir=/var/lib/kubelet
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            # These make NVIDIA's runtime mount every card and NVML.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+          ports:
+            - {name: http, containerPort: 9404}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            limits:
+              memory: 512Mi
+            requests:
+              cpu: 20m
+              memory: 128Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+            runAsGroup: 0
+            runAsUser: 0
+            seccompProfile:
+              type: RuntimeDefault
+          volumeMounts:
+            - {name: settings, mountPath: /etc/gpulease, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+      volumes:
+        - name: settings
+          configMap: {name: gpulease}
+        - name: tmp
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}
+        - name: device-plugins
+          hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}
+        - name: pod-resources
+          hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
+
+---
+# Source: gpulease/templates/operator.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gpulease-operator
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: operator
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: gpulease
+      app.kubernetes.io/component: operator
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: gpulease
+        app.kubernetes.io/instance: "gpulease"
+        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/component: operator
+      annotations:
+        checksum/settings: "faa84c6f352258b4221509f63665b5c823f6a13324f8d1ab8c41e0a763b25fb9"
+    spec:
+      serviceAccountName: gpulease-operator
+      enableServiceLinks: false
+      priorityClassName: "system-cluster-critical"
+      securityContext:
+        runAsGroup: 65532
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      nodeSelector:
+        kubernetes.io/os: linux
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: gpulease
+              app.kubernetes.io/component: operator
+      containers:
+        - name: operator
+          image: "gpulease:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - operator
+            - --config=/etc/gpulease/settings.json
+            - --log-level=info
+            - --health-host=0.0.0.0
+            - --health-port=9403
+          ports:
+            - {name: http, containerPort: 9403}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            limits:
+              memory: 2Gi
+            requests:
+              cpu: 50m
+              memory: 192Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: settings, mountPath: /etc/gpulease, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: settings
+          configMap: {name: gpulease}
+        - name: tmp
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}
+
+---
+# Source: gpulease/templates/scheduler.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gpulease-scheduler
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: scheduler
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: gpulease
+      app.kubernetes.io/component: scheduler
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: gpulease
+        app.kubernetes.io/instance: "gpulease"
+        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/component: scheduler
+      annotations:
+        checksum/settings: "faa84c6f352258b4221509f63665b5c823f6a13324f8d1ab8c41e0a763b25fb9"
+        checksum/scheduler: "c750b4e6192592a6269c64ca67278c65b96e08576b9a785bac2e6d1811089494"
+        kubectl.kubernetes.io/default-container: extender
+    spec:
+      serviceAccountName: gpulease-scheduler
+      enableServiceLinks: false
+      priorityClassName: "system-cluster-critical"
+      securityContext:
+        runAsGroup: 65532
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      nodeSelector:
+        kubernetes.io/os: linux
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: gpulease
+              app.kubernetes.io/component: scheduler
+      # Longer than the scheduler's timeout for a bind, so that the extender can finish those in flight.
+      terminationGracePeriodSeconds: 45
+      containers:
+        - name: kube-scheduler
+          image: "registry.k8s.io/kube-scheduler:v1.34.3"
+          imagePullPolicy: IfNotPresent
+          command: [kube-scheduler]
+          args:
+            - --config=/etc/gpulease-scheduler/config.yaml
+            # The lookup serves only client certificates on the metrics port, and needs a role in kube-system.
+            - --authentication-skip-lookup
+          ports:
+            - {name: https, containerPort: 10259}
+          livenessProbe:
+            httpGet: {path: /healthz, port: https, scheme: HTTPS}
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /healthz, port: https, scheme: HTTPS}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            requests:
+              cpu: 100m
+              memory: 128Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: scheduler, mountPath: /etc/gpulease-scheduler, readOnly: true}
+        - name: extender
+          image: "gpulease:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - extender
+            - --config=/etc/gpulease/settings.json
+            - --log-level=info
+            - --health-host=0.0.0.0
+            - --health-port=9401
+            - --port=8888
+            - --host=127.0.0.1
+          ports:
+            - {name: http, containerPort: 9401}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          resources:
+            limits:
+              memory: 2Gi
+            requests:
+              cpu: 100m
+              memory: 192Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: settings, mountPath: /etc/gpulease, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: settings
+          configMap: {name: gpulease}
+        - name: tmp
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}
+        - name: scheduler
+          configMap: {name: gpulease-scheduler}
+
+---
+# Source: gpulease/templates/webhook.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gpulease-webhook
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: webhook
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: gpulease
+      app.kubernetes.io/component: webhook
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: gpulease
+        app.kubernetes.io/instance: "gpulease"
+        app.kubernetes.io/version: "0.1.0"
+        app.kubernetes.io/component: webhook
+      annotations:
+        checksum/settings: "faa84c6f352258b4221509f63665b5c823f6a13324f8d1ab8c41e0a763b25fb9"
+    spec:
+      serviceAccountName: gpulease-webhook
+      enableServiceLinks: false
+      priorityClassName: "system-cluster-critical"
+      securityContext:
+        runAsGroup: 65532
+        runAsNonRoot: true
+        runAsUser: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      nodeSelector:
+        kubernetes.io/os: linux
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: gpulease
+              app.kubernetes.io/component: webhook
+      containers:
+        - name: webhook
+          image: "gpulease:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - webhook
+            - --config=/etc/gpulease/settings.json
+            - --log-level=info
+            - --health-host=0.0.0.0
+            - --health-port=9402
+            - --host=0.0.0.0
+            - --port=8443
+            - --namespace=gpulease-system
+            - --secret=gpulease-webhook-tls
+            - --configuration=gpulease
+            - --dns-name=gpulease-webhook.gpulease-system.svc
+          ports:
+            - {name: http, containerPort: 9402}
+            - {name: https, containerPort: 8443}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          # Keep answering until the Service has stopped sending requests here.
+          lifecycle:
+            preStop:
+              sleep: {seconds: 5}
+          resources:
+            limits:
+              memory: 512Mi
+            requests:
+              cpu: 50m
+              memory: 128Mi
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop:
+              - ALL
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: settings, mountPath: /etc/gpulease, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: settings
+          configMap: {name: gpulease}
+        - name: tmp
+          emptyDir: {medium: Memory, sizeLimit: 16Mi}
+---
+# Source: gpulease/templates/webhook-configuration.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: gpulease
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+webhooks:
+  # First, so that the next entry finds no foreign resource left.
+  - name: translate.gpulease.io
+    clientConfig:
+      service:
+        name: gpulease-webhook
+        namespace: "gpulease-system"
+        path: /translate
+        port: 443
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    reinvocationPolicy: IfNeeded
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+    namespaceSelector:
+      matchLabels:
+        gpulease.io/translate: "true"
+    matchConditions:
+      - name: written-for-another-tool
+        expression: |-
+          object.spec.?containers.orValue([]).exists(c,
+            has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(r,
+              r.startsWith('nvidia.com/gpu') || r.startsWith('nvidia.com/mig-') ||
+              r.startsWith('volcano.sh/vgpu-') || r.startsWith('aliyun.com/gpu-'))) ||
+          object.spec.?initContainers.orValue([]).exists(c,
+            has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(r,
+              r.startsWith('nvidia.com/gpu') || r.startsWith('nvidia.com/mig-') ||
+              r.startsWith('volcano.sh/vgpu-') || r.startsWith('aliyun.com/gpu-'))) ||
+          has(object.metadata.annotations) &&
+            ['gpu-memory', 'gpu-fraction', 'gpu-fraction-num-devices'].exists(k, k in object.metadata.annotations)
+
+  - name: pods.gpulease.io
+    clientConfig:
+      service:
+        name: gpulease-webhook
+        namespace: "gpulease-system"
+        path: /pods
+        port: 443
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    # Containers that a later webhook injects must be kept off the GPUs too.
+    reinvocationPolicy: IfNeeded
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+    matchConditions:
+      - name: carries-a-request-or-a-grant
+        expression: |-
+          has(object.metadata.annotations) && object.metadata.annotations.exists(k,
+            k.startsWith('gpulease.io/') || k.startsWith('grant.gpulease.io/')) ||
+          has(object.metadata.labels) && object.metadata.labels.exists(k, k.startsWith('gpulease.io/'))
+
+  - name: leases.gpulease.io
+    clientConfig:
+      service:
+        name: gpulease-webhook
+        namespace: "gpulease-system"
+        path: /leases
+        port: 443
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    rules:
+      - apiGroups: [gpulease.io]
+        apiVersions: [v1alpha1]
+        resources: [gpuleases]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      - name: new-reservation-or-changed-spec
+        expression: |-
+          request.operation == 'CREATE' ? !object.?spec.?podRef.hasValue() : object.?spec != oldObject.?spec
+
+---
+# Source: gpulease/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpulease-pods
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    # Not pods/status: only kubelets and controllers may write it, and they do so all the time.
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [UPDATE]
+  matchConditions:
+    - name: changes-a-request-or-a-grant
+      expression: |-
+        (object.metadata.?annotations.orValue({}).exists(k, k.startsWith('gpulease.io/') &&
+          object.metadata.annotations[?k] != oldObject.metadata.?annotations[?k]) ||
+        oldObject.metadata.?annotations.orValue({}).exists(k, k.startsWith('gpulease.io/') &&
+          !object.metadata.?annotations[?k].hasValue())) ||
+        object.metadata.?labels[?'gpulease.io/managed'] != oldObject.metadata.?labels[?'gpulease.io/managed'] ||
+        !(request.userInfo.username in ['system:serviceaccount:gpulease-system:gpulease-scheduler',
+          'system:serviceaccount:gpulease-system:gpulease-operator']) && (
+        (object.metadata.?annotations.orValue({}).exists(k, k.startsWith('grant.gpulease.io/') &&
+          object.metadata.annotations[?k] != oldObject.metadata.?annotations[?k]) ||
+        oldObject.metadata.?annotations.orValue({}).exists(k, k.startsWith('grant.gpulease.io/') &&
+          !object.metadata.?annotations[?k].hasValue())) ||
+        object.metadata.?labels[?'gpulease.io/node'] != oldObject.metadata.?labels[?'gpulease.io/node'])
+  validations:
+    - expression: |-
+        !((object.metadata.?annotations.orValue({}).exists(k, k.startsWith('gpulease.io/') &&
+          object.metadata.annotations[?k] != oldObject.metadata.?annotations[?k]) ||
+        oldObject.metadata.?annotations.orValue({}).exists(k, k.startsWith('gpulease.io/') &&
+          !object.metadata.?annotations[?k].hasValue())) ||
+        object.metadata.?labels[?'gpulease.io/managed'] != oldObject.metadata.?labels[?'gpulease.io/managed'])
+      reason: Forbidden
+      message: >-
+        a pod's GPU request (the gpulease.io/ annotations and the label gpulease.io/managed) cannot change;
+        create the pod again with the new request
+    - expression: |-
+        !(!(request.userInfo.username in ['system:serviceaccount:gpulease-system:gpulease-scheduler',
+          'system:serviceaccount:gpulease-system:gpulease-operator']) && (
+        (object.metadata.?annotations.orValue({}).exists(k, k.startsWith('grant.gpulease.io/') &&
+          object.metadata.annotations[?k] != oldObject.metadata.?annotations[?k]) ||
+        oldObject.metadata.?annotations.orValue({}).exists(k, k.startsWith('grant.gpulease.io/') &&
+          !object.metadata.?annotations[?k].hasValue())) ||
+        object.metadata.?labels[?'gpulease.io/node'] != oldObject.metadata.?labels[?'gpulease.io/node']))
+      reason: Forbidden
+      message: >-
+        only gpulease writes a pod's grant (the grant.gpulease.io/ annotations and the label gpulease.io/node);
+        leave them as they are
+---
+# Source: gpulease/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpulease-leases
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [gpulease.io]
+        apiVersions: [v1alpha1]
+        resources: [gpuleases]
+        operations: [CREATE]
+  matchConditions:
+    - name: not-the-operator
+      expression: request.userInfo.username != 'system:serviceaccount:gpulease-system:gpulease-operator'
+  validations:
+    - expression: "!object.?spec.?podRef.hasValue()"
+      reason: Forbidden
+      message: only the gpulease operator creates a pod's lease; remove spec.podRef to make a reservation
+---
+# Source: gpulease/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpulease-ledgers
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [gpulease.io]
+        apiVersions: [v1alpha1]
+        resources: [gpuledgers, gpuledgers/status]
+        operations: [CREATE, UPDATE, DELETE]
+  matchConditions:
+    - name: a-device-plugin
+      expression: request.userInfo.username == 'system:serviceaccount:gpulease-system:gpulease-device-plugin'
+  validations:
+    - expression: |-
+        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]).exists(node,
+          node == (object != null ? object : oldObject).metadata.name)
+      reason: Forbidden
+      message: a device plugin may write only the ledger of the node that its pod's token names
+---
+# Source: gpulease/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpulease-pods
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: gpulease-pods
+  validationActions: [Deny]
+---
+# Source: gpulease/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpulease-leases
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: gpulease-leases
+  validationActions: [Deny]
+---
+# Source: gpulease/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpulease-ledgers
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: gpulease-ledgers
+  validationActions: [Deny]
