@@ -4,7 +4,7 @@ import http.client
 import select
 import ssl
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlencode, urlsplit
 
@@ -68,6 +68,26 @@ class Client:
         """At once, with no grace period."""
         self.request("DELETE", path_of(resource, namespace, labelSelector=labels), {"gracePeriodSeconds": 0})
 
+    def watch(self, resource: Resource, version: str, labels: str = "", seconds: int = 0) -> Iterator[tuple[str, Json]]:
+        """Events after `version`, until the server hangs up. It does so after `seconds`, if they are given."""
+        query = {"resourceVersion": version, "labelSelector": labels, "timeoutSeconds": str(seconds or "")}
+        path = path_of(resource, None, "", "", watch="true", allowWatchBookmarks="true", **query)
+        connection = self._connect(timeout=None)
+        try:
+            connection.request("GET", path, headers=self._headers)
+            response = connection.getresponse()
+            if response.status >= 400:
+                raise error_for(response.status, {"message": response.read().decode(errors="replace")})
+            for line in response:
+                event = orjson.loads(line)
+                if event["type"] == "ERROR":
+                    raise error_for(event["object"]["code"], event["object"])
+                yield event["type"], event["object"]
+        except (OSError, http.client.HTTPException, orjson.JSONDecodeError) as error:
+            raise Unavailable(0, f"GET {path}: {error}") from error
+        finally:
+            connection.close()
+
     def request(self, method: str, path: str, body: Any = None, content_type: str = "application/json") -> Reply:
         connection = self._connection()
         payload = None if body is None else orjson.dumps(body)
@@ -87,13 +107,13 @@ class Client:
     def _connection(self) -> http.client.HTTPSConnection:
         connection: http.client.HTTPSConnection | None = getattr(self._local, "connection", None)
         if connection is None:
-            address = urlsplit(self.login.server).netloc
-            connection = self._local.connection = http.client.HTTPSConnection(
-                address, timeout=_TIMEOUT, context=self._tls
-            )
+            connection = self._local.connection = self._connect(_TIMEOUT)
         elif connection.sock and _closed_by_server(connection.sock):
             connection.close()  # the next request opens it again
         return connection
+
+    def _connect(self, timeout: float | None) -> http.client.HTTPSConnection:
+        return http.client.HTTPSConnection(urlsplit(self.login.server).netloc, timeout=timeout, context=self._tls)
 
 
 def path_of(resource: Resource, namespace: str | None = None, name: str = "", sub: str = "", **query: str) -> str:

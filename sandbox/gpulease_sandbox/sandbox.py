@@ -82,9 +82,10 @@ class Sandbox:
         self.send_signal(name, number)
         self.wait(lambda: self.pid(name) is None, f"{name} did not stop", name)
 
-    def start(self, name: str) -> None:
-        self.add(dataclasses.replace(self.part(name), wanted=True))
-        self.wait_ready(name)
+    def start(self, *names: str) -> None:
+        for name in names:
+            self.add(dataclasses.replace(self.part(name), wanted=True))
+        self.wait_ready(*names)
 
     def wait_ready(self, *names: str) -> None:
         for name in names:

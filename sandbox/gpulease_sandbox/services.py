@@ -7,6 +7,7 @@ from gpulease_sandbox.part import LOOPBACK, Part, free_port
 
 SETTINGS = "settings.json"
 KUBELET_KUBECONFIG = "kubelet.kubeconfig"
+ENV = {"GPULEASE_DEBUG": "1"}  # a crash leaves its traceback in the log
 
 
 def extender(name: str) -> Part:
@@ -34,4 +35,4 @@ def _service(name: str, module: str, *arguments: str, url: str = "") -> Part:
     port = free_port()
     common = [f"--kubeconfig={name}.kubeconfig", f"--config={SETTINGS}", f"--health-port={port}"]
     argv = [sys.executable, "-m", module, *arguments, *common]
-    return Part(name, argv, ready=f"http://{LOOPBACK}:{port}/readyz", url=url, env={"GPULEASE_DEBUG": "1"})
+    return Part(name, argv, ready=f"http://{LOOPBACK}:{port}/readyz", url=url, env=ENV)

@@ -1,0 +1,58 @@
+"""Tests here share one real cluster, and each gets a `scene` in it. A failure shows the objects and the parts' logs."""
+
+import pytest
+
+from tests.support.cluster import SERVICES, Cluster
+from tests.support.scene import Scene
+
+_LOG_LINES = 40
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(tmp_path_factory):
+    cluster = Cluster(tmp_path_factory.mktemp("cluster", numbered=False))
+    yield cluster
+    cluster.close()
+
+
+@pytest.fixture
+def cluster(shared_cluster, request):
+    """Every part is up and no fault is in force. Other values or variables than the last test's cost a restart."""
+    markers = reversed(list(request.node.iter_markers("chart_values")))
+    env = request.node.get_closest_marker("service_env")
+    shared_cluster.prepare([value for marker in markers for value in marker.args], env and env.kwargs)
+    yield shared_cluster
+    shared_cluster.proxy.drop_faults()
+    for part in shared_cluster.crashes():
+        pytest.fail(f"{part} crashed. {shared_cluster.sandbox.folder.log_tail(part, _LOG_LINES)}", pytrace=False)
+
+
+@pytest.fixture
+def proxy(cluster):
+    return cluster.proxy
+
+
+@pytest.fixture
+def scene(cluster):
+    scene = Scene(cluster)
+    yield scene
+    cluster.proxy.drop_faults()
+    cluster.start("apiserver")
+    try:
+        scene.assert_never_overbooked()
+    finally:
+        scene.clean_up()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    fixtures = getattr(item, "funcargs", None) or {}
+    cluster = fixtures.get("cluster")
+    if report.failed and isinstance(cluster, Cluster):
+        if call.when == "call" and "scene" in fixtures and cluster.sandbox.pid("apiserver"):
+            report.sections.append(("objects", fixtures["scene"].describe()))
+        for part in (*SERVICES, "scheduler", "supervisor"):
+            if lines := cluster.log(part).splitlines()[-_LOG_LINES:]:
+                report.sections.append((str(cluster.sandbox.folder.log(part)), "\n".join(lines)))
+    return report

@@ -1,0 +1,117 @@
+"""The one real cluster that integration tests share: its parts, its settings and its logs."""
+
+import dataclasses
+import os
+import re
+import signal
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from gpulease.settings import Settings
+from gpulease_sandbox import services, startup
+from gpulease_sandbox.chart import Chart
+from gpulease_sandbox.client import Client
+from gpulease_sandbox.folder import write_whole
+from gpulease_sandbox.plan import Plan
+from gpulease_sandbox.programs import DEFAULT_KUBERNETES
+from tests.support.extender import ExtenderClient
+from tests.support.proxy import EVERYONE, Proxy
+from tests.support.waiting import eventually
+
+KUBERNETES = os.environ.get("GPULEASE_TEST_KUBERNETES") or DEFAULT_KUBERNETES
+QUICK_VALUES = (
+    "leases.settleAfter=3s",
+    "leases.sweepInterval=2s",
+    "leases.nodeLostAfter=3s",
+    "devicePlugin.probeInterval=1s",
+)
+
+EXTENDERS = ("extender-0", "extender-1")  # the scheduler calls the first
+SPARES = ("operator-1", "scheduler-1")  # stopped until a test starts them; this scheduler calls the second extender
+SERVICES = (*EXTENDERS, "operator", "operator-1", "webhook", "nodes")
+_PROXIED = (*EXTENDERS, "operator", "nodes", "scheduler", *SPARES)
+_WITHOUT = os.environ.get("GPULEASE_TEST_WITHOUT", "").split(",")
+
+
+class Cluster:
+    def __init__(self, root, values=QUICK_VALUES):
+        self._plan = Plan((), 2, 2, 2, KUBERNETES, values, without=EVERYONE)
+        self.sandbox = startup.up(root, self._plan, tethered=True)
+        self.api, self.kubectl, self.kubeconfig = self.sandbox.api, self.sandbox.kubectl, self.sandbox.kubeconfig
+        self.proxy = Proxy(self.sandbox)
+        for part in _PROXIED:
+            self.proxy.route(part)
+        self.extenders = [ExtenderClient(url) for url in self.sandbox.state["extenders"]]
+        self._configuration = (), {}
+        self._log_starts = {}
+
+    @property
+    def settings(self):
+        return Settings.load(self.sandbox.folder.private / services.SETTINGS)
+
+    def prepare(self, values=(), env=None):
+        """Undo what the last test did to the parts, and run the services with these chart values and variables."""
+        self.proxy.drop_faults()
+        if (configuration := (tuple(values), env or {})) != self._configuration:
+            self._configure(*configuration)
+        state = self.sandbox.state
+        self.stop(*(part for part in SPARES if part not in state["stopped"]))
+        self.start(*(part for part in state["ready"] if part not in SPARES and part.partition("-")[0] not in _WITHOUT))
+        self.proxy.forget_calls()
+        self._log_starts = {log.stem: log.stat().st_size for log in self.sandbox.folder.logs.iterdir()}
+
+    def close(self):
+        self.sandbox.down()
+        self.proxy.close()
+
+    def stop(self, *parts, how=signal.SIGKILL):
+        """They stay down until `start`, or the next test."""
+        for part in parts:
+            self.sandbox.stop(part, how)
+
+    def start(self, *parts):
+        """Return when they are ready."""
+        self.sandbox.start(*parts)
+
+    def restart(self, *parts, how=signal.SIGKILL):
+        self.stop(*parts, how=how)
+        self.start(*parts)
+
+    def kill(self, part):
+        """kill -9, returning once it is dead. It comes back by itself."""
+        pid = self.sandbox.pid(part)
+        self.sandbox.send_signal(part, signal.SIGKILL)
+        eventually(lambda: self.sandbox.pid(part) != pid or pid is None, what=f"{part} is alive")
+
+    def api_as(self, user):
+        """A client with the rights of this user, who has none until a RoleBinding names it."""
+        return Client(self.api.login, {"Impersonate-User": user})
+
+    def metric(self, part, name, **labels):
+        """The sum of the samples with this name and these labels. Counters run on from earlier tests."""
+        text = self.sandbox.read_url(self.sandbox.part(part).ready.replace("/readyz", "/metrics"))
+        samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+        return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
+
+    def log(self, part):
+        """What the part has logged during this test."""
+        path = self.sandbox.folder.log(part)
+        if not path.exists():
+            return ""
+        with path.open("rb") as log:
+            log.seek(self._log_starts.get(part, 0))
+            return log.read().decode(errors="replace")
+
+    def crashes(self):
+        """The parts that have failed by themselves during this test, rather than by a signal."""
+        return re.findall(r"^(\S+) exited with status [1-9]", self.log("supervisor"), re.MULTILINE)
+
+    def _configure(self, values, env):
+        plan = dataclasses.replace(self._plan, values=(*self._plan.values, *values))
+        settings = Chart(self.sandbox.folder.bin / "helm", plan).settings
+        self._configuration = None
+        self.stop(*SERVICES)
+        write_whole(self.sandbox.folder.private / services.SETTINGS, settings)
+        for part in SERVICES:
+            self.sandbox.add(dataclasses.replace(self.sandbox.part(part), env=services.ENV | env))
+        self._configuration = values, env
