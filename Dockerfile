@@ -1,4 +1,4 @@
-# One image for all four services. BASE needs Python 3.11 or later with venv, and glibc, which NVML links against.
+# One image for all four services. BASE needs Python 3.11 or later with venv, glibc for NVML, and libstdc++ for gRPC.
 ARG BASE=docker.io/library/python:3.13-slim-bookworm
 
 FROM ${BASE} AS wheel
@@ -13,7 +13,8 @@ FROM ${BASE}
 # The dependencies get a layer of their own, which a change to the source leaves in the cache.
 COPY --from=wheel /dist/requirements.txt /opt/gpulease/
 RUN python3 -m venv /opt/gpulease \
-    && /opt/gpulease/bin/pip install --no-cache-dir --requirement /opt/gpulease/requirements.txt
+    && /opt/gpulease/bin/pip install --no-cache-dir --requirement /opt/gpulease/requirements.txt \
+    && /opt/gpulease/bin/python -c 'import grpc'
 COPY --from=wheel /dist/*.whl /tmp/
 RUN /opt/gpulease/bin/pip install --no-cache-dir --no-deps /tmp/*.whl && rm /tmp/*.whl
 

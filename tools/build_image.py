@@ -13,6 +13,8 @@ from gpulease_sandbox.programs import cache_dir, say_on_stderr
 ROOT = Path(__file__).parent.parent
 DEBIAN_BASE = "localhost/gpulease-base:bookworm"
 
+_DEBIAN_PACKAGES = "ca-certificates,libstdc++6,python3,python3-venv"
+
 
 def run(*command: str | Path) -> None:
     if status := subprocess.run(command).returncode:
@@ -51,7 +53,7 @@ def _debian_files() -> Path:
         say_on_stderr(f"Making a Debian base image in {archive} (once; delete it for a newer one)")
         archive.parent.mkdir(parents=True, exist_ok=True)
         partial = archive.with_name("base.partial.tar")
-        run("mmdebstrap", "--variant=essential", "--include=python3,python3-venv,ca-certificates", "bookworm", partial)
+        run("mmdebstrap", "--variant=essential", f"--include={_DEBIAN_PACKAGES}", "bookworm", partial)
         partial.replace(archive)
     return archive
 

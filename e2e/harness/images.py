@@ -1,0 +1,40 @@
+"""The images of the local node, built with buildah and without a registry."""
+
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from gpulease_sandbox.programs import cache_dir
+from tools.build_image import build_with_buildah, debian_base, run
+
+PRODUCT = "localhost/gpulease:e2e"
+BUSYBOX = "localhost/busybox:e2e"
+SCHEDULER = "localhost/kube-scheduler"
+
+# A store of our own, so that pruning it touches nobody's images.
+_STORE = cache_dir() / "e2e"
+_BUILDAH = ("buildah", f"--root={_STORE / 'images'}", f"--runroot={_STORE / 'run'}")
+
+
+def build_archives(folder: Path, programs: Path, kubernetes_version: str) -> None:
+    """Write one archive for each image into `folder`. The scheduler gets the tag that the chart asks for."""
+    folder.mkdir(parents=True, exist_ok=True)
+    busybox = {f"/bin/{name}": Path(shutil.which("busybox")) for name in ("sh", "sleep", "touch")}
+    scheduler = f"{SCHEDULER}:{kubernetes_version}"
+    build_with_buildah(PRODUCT, debian_base(_BUILDAH), _BUILDAH)
+    _build_from_files(BUSYBOX, busybox, "/bin/sleep 999999")
+    _build_from_files(scheduler, {"/bin/kube-scheduler": programs / "kube-scheduler"}, "/bin/kube-scheduler")
+    for index, image in enumerate((BUSYBOX, scheduler, PRODUCT)):
+        archive = folder / f"{index}.tar"
+        archive.unlink(missing_ok=True)
+        run(*_BUILDAH, "push", "--quiet", image, f"docker-archive:{archive}:{image}")
+    subprocess.run([*_BUILDAH, "rmi", "--prune"], capture_output=True)
+
+
+def _build_from_files(image: str, files: Mapping[str, Path], command: str) -> None:
+    container = subprocess.check_output([*_BUILDAH, "from", "scratch"], text=True).strip()
+    for target, source in files.items():
+        run(*_BUILDAH, "copy", "--quiet", container, source.resolve(), target)
+    run(*_BUILDAH, "config", "--env=PATH=/bin", f"--cmd={command}", container)
+    run(*_BUILDAH, "commit", "--quiet", "--rm", "--format=docker", container, image)

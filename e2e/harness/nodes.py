@@ -1,0 +1,63 @@
+"""What the tests do to the node itself. This is all that differs between kind and the local node."""
+
+import subprocess
+from pathlib import Path
+
+from e2e.harness import images
+
+
+class Node:
+    workload_image: str
+    chart_values: dict
+    _enter: list[str]
+
+    def run(self, script):
+        return subprocess.check_output([*self._enter, "sh", "-c", script], text=True)
+
+    def processes_of(self, pod):
+        """The ids, as the node sees them, of the pod's processes and its sandbox's. systemd writes - as _."""
+        pattern = pod["metadata"]["uid"].replace("-", "[-_]")
+        found = self.run(f"grep -ls 'pod{pattern}' /proc/[0-9]*/cgroup || true")
+        return {int(path.split("/")[2]) for path in found.split()}
+
+    def kill_processes_of(self, pod):
+        """Some may be gone by their turn, taken along by their container's first process."""
+        self.run(f"kill -KILL {' '.join(map(str, self.processes_of(pod)))} 2>/dev/null || true")
+
+
+class LocalNode(Node):
+    workload_image = images.BUSYBOX
+
+    def __init__(self, first_process: int, folder: Path):
+        self.chart_values = {"scheduler": {"image": {"repository": images.SCHEDULER}}}
+        self._enter = ["nsenter", f"--target={first_process}", "--mount", "--pid", "--net"]
+        self._folder = folder
+
+    def restart_kubelet(self):
+        self._signal("kubelet", "KILL")
+
+    def signal_kubelet(self, name):
+        self._signal("kubelet", name)
+
+    def restart_api_server(self):
+        self._signal("kube-apiserver", "KILL")
+
+    def _signal(self, server, name):
+        self.run(f"kill -{name} {int((self._folder / f'{server}.pid').read_text())}")
+
+
+class KindNode(Node):
+    workload_image = "busybox:1.37"
+
+    def __init__(self, cluster_name: str):
+        self.chart_values = {}
+        self._enter = ["docker", "exec", f"{cluster_name}-control-plane"]
+
+    def restart_kubelet(self):
+        self.run("systemctl restart kubelet")
+
+    def signal_kubelet(self, name):
+        self.run(f"systemctl kill --kill-who=main --signal={name} kubelet")
+
+    def restart_api_server(self):
+        self.run("crictl stop --timeout=0 $(crictl ps --quiet --name=kube-apiserver)")

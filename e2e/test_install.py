@@ -1,0 +1,35 @@
+"""The chart as installed with its defaults."""
+
+import time
+
+from e2e.harness.cards import GRANTABLE_MIB, UUIDS
+from e2e.harness.cluster import SYSTEM
+
+
+def test_the_ledger_lists_the_cards_less_reserve_and_margin(cluster):
+    cards = cluster.cards()
+    assert {uuid: card["memoryMiB"] for uuid, card in cards.items()} == dict.fromkeys(UUIDS, GRANTABLE_MIB)
+    assert {card["health"] for card in cards.values()} == {"Healthy"}
+
+
+def test_helm_test_passes(cluster):
+    cluster.helm("test", "gpulease")
+    assert cluster.kubectl("logs", "gpulease-test", f"--namespace={SYSTEM}").count("ok: ") == 3
+
+
+def test_the_idle_plugin_is_small(cluster, node, figure):
+    (pod,) = cluster.components("device-plugin")
+    (pid,) = (each for each in node.processes_of(pod) if "device-plugin" in node.run(f"cat /proc/{each}/cmdline"))
+
+    def cpu_seconds():
+        user, system = node.run(f"cat /proc/{pid}/stat").rpartition(")")[2].split()[11:13]
+        return (int(user) + int(system)) / int(node.run("getconf CLK_TCK"))
+
+    before, start = cpu_seconds(), time.monotonic()
+    time.sleep(20)
+    share = (cpu_seconds() - before) / (time.monotonic() - start)
+    resident_mib = int(node.run(f"grep VmRSS /proc/{pid}/status").split()[1]) / 1024
+
+    figure(f"the idle plugin holds {resident_mib:.0f} MiB and uses {share:.2%} of a core")
+    assert resident_mib < 120
+    assert share < 0.05  # catches a busy loop, and leaves room for a loaded machine

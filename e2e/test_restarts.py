@@ -1,0 +1,88 @@
+"""Restarts and upgrades leave the workloads running and the books right."""
+
+import json
+
+import pytest
+
+from e2e.harness.cards import UUIDS
+from e2e.harness.cluster import SYSTEM, eventually
+from e2e.harness.pods import grant_of, quota
+
+
+def restart_plugin(cluster, node):
+    (old,) = cluster.components("device-plugin")
+    cluster.kubectl("delete", "pod", old["metadata"]["name"], f"--namespace={SYSTEM}")
+    eventually(lambda: cluster.components("device-plugin"))
+
+
+def restart_kubelet(cluster, node):
+    """A new kubelet removes the plugin's socket, so a newer one shows that the plugin has noticed."""
+    script = "stat -c %z /var/lib/kubelet/device-plugins/gpulease* 2>/dev/null || true"
+    before = node.run(script)
+    assert before
+    node.restart_kubelet()
+    eventually(lambda: node.run(script) not in ("", before))
+
+
+def restart_api_server(cluster, node):
+    def identity():
+        leases = cluster.get("leases", "--namespace=kube-system", "--selector=apiserver.kubernetes.io/identity")
+        return {lease["spec"]["holderIdentity"] for lease in leases["items"]}
+
+    before = identity()
+    node.restart_api_server()
+    eventually(lambda: identity() != before and cluster.kubectl("get", "--raw=/readyz"))
+
+
+def delete_ledger(cluster, node):
+    old = cluster.ledger()["metadata"]
+    cluster.kubectl("delete", "gpuledger", old["name"], "--wait=false")
+    eventually(lambda: cluster.ledger()["metadata"]["uid"] != old["uid"])
+
+
+def upgrade(cluster, node):
+    """A changed setting replaces every gpulease pod. The CRD first loses a column, as an older one might lack it."""
+    crd = "crd/gpuledgers.gpulease.io"
+    columns = cluster.get(crd)["spec"]["versions"][0]["additionalPrinterColumns"]
+    removal = json.dumps([{"op": "remove", "path": "/spec/versions/0/additionalPrinterColumns/0"}])
+    cluster.kubectl("patch", crd, "--type=json", f"--patch={removal}", "--field-manager=older-chart")
+    (plugin,) = cluster.components("device-plugin")
+
+    cluster.deploy("upgrade", "--set=leases.retention=2h", "--force-conflicts")
+
+    assert cluster.get(crd)["spec"]["versions"][0]["additionalPrinterColumns"] == columns
+    assert plugin["metadata"]["uid"] not in {pod["metadata"]["uid"] for pod in cluster.components("device-plugin")}
+
+
+@pytest.mark.parametrize("disturb", [restart_plugin, restart_kubelet, restart_api_server, delete_ledger, upgrade])
+def test_workloads_and_books_survive(cluster, node, team, disturb):
+    with_init = {"initContainers": [team.container("extra", then="true")]}
+    with_sidecar = {"initContainers": [team.container("extra", restartPolicy="Always")]}
+    team.create(quota("64Gi"))
+    before = team.run(
+        team.pod("full", memory="16Gi", uuids=UUIDS[0]),
+        team.pod("with-init", with_init, memory="3Gi", containers="main,extra", uuids=UUIDS[1]),
+        team.pod("with-sidecar", with_sidecar, memory="1Gi", containers="main,extra", uuids=UUIDS[1]),
+    )
+    containers = container_ids(before)
+    processes = {name: node.processes_of(pod) for name, pod in before.items()}
+
+    disturb(cluster, node)
+    cluster.await_gpulease()
+
+    team.create(team.pod("no-room", memory="1Gi", uuids=UUIDS[0]))
+    after = team.run(team.pod("newcomer", memory="2Gi")) | team.await_running(*before)
+    team.await_refusal("no-room")
+    assert container_ids({name: after[name] for name in before}) == containers
+    assert all(processes[name] <= node.processes_of(pod) for name, pod in before.items())
+    assert all(grant_of(after[name]) == grant_of(pod) for name, pod in before.items())
+    eventually(lambda: cluster.books() == {name: grant_of(pod) for name, pod in after.items()})
+    eventually(lambda: team.get("gpuquota", "team")["status"]["usedMiB"] == (16 + 3 + 1 + 2) * 1024)
+
+
+def container_ids(pods):
+    return {
+        (name, status["name"]): (status["containerID"], status["restartCount"])
+        for name, pod in pods.items()
+        for status in pod["status"].get("initContainerStatuses", []) + pod["status"]["containerStatuses"]
+    }

@@ -1,0 +1,45 @@
+"""A broken or removed gpulease does not get in the cluster's way."""
+
+import pytest
+
+from e2e.harness.cluster import SYSTEM, eventually
+from e2e.harness.pods import Team, grant_of, reservation
+
+
+def test_with_the_webhook_down_ordinary_pods_start_and_gpu_pods_are_refused(cluster, team):
+    scale = ["scale", "deploy/gpulease-webhook", f"--namespace={SYSTEM}"]
+    cluster.kubectl(*scale, "--replicas=0")
+    try:
+        eventually(lambda: not cluster.components("webhook"))
+        team.run(team.pod("ordinary"))
+        with pytest.raises(RuntimeError, match="failed calling webhook"):
+            team.create(team.pod("gpu", memory="1Gi"))
+    finally:
+        cluster.kubectl(*scale, "--replicas=2")
+        cluster.await_gpulease()
+    team.run(team.pod("gpu", memory="1Gi"))
+
+
+def test_an_uninstall_kills_nothing_and_blocks_nothing(cluster, node, team):
+    survivor = team.run(team.pod("survivor", memory="2Gi"))["survivor"]
+    cluster.kubectl("create", "namespace", "leaving")
+    leaving = Team(cluster, "leaving", node.workload_image)
+    eventually(lambda: leaving.get("serviceaccount", "default"))
+    leaving.create(reservation("reserved", "4Gi"))
+    leaving.run(leaving.pod("holder", memory="1Gi"))
+    eventually(
+        lambda: [lease.get("status", {}).get("phase") for lease in leaving.get("gpuleases")["items"]] == ["Active"] * 2
+    )
+
+    cluster.helm("uninstall", "gpulease")
+    try:
+        eventually(lambda: not any(map(cluster.components, ("scheduler", "webhook", "operator", "device-plugin"))))
+        admission = "mutatingwebhookconfigurations,validatingadmissionpolicies,validatingadmissionpolicybindings"
+        assert "gpulease" not in cluster.kubectl("get", admission, "--output=name")
+        team.run(team.pod("ordinary"))
+        cluster.kubectl("delete", "namespace", "leaving", "--timeout=180s")
+        assert team.pods()["survivor"]["status"]["containerStatuses"] == survivor["status"]["containerStatuses"]
+    finally:
+        cluster.deploy("install")
+
+    eventually(lambda: cluster.books() == {"survivor": grant_of(survivor)})
