@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import importlib.util
 import os
 import shutil
 import sys
@@ -49,6 +50,8 @@ def _fetch(name: str, specs: Sequence[str], say: Say) -> Path:
         return prefix / "bin"
     if sys.platform != "linux":
         raise SandboxError("the sandbox runs on Linux only; use a Linux virtual machine or WSL")
+    if not importlib.util.find_spec("rattler"):
+        raise SandboxError("fetching Kubernetes needs the sandbox extra; in a clone, run: pip install '.[sandbox]'")
     try:
         cache_dir().mkdir(parents=True, exist_ok=True)
         lock = (cache_dir() / f"{name}.lock").open("w")
