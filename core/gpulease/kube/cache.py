@@ -37,14 +37,22 @@ def _identify(body: Json) -> tuple[str, int]:
 
 class Cache(Generic[T]):
     def __init__(
-        self, api: Api, resource: Resource, parse: Callable[[Json], T], *, labels: str = "", fields: str = ""
+        self,
+        api: Api,
+        resource: Resource,
+        parse: Callable[[Json], T],
+        *,
+        labels: str = "",
+        fields: str = "",
+        selected: Callable[[T], bool] = lambda _: True,
     ) -> None:
+        """`selected` repeats the selectors, to keep out what a live read finds and the watch would never remove."""
         self.api = api
         self.resource = resource
         self.items: dict[str, T] = {}
         self.synced = asyncio.Event()
         self._parse = parse
-        self._labels, self._fields = labels, fields
+        self._labels, self._fields, self._selected = labels, fields, selected
         self._listeners: list[Listener[T]] = []
         self._position = 0  # every change up to this version has been applied
 
@@ -66,7 +74,10 @@ class Cache(Generic[T]):
             return known
         parsed = self._parse(body)
         if version > self._position and (known is None or known.version < version):
-            self._store(key, parsed)
+            if self._selected(parsed):
+                self._store(key, parsed)
+            elif known is not None:
+                self._store(key, None)
         return parsed
 
     def forget(self, body: Json) -> None:

@@ -24,7 +24,7 @@ class Node:
     def from_json(cls, body: Json) -> "Node":
         metadata, spec, status = body["metadata"], body.get("spec") or {}, body.get("status") or {}
         allocatable = status.get("allocatable") or {}
-        ready = next((each for each in status.get("conditions") or () if each["type"] == "Ready"), {})
+        ready: Json = next((each for each in status.get("conditions") or () if each["type"] == "Ready"), {})
         changed_at = optional_time(ready.get("lastTransitionTime") or metadata.get("creationTimestamp")) or 0.0
         return cls(
             name=metadata["name"],

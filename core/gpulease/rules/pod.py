@@ -92,7 +92,9 @@ class Pod:
 
     @property
     def ask(self) -> Ask | None:
-        return self.request and Ask(self.holder, self.request, self.priority, self.created_at, self.may_preempt)
+        if self.request is None:
+            return None
+        return Ask(self.holder, self.request, self.priority, self.created_at, self.may_preempt)
 
     def committed(self, grant_id: str) -> bool:
         return bool(self.node) and self.grant_id == grant_id

@@ -1,0 +1,71 @@
+"""A grant as its pod's annotations tell it: for the container's variables, the start gate and adoption."""
+
+from gpulease.rules import names
+from gpulease.rules.labels import safe_label
+from gpulease.rules.ledger import Grant, Ledger, Share
+from gpulease.rules.names import Json
+from gpulease.rules.pod import Pod
+from gpulease.rules.times import format_time, optional_time
+
+_KEYS = (
+    names.GRANT_ID,
+    names.GRANT_NODE,
+    names.GRANT_DEVICES,
+    names.GRANT_VISIBLE_DEVICES,
+    names.GRANT_MEMORY_MIB,
+    names.GRANT_MEMORY_FRACTION,
+    names.GRANT_RESERVATION,
+    names.GRANT_TIME,
+)
+
+
+def noting(grant: Grant, ledger: Ledger, device_prefix: str) -> Json:
+    """The metadata of the merge patch that names a grant on its pod."""
+    annotations = {
+        names.GRANT_ID: grant.id,
+        names.GRANT_NODE: ledger.name,
+        names.GRANT_DEVICES: ",".join(share.uuid for share in grant.devices),
+        names.GRANT_VISIBLE_DEVICES: ",".join(device_prefix + share.uuid for share in grant.devices),
+        names.GRANT_MEMORY_MIB: ",".join(str(share.memory_mib) for share in grant.devices),
+        names.GRANT_MEMORY_FRACTION: _fraction(grant, ledger),
+        names.GRANT_RESERVATION: grant.reservation or None,
+        names.GRANT_TIME: format_time(grant.granted_at),
+    }
+    return {"annotations": annotations, "labels": {names.NODE_LABEL: safe_label(ledger.name)}}
+
+
+def fencing(fence: str) -> Json:
+    """The metadata of a merge patch that clears a pod's grant and, with a new `fence`, is sure to change the pod."""
+    return {"annotations": {**dict.fromkeys(_KEYS), names.GRANT_FENCE: fence}, "labels": {names.NODE_LABEL: None}}
+
+
+def noted_grant(body: Json) -> Grant | None:
+    """The grant that a bound pod's annotations name, if they are whole and are about its node."""
+    pod, notes = Pod.from_json(body), body["metadata"].get("annotations") or {}
+    if pod.request is None or not pod.grant_id or notes.get(names.GRANT_NODE) != pod.node:
+        return None
+    try:
+        parts = zip(notes[names.GRANT_DEVICES].split(","), notes[names.GRANT_MEMORY_MIB].split(","), strict=True)
+        devices = tuple(Share(uuid, int(mib), pod.request.compute) for uuid, mib in parts)
+        granted_at = optional_time(notes.get(names.GRANT_TIME)) or pod.created_at
+    except (KeyError, ValueError):
+        return None
+    if any(share.memory_mib <= 0 for share in devices):
+        return None
+    return Grant(
+        id=pod.grant_id,
+        holder=pod.holder,
+        devices=devices,
+        granted_at=granted_at,
+        priority=pod.priority,
+        reservation=notes.get(names.GRANT_RESERVATION, ""),
+        expires_at=granted_at + pod.request.ttl if pod.request.ttl else None,
+        yield_after=pod.request.yield_when_idle,
+    )
+
+
+def _fraction(grant: Grant, ledger: Ledger) -> str:
+    """One number serves all the cards, so it is the smallest, rounded down."""
+    totals = {card.uuid: card.total_mib or card.memory_mib for card in ledger.cards}
+    parts = min(share.memory_mib * 10_000 // (totals.get(share.uuid) or share.memory_mib) for share in grant.devices)
+    return f"{parts / 10_000:.4f}".rstrip("0").removesuffix(".") if parts < 10_000 else "1.0"

@@ -1,0 +1,94 @@
+"""Putting back the grants of holders that are on this node and not in its ledger, as after the ledger was deleted."""
+
+from dataclasses import dataclass, field, replace
+
+from gpulease.kube.api import LEASES, PODS, Api, pages
+from gpulease.rules import names
+from gpulease.rules.grant_notes import noted_grant
+from gpulease.rules.lease import Lease, Phase
+from gpulease.rules.ledger import Grant, Holder, Ledger, Refusal, per_card
+from gpulease.rules.ledger_format import read_shares
+from gpulease.rules.pod import Pod
+
+
+@dataclass(frozen=True)
+class Claims:
+    """What holders say that they hold. A pod whose annotations name no grant has None."""
+
+    reservations: list[Grant] = field(default_factory=list)
+    pods: list[tuple[Holder, Grant | None]] = field(default_factory=list)
+
+
+def needs_grant(pod: Pod) -> bool:
+    return pod.managed and pod.request is not None and not pod.finished
+
+
+def holds_grant(pod: Pod, ledger: Ledger) -> bool:
+    grant = ledger.grant(pod.grant_id)
+    return grant is not None and grant.holder.uid == pod.uid
+
+
+async def read_claims(api: Api, node: str, *, reservations: bool) -> Claims:
+    """From live lists: a stale one would bring back the grant of a pod that has left."""
+    claims = Claims()
+    if reservations:
+        async for listing in pages(api, LEASES, labels=f"!{names.POD_LABEL}"):
+            leases = map(Lease.from_json, listing.items)
+            held_here = (lease for lease in leases if lease.is_reservation and lease.holding and lease.node == node)
+            claims.reservations.extend(map(_reservation_grant, held_here))
+    async for listing in pages(api, PODS, fields=f"spec.nodeName={node}"):
+        for body in listing.items:
+            if needs_grant(pod := Pod.from_json(body)):
+                claims.pods.append((pod.holder, noted_grant(body)))
+    return claims
+
+
+def _reservation_grant(lease: Lease) -> Grant:
+    return Grant(
+        id=lease.grant_id,
+        holder=lease.holder,
+        devices=read_shares(lease.status.get("devices") or []),
+        granted_at=lease.time("grantedAt") or lease.created_at,
+        priority=lease.status.get("priority", 0),
+        expires_at=lease.deadline,
+        yield_after=lease.request.yield_when_idle if lease.request else None,
+        closing=lease.reason if lease.phase is Phase.REVOKING else "",
+    )
+
+
+def with_adopted(ledger: Ledger, claims: Claims) -> Ledger:
+    """Oldest first. Cordons and unaccounted memory do not count, since the latter is largely these very pods."""
+    for reservation in claims.reservations:
+        if not ledger.grant(reservation.id) and not _objection(ledger, reservation):
+            ledger = ledger.with_grant(reservation)
+    refusals = []
+    for holder, grant in sorted(claims.pods, key=lambda claim: claim[1].granted_at if claim[1] else 0):
+        if grant is None:
+            refusals.append(Refusal(holder, "it was bound without a grant, and so not by gpulease's scheduler"))
+        elif named := ledger.grant(grant.id):
+            if named.holder.uid != holder.uid:
+                refusals.append(Refusal(holder, "the grant that it names belongs to another holder"))
+        elif objection := _objection(ledger, grant):
+            refusals.append(Refusal(holder, f"its grant is missing from the ledger, and {objection}"))
+        else:
+            ledger = ledger.with_grant(grant)
+    return replace(ledger, refusals=tuple(refusals))
+
+
+def _objection(ledger: Ledger, grant: Grant) -> str:
+    if grant.reservation:
+        outer = ledger.grant(grant.reservation)
+        if outer is None or outer.holder.namespace != grant.holder.namespace:
+            return "its reservation is gone"
+        sizes = {share.uuid: share.memory_mib for share in outer.devices}
+        neighbours = ledger.inside(outer.id)
+    else:
+        sizes = {card.uuid: card.memory_mib for card in ledger.cards}
+        neighbours = ledger.outer_grants
+    wanted = per_card(share for each in (*neighbours, grant) for share in each.devices)
+    for share in grant.devices:
+        if share.uuid not in sizes:
+            return f"the node has no card {share.uuid}"
+        if wanted[share.uuid][0] > sizes[share.uuid] or wanted[share.uuid][1] > 100:
+            return f"card {share.uuid} has no room for it"
+    return ""

@@ -1,0 +1,188 @@
+"""Keeps one node's ledger true to its machine: cards, usage, adoption and release. One loop makes every write."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Set as AbstractSet
+from dataclasses import replace
+
+from gpulease.alarm import Alarm
+from gpulease.kube.api import LEDGERS
+from gpulease.kube.errors import ApiError, Conflict
+from gpulease.rules.ledger import Ledger
+from gpulease.rules.names import API_VERSION, NVIDIA_RESOURCE
+from gpulease.rules.times import Clock
+from gpulease.settings import Settings
+from gpulease_device_plugin.adoption import Claims, holds_grant, needs_grant, read_claims, with_adopted
+from gpulease_device_plugin.gate import Gate
+from gpulease_device_plugin.idleness import Idleness
+from gpulease_device_plugin.inventory import with_cards
+from gpulease_device_plugin.machine import Machine, ProbeFailed
+from gpulease_device_plugin.release import Departures
+from gpulease_device_plugin.usage import Readings, with_figures, with_verdicts
+from gpulease_device_plugin.watch import NodeWatch
+
+log = logging.getLogger(__name__)
+
+STOPPED = "the device plugin has stopped"
+
+_RETRY = 1.0
+# Figures wait until grants have stopped arriving, so as not to race with binds, but for no more probes than this.
+_FIGURE_DELAY = 6
+
+
+class NodeAgent:
+    def __init__(
+        self, watch: NodeWatch, node: str, machine: Machine, settings: Settings, clock: Clock = time.time
+    ) -> None:
+        self.gate = Gate(watch, node, settings, clock)
+        self.ready = False
+        self._watch, self._node, self._machine, self._settings, self._clock = watch, node, machine, settings, clock
+        self._alarm = Alarm()
+        self._departures = Departures(watch, machine)
+        self._idleness = Idleness()
+        self._readings: Readings = {}
+        self._probe_error = ""
+        self._next_probe = -math.inf
+        self._figures_due = math.inf
+        self._written_at = -math.inf
+
+    def poke(self) -> None:
+        """Probe now."""
+        self._next_probe = -math.inf
+        self._alarm.ring()
+
+    async def run(self) -> None:
+        self._watch.listeners[self._node] = self._alarm.ring
+        await self._watch.synced()
+        last_error = ""
+        while True:
+            try:
+                await self._reconcile()
+            except ApiError as error:
+                log.log(logging.DEBUG if str(error) == last_error else logging.WARNING, "%s: %s", self._node, error)
+                last_error, pause = str(error), _RETRY
+            else:
+                last_error, now = "", self._clock()
+                pause = min(self._next_probe - now, self._departures.next_look(now))
+            await self._alarm.wait(min(pause, self._settings.probe_interval))
+
+    async def close(self) -> None:
+        """Stop new grants. Call it once `run` has ended."""
+        await self._watch.ledger_writer.change(
+            self._node, None, lambda ledger: Idleness().marked(replace(ledger, closed=STOPPED))
+        )
+
+    async def _reconcile(self) -> None:
+        ledger = self._watch.ledgers.get(self._node) or await self._create_ledger()
+        if ledger is None:
+            self._next_probe = self._clock() + self._settings.probe_interval
+            return
+        released = await self._released(ledger)
+        # A reading from before a release would show the pod's memory as unaccounted.
+        probing = self._clock() >= self._next_probe or bool(released and not self._probe_error)
+        if probing:
+            await self._probe(ledger)
+        if self._probe_error:
+            released = set()
+        claims = await self._claims(ledger)
+        closed = self._why_closed()
+        if probing or claims or released or closed != ledger.closed or self._has_stale_refusals(ledger):
+            try:
+                await self._write(ledger, closed, released, claims)
+            except ApiError:
+                self._next_probe = min(self._next_probe, self._clock() + _RETRY)
+                raise
+        self.ready = True
+
+    async def _write(self, seen: Ledger, closed: str, released: AbstractSet[str], claims: Claims | None) -> None:
+        readings, now = self._readings, self._clock()
+
+        def without_figures(ledger: Ledger) -> Ledger:
+            if ledger.uid != seen.uid:
+                self.poke()  # cards may appear in a new ledger only together with what it must adopt
+                return ledger
+            here = {pod.uid for pod in self._watch.pods_on[self._node] if needs_grant(pod)}
+            ledger = replace(
+                ledger,
+                closed=closed,
+                grants=tuple(grant for grant in ledger.grants if grant.id not in released),
+                refusals=tuple(refusal for refusal in ledger.refusals if refusal.holder.uid in here),
+            )
+            if not self._probe_error:
+                ledger = with_cards(ledger, list(readings.values()))
+            if claims:
+                ledger = with_adopted(ledger, claims)
+            return self._idleness.marked(with_verdicts(ledger, readings, now))
+
+        def edit(ledger: Ledger) -> Ledger:
+            return with_figures(without_figures(ledger), readings) if ledger.uid == seen.uid else ledger
+
+        if without_figures(seen) != seen or self._figures_are_due(seen, now):
+            await self._watch.ledger_writer.change(self._node, None, edit)
+            self._written_at, self._figures_due = now, math.inf
+
+    def _figures_are_due(self, ledger: Ledger, now: float) -> bool:
+        if with_figures(ledger, self._readings) == ledger:
+            self._figures_due = math.inf
+            return False
+        interval = self._settings.probe_interval
+        self._figures_due = min(self._figures_due, now + _FIGURE_DELAY * interval)
+        last_change = max([self._written_at, *(grant.granted_at for grant in ledger.grants)])
+        return now >= min(self._figures_due, last_change + interval)
+
+    async def _create_ledger(self) -> Ledger | None:
+        if self._watch.nodes.get(self._node) is None:
+            return None  # the operator would only delete it again
+        body = {"apiVersion": API_VERSION, "kind": "GPULedger", "metadata": {"name": self._node}, "spec": {}}
+        self._next_probe = -math.inf
+        with contextlib.suppress(Conflict):
+            return self._watch.ledgers.observe(await self._watch.api.create(LEDGERS, body))
+        return await self._watch.ledgers.read(self._node)
+
+    async def _released(self, ledger: Ledger) -> set[str]:
+        try:
+            return await self._departures.released(ledger, self._clock())
+        except (ProbeFailed, ApiError) as error:
+            log.warning("%s: freeing nothing: %s", self._node, error)
+            return set()
+
+    async def _probe(self, ledger: Ledger) -> None:
+        self._next_probe = self._clock() + self._settings.probe_interval
+        try:
+            self._readings = {reading.uuid: reading for reading in await self._machine.probe()}
+            self._probe_error = ""
+        except ProbeFailed as error:
+            self._readings, self._probe_error = {}, f"the probe of the GPUs failed: {error}"
+        ready_pods = {pod.uid for pod in self._watch.pods_on[self._node] if pod.ready}
+        self._idleness.record(ledger, self._readings, ready_pods, self._clock())
+
+    async def _claims(self, ledger: Ledger) -> Claims | None:
+        if not self._readings:
+            return None
+        if not ledger.cards:
+            return await read_claims(self._watch.api, self._node, reservations=True)
+        if self._lacks_a_pod(ledger) and (live := await self._watch.ledgers.read(self._node)):
+            return (
+                await read_claims(self._watch.api, self._node, reservations=False) if self._lacks_a_pod(live) else None
+            )
+        return None
+
+    def _lacks_a_pod(self, ledger: Ledger) -> bool:
+        refused = {refusal.holder.uid for refusal in ledger.refusals}
+        pods = self._watch.pods_on[self._node]
+        return any(needs_grant(pod) and pod.uid not in refused and not holds_grant(pod, ledger) for pod in pods)
+
+    def _has_stale_refusals(self, ledger: Ledger) -> bool:
+        here = self._watch.pods_on.groups.get(self._node, {})
+        return any(refusal.holder.uid not in here for refusal in ledger.refusals)
+
+    def _why_closed(self) -> str:
+        node = self._watch.nodes.get(self._node)
+        if node and node.advertises_nvidia_gpu:
+            return f"the node still advertises {NVIDIA_RESOURCE}; stop NVIDIA's device plugin on it"
+        holders = (pod for pod in self._watch.pods_on[self._node] if pod.holds_nvidia_gpu and not pod.finished)
+        if first := min((f"{pod.namespace}/{pod.name}" for pod in holders), default=""):
+            return f"pod {first} still holds {NVIDIA_RESOURCE}; wait for it to end, or delete it"
+        return self._probe_error

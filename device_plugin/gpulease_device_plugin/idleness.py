@@ -1,0 +1,42 @@
+"""When each grant last did GPU work. Whatever is unknown counts as work, the time before this process included."""
+
+from collections.abc import Set as AbstractSet
+from dataclasses import replace
+
+from gpulease.rules.ledger import Grant, Ledger
+from gpulease_device_plugin.usage import Readings, pods_of
+
+
+class Idleness:
+    def __init__(self) -> None:
+        self._last_busy: dict[str, float] = {}  # by grant id
+        self._probed_at = 0.0
+
+    def record(self, ledger: Ledger, readings: Readings, ready_pods: AbstractSet[str], now: float) -> None:
+        self._probed_at = now
+        self._last_busy = {
+            grant.id: self._last_busy.get(grant.id, now) if _idle(ledger, grant, readings, ready_pods) else now
+            for grant in ledger.outer_grants
+            if grant.yield_after is not None
+        }
+
+    def marked(self, ledger: Ledger) -> Ledger:
+        return replace(ledger, grants=tuple(map(self._marked, ledger.grants)))
+
+    def _marked(self, grant: Grant) -> Grant:
+        since = self._last_busy.get(grant.id)
+        yielded = since is not None and self._probed_at - since >= (grant.yield_after or 0)
+        if yielded == (grant.idle_since is not None):
+            return grant
+        return replace(grant, idle_since=round(since, 3) if since is not None and yielded else None)
+
+
+def _idle(ledger: Ledger, grant: Grant, readings: Readings, ready_pods: AbstractSet[str]) -> bool:
+    pods = pods_of(ledger, grant)
+    if not ready_pods >= set(pods):
+        return False  # it pulls its image or loads its model
+    for share in grant.devices:
+        uses = readings[share.uuid].pods if share.uuid in readings else None
+        if uses is None or any(uses[uid].busy is not False for uid in pods if uid in uses):
+            return False
+    return True

@@ -1,0 +1,52 @@
+"""Finding the grants that may go: the pod is gone or finished, and no process of it is left."""
+
+from gpulease.rules.ledger import POD, Grant, Ledger
+from gpulease.rules.pod import same_pod
+from gpulease_device_plugin.machine import Machine
+from gpulease_device_plugin.watch import NodeWatch
+
+# A pod that the watch has not shown is most likely still being bound.
+_BINDING_TIME = 5.0
+_QUICKEST_POLL = 0.1
+_SLOWEST_POLL = 2.0
+
+
+class Departures:
+    """Everything here is keyed by pod UID."""
+
+    def __init__(self, watch: NodeWatch, machine: Machine) -> None:
+        self._watch = watch
+        self._machine = machine
+        self._ask_at: dict[str, float] | None = None  # when to look it up, should the watch not show it
+        self._over_since: dict[str, float] = {}
+
+    async def released(self, ledger: Ledger, now: float) -> set[str]:
+        """The ids of grants to remove. Processes are listed after the pods are read, so none can start unseen."""
+        grants = [grant for grant in ledger.grants if grant.holder.kind == POD]
+        first_look = now if self._ask_at is None else now + _BINDING_TIME
+        self._ask_at = {grant.holder.uid: (self._ask_at or {}).get(grant.holder.uid, first_look) for grant in grants}
+        self._over_since = {uid: since for uid, since in self._over_since.items() if uid in self._ask_at}
+        for grant in grants:
+            if grant.holder.uid not in self._over_since and await self._is_over(grant, self._ask_at, now):
+                self._over_since[grant.holder.uid] = now
+        if not self._over_since:
+            return set()
+        stopped = self._over_since.keys() - await self._machine.live_pods()
+        return {grant.id for grant in grants if grant.holder.uid in stopped}
+
+    def next_look(self, now: float) -> float:
+        """In how many seconds to call `released` again, even if nothing changes."""
+        if self._over_since:
+            return min(max((now - max(self._over_since.values())) / 4, _QUICKEST_POLL), _SLOWEST_POLL)
+        return min((at - now for at in (self._ask_at or {}).values() if at > now), default=float("inf"))
+
+    async def _is_over(self, grant: Grant, ask_at: dict[str, float], now: float) -> bool:
+        holder, pods = grant.holder, self._watch.pods
+        if pod := same_pod(pods.get(holder.name, holder.namespace), holder):
+            ask_at[holder.uid] = now
+        elif now >= ask_at[holder.uid]:
+            pod = same_pod(await pods.read(holder.name, holder.namespace), holder)
+            ask_at[holder.uid] = now + _BINDING_TIME
+        else:
+            return False
+        return pod is None or pod.finished
