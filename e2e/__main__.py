@@ -50,6 +50,7 @@ def command(kubernetes: str, pytest_args: tuple[str, ...]) -> None:
     pytest = [sys.executable, "-m", "pytest", "--override-ini=testpaths=e2e", "--timeout=900", *pytest_args]
     with tempfile.TemporaryDirectory(prefix="gpulease-e2e-") as folder:
         os.environ["GPULEASE_E2E_FOLDER"] = folder
+        os.environ["KUBECACHEDIR"] = f"{folder}/kubectl"
         on_kind = shutil.which("kind") and docker_answers()
         sys.exit(run_on_kind(pytest) if on_kind else run_on_local_node(pytest, Path(folder), programs))
 

@@ -72,7 +72,7 @@ def cluster(manager, node, session_driver, folder):
     node_name = eventually(lambda: cluster.get("nodes")["items"])[0]["metadata"]["name"]
     cluster.kubectl("label", "--overwrite", "node", node_name, "gpulease.io/enabled=true")
     try:
-        cluster.deploy("upgrade", "--install", "--create-namespace")
+        cluster.install()
     except (AssertionError, RuntimeError) as error:
         pytest.fail(f"gpulease did not come up in {SYSTEM}: {error}\n{cluster.report()}", pytrace=False)
     return cluster

@@ -3,7 +3,7 @@
 import time
 
 from e2e.harness.cards import GRANTABLE_MIB, UUIDS
-from e2e.harness.cluster import SYSTEM
+from e2e.harness.cluster import PLUGIN, SYSTEM
 
 
 def test_the_ledger_lists_the_cards_less_reserve_and_margin(cluster):
@@ -15,6 +15,17 @@ def test_the_ledger_lists_the_cards_less_reserve_and_margin(cluster):
 def test_helm_test_passes(cluster):
     cluster.helm("test", "gpulease")
     assert cluster.kubectl("logs", "gpulease-test", f"--namespace={SYSTEM}").count("ok: ") == 3
+
+
+def test_the_doctor_finds_no_fault(cluster, team):
+    team.run(team.pod("holder", memory="1Gi"))
+    diagnosis = cluster.doctor()
+    assert diagnosis.returncode == 0, diagnosis.stdout + diagnosis.stderr
+
+
+def test_the_probe_runs_in_the_pod_of_the_plugin(cluster):
+    table = cluster.kubectl("exec", PLUGIN, f"--namespace={SYSTEM}", "--", "gpulease", "device-plugin", "--probe")
+    assert [line.split()[1] for line in table.splitlines()[1:]] == UUIDS
 
 
 def test_the_idle_plugin_is_small(cluster, node, figure):

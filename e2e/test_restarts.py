@@ -1,11 +1,13 @@
 """Restarts and upgrades leave the workloads running and the books right."""
 
-import json
+import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from e2e.harness.cards import UUIDS
-from e2e.harness.cluster import SYSTEM, eventually
+from e2e.harness.cluster import CHART, SYSTEM, eventually
 from e2e.harness.pods import grant_of, quota
 
 
@@ -41,16 +43,15 @@ def delete_ledger(cluster, node):
 
 
 def upgrade(cluster, node):
-    """A changed setting replaces every gpulease pod. The CRD first loses a column, as an older one might lack it."""
-    crd = "crd/gpuledgers.gpulease.io"
-    columns = cluster.get(crd)["spec"]["versions"][0]["additionalPrinterColumns"]
-    removal = json.dumps([{"op": "remove", "path": "/spec/versions/0/additionalPrinterColumns/0"}])
-    cluster.kubectl("patch", crd, "--type=json", f"--patch={removal}", "--field-manager=older-chart")
+    """To a chart with another CRD column. A changed setting also replaces every gpulease pod."""
     (plugin,) = cluster.components("device-plugin")
+    with tempfile.TemporaryDirectory() as folder:
+        newer = shutil.copytree(CHART, Path(folder, "gpulease"))
+        crd = newer / "files/crds/gpuledgers.yaml"
+        crd.write_text(crd.read_text().replace("- name: Grants", "- name: Newer"))
+        cluster.helm("upgrade", "gpulease", newer, "--reset-then-reuse-values", "--set=leases.retention=2h", "--wait")
 
-    cluster.deploy("upgrade", "--set=leases.retention=2h", "--force-conflicts")
-
-    assert cluster.get(crd)["spec"]["versions"][0]["additionalPrinterColumns"] == columns
+    assert "NEWER" in cluster.kubectl("get", "gpuledgers")
     assert plugin["metadata"]["uid"] not in {pod["metadata"]["uid"] for pod in cluster.components("device-plugin")}
 
 

@@ -14,6 +14,9 @@ def test_with_the_webhook_down_ordinary_pods_start_and_gpu_pods_are_refused(clus
         team.run(team.pod("ordinary"))
         with pytest.raises(RuntimeError, match="failed calling webhook"):
             team.create(team.pod("gpu", memory="1Gi"))
+        diagnosis = cluster.doctor()
+        assert diagnosis.returncode == 1
+        assert "failed calling webhook" in diagnosis.stdout
     finally:
         cluster.kubectl(*scale, "--replicas=2")
         cluster.await_gpulease()
@@ -40,6 +43,6 @@ def test_an_uninstall_kills_nothing_and_blocks_nothing(cluster, node, team):
         cluster.kubectl("delete", "namespace", "leaving", "--timeout=180s")
         assert team.pods()["survivor"]["status"]["containerStatuses"] == survivor["status"]["containerStatuses"]
     finally:
-        cluster.deploy("install")
+        cluster.install()
 
     eventually(lambda: cluster.books() == {"survivor": grant_of(survivor)})

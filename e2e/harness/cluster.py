@@ -3,12 +3,14 @@
 import json
 import shlex
 import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
 
 from tools.build_image import ROOT
 
+CHART = ROOT / "charts/gpulease"
 SYSTEM = "gpulease-system"
 WORKLOADS = ("deploy/gpulease-webhook", "deploy/gpulease-scheduler", "deploy/gpulease-operator")
 PLUGIN = "daemonset/gpulease-device-plugin"
@@ -59,8 +61,8 @@ class Cluster:
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
-    def deploy(self, verb, *options):
-        self.helm(verb, "gpulease", ROOT / "charts/gpulease", f"--values={self._values_file}", *options)
+    def install(self):
+        self.helm("upgrade", "--install", "gpulease", CHART, "--create-namespace", f"--values={self._values_file}")
         self.await_gpulease()
 
     def await_gpulease(self):
@@ -69,6 +71,10 @@ class Cluster:
         eventually(self._admits_gpu_pods)
         eventually(lambda: self.node()["status"]["allocatable"].get("gpulease.io/slot", "0") != "0")
         eventually(lambda: self.cards() and not self.ledger()["status"].get("closed"))
+
+    def doctor(self):
+        command = [sys.executable, "-m", "gpulease_cli", "doctor", f"--kubeconfig={self._manager.kubeconfig}"]
+        return subprocess.run(command, capture_output=True, text=True)
 
     def _admits_gpu_pods(self):
         probe = ["run", "probe", "--image=none", "--annotations=gpulease.io/memory=1Gi", "--dry-run=server"]
