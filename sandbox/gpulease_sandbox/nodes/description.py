@@ -44,8 +44,8 @@ class Description:
         return cls(
             cards=_cards(annotations.get(CARDS, "[]")),
             fault=fault,
-            failed_cards=frozenset(int(index) for index in _items(annotations, "failed-cards")),
-            host_uses_mib={int(index): parse_memory(amount).mib or 0 for index, _, amount in uses},
+            failed_cards=frozenset(_index("failed-cards", index) for index in _items(annotations, "failed-cards")),
+            host_uses_mib={_index("host-uses", index): _host_mib(amount) for index, _, amount in uses},
             kill_leftovers=annotations.get(PREFIX + "kill-leftovers") == "true",
         )
 
@@ -80,6 +80,18 @@ def ready_condition(*, online: bool) -> Json:
 
 def _items(annotations: dict[str, str], key: str) -> list[str]:
     return [item for item in annotations.get(PREFIX + key, "").split(",") if item.strip()]
+
+
+def _index(key: str, text: str) -> int:
+    if not text.strip().isdecimal():
+        raise ValueError(f"{PREFIX}{key}: {quoted(text)} is no card index; cards count from 0")
+    return int(text)
+
+
+def _host_mib(text: str) -> int:
+    if not (text.strip() and (mib := parse_memory(text).mib)):
+        raise ValueError(f"{PREFIX}host-uses has {quoted(text)}; write a size, as in 0=6Gi")
+    return mib
 
 
 def _cards(text: str) -> list[Card]:
