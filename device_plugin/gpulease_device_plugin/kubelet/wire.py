@@ -28,7 +28,7 @@ async def call(socket: Path, service: str, method: str, timeout: float, **reques
     described = _pool.FindServiceByName(service).methods_by_name[method]
     options = [("grpc.default_authority", "localhost"), ("grpc.use_local_subchannel_pool", 1)]
     async with grpc.aio.insecure_channel(f"unix:{socket}", options) as channel:
-        send = channel.unary_unary(f"/{service}/{method}")
+        send: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(f"/{service}/{method}")
         reply = await send(GetMessageClass(described.input_type)(**request).SerializeToString(), timeout=timeout)
     return GetMessageClass(described.output_type).FromString(reply)
 
