@@ -1,0 +1,55 @@
+"""`top`, `why` and `doctor`."""
+
+import click
+
+from gpulease_cli.options import Duration, Invocation, all_namespaces_option, cluster_options, completing
+
+
+@click.command()
+@click.argument("nodes", nargs=-1, metavar="[NODE]...", shell_complete=completing("nodes"))
+@click.option("-w", "--watch", is_flag=True, help="Keep the picture current until Ctrl-C.")
+@all_namespaces_option
+@cluster_options
+def top(invocation: Invocation, nodes: tuple[str, ...], watch: bool, all_namespaces: bool) -> None:
+    """Show every card as a bar of booked and used memory, with its holders, the quotas and the queue.
+
+    It shows all namespaces if you may read them, and otherwise your own. With -n, it names the holders of that
+    namespace only.
+    """
+    from gpulease_cli.session import run
+    from gpulease_cli.top.show import show
+
+    run(invocation, lambda session: show(session, nodes, watch=watch, everywhere=all_namespaces))
+
+
+@click.command()
+@click.argument("name", required=False, metavar="[POD|LEASE]", shell_complete=completing("holders"))
+@all_namespaces_option
+@cluster_options
+def why(invocation: Invocation, name: str | None, all_namespaces: bool) -> None:
+    """Explain why a pod or a lease waits or ended, in figures, and what would fix it.
+
+    Without a name, it explains everything that waits in the namespace. Write pod/NAME or lease/NAME where both exist.
+    """
+    from gpulease_cli.session import run
+    from gpulease_cli.why.show import show
+
+    run(invocation, lambda session: show(session, name, everywhere=all_namespaces))
+
+
+@click.command()
+@click.option("--read-only", is_flag=True, help="Create no test pod, and so leave the scheduler and operator untested.")
+@click.option(
+    "--timeout", type=Duration(), default="15s", show_default=True, help="How long each part may take to react."
+)
+@cluster_options
+def doctor(invocation: Invocation, read_only: bool, timeout: int) -> None:
+    """Check the install from end to end, and audit ledgers and quotas against the pods.
+
+    It sends one test pod through the webhook, the scheduler and the operator. That pod asks for a card that does not
+    exist, so it never runs. Checks that need rights you lack are skipped. The exit status is 1 on a fault.
+    """
+    from gpulease_cli.doctor.show import show
+    from gpulease_cli.session import run
+
+    run(invocation, lambda session: show(session, read_only=read_only, patience=timeout))

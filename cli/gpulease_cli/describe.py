@@ -1,0 +1,79 @@
+"""gpulease's objects in a few words."""
+
+from collections.abc import Mapping
+
+from gpulease.rules.lease import Lease
+from gpulease.rules.ledger import POD, Card, Health, Holder, Ledger, Shares
+from gpulease.rules.ledger_format import read_shares
+from gpulease.rules.node import Node
+from gpulease.rules.quantities import format_mib
+from gpulease.rules.request import Request
+from gpulease_cli.words import counted, listed
+
+
+def holder_name(holder: Holder) -> str:
+    return f"{'' if holder.kind == POD else 'reservation '}{holder.namespace}/{holder.name}"
+
+
+def amount(request: Request) -> str:
+    count = request.gpus or 1
+    if request.whole:
+        return "all" if request.lease and request.gpus is None else counted(count, "whole GPU")
+    each = format_mib(request.memory_mib) if request.memory_mib else f"{request.memory_percent:g}%"
+    return each if count == 1 else f"{each} on each of {count} GPUs"
+
+
+def wish(request: Request) -> str:
+    parts = [amount(request) + (f" of the reservation {request.lease}" if request.lease else "")]
+    if request.compute:
+        parts.append(f"{request.compute}% compute")
+    for prefix, names in (
+        ("model", request.models),
+        ("card", request.uuids),
+        ("not", request.exclude_models + request.exclude_uuids),
+    ):
+        if names:
+            parts.append(f"{prefix} {listed(names).replace(' and ', ' or ')}")
+    return ", ".join(parts)
+
+
+def shares_of(lease: Lease) -> Shares:
+    return read_shares(lease.status.get("devices") or [])
+
+
+def granted(lease: Lease) -> str:
+    sizes = [format_mib(share.memory_mib) for share in shares_of(lease)]
+    if len(sizes) > 1 and len(set(sizes)) == 1:
+        return f"{sizes[0]} on each of {len(sizes)} GPUs of {lease.node}"
+    return f"{' + '.join(sizes) or 'GPU memory'} on {lease.node}"
+
+
+def condition(lease: Lease | None, kind: str) -> str:
+    """Its message, if the condition is true."""
+    for each in (lease.status.get("conditions") or ()) if lease else ():
+        if each["type"] == kind and each["status"] == "True":
+            return str(each.get("message") or kind)
+    return ""
+
+
+def node_trouble(ledger: Ledger, nodes: Mapping[str, Node] | None) -> str:
+    """What closes all of a node's cards, other than an admin. `nodes` is None for a user who may not read them."""
+    node = nodes.get(ledger.name) if nodes is not None else None
+    if nodes is not None and node is None:
+        return "the Node is gone"
+    if node and not node.ready:
+        return "the node is not Ready"
+    if node and node.advertises_nvidia_gpu:
+        return "NVIDIA's device plugin still advertises nvidia.com/gpu"
+    if node and not node.has_slots:
+        return "gpulease's device plugin is not running"
+    return ledger.closed
+
+
+def card_trouble(ledger: Ledger, card: Card) -> str:
+    if card.health is not Health.HEALTHY:
+        state = {Health.UNKNOWN: "health unknown"}.get(card.health, card.health.lower())
+        return f"{state}: {card.reason}" if card.reason else state
+    if ledger.drain.covers(card.uuid):
+        return "draining" if card.uuid in ledger.booked else "drained"
+    return "cordoned" if ledger.cordon.covers(card.uuid) else ""

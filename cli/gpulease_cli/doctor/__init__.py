@@ -1,0 +1,1 @@
+"""`doctor`: checks that each give findings, and never stop one another."""

@@ -1,0 +1,123 @@
+"""Ledgers and quotas set against the pods and reservations.
+
+The lists are not from one moment, and a grant takes several writes. So a mismatch counts only if it is there at every
+look until the time is up.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Collection, Iterator
+from typing import NamedTuple
+
+from gpulease.kube.api import LEASES, LEDGERS, PODS, QUOTAS, Api
+from gpulease.rules.lease import Lease
+from gpulease.rules.ledger import Grant, Holder, Ledger, per_card
+from gpulease.rules.ledger_format import read_ledger
+from gpulease.rules.pod import MANAGED_PODS, Pod
+from gpulease.rules.quantities import format_mib
+from gpulease.rules.quota import Quota
+from gpulease_cli.describe import holder_name
+from gpulease_cli.doctor.finding import Finding, Status
+from gpulease_cli.reading import load
+from gpulease_cli.session import Session
+from gpulease_cli.words import counted
+
+_OPERATOR = "the operator's sweep mends this; if it stays, see the operator's logs"
+_LOOK_SECONDS = 2
+
+
+class Books(NamedTuple):
+    ledgers: Collection[Ledger]
+    quotas: Collection[Quota]
+    pods: Collection[Pod]
+    leases: Collection[Lease]
+
+
+async def check(session: Session, *, patience: float) -> AsyncIterator[Finding]:
+    give_up = time.monotonic() + patience
+    books = await _read(session.api)
+    lasting = list(mismatches(books))
+    while any(each.status is Status.FAULT for each in lasting) and time.monotonic() < give_up:
+        await asyncio.sleep(_LOOK_SECONDS)
+        books = await _read(session.api)
+        seen = set(lasting)
+        lasting = [each for each in mismatches(books) if each in seen]
+    if not any(each.status is Status.FAULT for each in lasting):
+        grants = counted(sum(len(ledger.grants) for ledger in books.ledgers), "grant")
+        yield Finding("books", Status.OK, f"{grants} and {counted(len(books.quotas), 'quota')} match their holders")
+    for finding in lasting:
+        yield finding
+
+
+async def _read(api: Api) -> Books:
+    return Books(
+        ledgers=(await load(api, LEDGERS, read_ledger)).items.values(),
+        quotas=(await load(api, QUOTAS, Quota.from_json)).items.values(),
+        pods=(await load(api, PODS, Pod.from_json, labels=MANAGED_PODS)).items.values(),
+        leases=(await load(api, LEASES, Lease.from_json)).items.values(),
+    )
+
+
+def mismatches(books: Books) -> Iterator[Finding]:
+    holders: dict[Holder, Pod | Lease] = {pod.holder: pod for pod in books.pods if not pod.finished}
+    holders |= {lease.holder: lease for lease in books.leases if lease.is_reservation}
+    for ledger in books.ledgers:
+        yield from _overbooking(ledger)
+        yield from _leaks(ledger, holders)
+    booked = {(ledger.name, grant.id, grant.holder) for ledger in books.ledgers for grant in ledger.grants}
+    for holder, each in holders.items():
+        holding = bool(each.node) and not each.deleting if isinstance(each, Pod) else each.holding
+        if holding and (each.node, each.grant_id, holder) not in booked:
+            fix = "the node's plugin adopts it if it fits; otherwise the operator evicts it"
+            yield _fault(f"{holder_name(holder)} is on {each.node}, whose ledger has no grant for it", fix)
+    grants: dict[str, list[Grant]] = {}
+    for grant in (grant for ledger in books.ledgers for grant in ledger.outer_grants):
+        grants.setdefault(grant.holder.namespace, []).append(grant)
+    for quota in books.quotas:
+        yield from _charges(quota, grants.get(quota.namespace, []), holders)
+
+
+def _fault(message: str, fix: str) -> Finding:
+    return Finding("books", Status.FAULT, message, fix)
+
+
+def _overbooking(ledger: Ledger) -> Iterator[Finding]:
+    for card in ledger.cards:
+        memory, compute = ledger.booked.get(card.uuid, (0, 0))
+        if memory > card.memory_mib or compute > 100:
+            booked = f"{format_mib(memory)} of {format_mib(card.memory_mib)}, and {compute}% of its compute"
+            yield _fault(f"{ledger.name}, GPU {card.index} is overbooked: {booked}", "drain that card")
+    for reservation in ledger.reservations:
+        reserved = per_card(reservation.devices)
+        taken = per_card(share for grant in ledger.inside(reservation.id) for share in grant.devices)
+        if any(memory > reserved.get(uuid, (0, 0))[0] for uuid, (memory, _) in taken.items()):
+            yield _fault(f"the pods inside {holder_name(reservation.holder)} hold more than it does", "delete one")
+
+
+def _leaks(ledger: Ledger, holders: dict[Holder, Pod | Lease]) -> Iterator[Finding]:
+    for grant in ledger.grants:
+        held = f"{ledger.name} keeps {format_mib(grant.memory_mib)} for {holder_name(grant.holder)}"
+        holder = holders.get(grant.holder)
+        if grant.reservation and ledger.grant(grant.reservation) is None:
+            yield _fault(f"{held} inside a reservation that is gone, so it is not booked", "delete that pod")
+        elif grant.stranded or (grant.closing and ledger.inside(grant.id)):
+            continue  # on its way out, and kept on purpose
+        elif holder is None:
+            yield _fault(f"{held}, which has ended", "look for its processes on the node, and at the plugin's logs")
+        elif not holder.committed(grant.id):
+            yield _fault(f"{held} under a grant that was never completed", _OPERATOR)
+
+
+def _charges(quota: Quota, grants: list[Grant], holders: dict[Holder, Pod | Lease]) -> Iterator[Finding]:
+    name = f"the GPUQuota {quota.namespace}/{quota.name}"
+    if not quota.swept:
+        yield _fault(f"{name} has never been counted, so it admits nothing", _OPERATOR)
+        return
+    for grant_id in sorted(quota.charges.keys() - {grant.id for grant in grants}):
+        yield _fault(f"{name} charges {format_mib(quota.charges[grant_id])} for no grant ({grant_id})", _OPERATOR)
+    for grant in grants:
+        if grant.holder in holders and not grant.stranded and quota.charges.get(grant.id) != grant.memory_mib:
+            held = f"{format_mib(grant.memory_mib)} of {holder_name(grant.holder)}"
+            yield _fault(f"{name} does not charge the {held}", _OPERATOR)
+    if quota.used_mib > quota.memory_mib or len(quota.charges) > quota.leases:
+        yield Finding("books", Status.WARNING, f"{name} is over its limit, as happens when one is set below the use")

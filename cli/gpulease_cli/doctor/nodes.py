@@ -1,0 +1,67 @@
+"""Whether each GPU node can grant: its plugin, its cards, and NVIDIA's own plugin."""
+
+from collections.abc import AsyncIterator, Iterator
+
+from gpulease.kube.api import LEDGERS, NODES
+from gpulease.rules.ledger import Health, Ledger
+from gpulease.rules.ledger_format import read_ledger
+from gpulease.rules.names import ENABLED_LABEL, NVIDIA_RESOURCE
+from gpulease.rules.node import Node
+from gpulease_cli.describe import card_trouble
+from gpulease_cli.doctor.finding import Finding, Status
+from gpulease_cli.reading import load
+from gpulease_cli.session import Session
+from gpulease_cli.words import counted, listed, size
+
+_PLUGIN_LOGS = "see the logs of the gpulease-device-plugin pod on that node"
+
+
+async def check(session: Session) -> AsyncIterator[Finding]:
+    nodes = await load(session.api, NODES, Node.from_json)
+    ledgers = await load(session.api, LEDGERS, read_ledger)
+    enabled = [node for node in nodes.values() if node.labels.get(ENABLED_LABEL) == "true"]
+    if not enabled:
+        yield Finding("nodes", Status.FAULT, "no node has opted in", f"kubectl label node NODE {ENABLED_LABEL}=true")
+        return
+    books = {node.name: ledgers.get(node.name) or Ledger(node.name) for node in enabled}
+    serving = [books[node.name] for node in enabled if node.usable]
+    if cards := [card for ledger in serving for card in ledger.cards if ledger.accepts(card)]:
+        memory = size(sum(card.memory_mib for card in cards))
+        yield Finding("nodes", Status.OK, f"{counted(len(cards), 'GPU')} with {memory} open to grants")
+    findings = [finding for node in enabled for finding in node_findings(node, books[node.name])]
+    for finding in sorted(findings, key=lambda finding: finding.status is not Status.FAULT):
+        yield finding
+
+
+def node_findings(node: Node, ledger: Ledger) -> Iterator[Finding]:
+    def fault(message: str, fix: str) -> Finding:
+        return Finding("nodes", Status.FAULT, f"{node.name}: {message}", fix)
+
+    if not node.ready:
+        yield fault("the node is not Ready", f"kubectl describe node {node.name}")
+    elif node.advertises_nvidia_gpu:
+        fix = "take NVIDIA's device plugin off this node; both would hand out the same cards"
+        yield fault(f"it still advertises {NVIDIA_RESOURCE}, so it grants nothing", fix)
+    elif not node.has_slots:
+        yield fault("the device plugin has not registered with the kubelet", _PLUGIN_LOGS)
+    elif ledger.closed:
+        yield fault(f"it grants nothing: {ledger.closed}", _PLUGIN_LOGS)
+    elif not ledger.cards:
+        yield fault("the device plugin has published no card", "run `gpulease device-plugin --probe` in its pod")
+    else:
+        yield from _card_findings(ledger)
+
+
+def _card_findings(ledger: Ledger) -> Iterator[Finding]:
+    indexes: dict[tuple[Status, str, str | None], list[str]] = {}
+    for card in ledger.cards:
+        if card.health in (Health.FAILED, Health.UNKNOWN):
+            key = Status.FAULT, card_trouble(ledger, card), "check the card with nvidia-smi and dmesg"
+            indexes.setdefault(key, []).append(str(card.index))
+        elif trouble := card_trouble(ledger, card):
+            indexes.setdefault((Status.WARNING, trouble, None), []).append(str(card.index))
+        elif card.unaccounted_mib:
+            stray = f"{size(card.unaccounted_mib)} is in use without a grant"
+            indexes.setdefault((Status.WARNING, stray, "nvidia-smi names the process"), []).append(str(card.index))
+    for (status, trouble, fix), cards in indexes.items():
+        yield Finding("nodes", status, f"{ledger.name}, GPU {listed(cards, 8)}: {trouble}", fix)

@@ -1,0 +1,80 @@
+"""From the name that a user typed to a pod and its lease."""
+
+import difflib
+import re
+from typing import NamedTuple
+
+from gpulease.kube.api import LEASES, PODS
+from gpulease.rules.labels import lease_name, safe_label
+from gpulease.rules.lease import Lease
+from gpulease.rules.names import POD_LABEL, Json
+from gpulease.rules.quantities import quoted
+from gpulease_cli.reading import find, if_allowed, load
+from gpulease_cli.session import Failure, Session
+from gpulease_cli.words import listed
+
+_POD_KINDS = ("pod", "pods", "po")
+_LEASE_KINDS = ("lease", "leases", "gl", "gpulease", "gpuleases", "gpulease.gpulease.io")
+
+
+class Subject(NamedTuple):
+    """At least one is set. A reservation has no pod, and a lease outlives its pod."""
+
+    pod: Json | None
+    lease: Lease | None
+
+
+def checked_name(name: str) -> str:
+    label = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+    if len(name) > 253 or not re.fullmatch(rf"{label}(\.{label})*", name):
+        raise Failure(f"{quoted(name)} is not a name; use lower-case letters, digits, dashes and dots")
+    return name
+
+
+def did_you_mean(name: str, known: list[str]) -> str:
+    close = sorted(each for each in known if each.startswith(name)) or difflib.get_close_matches(name, known, n=1)
+    return f"did you mean {listed(close).replace(' and ', ' or ')}?" if close else ""
+
+
+async def look_up(session: Session, typed: str, *, pods_first: bool, everywhere: bool = False) -> Subject:
+    kind, _, name = typed.rpartition("/")
+    if kind and kind not in _POD_KINDS + _LEASE_KINDS:
+        raise Failure(f"{quoted(typed)} is neither pod/NAME nor lease/NAME; a namespace goes after -n")
+    checked_name(name)
+    namespace = await _namespace_of(session, name) if everywhere else session.namespace
+    ways = [_by_pod, _by_lease] if pods_first else [_by_lease, _by_pod]
+    if kind:
+        ways = [_by_pod if kind in _POD_KINDS else _by_lease]
+    for way in ways:
+        if subject := await way(session, name, namespace):
+            return subject
+    leases = await load(session.api, LEASES, Lease.from_json, namespace)
+    advice = did_you_mean(name, list({lease.holder.name for lease in leases.values()})) or "is it in another (-n)?"
+    raise Failure(f"there is no {kind or 'pod or lease'} {name} in the namespace {namespace}; {advice}")
+
+
+async def _namespace_of(session: Session, name: str) -> str:
+    leases = await load(session.api, LEASES, Lease.from_json)
+    homes = sorted({lease.namespace for lease in leases.values() if name in (lease.name, lease.holder.name)})
+    if len(homes) != 1:
+        where = f"is in {listed(homes)}; choose one with -n" if homes else "has no lease in any namespace"
+        raise Failure(f"{name} {where}")
+    return homes[0]
+
+
+async def _by_pod(session: Session, name: str, namespace: str) -> Subject | None:
+    if pod := await if_allowed(find(session.api, PODS, name, namespace)):
+        body = await find(session.api, LEASES, lease_name(name, pod["metadata"]["uid"]), namespace)
+        return Subject(pod, Lease.from_json(body) if body else None)
+    leases = await load(session.api, LEASES, Lease.from_json, namespace, labels=f"{POD_LABEL}={safe_label(name)}")
+    newest = max(leases.values(), key=lambda lease: (lease.created_at, lease.version), default=None)
+    return Subject(None, newest) if newest else None
+
+
+async def _by_lease(session: Session, name: str, namespace: str) -> Subject | None:
+    body = await find(session.api, LEASES, name, namespace)
+    if body is None:
+        return None
+    lease = Lease.from_json(body)
+    pod = None if lease.is_reservation else await if_allowed(find(session.api, PODS, lease.holder.name, namespace))
+    return Subject(pod if pod and pod["metadata"]["uid"] == lease.holder.uid else None, lease)

@@ -1,0 +1,91 @@
+"""Reading the cluster with the user's own rights, which may end at one namespace."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar, cast
+
+from gpulease.kube.api import Api, Resource
+from gpulease.kube.cache import Cache, T
+from gpulease.kube.errors import Forbidden, NotFound
+from gpulease.rules.names import Json
+from gpulease_cli.session import is_unknown_resource
+
+R = TypeVar("R")
+
+
+class _InNamespace:
+    """Narrows the lists and watches of a cache."""
+
+    def __init__(self, api: Api, namespace: str) -> None:
+        self._api, self._namespace = api, namespace
+
+    def list(self, resource: Resource, **options: Any) -> Any:
+        return self._api.list(resource, self._namespace, **options)
+
+    def watch(self, resource: Resource, version: str, **options: Any) -> Any:
+        return self._api.watch(resource, version, self._namespace, **options)
+
+
+async def load(
+    api: Api,
+    resource: Resource,
+    parse: Callable[[Json], T],
+    namespace: str | None = None,
+    *,
+    labels: str = "",
+    fields: str = "",
+) -> Cache[T]:
+    """A list, which `changes` can keep current."""
+    source = cast(Api, _InNamespace(api, namespace)) if namespace else api
+    cache = Cache(source, resource, parse, labels=labels, fields=fields)
+    await cache.relist()
+    return cache
+
+
+async def if_allowed(reading: Awaitable[R]) -> R | None:
+    try:
+        return await reading
+    except Forbidden:
+        return None
+
+
+async def find(api: Api, resource: Resource, name: str, namespace: str | None = None) -> Json | None:
+    try:
+        return await api.get(resource, name, namespace)
+    except NotFound as error:
+        if is_unknown_resource(error):
+            raise
+        return None
+
+
+def named(name: str) -> str:
+    """The field selector for one object. Only for a name that the API server gave."""
+    return f"metadata.name={name}"
+
+
+@contextlib.asynccontextmanager
+async def changes(*caches: Cache[Any] | None) -> AsyncIterator[asyncio.Event]:
+    """Watches the lists. The event is set whenever one of them changes."""
+    changed = asyncio.Event()
+    present = [cache for cache in caches if cache is not None]
+    for cache in present:
+        cache.listen(lambda _old, _new: changed.set())
+    watches = [asyncio.create_task(cache.run()) for cache in present]
+    try:
+        yield changed
+    finally:
+        for watch in watches:
+            watch.cancel()
+        await asyncio.gather(*watches, return_exceptions=True)
+
+
+async def until(done: Callable[[], bool], *caches: Cache[Any] | None, timeout: float) -> bool:
+    """Asks `done` after every change. False when the time is up; a timeout of 0 is none."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout or None), changes(*caches) as changed:
+            while not done():
+                await changed.wait()
+                changed.clear()
+            return True
+    return False

@@ -1,0 +1,87 @@
+"""One command's connection to the cluster, and its failures turned into single lines."""
+
+import asyncio
+import logging
+import re
+import shlex
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import click
+
+from gpulease.kube.client import HttpApi, connect
+from gpulease.kube.errors import ApiError, NoCredentials, NotFound
+from gpulease.rules.quantities import quoted
+from gpulease_cli.kubeconfig import context_and_namespace
+from gpulease_cli.options import Invocation
+from gpulease_cli.terminal import Terminal
+from gpulease_cli.words import one_line, program
+
+_WEBHOOK_PREFIX = re.compile(r'^admission webhook "[a-z.]*gpulease\.io" denied the request: ')
+_INTERRUPTED = 130
+
+
+class Failure(click.ClickException):
+    def __init__(self, message: str) -> None:
+        super().__init__(one_line(message))
+
+
+@dataclass(frozen=True)
+class Session:
+    api: HttpApi
+    namespace: str
+    namespace_given: bool
+    terminal: Terminal
+    flags: str  # what a hint must repeat to reach the same cluster
+
+    def hint(self, words: str, namespace: str | None = None) -> str:
+        """A gpulease command that can be pasted."""
+        return f"{program()} {words}{f' -n {namespace}' if namespace else ''}{self.flags}"
+
+
+@asynccontextmanager
+async def opened(invocation: Invocation) -> AsyncIterator[Session]:
+    logging.basicConfig(handlers=[logging.NullHandler()])  # the libraries' logs would land in the middle of the output
+    context, usual = context_and_namespace(invocation)
+    namespace = invocation.namespace or usual
+    if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", namespace):
+        raise Failure(f"{quoted(namespace)} is not a namespace's name; use lower-case letters, digits and dashes")
+    flags = f" --context {shlex.quote(invocation.context)}" if invocation.context else ""
+    flags += f" --kubeconfig {shlex.quote(str(invocation.kubeconfig))}" if invocation.kubeconfig else ""
+    async with connect(invocation.kubeconfig, context=context) as api:
+        yield Session(api, namespace, bool(invocation.namespace), Terminal(invocation.output), flags)
+
+
+def run(invocation: Invocation, work: Callable[[Session], Awaitable[None]]) -> None:
+    async def main() -> None:
+        async with opened(invocation) as session:
+            await work(session)
+
+    try:
+        asyncio.run(main())
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except NoCredentials as error:
+        raise Failure(str(error)) from error
+    except ApiError as error:
+        raise Failure(explained(error)) from error
+
+
+def explained(error: ApiError) -> str:
+    if error.status == 0:
+        return f"{error.message}; check your connection and `kubectl config current-context`"
+    if error.status == 401:
+        return "the API server does not accept your credentials; log in to the cluster again"
+    if is_unknown_resource(error):
+        return "this cluster does not know gpulease's resources; install the chart, or choose another --context"
+    if "failed calling webhook" in error.message and "gpulease.io" in error.message:
+        return f"gpulease's webhook does not answer; run `{program()} doctor` ({error.message})"
+    return _WEBHOOK_PREFIX.sub("", error.message)
+
+
+def is_unknown_resource(error: ApiError) -> bool:
+    """As opposed to a missing object."""
+    texts = ("404 page not found", "the server could not find the requested resource")
+    return isinstance(error, NotFound) and error.message.startswith(texts)

@@ -1,0 +1,50 @@
+"""Names for tab completion. A failure suggests nothing, since an error would garble the command line."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from gpulease.kube.api import LEASES, LEDGERS, Resource
+from gpulease.rules.lease import Lease
+from gpulease.rules.ledger_format import read_ledger
+from gpulease_cli.kubeconfig import read_contexts
+from gpulease_cli.options import Invocation
+from gpulease_cli.session import Session, opened
+
+_NAMESPACES = Resource("", "v1", "namespaces", False)
+_PATIENCE = 3
+
+
+def suggest(kind: str, options: dict[str, Any]) -> list[str]:
+    invocation = Invocation(*(options.get(name) for name in Invocation._fields))
+
+    async def ask() -> list[str]:
+        async with asyncio.timeout(_PATIENCE), opened(invocation) as session:
+            return await _FINDERS[kind](session, options)
+
+    try:
+        found = list(read_contexts(invocation).namespaces) if kind == "contexts" else asyncio.run(ask())
+    except Exception:
+        return []
+    return sorted({name for name in found if name.isprintable()})
+
+
+async def _names(session: Session, resource: Resource) -> list[str]:
+    return [each["metadata"]["name"] for each in (await session.api.list(resource)).items]
+
+
+async def _holders(session: Session, _: dict[str, Any]) -> list[str]:
+    return [Lease.from_json(each).holder.name for each in (await session.api.list(LEASES, session.namespace)).items]
+
+
+async def _cards(session: Session, options: dict[str, Any]) -> list[str]:
+    cards = read_ledger(await session.api.get(LEDGERS, options["node"])).cards
+    return [name for card in cards for name in (str(card.index), card.uuid)]
+
+
+_FINDERS: dict[str, Callable[[Session, dict[str, Any]], Awaitable[list[str]]]] = {
+    "namespaces": lambda session, _: _names(session, _NAMESPACES),
+    "nodes": lambda session, _: _names(session, LEDGERS),
+    "holders": _holders,
+    "cards": _cards,
+}

@@ -1,0 +1,1 @@
+"""`top`: the cluster as data (`picture`), that data as lines (`screen`), and both kept current (`show`)."""

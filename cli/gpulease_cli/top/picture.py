@@ -1,0 +1,217 @@
+"""What `top` shows, as data. `-o json` prints exactly this."""
+
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from gpulease.rules.lease import Lease, Phase
+from gpulease.rules.ledger import Card, Grant, Holder, Ledger, Share, per_card
+from gpulease.rules.quota import Quota
+from gpulease.rules.reasons import Reason
+from gpulease.rules.room import nominated_ahead, room_of
+from gpulease.rules.times import format_optional, format_time
+from gpulease_cli.describe import card_trouble, condition, node_trouble, shares_of, wish
+from gpulease_cli.view import View
+
+_LOWEST_PRIORITY = -(2**31)
+
+
+@dataclass(frozen=True)
+class Holding:
+    kind: str
+    namespace: str
+    name: str
+    memory_mib: int
+    used_mib: int | None
+    compute: int | None
+    priority: int
+    granted_at: str | None
+    expires_at: str | None
+    reservation: str | None  # the one that it runs inside
+    ending: str | None  # why it was told to stop
+    over_budget: bool
+    yielding: bool
+
+
+@dataclass(frozen=True)
+class CardPicture:
+    """A user who may not read ledgers sees only the UUID and their own holders."""
+
+    uuid: str
+    booked_mib: int
+    holders: list[Holding]
+    index: int | None = None
+    model: str | None = None
+    memory_mib: int | None = None
+    used_mib: int | None = None
+    unaccounted_mib: int = 0
+    nominated_mib: int = 0
+    free_mib: int | None = None
+    closed: str | None = None
+
+
+@dataclass(frozen=True)
+class NodePicture:
+    name: str
+    closed: str | None
+    gpus: list[CardPicture]
+
+
+@dataclass(frozen=True)
+class QuotaPicture:
+    namespace: str
+    name: str
+    used_mib: int
+    limit_mib: int | None
+    used_leases: int
+    limit_leases: int | None
+
+
+@dataclass(frozen=True)
+class Waiter:
+    kind: str
+    namespace: str
+    name: str
+    request: str
+    priority: int
+    since: str
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Picture:
+    namespace: str | None
+    whole_cards: bool
+    nodes: list[NodePicture]
+    quotas: list[QuotaPicture]
+    queue: list[Waiter]
+
+
+def picture_of(view: View, only_nodes: Collection[str] = ()) -> Picture:
+    leases = {lease.holder: lease for lease in view.leases.values()}
+    if view.ledgers:
+        nodes = [_node(ledger, view, leases) for ledger in view.ledgers.values()]
+    else:
+        nodes = _nodes_from_leases(leases.values())
+    quotas = sorted(view.quotas.values(), key=lambda quota: (quota.namespace, quota.name)) if view.quotas else []
+    # A lease trails its grant by a moment, and a holder must not show in the queue as well.
+    holding = {uid for ledger in view.ledgers.values() for uid in ledger.holder_uids} if view.ledgers else set()
+    waiting = [lease for lease in leases.values() if lease.phase is Phase.PENDING and lease.holder.uid not in holding]
+    waiting.sort(key=lambda lease: (-view.priority_of(lease), lease.created_at, lease.name))
+    return Picture(
+        namespace=view.namespace,
+        whole_cards=view.ledgers is not None,
+        nodes=sorted((node for node in nodes if not only_nodes or node.name in only_nodes), key=_natural_order),
+        quotas=[_quota(quota) for quota in quotas],
+        queue=[_waiter(lease, view.priority_of(lease)) for lease in waiting],
+    )
+
+
+def _natural_order(node: NodePicture) -> str:
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(12), node.name)
+
+
+def _node(ledger: Ledger, view: View, leases: Mapping[Holder, Lease]) -> NodePicture:
+    trouble = node_trouble(ledger, view.node_map)
+    plain = {card.uuid: card.free_mib for room in [room_of(ledger)] for card in (*room.cards, *room.closed_cards)}
+    nominated = per_card(nominated_ahead(ledger, "", _LOWEST_PRIORITY))
+    shown = [grant for grant in ledger.outer_grants if view.namespace in (None, grant.holder.namespace)]
+    grants = [each for outer in shown for each in (outer, *ledger.inside(outer.id))]
+
+    def card_picture(card: Card) -> CardPicture:
+        free = max(0, plain[card.uuid])
+        set_aside = min(free, nominated.get(card.uuid, (0, 0))[0])
+        shares = ((grant, share) for grant in grants for share in grant.devices if share.uuid == card.uuid)
+        return CardPicture(
+            uuid=card.uuid,
+            booked_mib=ledger.booked.get(card.uuid, (0, 0))[0],
+            holders=[_holding(grant, share, ledger, leases.get(grant.holder)) for grant, share in shares],
+            index=card.index,
+            model=card.model,
+            memory_mib=card.memory_mib,
+            used_mib=card.used_mib,
+            unaccounted_mib=card.unaccounted_mib,
+            nominated_mib=set_aside,
+            free_mib=free - set_aside if ledger.accepts(card) and not trouble else 0,
+            closed=card_trouble(ledger, card) or None,
+        )
+
+    return NodePicture(ledger.name, trouble or None, [card_picture(card) for card in ledger.cards])
+
+
+def _holding(grant: Grant, share: Share, ledger: Ledger, lease: Lease | None) -> Holding:
+    outer = ledger.grant(grant.reservation)
+    revoked = lease.reason if lease and lease.phase in (Phase.REVOKING, Phase.ENDED) else ""
+    return Holding(
+        kind=grant.holder.kind,
+        namespace=grant.holder.namespace,
+        name=grant.holder.name,
+        memory_mib=share.memory_mib,
+        used_mib=share.used_mib,
+        compute=share.compute or None,
+        priority=grant.priority,
+        granted_at=format_time(grant.granted_at) if grant.granted_at else None,
+        expires_at=format_optional(lease.deadline if lease and lease.deadline else grant.expires_at),
+        reservation=outer.holder.name if outer else None,
+        ending=revoked or grant.closing or None,
+        over_budget=grant.over_since is not None,
+        yielding=grant.idle_since is not None,
+    )
+
+
+def _nodes_from_leases(leases: Iterable[Lease]) -> list[NodePicture]:
+    def reservation_first(lease: Lease) -> tuple[str, bool, str]:
+        return lease.status.get("reservation") or lease.name, not lease.is_reservation, lease.name
+
+    nodes: dict[str, dict[str, list[Holding]]] = {}
+    for lease in sorted((lease for lease in leases if lease.holding), key=reservation_first):
+        for share in shares_of(lease):
+            nodes.setdefault(lease.node, {}).setdefault(share.uuid, []).append(_own_holding(lease, share))
+    return [
+        NodePicture(name, None, [_own_card(uuid, holders) for uuid, holders in cards.items()])
+        for name, cards in nodes.items()
+    ]
+
+
+def _own_card(uuid: str, holders: list[Holding]) -> CardPicture:
+    outer = [holder for holder in holders if not holder.reservation]
+    used = [holder.used_mib for holder in outer if holder.used_mib is not None]
+    return CardPicture(uuid, sum(holder.memory_mib for holder in outer), holders, used_mib=sum(used) if used else None)
+
+
+def _own_holding(lease: Lease, share: Share) -> Holding:
+    return Holding(
+        kind=lease.holder.kind,
+        namespace=lease.namespace,
+        name=lease.holder.name,
+        memory_mib=share.memory_mib,
+        used_mib=share.used_mib,
+        compute=share.compute or None,
+        priority=lease.status.get("priority", 0),
+        granted_at=lease.status.get("grantedAt"),
+        expires_at=format_optional(lease.deadline),
+        reservation=lease.status.get("reservation") or None,
+        ending=lease.reason if lease.phase is Phase.REVOKING else None,
+        over_budget=bool(condition(lease, "OverBudget")),
+        yielding=False,
+    )
+
+
+def _quota(quota: Quota) -> QuotaPicture:
+    memory, leases = (None if math.isinf(limit) else int(limit) for limit in (quota.memory_mib, quota.leases))
+    return QuotaPicture(quota.namespace, quota.name, quota.used_mib, memory, len(quota.charges), leases)
+
+
+def _waiter(lease: Lease, priority: int) -> Waiter:
+    return Waiter(
+        kind=lease.holder.kind,
+        namespace=lease.namespace,
+        name=lease.holder.name,
+        request=wish(lease.request) if lease.request else "invalid",
+        priority=priority,
+        since=format_time(lease.created_at),
+        reason=lease.reason or Reason.SCHEDULING,
+        message=lease.status.get("message", ""),
+    )

@@ -1,0 +1,153 @@
+"""For each reason to wait: the figures behind it, and what would end it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from gpulease.rules import placement
+from gpulease.rules.lease import Phase
+from gpulease.rules.ledger import MAX_GRANTS, total_mib
+from gpulease.rules.names import ENABLED_LABEL
+from gpulease.rules.quantities import format_mib
+from gpulease.rules.quota import MAX_CHARGES, headroom
+from gpulease.rules.reasons import Reason
+from gpulease_cli.describe import card_trouble, granted, shares_of
+from gpulease_cli.why.case import MOST_NODES, Case
+from gpulease_cli.why.explanation import Explanation
+from gpulease_cli.why.shortage import explain_shortage
+from gpulease_cli.words import counted, listed
+
+
+def add_figures(answer: Explanation, reason: Reason, case: Case) -> None:
+    if explain := _CAUSES.get(reason):
+        explain(answer, reason, case)
+
+
+def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
+    request, namespace = case.ask.request, case.ask.holder.namespace
+    sizes = (placement.smallest_mib(request, verdict.room) for verdict in case.survey.verdicts)
+    need = min(filter(None, sizes), default=(request.memory_mib or 0) * (request.gpus or 1))
+    for quota in case.view.quotas_in(namespace):
+        name, left = f"The GPUQuota {quota.name}", headroom([quota])
+        if not quota.swept:
+            answer.details.append(f"{name} is new, and admits nothing until the operator has counted what is held.")
+            answer.fixes.append(f"If this lasts, check the operator: {case.session.hint('doctor')}")
+        if left.leases < 1:
+            answer.details.append(f"{name} allows {counted(quota.leases, 'lease')}, and has {len(quota.charges)}.")
+            answer.fixes.append(f"Have an admin raise spec.leases of {quota.name} to {len(quota.charges) + 1}.")
+        if quota.memory_mib < math.inf and (not need or quota.used_mib + need > quota.memory_mib):
+            limit, used = format_mib(int(quota.memory_mib)), format_mib(quota.used_mib)
+            needs = f"; this needs {format_mib(need)}" if need else ""
+            answer.details.append(f"{name} allows {limit}, of which {used} is taken{needs}.")
+            enough = f" to {format_mib(quota.used_mib + need)}" if need else ""
+            answer.fixes.append(f"Have an admin raise spec.memory of {quota.name}{enough}.")
+    budget = case.survey.left.budget_mib
+    if (request.gpus or 1) <= budget < math.inf:
+        answer.fixes.insert(0, f"Ask for {format_mib(int(budget) // (request.gpus or 1))} or less per GPU.")
+    charged = [
+        lease
+        for lease in case.view.leases.values()
+        if lease.namespace == namespace and lease.holding and not lease.status.get("reservation")
+    ]
+    if charged and reason is Reason.WAITING_FOR_QUOTA:
+        sized = sorted(((total_mib(shares_of(lease)), lease.holder.name) for lease in charged), reverse=True)
+        answer.fixes.append(f"End one of {listed([f'{name} ({format_mib(mib)})' for mib, name in sized])}.")
+
+
+def _unavailable(answer: Explanation, reason: Reason, case: Case) -> None:
+    verdicts = case.survey.refused_for(reason)
+    for verdict in verdicts[:MOST_NODES]:
+        ledger, causes = verdict.ledger, dict[str, list[str]]()
+        for closed in verdict.room.closed_cards:
+            if placement.could_hold(case.ask.request, closed) and (card := ledger.card(closed.uuid)):
+                cause = card_trouble(ledger, card) or verdict.trouble or "its reservation is ending"
+                causes.setdefault(cause, []).append(str(card.index))
+        answer.details += [f"{ledger.name}, GPU {listed(cards, 8)}: {cause}." for cause, cards in causes.items()]
+        if causes.keys() & {"cordoned", "draining", "drained"}:
+            answer.fixes.append(f"Have an admin open it again: {case.session.hint(f'uncordon {ledger.name}')}")
+    if len(verdicts) > MOST_NODES:
+        answer.details.append(f"The same on {counted(len(verdicts) - MOST_NODES, 'more node')}.")
+    answer.fixes = answer.fixes or [f"Have an admin look at the nodes: {case.session.hint('doctor')}"]
+
+
+def _never_fits(answer: Explanation, reason: Reason, case: Case) -> None:
+    request, count = case.ask.request, case.ask.request.gpus or 1
+    sizes = [
+        sorted(card.size_mib for card in (*room.cards, *room.closed_cards) if placement.allows(request, card))[::-1]
+        for room in (verdict.room for verdict in case.survey.verdicts)
+    ]
+    most = max(map(len, sizes), default=0)
+    if largest := max((each[count - 1] for each in sizes if len(each) >= count), default=0):
+        cards = "The largest card has" if count == 1 else f"On the best node, {count} cards have"
+        answer.details.append(f"{cards} {format_mib(largest)} to grant.")
+        answer.fixes.append(f"Ask for {format_mib(largest)} or less. The memory is per GPU, so more needs more gpus.")
+    elif most:
+        answer.details.append(f"All cards must be on one node, and the most on one node is {most}.")
+        answer.fixes.append(f"Ask for {counted(most, 'GPU')} or fewer.")
+    else:
+        answer.fixes.append("Ask for less memory per GPU, or for fewer GPUs.")
+
+
+def _no_match(answer: Explanation, reason: Reason, case: Case) -> None:
+    models = Counter(card.model for verdict in case.survey.verdicts for card in verdict.ledger.cards)
+    if models:
+        answer.details.append(f"The cards are {listed([f'{n} x {model}' for model, n in models.most_common()], 8)}.")
+    request = case.ask.request
+    if request.models or request.exclude_models:
+        answer.fixes.append("Name a model that exists. Whole words match, so A10 is not A100.")
+    if request.uuids or request.exclude_uuids:
+        answer.fixes.append(f"Name a card that exists; `{case.session.hint('top -o yaml')}` lists the UUIDs.")
+
+
+def _no_gpus(answer: Explanation, reason: Reason, case: Case) -> None:
+    answer.fixes.append(
+        f"Have an admin label the GPU nodes {ENABLED_LABEL}=true, and run {case.session.hint('doctor')}"
+    )
+
+
+def _reservation(answer: Explanation, reason: Reason, case: Case) -> None:
+    name, namespace = case.ask.request.lease or "", case.ask.holder.namespace
+    lease = case.view.leases.get(name, namespace)
+    if lease is None:
+        answer.details.append(f"The namespace {namespace} has no GPULease {name}.")
+        answer.fixes.append(f"Make it: {case.session.hint(f'reserve {name} --memory SIZE', namespace)}")
+    elif not lease.is_reservation:
+        answer.details.append(f"{name} is the lease of the pod {lease.holder.name}, and not a reservation.")
+        answer.fixes.append("Name a GPULease that you made yourself.")
+    elif lease.phase is not Phase.ACTIVE:
+        answer.details.append(f"The reservation {name} is {lease.phase} ({lease.reason}).")
+        answer.fixes.append(f"See {case.session.hint(f'why lease/{name}', namespace)}")
+    else:
+        compute = max((share.compute for share in shares_of(lease)), default=0)
+        with_compute = f", with {compute}% compute" if case.ask.request.compute else ""
+        answer.details.append(f"The reservation {name} holds {granted(lease)}{with_compute}.")
+        if reason is Reason.EXCEEDS_RESERVATION:
+            answer.fixes.append("Ask for no more than that, or make a larger reservation.")
+        else:
+            answer.fixes.append(f"Let the pod run on {lease.node}.")
+
+
+def _at_a_limit(answer: Explanation, reason: Reason, case: Case) -> None:
+    limits = {
+        Reason.TOO_MANY_GRANTS: f"A node holds at most {MAX_GRANTS} grants. Ask for fewer, larger shares.",
+        Reason.TOO_MANY_CHARGES: f"A quota tracks at most {MAX_CHARGES} leases. Use more namespaces, or reservations.",
+        Reason.TOO_MANY_WAITERS: "Have an admin raise the chart value queue.maxWaiters.",
+    }
+    answer.fixes.append(limits[reason])
+
+
+_CAUSES: dict[Reason, Callable[[Explanation, Reason, Case], None]] = {
+    Reason.WAITING_FOR_MEMORY: explain_shortage,
+    Reason.WAITING_FOR_COMPUTE: explain_shortage,
+    Reason.WAITING_FOR_QUOTA: _quota,
+    Reason.EXCEEDS_QUOTA: _quota,
+    Reason.GPUS_UNAVAILABLE: _unavailable,
+    Reason.NEVER_FITS: _never_fits,
+    Reason.NO_MATCHING_GPU: _no_match,
+    Reason.NO_GPUS: _no_gpus,
+    Reason.WAITING_FOR_RESERVATION: _reservation,
+    Reason.EXCEEDS_RESERVATION: _reservation,
+    Reason.TOO_MANY_GRANTS: _at_a_limit,
+    Reason.TOO_MANY_CHARGES: _at_a_limit,
+    Reason.TOO_MANY_WAITERS: _at_a_limit,
+}

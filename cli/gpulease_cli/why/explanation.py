@@ -1,0 +1,29 @@
+"""What `why` answers. `-o json` prints exactly this."""
+
+from dataclasses import dataclass, field
+
+from rich.text import Text
+
+from gpulease.rules.lease import Phase
+from gpulease.rules.ledger import POD, Holder
+from gpulease.rules.reasons import HOPELESS
+from gpulease_cli.terminal import line
+
+
+@dataclass
+class Explanation:
+    holder: Holder
+    phase: str
+    reason: str
+    summary: str  # goes on from the holder's name
+    details: list[str] = field(default_factory=list)
+    fixes: list[str] = field(default_factory=list)
+
+    def lines(self) -> list[Text]:
+        colour = "green" if self.phase == Phase.ACTIVE else "red" if self.reason in HOPELESS else "yellow"
+        name = f"{'Pod' if self.holder.kind == POD else 'Reservation'} {self.holder.namespace}/{self.holder.name}"
+        lines = [line((name, "bold"), f" {self.summary}: ", (self.reason, f"bold {colour}"))]
+        lines += [line(f"  {detail}") for detail in self.details]
+        if self.fixes:
+            lines += [line(), line(("What would help", "bold")), *(line(f"  - {fix}") for fix in self.fixes)]
+        return lines

@@ -1,0 +1,115 @@
+"""A lease that was granted: what it holds, what keeps its pod from starting, or why it ended."""
+
+from gpulease.rules import names
+from gpulease.rules.lease import Lease, Phase
+from gpulease.rules.names import Json
+from gpulease.rules.pod import Pod
+from gpulease.rules.quantities import format_mib
+from gpulease.rules.reasons import Reason
+from gpulease_cli.describe import condition, granted, shares_of
+from gpulease_cli.session import Session
+from gpulease_cli.view import View
+from gpulease_cli.why.explanation import Explanation
+from gpulease_cli.words import listed, span
+
+_AFTER_AN_ENDING = {
+    Reason.EXPIRED: "Next time, ask for a longer ttl or renew before the end.",
+    Reason.PREEMPTED: "Use a higher PriorityClass, or a controller that makes the pod again.",
+    Reason.YIELDED: "Start it again when you need it, or give yield-when-idle a longer time.",
+    Reason.DRAINED: "Create it again; it goes to another card.",
+    Reason.NODE_LOST: "Create it again; it goes to another node.",
+    Reason.GPU_FAILED: "Create it again; it goes to another card.",
+    Reason.OVER_BUDGET: "Ask for more memory, or size the program by $GPULEASE_MEMORY_MIB.",
+    Reason.GRANT_LOST: "Create it again, and it gets a new grant.",
+}
+
+
+def explain_granted(session: Session, lease: Lease, pod: Json | None, view: View, now: float) -> Explanation:
+    if lease.phase is Phase.ACTIVE:
+        answer = _active(session, lease, view, now)
+        _add_unstarted(answer, pod)
+        return answer
+    return _ending(lease, now)
+
+
+def _ago(lease: Lease, field: str, now: float) -> str:
+    moment = lease.time(field)
+    return "" if moment is None else f" {span(now - moment)} ago"
+
+
+def _active(session: Session, lease: Lease, view: View, now: float) -> Explanation:
+    answer = Explanation(lease.holder, lease.phase, Reason.GRANTED, f"holds {granted(lease)}")
+    ledger = view.ledgers.get(lease.node) if view.ledgers else None
+    for share in shares_of(lease):
+        card = ledger.card(share.uuid) if ledger else None
+        name = f"GPU {card.index} ({card.model}, {share.uuid})" if card else share.uuid
+        use = "" if share.used_mib is None else f", {format_mib(share.used_mib)} used"
+        answer.details.append(f"{name}: {format_mib(share.memory_mib)} granted{use}.")
+    inside = f", inside the reservation {name}" if (name := lease.status.get("reservation", "")) else ""
+    answer.details.append(f"It was granted{_ago(lease, 'grantedAt', now)}{inside}.")
+    if lease.is_reservation:
+        pods = [
+            each.holder.name
+            for each in view.leases.values()
+            if each.holding and (each.namespace, each.status.get("reservation")) == (lease.namespace, lease.name)
+        ]
+        answer.details.append(f"Inside it: {listed(sorted(pods), 8) or 'no pod'}.")
+    if lease.deadline is not None and lease.deadline > now:
+        renew = session.hint(f"renew {lease.holder.name}", lease.namespace)
+        answer.details.append(f"It expires in {span(lease.deadline - now)}. To keep it: {renew}")
+    elif lease.deadline is not None:
+        answer.details.append(f"It expired {span(now - lease.deadline)} ago, and is about to be ended.")
+    if overuse := condition(lease, "OverBudget"):
+        answer.details.append(overuse)
+        answer.fixes.append(_AFTER_AN_ENDING[Reason.OVER_BUDGET])
+    if blocker := condition(lease, "EvictionBlocked"):
+        answer.details.append(f"It is due to be evicted. {blocker}")
+    return answer
+
+
+def _ending(lease: Lease, now: float) -> Explanation:
+    if lease.phase is Phase.REVOKING:
+        summary = f"was told to stop{_ago(lease, 'revokedAt', now)}"
+    else:
+        summary = f"lost its lease{_ago(lease, 'endedAt', now)}"
+        if lease.reason not in _AFTER_AN_ENDING:
+            summary = f"ended{_ago(lease, 'endedAt', now)}"
+    answer = Explanation(lease.holder, lease.phase, lease.reason, summary)
+    answer.details += filter(None, [lease.status.get("message"), condition(lease, "EvictionBlocked")])
+    granted_at, ended_at = lease.time("grantedAt"), lease.time("endedAt")
+    if lease.phase is Phase.REVOKING:
+        answer.details.append(f"It keeps {granted(lease)} until its processes are gone.")
+    elif granted_at and ended_at:
+        answer.details.append(f"It held {granted(lease)} for {span(ended_at - granted_at)}.")
+    if lease.reason == Reason.EXPIRED and "ttl" in lease.spec:
+        answer.details.append(f"Its ttl was {lease.spec['ttl']}.")
+    if lease.reason in _AFTER_AN_ENDING:
+        answer.fixes.append(_AFTER_AN_ENDING[Reason(lease.reason)])
+    return answer
+
+
+def explain_unrecorded(session: Session, body: Json) -> Explanation:
+    """A pod that has stopped waiting, where its lease does not say so yet or is gone."""
+    pod, notes = Pod.from_json(body), body["metadata"].get("annotations") or {}
+    if pod.leaving:
+        reason = {"Succeeded": Reason.POD_SUCCEEDED, "Failed": Reason.POD_FAILED}.get(pod.phase, Reason.POD_DELETED)
+        return Explanation(pod.holder, Phase.ENDED, reason, "has ended")
+    sizes = " + ".join(f"{mib}Mi" for mib in notes.get(names.GRANT_MEMORY_MIB, "0").split(","))
+    answer = Explanation(pod.holder, Phase.ACTIVE, Reason.GRANTED, f"holds {sizes} on {pod.node}")
+    if not pod.grant_id:
+        answer = Explanation(pod.holder, Phase.PENDING, Reason.GRANT_LOST, f"was put on {pod.node} without a grant")
+    answer.details.append(f"Its lease is not up to date. If that lasts, check the operator: {session.hint('doctor')}")
+    _add_unstarted(answer, body)
+    return answer
+
+
+def _add_unstarted(answer: Explanation, pod: Json | None) -> None:
+    """A pod can be Pending with its grant: at the start gate, or while its image is pulled."""
+    status = (pod or {}).get("status") or {}
+    containers = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+    for container in containers:
+        if waiting := container.get("state", {}).get("waiting"):
+            said = ": ".join(filter(None, (waiting.get("reason"), waiting.get("message"))))
+            answer.details.append(f"The container {container['name']} is not running. The kubelet says: {said}")
+    if status.get("phase") == "Pending" and not containers:
+        answer.details.append("The node's kubelet has not started it yet.")

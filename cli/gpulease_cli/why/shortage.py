@@ -1,0 +1,140 @@
+"""A request that would fit if others left: how near it comes, who is in the way, and what would get it in."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpulease.rules import booking, placement
+from gpulease.rules.ledger import Grant, Scope
+from gpulease.rules.quantities import format_mib
+from gpulease.rules.reasons import Reason
+from gpulease.rules.room import CardRoom, nominations_ahead
+from gpulease_cli.describe import holder_name
+from gpulease_cli.why.case import MOST_NODES, Case
+from gpulease_cli.why.explanation import Explanation
+from gpulease_cli.why.survey import Verdict
+from gpulease_cli.words import counted, listed, span
+
+
+class _Candidate(NamedTuple):
+    missing_mib: int
+    verdict: Verdict
+    cards: list[CardRoom]  # those on which it comes nearest
+
+
+def explain_shortage(answer: Explanation, reason: Reason, case: Case) -> None:
+    request = case.ask.request
+    candidates = [_candidate(verdict, case) for verdict in case.survey.refused_for(reason)]
+    if not candidates:
+        answer.fixes.append("Ask for less, or use a higher PriorityClass. Otherwise it starts when room comes free.")
+        return
+    candidates.sort(key=lambda candidate: candidate.missing_mib)
+    for candidate in candidates[:MOST_NODES]:
+        for card in [card for card in candidate.cards if not _fits(card, case)][:2]:
+            answer.details += _card_lines(candidate.verdict, card, case)
+    if len(candidates) > MOST_NODES:
+        answer.details.append(f"It is no nearer on {counted(len(candidates) - MOST_NODES, 'other node')}.")
+    if reason is Reason.WAITING_FOR_COMPUTE:
+        most = max(min(card.free_compute for card in each.cards) for each in candidates)
+        answer.fixes.append(f"Ask for {most}% compute or less." if most > 0 else "Ask for no compute.")
+    elif (most := max(_largest_fit(each.verdict, case) for each in candidates)) > 0:
+        answer.fixes.append(f"Ask for {format_mib(most)} or less{' per GPU' if request.gpus else ''}: that fits now.")
+    if soonest := min(filter(None, (_expiry_that_helps(each.verdict, case) for each in candidates)), default=None):
+        answer.fixes.append(f"Wait {span(soonest[0] - case.now)}: it fits once {soonest[1]} expires, unless renewed.")
+    if not request.lease:
+        answer.fixes += _priority_fix(candidates, case)
+    closed = [each.ledger.name for each in case.survey.verdicts if _fits_if_uncordoned(each, case)]
+    if closed:
+        answer.fixes.append(f"Have an admin uncordon {listed(closed)}, where it would fit.")
+    answer.fixes.append("Do nothing: it starts by itself when room comes free.")
+
+
+def _candidate(verdict: Verdict, case: Case) -> _Candidate:
+    request = case.ask.request
+
+    def missing(card: CardRoom) -> tuple[int, int]:
+        return max(0, placement.need_mib(request, card) - card.free_mib), -card.free_compute
+
+    suitable = sorted((card for card in verdict.room.cards if placement.could_hold(request, card)), key=missing)
+    cards = suitable[: placement.card_count(request, verdict.room)]
+    return _Candidate(sum(missing(card)[0] for card in cards), verdict, cards)
+
+
+def _fits(card: CardRoom, case: Case) -> bool:
+    request = case.ask.request
+    return placement.need_mib(request, card) <= card.free_mib and request.compute <= max(0, card.free_compute)
+
+
+def _largest_fit(verdict: Verdict, case: Case) -> int:
+    """The most memory per card with which the same request would be granted here."""
+    request, budget = case.ask.request, case.survey.left.budget_mib
+    for mib in sorted({card.free_mib for card in verdict.room.cards if card.free_mib > 0}, reverse=True):
+        if placement.choose(replace(request, memory_mib=mib, memory_percent=None), verdict.room, budget):
+            return mib
+    return 0
+
+
+def _rivals(verdict: Verdict) -> tuple[Grant, ...]:
+    reservation = verdict.room.reservation
+    return verdict.ledger.inside(reservation) if reservation else verdict.ledger.outer_grants
+
+
+def _card_lines(verdict: Verdict, card: CardRoom, case: Case) -> Iterator[str]:
+    ledger, request = verdict.ledger, case.ask.request
+    free, need = max(0, card.free_mib), placement.need_mib(request, card)
+    place = f"{ledger.name}, GPU {card.index}" + (f", inside {request.lease}" if request.lease else "")
+    if need > free:
+        room = f"{format_mib(free)} of {format_mib(card.size_mib)}" if free else f"none of {format_mib(card.size_mib)}"
+        yield f"{place}: {room} is free, {format_mib(need - free)} too little."
+    else:
+        yield f"{place}: {max(0, card.free_compute)}% of its compute is free, and {request.compute}% is needed."
+    shares = [(share, grant) for grant in _rivals(verdict) for share in grant.devices if share.uuid == card.uuid]
+    shares.sort(key=lambda each: -each[0].memory_mib)
+    if holders := [f"{holder_name(grant.holder)} ({format_mib(share.memory_mib)})" for share, grant in shares]:
+        yield f"  Held by {listed(holders)}."
+    if request.lease:
+        return
+    if (stored := ledger.card(card.uuid)) and stored.unaccounted_mib:
+        yield f"  {format_mib(stored.unaccounted_mib)} is in use without a grant, by host processes or overuse."
+    for nomination in nominations_ahead(ledger, case.ask.holder.uid, case.ask.priority):
+        for share in (share for share in nomination.devices if share.uuid == card.uuid):
+            yield f"  {format_mib(share.memory_mib)} is kept for {holder_name(nomination.holder)}, which is ahead."
+
+
+def _last_to_go(verdict: Verdict, in_order: list[Grant], case: Case) -> Grant | None:
+    """With holders leaving in this order, the one after which the request fits."""
+    ledger = verdict.ledger
+    for grant in in_order:
+        ledger = replace(ledger, grants=tuple(each for each in ledger.grants if each is not grant))
+        if placement.choose(case.ask.request, booking.room_for(case.ask, ledger)):
+            return grant
+    return None
+
+
+def _expiry_that_helps(verdict: Verdict, case: Case) -> tuple[float, str] | None:
+    expiring = sorted((grant for grant in _rivals(verdict) if grant.expires_at), key=lambda g: g.expires_at or 0)
+    last = _last_to_go(verdict, expiring, case)
+    return (last.expires_at or 0, holder_name(last.holder)) if last else None
+
+
+def _priority_fix(candidates: list[_Candidate], case: Case) -> list[str]:
+    lasts = (_last_to_go(each.verdict, sorted(_rivals(each.verdict), key=_priority), case) for each in candidates)
+    to_beat = min((grant.priority for grant in lasts if grant), default=None)
+    if to_beat is None:
+        return []
+    if to_beat >= case.ask.priority:
+        return [f"Use a PriorityClass above {to_beat} to preempt holders; it has {case.ask.priority}."]
+    if not case.ask.may_preempt:
+        return ["Use a PriorityClass without preemptionPolicy: Never; the holders have a lower priority."]
+    return ["It outranks the holders. If none is evicted, preemption is off or a PodDisruptionBudget protects them."]
+
+
+def _priority(grant: Grant) -> int:
+    return grant.priority
+
+
+def _fits_if_uncordoned(verdict: Verdict, case: Case) -> bool:
+    opened = replace(verdict.ledger, cordon=Scope(), drain=Scope())
+    if verdict.trouble or opened == verdict.ledger:
+        return False
+    return bool(placement.choose(case.ask.request, booking.room_for(case.ask, opened), case.survey.left.budget_mib))

@@ -1,0 +1,75 @@
+"""Finds what to explain, and which kind of explanation it needs."""
+
+import time
+
+from gpulease.kube.api import PODS
+from gpulease.rules import names
+from gpulease.rules.lease import Lease, Phase
+from gpulease.rules.parsing import has_request
+from gpulease.rules.pod import Pod
+from gpulease_cli.lookup import Subject, look_up
+from gpulease_cli.reading import find, if_allowed
+from gpulease_cli.session import Session
+from gpulease_cli.terminal import line
+from gpulease_cli.view import View
+from gpulease_cli.why.explanation import Explanation
+from gpulease_cli.why.granted import explain_granted, explain_unrecorded
+from gpulease_cli.why.wait import Wait
+from gpulease_cli.why.waiting import explain_wait
+
+_MOST_WAITERS = 10
+
+
+async def show(session: Session, name: str | None, *, everywhere: bool) -> None:
+    if name is None:
+        await _show_queue(session, await View.load(session.api, None if everywhere else session.namespace))
+        return
+    subject = await look_up(session, name, pods_first=True, everywhere=everywhere)
+    namespace = subject.lease.namespace if subject.lease else (subject.pod or {})["metadata"]["namespace"]
+    explanation = explain(session, subject, await View.load(session.api, namespace), time.time())
+    session.terminal.result(explanation, explanation.lines())
+
+
+async def _show_queue(session: Session, view: View) -> None:
+    waiting = [lease for lease in view.leases.values() if lease.phase is Phase.PENDING]
+    waiting.sort(key=lambda lease: (-view.priority_of(lease), lease.created_at, lease.name))
+    shown = waiting if session.terminal.output else waiting[:_MOST_WAITERS]
+    explanations = [explain(session, await _with_pod(session, lease), view, time.time()) for lease in shown]
+    lines = [each for explanation in explanations for each in (line(), *explanation.lines())][1:]
+    if hidden := len(waiting) - len(shown):
+        lines += [line(), line(f"{hidden} more wait; `{session.hint('top')}` lists them.")]
+    nothing = line(f"Nothing waits for a GPU{f' in the namespace {view.namespace}' if view.namespace else ''}.")
+    session.terminal.result(explanations, lines or [nothing])
+
+
+async def _with_pod(session: Session, lease: Lease) -> Subject:
+    if lease.is_reservation:
+        return Subject(None, lease)
+    return Subject(await if_allowed(find(session.api, PODS, lease.holder.name, lease.namespace)), lease)
+
+
+def explain(session: Session, subject: Subject, view: View, now: float) -> Explanation:
+    body, lease = subject
+    if body is not None:
+        pod = Pod.from_json(body)
+        if not pod.managed:
+            return _explain_unmanaged(pod, body)
+        if pod.waiting:
+            return explain_wait(session, Wait.of_pod(body, lease), view, now)
+        if lease is None or lease.phase is Phase.PENDING:
+            return explain_unrecorded(session, body)
+    assert lease is not None
+    if lease.phase is Phase.PENDING:
+        return explain_wait(session, Wait.of_lease(lease, view.priority_of(lease)), view, now)
+    return explain_granted(session, lease, body, view, now)
+
+
+def _explain_unmanaged(pod: Pod, body: names.Json) -> Explanation:
+    if has_request(body["metadata"].get("annotations") or {}):
+        fix = "Create it again: the webhook did not see it, so it gets no grant."
+    elif pod.holds_nvidia_gpu:
+        fix = f"Label the namespace {names.TRANSLATE_LABEL}=true, and create the pod again."
+    else:
+        fix = f"Annotate the pod with {names.REQUEST_PREFIX}memory; in a Deployment or Job, annotate its pod template."
+    details = [f"kube-scheduler says: {pod.scheduler_message}"] if pod.scheduler_message else []
+    return Explanation(pod.holder, pod.phase, "NotManaged", "is not managed by gpulease", details, [fix])

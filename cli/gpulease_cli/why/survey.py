@@ -1,0 +1,54 @@
+"""Every node judged as the filter judges it. Only the extender's short-lived holds are missing."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from gpulease.rules import booking, placement
+from gpulease.rules.ask import Ask
+from gpulease.rules.ledger import Ledger
+from gpulease.rules.quota import UNLIMITED, Headroom, headroom
+from gpulease.rules.reasons import Reason, nearest
+from gpulease.rules.room import Room
+from gpulease_cli.describe import node_trouble
+from gpulease_cli.view import View
+from gpulease_cli.why.wait import Wait
+
+
+class Verdict(NamedTuple):
+    ledger: Ledger
+    room: Room
+    reason: Reason | None  # None where it fits
+    trouble: str
+
+
+@dataclass
+class Survey:
+    left: Headroom
+    verdicts: list[Verdict] = field(default_factory=list)
+    ruled_out: dict[str, list[Verdict]] = field(default_factory=dict)  # by cause
+
+    @property
+    def reason(self) -> Reason | None:
+        reasons = {verdict.reason for verdict in self.verdicts}
+        return None if None in reasons else nearest({reason for reason in reasons if reason})
+
+    def refused_for(self, reason: Reason | None) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts if verdict.reason is reason]
+
+
+def survey(wait: Wait, ask: Ask, view: View) -> Survey:
+    # A reservation has paid for its pods already.
+    result = Survey(UNLIMITED if ask.request.lease else headroom(view.quotas_in(ask.holder.namespace)))
+    for ledger in sorted(view.ledgers.values() if view.ledgers else (), key=lambda ledger: ledger.name):
+        node = view.nodes.get(ledger.name) if view.nodes else None
+        usable = node.usable if node else view.nodes is None
+        room = booking.room_for(ask, ledger, usable=usable)
+        fits = placement.choose(ask.request, room, result.left.budget_mib)
+        reason = None if fits else booking.refusal(ask.request, room, result.left)
+        verdict = Verdict(ledger, room, reason, node_trouble(ledger, view.node_map))
+        # A node that is down carries taints too, but "not Ready" is the cause that helps.
+        if cause := wait.ruled_out(node if node.ready else replace(node, taints=())) if node else "":
+            result.ruled_out.setdefault(cause, []).append(verdict)
+        else:
+            result.verdicts.append(verdict)
+    return result

@@ -1,0 +1,70 @@
+"""A waiting pod or reservation, in one shape."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from gpulease.rules.ask import Ask
+from gpulease.rules.labels import selects
+from gpulease.rules.lease import Lease
+from gpulease.rules.ledger import Holder
+from gpulease.rules.names import Json
+from gpulease.rules.node import Node
+from gpulease.rules.pod import Pod
+from gpulease.rules.reasons import Reason, explain_scheduler_message
+
+
+@dataclass(frozen=True)
+class Wait:
+    holder: Holder
+    since: float
+    ask: Ask | None
+    spec: Json  # a pod's or a lease's: both have nodeSelector and tolerations
+    reason: str  # as last recorded
+    message: str
+    scheduler_message: str = ""
+
+    @classmethod
+    def of_pod(cls, body: Json, lease: Lease | None) -> "Wait":
+        pod = Pod.from_json(body)
+        reason, message = explain_scheduler_message(pod.scheduler_message)
+        if lease and lease.reason == Reason.WAITING_FOR_PREEMPTION:
+            reason, message = Reason.WAITING_FOR_PREEMPTION, lease.status.get("message", "")
+        if pod.request is None:
+            reason, message = Reason.INVALID_REQUEST, pod.request_error
+        return cls(pod.holder, pod.created_at, pod.ask, body["spec"], reason, message, pod.scheduler_message)
+
+    @classmethod
+    def of_lease(cls, lease: Lease, priority: int) -> "Wait":
+        ask = Ask(lease.holder, lease.request, priority, lease.created_at) if lease.request else None
+        message = lease.request_error or lease.status.get("message", "")
+        return cls(lease.holder, lease.created_at, ask, lease.spec, lease.reason or Reason.SCHEDULING, message)
+
+    def ruled_out(self, node: Node) -> str:
+        """What keeps kube-scheduler from offering this node to the filter, as far as the Node itself tells."""
+        tolerations = self.spec.get("tolerations") or []
+        for key, value in (self.spec.get("nodeSelector") or {}).items():
+            if node.labels.get(key) != value:
+                return f"the nodeSelector wants {key}={value}"
+        affinity = (self.spec.get("affinity") or {}).get("nodeAffinity") or {}
+        terms = (affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}).get("nodeSelectorTerms")
+        if terms and not any(_matches(term, node) for term in terms):
+            return "the node affinity does not match"
+        for taint in node.taints:
+            if not replace(node, taints=(taint,)).admits({}, tolerations):
+                return f"the taint {taint['key']} is not tolerated"
+        return ""
+
+
+def _matches(term: Json, node: Node) -> bool:
+    on_labels = all(_holds(each, node.labels) for each in term.get("matchExpressions") or ())
+    return on_labels and selects({"matchExpressions": term.get("matchFields")}, {"metadata.name": node.name})
+
+
+def _holds(expression: Json, labels: Mapping[str, str]) -> bool:
+    if expression["operator"] not in ("Gt", "Lt"):
+        return selects({"matchExpressions": [expression]}, labels)
+    try:
+        difference = int(labels[expression["key"]]) - int(expression["values"][0])
+    except (KeyError, ValueError):
+        return False
+    return difference > 0 if expression["operator"] == "Gt" else difference < 0

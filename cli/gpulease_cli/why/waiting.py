@@ -1,0 +1,104 @@
+"""Why a request waits: the cause that is nearest to success, and the nodes that it could not use."""
+
+from gpulease.rules.ask import Ask
+from gpulease.rules.lease import Phase
+from gpulease.rules.ledger import POD, NominationReason, total_mib
+from gpulease.rules.quantities import format_mib
+from gpulease.rules.reasons import REFUSALS, Reason, sentence
+from gpulease_cli.describe import condition, holder_name, wish
+from gpulease_cli.session import Session
+from gpulease_cli.view import View
+from gpulease_cli.why.case import Case
+from gpulease_cli.why.causes import add_figures
+from gpulease_cli.why.explanation import Explanation
+from gpulease_cli.why.survey import Survey, survey
+from gpulease_cli.why.wait import Wait
+from gpulease_cli.words import listed, span
+
+
+def explain_wait(session: Session, wait: Wait, view: View, now: float) -> Explanation:
+    wanted = f" for {wish(wait.ask.request)}" if wait.ask else ""
+    answer = Explanation(wait.holder, Phase.PENDING, wait.reason, f"has waited {span(now - wait.since)}{wanted}")
+    if gates := [gate["name"] for gate in wait.spec.get("schedulingGates") or ()]:
+        answer.reason = "SchedulingGated"
+        answer.details.append(f"kube-scheduler leaves it alone while it has the scheduling gate {listed(gates)}.")
+        answer.fixes.append("Wait for whoever set the gate, or remove it from spec.schedulingGates.")
+    elif wait.ask is None or wait.reason == Reason.INVALID_REQUEST:
+        answer.details.append(wait.message)
+        answer.fixes.append("Correct the request, and create it again.")
+    else:
+        case = Case(session, wait.ask, view, survey(wait, wait.ask, view), now)
+        if view.ledgers is None:
+            _from_records(answer, wait, case)
+        elif not _nominated(answer, wait.ask, view):
+            _from_ledgers(answer, wait, case)
+    return answer
+
+
+def _from_records(answer: Explanation, wait: Wait, case: Case) -> None:
+    if wait.reason in REFUSALS:
+        answer.details.append(sentence(Reason(wait.reason)))
+        add_figures(answer, Reason(wait.reason), case)
+    else:
+        _not_about_gpus(answer, wait, case.session)
+    answer.details.append("(You may not read GPULedgers, so there are no figures for single cards.)")
+
+
+def _from_ledgers(answer: Explanation, wait: Wait, case: Case) -> None:
+    found, reason = case.survey, case.survey.reason
+    if reason is None:
+        answer.details.append(f"There is GPU room on {listed([each.ledger.name for each in found.refused_for(None)])}.")
+        _not_about_gpus(answer, wait, case.session)
+        return
+    if found.verdicts or not found.ruled_out:
+        answer.reason = reason
+        answer.details.append(sentence(reason) if found.verdicts else "No node has published a GPU.")
+        add_figures(answer, reason, case)
+        if wait.reason == Reason.UNSCHEDULABLE and wait.scheduler_message:
+            answer.details.append(f"Besides, kube-scheduler says: {wait.message}")
+    else:
+        answer.reason = Reason.UNSCHEDULABLE
+        answer.details.append("It may run on none of the GPU nodes.")
+    _add_ruled_out(answer, found)
+
+
+def _not_about_gpus(answer: Explanation, wait: Wait, session: Session) -> None:
+    """There is room, or nothing says that there is none."""
+    if wait.reason == Reason.WAITING_FOR_PREEMPTION and not answer.details:
+        answer.details.append(wait.message)
+    elif wait.reason == Reason.UNSCHEDULABLE or "Insufficient" in wait.scheduler_message:
+        answer.reason = Reason.UNSCHEDULABLE
+        said = wait.scheduler_message.partition(" preemption: ")[0] or wait.message
+        answer.details.append(f"kube-scheduler says: {said}" if wait.holder.kind == POD else said)
+        answer.fixes.append("Change what that names: CPU or RAM requests, selectors, tolerations or volumes.")
+    else:
+        part = "scheduler" if wait.holder.kind == POD else "operator"
+        answer.reason = Reason.SCHEDULING
+        answer.details.append(f"The {part} has not got to it yet, or others in the queue are ahead of it.")
+        answer.fixes.append(f"If this lasts, check the {part}: {session.hint('doctor')}")
+
+
+def _add_ruled_out(answer: Explanation, found: Survey) -> None:
+    for cause, verdicts in found.ruled_out.items():
+        answer.details.append(f"Not on {listed([each.ledger.name for each in verdicts])}: {cause}.")
+        if roomy := [each.ledger.name for each in verdicts if each.reason is None]:
+            answer.fixes.append(f"Let it use {listed(roomy)}, where it fits now but {cause}.")
+
+
+def _nominated(answer: Explanation, ask: Ask, view: View) -> bool:
+    """Adds the room that is kept for it. True if a preemption is the whole story."""
+    leases = {lease.holder: lease for lease in view.leases.values()}
+    for ledger in view.ledgers.values() if view.ledgers else ():
+        for nomination in (each for each in ledger.nominations if each.holder.uid == ask.holder.uid):
+            room = f"{format_mib(total_mib(nomination.devices))} on {ledger.name}"
+            if nomination.reason is NominationReason.STARVATION:
+                answer.details.append(f"It has waited long, so {room} is kept for it as it comes free.")
+                return False
+            answer.reason = Reason.WAITING_FOR_PREEMPTION
+            answer.details.append(f"{room} is kept for it, and is its own once these have stopped:")
+            for victim in filter(None, map(ledger.grant, nomination.victims)):
+                blocker = condition(leases.get(victim.holder), "EvictionBlocked")
+                held = f"{format_mib(victim.memory_mib)}, priority {victim.priority}"
+                answer.details.append(f"  {holder_name(victim.holder)} ({held}) {blocker}".rstrip())
+            return True
+    return False
