@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from gpulease.settings import Settings
 from gpulease_sandbox.credentials import CERTIFICATE, KEY, SIGNING_KEY, TOKENS
 from gpulease_sandbox.part import LOOPBACK, Part, free_port
 from gpulease_sandbox.plan import Plan
@@ -23,6 +24,7 @@ _CONTROLLERS = (
     "namespace-controller",
     "pod-garbage-collector-controller",
     "replicaset-controller",
+    "resourceclaim-controller",
     "resourcequota-controller",
     "serviceaccount-controller",
     "statefulset-controller",
@@ -68,7 +70,7 @@ def api_server(programs: Path, plan: Plan) -> Part:
     return Part("apiserver", argv, ready=f"{url}/readyz", url=url)
 
 
-def controller_manager(programs: Path, plan: Plan) -> Part:
+def controller_manager(programs: Path, plan: Plan, settings: Settings) -> Part:
     port = free_port()
     argv = [
         str(programs / "kube-controller-manager"),
@@ -76,8 +78,8 @@ def controller_manager(programs: Path, plan: Plan) -> Part:
         "--kubeconfig=controller-manager.kubeconfig",
         f"--controllers={','.join(_CONTROLLERS)}",
         "--leader-elect=false",
-        "--kube-api-qps=200",
-        "--kube-api-burst=400",
+        f"--kube-api-qps={settings.api_qps}",
+        f"--kube-api-burst={settings.api_burst}",
     ]
     return Part("controller-manager", argv, ready=f"https://{LOOPBACK}:{port}/healthz")
 

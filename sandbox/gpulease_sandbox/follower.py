@@ -19,10 +19,12 @@ class Follower:
 
     def __init__(self, api: Client, resource: Resource, on_change: OnChange, labels: str = "") -> None:
         self.objects: dict[str, Json] = {}  # by UID
+        # Inside `on_change`, the change came no earlier than this resourceVersion; from a watch, exactly at it.
+        self.version = 0
         self.gaps = 0  # how often the server had forgotten changes, so that a list stood in for them
         self._api, self._resource, self._on_change, self._labels = api, resource, on_change, labels
         self._stopped = threading.Event()
-        self._version = self._list()
+        self._list()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -34,28 +36,31 @@ class Follower:
         self._stopped.set()
 
     def _run(self) -> None:
+        listed = True
         while not self._stopped.is_set():
             try:
-                self._version = self._version or self._list()
+                if not listed:
+                    self._list()
+                    listed = True
                 self._watch()
             except Expired:
-                self._version = ""
+                listed = False
                 self.gaps += 1
             except ApiError:
                 self._stopped.wait(0.2)
 
-    def _list(self) -> str:
+    def _list(self) -> None:
         listing = self._api.request("GET", path_of(self._resource, labelSelector=self._labels)).body
         listed = {each["metadata"]["uid"]: each for each in listing["items"]}
         for uid in [*self.objects.keys() - listed.keys(), *listed]:
             self._store(uid, listed.get(uid))
-        return str(listing["metadata"]["resourceVersion"])
+        self.version = int(listing["metadata"]["resourceVersion"])
 
     def _watch(self) -> None:
-        for kind, body in self._api.watch(self._resource, self._version, self._labels, _WATCH_SECONDS):
+        for kind, body in self._api.watch(self._resource, str(self.version), self._labels, _WATCH_SECONDS):
             if self._stopped.is_set():
                 return
-            self._version = body["metadata"]["resourceVersion"]
+            self.version = int(body["metadata"]["resourceVersion"])
             if kind != "BOOKMARK":
                 self._store(body["metadata"]["uid"], None if kind == "DELETED" else body)
 

@@ -13,14 +13,19 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
 from gpulease.kube.errors import ApiError
 from gpulease.rules.names import Json
+from gpulease.settings import Settings
 from gpulease_sandbox.chart import NAMESPACE
 from gpulease_sandbox.client import SERVICE_ACCOUNTS, Client
 from gpulease_sandbox.credentials import Login
 from gpulease_sandbox.errors import SandboxError
 from gpulease_sandbox.folder import Folder
 from gpulease_sandbox.part import Part
+from gpulease_sandbox.services import SETTINGS
 
 PATIENCE = 180.0
 
@@ -46,6 +51,10 @@ class Sandbox:
     def state(self) -> Json:
         state: Json = json.loads(self.folder.state.read_text())
         return state
+
+    @property
+    def settings(self) -> Settings:
+        return Settings.load(self.folder.private / SETTINGS)
 
     def kubectl(self, *arguments: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
         argv = [str(self.folder.bin / "kubectl"), f"--kubeconfig={self.kubeconfig}"]
@@ -112,9 +121,21 @@ class Sandbox:
             time.sleep(_POLL)
 
     def read_url(self, url: str) -> str:
-        """Read a part's readiness check or metrics."""
-        with self._opener.open(url, timeout=10) as response:
+        # Of all the parts, only the API server's metrics need a login.
+        login = self.api.login
+        headers = {"Authorization": f"Bearer {login.token}"} if url.startswith(login.server + "/") else {}
+        with self._opener.open(urllib.request.Request(url, headers=headers), timeout=10) as response:
             return str(response.read().decode())
+
+    def samples(self, part: str, name: str) -> list[Sample]:
+        """One metric of a part."""
+        text = self.read_url(self.part(part).ready.rpartition("/")[0] + "/metrics")
+        lines = "\n".join(line for line in text.splitlines() if line.startswith((name + " ", name + "{")))
+        return [sample for family in text_string_to_metric_families(lines) for sample in family.samples]
+
+    def metric(self, part: str, name: str, **labels: str) -> float:
+        """The sum of the samples that have these labels."""
+        return sum(each.value for each in self.samples(part, name) if labels.items() <= each.labels.items())
 
     def down(self) -> bool:
         """Stop every part and remove all but the logs. Return whether anything was running."""

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from gpulease.kube.api import LEDGERS, NODES, PODS
 from gpulease.rules.names import MANAGED_LABEL, REQUEST_PREFIX
-from gpulease.settings import Settings
 from gpulease_sandbox import control_plane, credentials, services, supervisor
 from gpulease_sandbox.chart import AGENT_USER, NAMESPACE, Chart
 from gpulease_sandbox.client import SERVICE_ACCOUNTS
@@ -106,7 +105,7 @@ class _Startup:
             if number < self._plan.schedulers:
                 self._start_scheduler(_numbered("scheduler", number), extender.url)
         self._start_default_scheduler()
-        self._start(control_plane.controller_manager(self._programs, self._plan))
+        self._start(control_plane.controller_manager(self._programs, self._plan, self._sandbox.settings))
 
     def _start_scheduler(self, name: str, extender_url: str) -> None:
         config = self._chart.scheduler_config(f"{name}.kubeconfig", extender_url)
@@ -128,7 +127,7 @@ class _Startup:
             self._started.append(part.name)
 
     def _create_nodes(self) -> None:
-        slots = Settings.load(self._private / services.SETTINGS).slots
+        slots = self._sandbox.settings.slots
         nodes = [
             node_object(name, [Card(group.model, group.memory_mib)] * group.gpus, slots)
             for group in self._plan.nodes

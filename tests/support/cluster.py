@@ -5,9 +5,6 @@ import os
 import re
 import signal
 
-from prometheus_client.parser import text_string_to_metric_families
-
-from gpulease.settings import Settings
 from gpulease_sandbox import services, startup
 from gpulease_sandbox.chart import Chart
 from gpulease_sandbox.client import Client
@@ -47,7 +44,7 @@ class Cluster:
 
     @property
     def settings(self):
-        return Settings.load(self.sandbox.folder.private / services.SETTINGS)
+        return self.sandbox.settings
 
     def prepare(self, values=(), env=None):
         """Undo what the last test did to the parts, and run the services with these chart values and variables."""
@@ -89,9 +86,7 @@ class Cluster:
 
     def metric(self, part, name, **labels):
         """The sum of the samples with this name and these labels. Counters run on from earlier tests."""
-        text = self.sandbox.read_url(self.sandbox.part(part).ready.replace("/readyz", "/metrics"))
-        samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-        return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
+        return self.sandbox.metric(part, name, **labels)
 
     def log(self, part):
         """What the part has logged during this test."""

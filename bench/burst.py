@@ -1,0 +1,135 @@
+"""A burst of pods through gpulease, plain kube-scheduler and DRA, in turn on one control plane."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from statistics import median
+
+import click
+
+from bench.harness import timing
+from bench.harness.contenders import DRA_GATE, Contender, Dra, GpuLease, Plain
+from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, EXTENDER, Rig, gpu_nodes, progress, rig_for
+from gpulease.kube.api import PODS
+from gpulease_sandbox.plan import Plan
+
+_GIB = 8
+_WARM_UP = 40
+_CONTENDERS = {"plain": Plain, "dra": Dra, "gpulease": GpuLease}
+
+
+@dataclass
+class Results:
+    rates: list[float] = field(default_factory=list)
+    lease_lags: list[float] = field(default_factory=list)
+    latencies: list[float] = field(default_factory=list)
+    cpu: Counter[str] = field(default_factory=Counter)
+    requests: Counter[str] = field(default_factory=Counter)
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--nodes", type=click.IntRange(1, 5000), default=200)
+@click.option("--pods", type=click.IntRange(1), default=1000)
+@click.option("--rounds", type=click.IntRange(1), default=3, help="Bursts for each contender; the median counts.")
+@click.option("--singles", type=click.IntRange(1), default=20, help="Pods timed one by one on the idle cluster.")
+@click.option("--only", type=click.Choice(list(_CONTENDERS)), multiple=True, help="Run just these. Repeatable.")
+@click.option("--kubelets/--no-kubelets", default=True, help="Whether the simulated nodes run during the bursts.")
+def main(nodes: int, pods: int, rounds: int, singles: int, only: tuple[str, ...], kubelets: bool) -> None:
+    """Time a burst of 8Gi pods from the first create to the last bind."""
+    if max(pods, singles) > (room := nodes * CARDS_PER_NODE * (CARD_MIB // 1024 // _GIB)):
+        raise click.UsageError(f"{nodes} nodes hold {room} pods; raise --nodes")
+    with rig_for(Plan(gpu_nodes(nodes), feature_gates=[DRA_GATE])) as rig:
+        results = {kind(rig, _GIB): Results() for key, kind in _CONTENDERS.items() if key in only or not only}
+        for contender in results:
+            contender.install()
+        for contender, result in results.items():
+            timing.burst(contender, min(pods, _WARM_UP))
+            contender.clear()
+            result.latencies = _single_pods(contender, singles)
+        order = list(results)
+        for number in range(rounds):
+            for contender in order:
+                _measure_burst(contender, pods, kubelets, results[contender])
+                progress(f"round {number + 1}, {contender.name}: {results[contender].rates[-1]:.1f} pods/s")
+            order = [*order[1:], order[0]]
+        _report_method(rig, list(results), nodes, pods, rounds, kubelets)
+        _report_costs(results, pods * rounds)
+        _report_speeds(rig, results)
+
+
+def _single_pods(contender: Contender, count: int) -> list[float]:
+    latencies = []
+    with timing.bindings(contender.rig) as bound:
+        for _ in range(count):
+            name, start = timing.fresh_name(), time.perf_counter()
+            contender.rig.api.create(PODS, contender.pod(name))
+            latencies.append(bound.last_of([name]) - start)
+            time.sleep(0.3)
+    contender.clear()
+    return latencies
+
+
+def _measure_burst(contender: Contender, pods: int, kubelets: bool, result: Results) -> None:
+    rig = contender.rig
+    if not kubelets:
+        rig.stop("nodes")
+    requests, cpu = rig.requests(), rig.cpu_seconds()
+    names, start, end = timing.burst(contender, pods)
+    result.rates.append(pods / (end - start))
+    if isinstance(contender, GpuLease):
+        with timing.leases_with(rig, phase="Active") as active:
+            result.lease_lags.append(active.last_of(names) - end)
+    rig.wait_quiet()
+    result.cpu += rig.cpu_seconds() - cpu
+    result.requests += rig.requests() - requests
+    if (booked := contender.booked_gib()) != pods * _GIB:
+        raise click.ClickException(f"{contender.name} booked {booked:g} GiB for {pods} pods of {_GIB} GiB")
+    rig.sandbox.start("nodes")
+    contender.clear()
+
+
+def _report_method(rig: Rig, contenders: list[Contender], nodes: int, pods: int, rounds: int, kubelets: bool) -> None:
+    settings = rig.sandbox.settings
+    click.echo(f"\n{rig.describe()}")
+    click.echo(f"{pods} pods of {_GIB}Gi from {timing.CLIENTS} clients on {nodes} simulated nodes of 8 x 80Gi.")
+    click.echo(f"The median of {rounds} bursts each, in rotating order, with gpulease installed throughout.")
+    click.echo(f"Every scheduler, controller and service may send {settings.api_qps} requests a second.")
+    click.echo(
+        "The stand-in kubelets start every contender's pods meanwhile, on the same cores."
+        if kubelets
+        else "The simulated nodes are stopped during every burst, so no pod starts and no agent runs."
+    )
+    for contender in contenders:
+        click.echo(f"  {contender.name}: {contender.summary}")
+
+
+def _report_costs(results: dict[Contender, Results], pods: int) -> None:
+    click.echo("\nFor each pod, until the cluster is quiet again:")
+    for contender, result in results.items():
+        cpu = (f"{part} {1000 * seconds / pods:.1f}" for part, seconds in result.cpu.most_common())
+        calls = (f"{call} {count / pods:.2f}" for call, count in result.requests.most_common() if count > pods / 50)
+        click.echo(f"  {contender.name}, CPU ms: {', '.join(cpu)}")
+        click.echo(f"  {contender.name}, requests: {', '.join(calls)}")
+
+
+def _report_speeds(rig: Rig, results: dict[Contender, Results]) -> None:
+    rates = {contender.name: median(result.rates) for contender, result in results.items()}
+    latencies = {contender.name: median(result.latencies) for contender, result in results.items()}
+    click.echo(f"\n{'':10}{'pods/s':>8}{'range':>16}{'one pod, median':>18}")
+    for contender, result in results.items():
+        name, spread = contender.name, f"{min(result.rates):.1f} to {max(result.rates):.1f}"
+        click.echo(f"{name:10}{rates[name]:8.1f}{spread:>16}{1000 * latencies[name]:15.1f} ms")
+    click.echo()
+    for name, other in ((GpuLease.name, Plain.name), (Dra.name, Plain.name), (GpuLease.name, Dra.name)):
+        if name in rates and other in rates:
+            rate, latency = rates[name] / rates[other], latencies[name] / latencies[other]
+            click.echo(f"{name} / {other}: {rate:.2f} of the rate, {latency:.2f} times the wait of one pod")
+    if lags := [lag for result in results.values() for lag in result.lease_lags]:
+        click.echo(f"every lease is Active {median(lags):.1f} s after the last bind (at worst {max(lags):.1f} s)")
+        click.echo(
+            f"peak memory: extender {rig.peak_mib(EXTENDER):.0f} MiB, operator {rig.peak_mib('operator'):.0f} MiB"
+        )
+
+
+if __name__ == "__main__":
+    main()

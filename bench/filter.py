@@ -1,0 +1,137 @@
+"""The latency of the extender's filter over HTTP, with every node offered and the ledgers changing between calls."""
+
+import http.client
+import random
+import time
+import uuid
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from urllib.parse import urlsplit
+
+import click
+import orjson
+
+from bench.harness import timing
+from bench.harness.contenders import GpuLease
+from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, EXTENDER, NAMESPACE, Rig, progress, rig_for
+from gpulease.kube.api import LEDGERS, NODES, PODS
+from gpulease.rules.ledger import MAX_GRANTS, POD, Card, Grant, Holder, Ledger, Share
+from gpulease.rules.ledger_format import read_ledger, write_ledger
+from gpulease.rules.names import API_VERSION, REQUEST_PREFIX, Json
+from gpulease_sandbox.nodes import description
+from gpulease_sandbox.plan import Plan
+
+_MODELS = ("A100-80GB", "H100-80GB")
+_ORDINARY, _PREFERRING, _REFUSED = "ordinary pods", "with a preference (all nodes that fit)", "fitting nowhere"
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--nodes", type=click.IntRange(2, 5000), default=200)
+@click.option("--grants-per-node", type=click.IntRange(CARDS_PER_NODE, MAX_GRANTS // 4), default=20)
+@click.option("--calls", type=click.IntRange(10), default=1000)
+@click.option("--seed", default=1)
+def main(nodes: int, grants_per_node: int, calls: int, seed: int) -> None:
+    """Play kube-scheduler: create a pod, time its filter call, bind it, and free a grant elsewhere."""
+    rng = random.Random(seed)
+    names = [f"gpu-node-{number:04}" for number in range(nodes)]
+    with rig_for(Plan(without=("extender", "operator", "nodes"))) as rig:
+        rig.stop("scheduler", "default-scheduler", "controller-manager")
+        progress(f"Writing {nodes} nodes and their ledgers")
+        with ThreadPoolExecutor(4) as pool:
+            ledgers = [_ledger(name, grants_per_node, rng) for name in names]
+            list(pool.map(lambda ledger: _publish(rig, ledger), ledgers))
+        start = time.perf_counter()
+        rig.sandbox.start(EXTENDER)
+        ready_after = time.perf_counter() - start
+        rig.wait_quiet()
+        scheduler = _Scheduler(rig, names)
+        for _ in range(calls):
+            scheduler.schedule(*_random_pod(rig, rng))
+            _free_a_grant(rig, rng.choice(names), rng)
+        click.echo(f"\n{rig.describe()}")
+        click.echo(f"{nodes} nodes of 8 x 80Gi hold {nodes * grants_per_node} grants, whose pods do not exist.")
+        click.echo("Requests mix sizes, percentages, card counts, models and policies. Before each call, the last pod")
+        click.echo("is bound and another grant is freed. No scheduler, operator or node agent runs.")
+        click.echo(f"\n{'ms':42}{'calls':>6}{'p50':>8}{'p99':>8}{'max':>8}")
+        every_call = [each for latencies in scheduler.latencies.values() for each in latencies]
+        for kind, latencies in (*sorted(scheduler.latencies.items()), ("all", every_call)):
+            figures = "".join(f"{1000 * timing.percentile(latencies, percent):8.2f}" for percent in (50, 99, 100))
+            click.echo(f"{kind:42}{len(latencies):6}{figures}")
+        click.echo(f"\nextender: ready in {ready_after:.1f} s, peak memory {rig.peak_mib(EXTENDER):.0f} MiB")
+
+
+class _Scheduler:
+    def __init__(self, rig: Rig, nodes: list[str]) -> None:
+        self.latencies: dict[str, list[float]] = defaultdict(list)
+        self._rig, self._nodes = rig, nodes
+        self._connection = http.client.HTTPConnection(urlsplit(rig.sandbox.part(EXTENDER).url).netloc, timeout=60)
+
+    def schedule(self, kind: str, body: Json) -> None:
+        pod = self._rig.api.create(PODS, body)
+        name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
+        del pod["metadata"]["managedFields"]
+        reply, seconds = self._call("filter", {"Pod": pod, "Nodes": None, "NodeNames": self._nodes})
+        self.latencies[kind if reply.get("NodeNames") else _REFUSED].append(seconds)
+        if fitting := reply.get("NodeNames"):
+            self._call("bind", {"PodName": name, "PodNamespace": NAMESPACE, "PodUID": uid, "Node": fitting[0]})
+        else:
+            self._rig.api.delete(PODS, name, NAMESPACE)
+
+    def _call(self, verb: str, arguments: Json) -> tuple[Json, float]:
+        content = orjson.dumps(arguments)
+        start = time.perf_counter()
+        self._connection.request("POST", f"/{verb}", content, {"Content-Type": "application/json"})
+        response = self._connection.getresponse()
+        answer = response.read()
+        seconds = time.perf_counter() - start
+        if response.status != 200 or (reply := orjson.loads(answer)).get("Error"):
+            raise click.ClickException(f"{verb} failed with {response.status}: {answer[:300]!r}")
+        return reply, seconds
+
+
+def _ledger(node: str, grant_count: int, rng: random.Random) -> Ledger:
+    """Every card holds a grant, so a request for all of a node's cards fits nowhere at first."""
+    model = rng.choice(_MODELS)
+    cards = tuple(Card(description.card_uuid(node, n), n, model, CARD_MIB, CARD_MIB) for n in range(CARDS_PER_NODE))
+    largest = CARD_MIB // -(-grant_count // CARDS_PER_NODE)
+    grants = []
+    for number in range(grant_count):
+        holder = Holder(POD, "others", f"{node}-pod-{number}", str(uuid.UUID(int=rng.getrandbits(128))))
+        share = Share(cards[number % CARDS_PER_NODE].uuid, rng.randrange(256, largest + 1, 256))
+        grants.append(Grant(f"{rng.getrandbits(64):016x}", holder, (share,), granted_at=time.time()))
+    return Ledger(node, cards=cards, grants=tuple(grants))
+
+
+def _publish(rig: Rig, ledger: Ledger) -> None:
+    cards = [description.Card(card.model, card.memory_mib) for card in ledger.cards]
+    rig.api.create(NODES, description.node_object(ledger.name, cards, slots=256))
+    empty = {"apiVersion": API_VERSION, "kind": "GPULedger", "metadata": {"name": ledger.name}, "spec": {}}
+    created = read_ledger(rig.api.create(LEDGERS, empty))
+    rig.api.replace(LEDGERS, write_ledger(replace(ledger, uid=created.uid, version=created.version)), "status")
+
+
+def _free_a_grant(rig: Rig, node: str, rng: random.Random) -> None:
+    ledger = read_ledger(rig.api.get(LEDGERS, node))
+    kept = rng.sample(ledger.grants, max(0, len(ledger.grants) - 1))
+    rig.api.replace(LEDGERS, write_ledger(replace(ledger, grants=tuple(kept))), "status")
+
+
+def _random_pod(rig: Rig, rng: random.Random) -> tuple[str, Json]:
+    request = {"memory": f"{rng.randrange(256, 30 * 1024)}Mi" if rng.random() < 0.85 else f"{rng.randrange(5, 40)}%"}
+    for key, value, share in (("gpus", "2", 0.1), ("models", "H100", 0.1), ("policy", "spread", 0.1)):
+        if rng.random() < share:
+            request[key] = value
+    if rng.random() < 0.05:
+        request = {"gpus": str(CARDS_PER_NODE)}
+    pod = GpuLease(rig, 1).pod(timing.fresh_name())
+    pod["metadata"]["annotations"] = {REQUEST_PREFIX + key: value for key, value in request.items()}
+    if rng.random() < 0.05:
+        wish = {"weight": 1, "preference": {"matchExpressions": [{"key": "example.com/zone", "operator": "Exists"}]}}
+        pod["spec"]["affinity"] = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}}
+        return _PREFERRING, pod
+    return _ORDINARY, pod
+
+
+if __name__ == "__main__":
+    main()

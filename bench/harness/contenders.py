@@ -1,0 +1,127 @@
+"""Three ways to give a pod a part of a GPU, on the same nodes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, NAMESPACE, Rig
+from gpulease.kube.api import EVENTS, LEASES, LEDGERS, NODES, PODS, Resource
+from gpulease.rules.names import REQUEST_PREFIX, Json
+
+DRA_GATE = "DRAConsumableCapacity=true"
+
+_DRIVER = "gpu.example.com"
+_EXTENDED_RESOURCE = "example.com/gpu-gib"
+_CLASSES = Resource("resource.k8s.io", "v1", "deviceclasses", False)
+_SLICES = Resource("resource.k8s.io", "v1", "resourceslices", False)
+_TEMPLATES = Resource("resource.k8s.io", "v1", "resourceclaimtemplates", True)
+_CLAIMS = Resource("resource.k8s.io", "v1", "resourceclaims", True)
+
+
+class Contender:
+    name: str
+    summary: str
+
+    def __init__(self, rig: Rig, gib: int) -> None:
+        self.rig, self.gib = rig, gib
+
+    def install(self) -> None:
+        """Before any contender is measured."""
+
+    def pod(self, name: str) -> Json:
+        spec = {"containers": [{"name": "main", "image": "none"}], "automountServiceAccountToken": False}
+        return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": NAMESPACE}, "spec": spec}
+
+    def booked_gib(self) -> float:
+        """By its own records, which shows that the pods were not bound for nothing."""
+        raise NotImplementedError
+
+    def clear(self) -> None:
+        self.rig.remove_all(PODS)
+        self._clear_records()
+        self.rig.remove_all(EVENTS)
+        self.rig.wait_quiet()
+
+    def _clear_records(self) -> None:
+        pass
+
+    def _node_names(self) -> list[str]:
+        return [node["metadata"]["name"] for node in self.rig.api.items(NODES)]
+
+
+class Plain(Contender):
+    name = "plain"
+    summary = "kube-scheduler alone, counting an extended resource for each node; it knows no cards, so is the ceiling"
+
+    def install(self) -> None:
+        amount = {_EXTENDED_RESOURCE: str(CARDS_PER_NODE * CARD_MIB // 1024)}
+        patch = {"status": {"capacity": amount, "allocatable": amount}}
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda node: self.rig.api.patch(NODES, node, None, patch, "status"), self._node_names()))
+
+    def pod(self, name: str) -> Json:
+        pod = super().pod(name)
+        pod["spec"]["containers"][0]["resources"] = {"limits": {_EXTENDED_RESOURCE: str(self.gib)}}
+        return pod
+
+    def booked_gib(self) -> float:
+        pods = self.rig.api.items(PODS, NAMESPACE, fields="spec.nodeName!=")
+        return sum(int(pod["spec"]["containers"][0]["resources"]["limits"][_EXTENDED_RESOURCE]) for pod in pods)
+
+
+class Dra(Contender):
+    name = "DRA"
+    summary = "kube-scheduler with consumable capacity, and a claim for each pod from a ResourceClaimTemplate"
+
+    def install(self) -> None:
+        api = self.rig.api
+        api.create(_CLASSES, {"metadata": {"name": _DRIVER}, "spec": {}})
+        request = {"deviceClassName": _DRIVER, "capacity": {"requests": {"memory": f"{self.gib}Gi"}}}
+        claim = {"spec": {"devices": {"requests": [{"name": "gpu", "exactly": request}]}}}
+        api.create(_TEMPLATES, {"metadata": {"name": "gpu", "namespace": NAMESPACE}, "spec": claim})
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda node: api.create(_SLICES, _slice_of(node)), self._node_names()))
+
+    def pod(self, name: str) -> Json:
+        pod = super().pod(name)
+        pod["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimTemplateName": "gpu"}]
+        pod["spec"]["containers"][0]["resources"] = {"claims": [{"name": "gpu"}]}
+        return pod
+
+    def booked_gib(self) -> float:
+        allocations = (claim["status"].get("allocation") for claim in self.rig.api.items(_CLAIMS, NAMESPACE))
+        results = (result for each in allocations if each for result in each["devices"]["results"])
+        return sum(int(result["consumedCapacity"]["memory"].removesuffix("Gi")) for result in results)
+
+    def _clear_records(self) -> None:
+        self.rig.remove_all(_CLAIMS)
+
+
+class GpuLease(Contender):
+    name = "gpulease"
+    summary = "webhook, admission policies, extender, a GPUQuota, the operator, and each node's agent and start gate"
+
+    def install(self) -> None:
+        self.rig.add_quota()
+
+    def pod(self, name: str) -> Json:
+        pod = super().pod(name)
+        pod["metadata"]["annotations"] = {REQUEST_PREFIX + "memory": f"{self.gib}Gi"}
+        return pod
+
+    def booked_gib(self) -> float:
+        return float(sum(ledger["status"]["bookedMiB"] for ledger in self.rig.api.items(LEDGERS)) / 1024)
+
+    def _clear_records(self) -> None:
+        self.rig.wait(lambda: not self.booked_gib(), "the ledgers did not empty", pause=1)
+        self.rig.wait_quiet()
+        self.rig.remove_all(LEASES)
+
+
+def _slice_of(node: str) -> Json:
+    card = {"allowMultipleAllocations": True, "capacity": {"memory": {"value": f"{CARD_MIB}Mi"}}}
+    spec = {
+        "driver": _DRIVER,
+        "nodeName": node,
+        "pool": {"name": node, "generation": 1, "resourceSliceCount": 1},
+        "devices": [{"name": f"gpu-{index}", **card} for index in range(CARDS_PER_NODE)],
+    }
+    return {"metadata": {"name": node}, "spec": spec}

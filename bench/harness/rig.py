@@ -1,0 +1,134 @@
+"""A sandbox for one benchmark, and the measuring of its processes."""
+
+import os
+import platform
+import shutil
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+import psutil
+
+from gpulease.kube.api import QUOTAS, Resource
+from gpulease.kube.errors import Unavailable
+from gpulease.rules.names import API_VERSION
+from gpulease_sandbox import startup
+from gpulease_sandbox.client import path_of
+from gpulease_sandbox.plan import NodeGroup, Plan
+from gpulease_sandbox.sandbox import Sandbox
+
+NAMESPACE = "default"
+CARDS_PER_NODE = 8
+CARD_MIB = 81920
+EXTENDER = "extender-0"
+
+_PATIENCE = 1800
+_QUIET_CORES = 0.25
+
+
+def gpu_nodes(count: int) -> list[NodeGroup]:
+    return [NodeGroup("a100", count, CARDS_PER_NODE, "A100-80GB", CARD_MIB)]
+
+
+def progress(line: str) -> None:
+    click.echo(line, err=True)
+
+
+@contextmanager
+def rig_for(plan: Plan) -> Iterator["Rig"]:
+    root = Path(tempfile.mkdtemp(prefix="gpulease-bench-"))
+    try:
+        sandbox = startup.up(root, plan, tethered=True)
+        try:
+            rig = Rig(sandbox)
+            yield rig
+            rig.check_parts()
+        finally:
+            sandbox.down()
+    except Exception:
+        progress(f"The logs are in {root / 'logs'}")
+        raise
+    shutil.rmtree(root)
+
+
+class Rig:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox, self.api = sandbox, sandbox.api
+        self._stops: Counter[str] = Counter()
+
+    def describe(self) -> str:
+        version = self.api.request("GET", "/version").body["gitVersion"]
+        cpuinfo = Path("/proc/cpuinfo").read_text().splitlines()
+        cpu = next((line.partition(":")[2].strip() for line in cpuinfo if "model name" in line), platform.machine())
+        return (
+            f"Kubernetes {version}, Python {platform.python_version()}; "
+            f"everything on {len(os.sched_getaffinity(0))} cores of {cpu}"
+        )
+
+    def stop(self, *parts: str) -> None:
+        for part in parts:
+            self.sandbox.stop(part)
+            self._stops[part] += 1
+
+    def check_parts(self) -> None:
+        if died := Counter[str](self.sandbox.state["exits"]) - self._stops:
+            part = next(iter(died))
+            raise click.ClickException(f"{part} died during the benchmark. {self.sandbox.folder.log_tail(part)}")
+
+    def wait(self, done: Callable[[], object], complaint: str, pause: float = 0.2) -> None:
+        deadline = time.monotonic() + _PATIENCE
+        while not done():
+            self.check_parts()
+            if time.monotonic() > deadline:
+                raise click.ClickException(f"{complaint} in {_PATIENCE} s")
+            time.sleep(pause)
+
+    def wait_quiet(self) -> None:
+        """So that one measurement does not pay for what the last left to do. A large idle cluster may never be."""
+        for _ in range(60):
+            before = self.cpu_seconds()
+            time.sleep(1)
+            if (self.cpu_seconds() - before).total() < _QUIET_CORES:
+                return
+        progress("The cluster is still busy after a minute; measuring anyway")
+
+    def add_quota(self) -> None:
+        """One that every grant is charged to, and that never refuses."""
+        metadata = {"name": "bench", "namespace": NAMESPACE}
+        body = {"apiVersion": API_VERSION, "kind": "GPUQuota", "metadata": metadata, "spec": {"memory": "100Pi"}}
+        self.api.create(QUOTAS, body)
+        self.wait(lambda: self.api.get(QUOTAS, "bench", NAMESPACE).get("status", {}).get("swept"), "no quota was swept")
+
+    def remove_all(self, resource: Resource) -> None:
+        def gone() -> bool:
+            try:
+                self.api.delete_all(resource, NAMESPACE)
+            except Unavailable:  # the server gives up on a long deletion, and the next one goes on from there
+                return False
+            return not self.api.request("GET", path_of(resource, NAMESPACE, limit="1")).body["items"]
+
+        self.wait(gone, f"the {resource.plural} were not removed", pause=1)
+
+    def cpu_seconds(self) -> Counter[str]:
+        """By part. A Counter, so that two readings can be subtracted."""
+        pids = self.sandbox.state["pids"]
+        return Counter({part: sum(psutil.Process(pid).cpu_times()[:2]) for part, pid in pids.items()})
+
+    def peak_mib(self, part: str) -> float:
+        """The most resident memory that the part has had since it started."""
+        status = Path(f"/proc/{self.sandbox.pid(part)}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+    def requests(self) -> Counter[str]:
+        """What the API server has answered so far, watches aside."""
+        counts: Counter[str] = Counter()
+        for sample in self.sandbox.samples("apiserver", "apiserver_request_total"):
+            verb, resource, sub, code = (sample.labels[key] for key in ("verb", "resource", "subresource", "code"))
+            if resource and verb != "WATCH":
+                conflict = " (409)" if code == "409" else ""
+                counts[f"{verb} {resource}{sub and '/'}{sub}{conflict}"] += int(sample.value)
+        return counts
