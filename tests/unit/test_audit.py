@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.soak import auditor
 from tests.support import audit
 
 
@@ -67,7 +68,8 @@ def test_leaks(books, charges, pods, fault):
     assert [fault in each for each in found] == ([True] if fault else [])
 
 
-def test_it_shares_no_code_with_gpulease():
-    nodes = ast.walk(ast.parse(Path(audit.__file__).read_text()))
-    imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
-    assert not [line for line in imports if "gpulease" in line or "tests" in line]
+@pytest.mark.parametrize("module", [audit, auditor])
+def test_it_shares_no_code_with_gpulease(module):
+    nodes = ast.walk(ast.parse(Path(module.__file__).read_text()))
+    imports = {ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)}
+    assert {line for line in imports if "gpulease" in line or "tests" in line} <= {"from tests.support import audit"}

@@ -1,0 +1,71 @@
+"""Users who ask for more than the cluster has. Whatever they make ends by itself, so the queue must drain."""
+
+import contextlib
+from collections import Counter
+
+from gpulease.kube.api import LEASES, PODS
+from gpulease.kube.errors import ApiError
+
+_PODS = 50
+_RESERVATIONS = 3
+_INSIDE = "gpulease.io/lease"
+
+
+class Churn:
+    def __init__(self, scene, namespaces, rng):
+        self.done = Counter()
+        self._scene, self._api, self._namespaces, self._rng = scene, scene.api, namespaces, rng
+        self._priorities = [None, None, None, scene.priority_class(10), scene.priority_class(100)]
+
+    def step(self, pods, leases):
+        """Users meet the faults too, and shrug."""
+        rng = self._rng
+        reservations = [each for each in leases if "podRef" not in each["spec"]]
+        with contextlib.suppress(ApiError):
+            self.tidy(pods, leases)
+            if len(reservations) < _RESERVATIONS:
+                self._reserve()
+            if len(pods) < _PODS:
+                self._submit(reservations)
+            if pods and rng.random() < 0.1:
+                self._delete(PODS, rng.choice(pods), grace=rng.choice([None, 0]))
+                self.done["pods deleted early"] += 1
+            if reservations and rng.random() < 0.01:
+                self._delete(LEASES, rng.choice(reservations))
+                self.done["reservations deleted early"] += 1
+
+    def tidy(self, pods, leases):
+        """Delete what has ended, and pods that wait for a reservation that has."""
+        living = set()
+        for lease in leases:
+            if lease.get("status", {}).get("phase") != "Ended":
+                living.add(lease["metadata"]["name"])
+            elif "podRef" not in lease["spec"]:
+                self._delete(LEASES, lease)
+        for pod in pods:
+            inside = pod["metadata"]["annotations"].get(_INSIDE)
+            orphaned = inside and inside not in living and not pod["spec"].get("nodeName")
+            if orphaned or pod["status"]["phase"] in ("Succeeded", "Failed"):
+                self._delete(PODS, pod)
+
+    def _reserve(self):
+        rng = self._rng
+        options = {"namespace": rng.choice(self._namespaces), "priority": rng.choice(self._priorities)}
+        self._scene.reservation("16Gi", ttl=f"{rng.randint(5, 20)}s", **options)
+        self.done["reservations made"] += 1
+
+    def _submit(self, reservations):
+        rng = self._rng
+        options = {"namespace": rng.choice(self._namespaces), "priority": rng.choice(self._priorities)}
+        options |= {"run_for": f"{rng.randint(1, 10)}s", "stop_delay": rng.choice(["1s", "3s"])}
+        options |= rng.choice([{}] * 5 + [{"gpus": 2}, {"ttl": "3s"}, {"exit_code": 1}, {"policy": "spread"}])
+        memory = rng.choice(["2Gi", "5Gi", "8Gi", "13Gi", "20Gi", "25%", "60%"])
+        if reservations and rng.random() < 0.15:
+            inside = rng.choice(reservations)["metadata"]
+            memory, options = "6Gi", options | {"lease": inside["name"], "namespace": inside["namespace"], "gpus": 1}
+        self._scene.pod(memory, **options)
+        self.done["pods made"] += 1
+
+    def _delete(self, resource, body, grace=None):
+        with contextlib.suppress(ApiError):
+            self._api.delete(resource, body["metadata"]["name"], body["metadata"]["namespace"], grace)
