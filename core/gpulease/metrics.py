@@ -26,5 +26,9 @@ WAIT_SECONDS = Histogram(
 # A series that first appears with the value 1 would show no increase.
 for _kind in ("Pod", "GPULease"):
     GRANTS.labels(_kind)
+for _reason in ("Expired", "Preempted", "Yielded", "Drained", "NodeLost", "GPUFailed", "OverBudget", "GrantLost"):
+    REVOCATIONS.labels(_reason)
+for _reason in ("Preemption", "Starvation"):
+    NOMINATIONS.labels(_reason)
 for _resource in ("gpuledgers", "gpuquotas"):
     CONFLICTS.labels(_resource)

@@ -55,6 +55,7 @@ class Cache(Generic[T]):
         self._labels, self._fields, self._selected = labels, fields, selected
         self._listeners: list[Listener[T]] = []
         self._position = 0  # every change up to this version has been applied
+        self._deleted: dict[str, int] = {}  # deletions after that position, by key
 
     def get(self, name: str, namespace: str | None = None) -> T | None:
         return self.items.get(key_of(namespace, name))
@@ -73,7 +74,7 @@ class Cache(Generic[T]):
         if known is not None and known.version == version:
             return known
         parsed = self._parse(body)
-        if version > self._position and (known is None or known.version < version):
+        if version > max(self._position, self._deleted.get(key, 0)) and (known is None or known.version < version):
             if self._selected(parsed):
                 self._store(key, parsed)
             elif known is not None:
@@ -81,6 +82,12 @@ class Cache(Generic[T]):
         return parsed
 
     def forget(self, body: Json) -> None:
+        """Take a deletion that somebody else's watch saw. Call `relist` from time to time then."""
+        key, version = _identify(body)
+        self._deleted[key] = max(version, self._deleted.get(key, 0))
+        self._remove(body)
+
+    def _remove(self, body: Json) -> None:
         key, version = _identify(body)
         if (known := self.items.get(key)) is not None and known.version <= version:
             self._store(key, None)
@@ -107,12 +114,13 @@ class Cache(Generic[T]):
                 before.pop(key, None)
                 if version < position:  # etcd was restored from a backup
                     self._store(key, self._parse(body))
-                else:
+                elif version >= self._position:  # or else the watch has passed this list meanwhile
                     self._apply(body)
         for key, missing in before.items():
             if self.items.get(key) is missing:
                 self._store(key, None)
         self._position = version if version < position else max(version, self._position)
+        self._deleted = {key: at for key, at in self._deleted.items() if at > version}
         self.synced.set()
 
     async def run(self) -> None:
@@ -135,15 +143,19 @@ class Cache(Generic[T]):
     async def _watch(self) -> None:
         events = self.api.watch(self.resource, str(self._position), labels=self._labels, fields=self._fields)
         async for kind, body in events:
+            version = int(body["metadata"]["resourceVersion"])
+            if version <= self._position:
+                continue  # a replay, or a list has overtaken this watch
             if kind == "DELETED":
-                self.forget(body)
+                self._remove(body)
             elif kind != "BOOKMARK":
                 self._apply(body)
-            self._position = max(self._position, int(body["metadata"]["resourceVersion"]))
+            self._position = version
 
     def _apply(self, body: Json) -> None:
         key, version = _identify(body)
-        if (known := self.items.get(key)) is None or known.version < version:
+        known = self.items.get(key)
+        if version > (known.version if known else self._deleted.get(key, 0)):
             self._store(key, self._parse(body))
 
     def _store(self, key: str, new: T | None) -> None:

@@ -21,7 +21,8 @@ from gpulease.settings import Settings
 
 # Well under kube-scheduler's 30 s for a whole bind.
 _CALL_TIMEOUT = aiohttp.ClientTimeout(total=10)
-# Bookmarks arrive every minute, so a longer silence is a dead connection.
+# The server is asked to end each watch sooner, so a silence of this length is a dead connection.
+_WATCH_SECONDS = 60
 _WATCH_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=90)
 _THROTTLE_RETRIES = 3
 _NO_ANSWER = (aiohttp.ClientError, TimeoutError, OSError, orjson.JSONDecodeError)
@@ -98,7 +99,7 @@ class HttpApi:
         self, resource: Resource, version: str, namespace: str | None = None, *, labels: str = "", fields: str = ""
     ) -> AsyncIterator[tuple[str, Json]]:
         query = {"watch": "true", "allowWatchBookmarks": "true", "resourceVersion": version}
-        query |= {"labelSelector": labels, "fieldSelector": fields}
+        query |= {"labelSelector": labels, "fieldSelector": fields, "timeoutSeconds": str(_WATCH_SECONDS)}
         try:
             async with await self._send("GET", resource.path(namespace), None, query, _WATCH_TIMEOUT) as response:
                 unfinished = b""
@@ -121,6 +122,10 @@ class HttpApi:
                 await asyncio.sleep(pause)
         return await self._call_once(method, path, body, query or {})
 
+    async def credentials(self) -> dict[str, str]:
+        """As headers. Ask before each call, since tokens are rotated."""
+        return {each["key"]: each["value"] for each in (await self.configuration.auth_settings()).values()}
+
     async def _call_once(self, method: str, path: str, body: Json | None, query: Json) -> Json:
         await self._rate.wait()
         try:
@@ -134,8 +139,7 @@ class HttpApi:
         self, method: str, path: str, body: Json | None, query: Json, timeout: aiohttp.ClientTimeout
     ) -> aiohttp.ClientResponse:
         headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
-        for credential in (await self.configuration.auth_settings()).values():
-            headers[credential["key"]] = credential["value"]
+        headers |= await self.credentials()
         response = await self._session.request(
             method,
             self.configuration.host.rstrip("/") + path,
@@ -177,14 +181,18 @@ async def _load_configuration(kubeconfig: Path | None, context: str | None) -> A
     return configuration
 
 
+def new_session(configuration: Any, **options: Any) -> aiohttp.ClientSession:
+    connector = aiohttp.TCPConnector(ssl=RESTClientObject(configuration).ssl_context, limit=100, keepalive_timeout=60)
+    # aiohttp looks proxies and .netrc up in a thread on every call, so it only does where there is a proxy.
+    use_proxy = any(name.lower() == "https_proxy" for name in os.environ)
+    headers = {"User-Agent": "gpulease", "Accept": "application/json", "Accept-Encoding": "identity"}
+    return aiohttp.ClientSession(connector=connector, headers=headers, trust_env=use_proxy, **options)
+
+
 @asynccontextmanager
 async def connect(
     kubeconfig: Path | None = None, settings: Settings | None = None, context: str | None = None
 ) -> AsyncIterator[HttpApi]:
     configuration = await _load_configuration(kubeconfig, context)
-    connector = aiohttp.TCPConnector(ssl=RESTClientObject(configuration).ssl_context, limit=100, keepalive_timeout=60)
-    # aiohttp looks proxies and .netrc up in a thread on every call, so it only does where there is a proxy.
-    use_proxy = any(name.lower() == "https_proxy" for name in os.environ)
-    headers = {"User-Agent": "gpulease", "Accept": "application/json", "Accept-Encoding": "identity"}
-    async with aiohttp.ClientSession(connector=connector, headers=headers, trust_env=use_proxy) as session:
+    async with new_session(configuration) as session:
         yield HttpApi(configuration, session, settings or Settings())

@@ -13,6 +13,7 @@ class Ask:
     priority: int = 0
     created_at: float = 0.0
     may_preempt: bool = True
+    cpu_milli: int = 0
 
     @property
     def turn(self) -> tuple[int, float]:

@@ -1,6 +1,6 @@
 """Adding a grant to a ledger: the one place that decides whether a card has room."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from gpulease.rules import placement
 from gpulease.rules.ask import Ask
@@ -11,10 +11,13 @@ from gpulease.rules.request import Request
 from gpulease.rules.room import Room, nominated_ahead, open_reservation, room_inside, room_of
 
 
-def room_for(ask: Ask, ledger: Ledger, holds: Collection[Share] = (), *, usable: bool = True) -> Room:
+def room_for(
+    ask: Ask, ledger: Ledger, holds: Collection[Share] = (), *, usable: bool = True, cpu_milli: int = 0
+) -> Room:
     """The room that this request may use on this node."""
     if ask.request.lease is None:
-        return room_of(ledger, [*holds, *nominated_ahead(ledger, ask.holder.uid, ask.priority)], usable=usable)
+        claims = [*holds, *nominated_ahead(ledger, ask.holder.uid, ask.priority)]
+        return room_of(ledger, claims, usable=usable, cpu_milli=cpu_milli)
     reservation = open_reservation(ledger, ask.holder.namespace, ask.request.lease)
     return room_inside(ledger, reservation, holds, usable=usable) if reservation else Room(ledger.name)
 
@@ -29,6 +32,16 @@ def refusal(request: Request, room: Room, left: Headroom) -> Reason:
         if fitting:
             return Reason.WAITING_FOR_QUOTA
     return placement.why_not(request, room)
+
+
+def explainer(request: Request, left: Headroom) -> Callable[[Room], Reason]:
+    """`refusal`, with a short cut for the usual case, since filter explains every node."""
+    need = request.memory_mib
+    choosy = request.compute or request.models or request.uuids or request.exclude_models or request.exclude_uuids
+    if need is None or choosy or (request.gpus or 1) > 1:
+        return lambda room: refusal(request, room, left)
+    usual = left.refusal(need) or Reason.WAITING_FOR_MEMORY
+    return lambda room: usual if room.largest_mib >= need and not room.full else refusal(request, room, left)
 
 
 def book(

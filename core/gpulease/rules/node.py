@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from gpulease.rules import names
+from gpulease.rules import cpu, names
 from gpulease.rules.names import Json
 from gpulease.rules.times import optional_time
 
@@ -17,6 +17,7 @@ class Node:
     labels: Mapping[str, str]
     taints: tuple[Json, ...]
     down_since: float | None  # None while it is Ready
+    cpu_milli: int
     has_slots: bool
     advertises_nvidia_gpu: bool
 
@@ -32,6 +33,7 @@ class Node:
             labels=metadata.get("labels") or {},
             taints=(*(spec.get("taints") or ()), *([_CORDON_TAINT] if spec.get("unschedulable") else ())),
             down_since=None if ready.get("status") == "True" else changed_at,
+            cpu_milli=cpu.milli(allocatable.get("cpu")),
             has_slots=allocatable.get(names.SLOT_RESOURCE, "0") != "0",
             advertises_nvidia_gpu=allocatable.get(names.NVIDIA_RESOURCE, "0") != "0",
         )

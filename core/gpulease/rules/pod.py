@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from sys import intern
 
-from gpulease.rules import names
+from gpulease.rules import cpu, names
 from gpulease.rules.ask import Ask
 from gpulease.rules.ledger import POD, Holder
 from gpulease.rules.names import Json
@@ -25,13 +25,15 @@ class Pod:
     request_error: str
     priority: int
     may_preempt: bool
+    cpu_milli: int
     created_at: float
     node: str
     grant_id: str  # what the annotation says; committed only once `node` is set
     phase: str
-    deleting: bool
+    stop_by: float | None  # set once it is being deleted
     ready: bool
     started_at: float | None
+    stopped_at: float | None
     scheduler_message: str
     holds_nvidia_gpu: bool
 
@@ -51,13 +53,15 @@ class Pod:
             request_error=request_error,
             priority=int(spec.get("priority") or 0),
             may_preempt=spec.get("preemptionPolicy") != "Never",
+            cpu_milli=cpu.requested_milli(spec),
             created_at=optional_time(metadata.get("creationTimestamp")) or 0.0,
             node=intern(spec.get("nodeName") or ""),
             grant_id=annotations.get(names.GRANT_ID, ""),
             phase=intern(status.get("phase") or "Pending"),
-            deleting=bool(metadata.get("deletionTimestamp")),
+            stop_by=optional_time(metadata.get("deletionTimestamp")),
             ready=conditions.get("Ready", {}).get("status") == "True",
-            started_at=_started_at(status),
+            started_at=_latest(status, "running", "startedAt"),
+            stopped_at=_latest(status, "terminated", "finishedAt"),
             scheduler_message=intern(conditions.get("PodScheduled", {}).get("message", "")),
             holds_nvidia_gpu=any(_limits_nvidia_gpu(container) for container in containers),
         )
@@ -83,6 +87,10 @@ class Pod:
         return self.phase in ("Succeeded", "Failed")
 
     @property
+    def deleting(self) -> bool:
+        return self.stop_by is not None
+
+    @property
     def leaving(self) -> bool:
         return self.deleting or self.finished
 
@@ -94,7 +102,7 @@ class Pod:
     def ask(self) -> Ask | None:
         if self.request is None:
             return None
-        return Ask(self.holder, self.request, self.priority, self.created_at, self.may_preempt)
+        return Ask(self.holder, self.request, self.priority, self.created_at, self.may_preempt, self.cpu_milli)
 
     def committed(self, grant_id: str) -> bool:
         return bool(self.node) and self.grant_id == grant_id
@@ -115,9 +123,9 @@ def _parse_request(written: tuple[tuple[str, str], ...]) -> tuple[Request | None
         return None, str(error)
 
 
-def _started_at(status: Json) -> float | None:
-    running = (each.get("state", {}).get("running") for each in status.get("containerStatuses") or ())
-    return optional_time(max((state.get("startedAt") or "" for state in running if state), default=""))
+def _latest(status: Json, state: str, field: str) -> float | None:
+    states = (each.get("state", {}).get(state) for each in status.get("containerStatuses") or ())
+    return optional_time(max((each.get(field) or "" for each in states if each), default=""))
 
 
 def _limits_nvidia_gpu(container: Json) -> bool:

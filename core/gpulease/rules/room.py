@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from gpulease.rules import cpu
 from gpulease.rules.ledger import MAX_GRANTS, Grant, Ledger, Nomination, Share, per_card
 
 
@@ -18,7 +19,17 @@ class CardRoom(NamedTuple):
 
 
 class Room:
-    __slots__ = ("cards", "closed_cards", "free_mib", "frees", "full", "node", "reservation")
+    __slots__ = (
+        "cards",
+        "closed_cards",
+        "cpu_per_gib",
+        "free_mib",
+        "frees",
+        "full",
+        "largest_mib",
+        "node",
+        "reservation",
+    )
 
     def __init__(
         self,
@@ -28,6 +39,7 @@ class Room:
         *,
         full: bool = False,
         reservation: str = "",
+        cpu_milli: int = 0,
     ) -> None:
         self.node = node
         self.cards = sorted(cards)  # open to new grants, fullest first
@@ -36,9 +48,11 @@ class Room:
         self.reservation = reservation
         self.frees = [] if full else [card.free_mib for card in self.cards]
         self.free_mib = sum(self.frees)
+        self.cpu_per_gib = cpu.per_gib(cpu_milli, sum(card.card_mib for card in (*self.cards, *self.closed_cards)))
+        self.largest_mib = max((card.size_mib for card in self.cards), default=0)
 
 
-def room_of(ledger: Ledger, claims: Iterable[Share] = (), *, usable: bool = True) -> Room:
+def room_of(ledger: Ledger, claims: Iterable[Share] = (), *, usable: bool = True, cpu_milli: int = 0) -> Room:
     """The node's room, less `claims`: holds and nominations."""
     claimed = per_card(claims)
     cards: tuple[list[CardRoom], list[CardRoom]] = [], []
@@ -51,7 +65,7 @@ def room_of(ledger: Ledger, claims: Iterable[Share] = (), *, usable: bool = True
             free_mib, card.index, free_compute, card.uuid, card.model, card.memory_mib, card.memory_mib, 100
         )
         cards[not (usable and ledger.accepts(card))].append(room)
-    return Room(ledger.name, *cards, full=len(ledger.grants) >= MAX_GRANTS)
+    return Room(ledger.name, *cards, full=len(ledger.grants) >= MAX_GRANTS, cpu_milli=cpu_milli)
 
 
 def room_inside(ledger: Ledger, reservation: Grant, claims: Iterable[Share] = (), *, usable: bool = True) -> Room:

@@ -1,0 +1,105 @@
+"""A holder at one resourceVersion, and the conditional writes that commit a grant to it or fence an attempt off."""
+
+from typing import Protocol
+
+from gpulease.kube.api import LEASES, PODS
+from gpulease.kube.cache import Cache
+from gpulease.kube.cluster import Cluster
+from gpulease.protocol import ids
+from gpulease.rules.grant_notes import fencing, noting
+from gpulease.rules.lease import Lease, Phase
+from gpulease.rules.lease_status import granted_status
+from gpulease.rules.ledger import Grant, Ledger
+from gpulease.rules.names import Json
+from gpulease.rules.pod import Pod
+
+
+class HolderState(Protocol):
+    @property
+    def committed_to(self) -> str | None:
+        """The id that it is committed under, or None while it is uncommitted."""
+
+    async def read_again(self) -> "HolderState | None":
+        """A live read. None if the holder is gone, finished or ended."""
+
+    async def prepare(self, grant: Grant, ledger: Ledger) -> "HolderState":
+        """Whatever must be written before the commit. Returns the version that this write made."""
+
+    async def commit(self, grant: Grant, node: str) -> None: ...
+
+    async def fence(self) -> None:
+        """Change the holder, so that no attempt that began on this version or an older one can commit."""
+
+    def names(self, grant_id: str) -> bool:
+        """Whether `prepare` has left this grant's id on it."""
+
+
+class PodState:
+    def __init__(self, cluster: Cluster, pod: Pod) -> None:
+        self._cluster, self._pod = cluster, pod
+
+    @property
+    def committed_to(self) -> str | None:
+        return self._pod.grant_id if self._pod.node else None
+
+    async def read_again(self) -> "PodState | None":
+        pod = await self._cluster.read_pod(self._pod.holder)
+        return None if pod is None or pod.finished else PodState(self._cluster, pod)
+
+    async def prepare(self, grant: Grant, ledger: Ledger) -> "PodState":
+        noted = await self._patch(noting(grant, ledger, self._cluster.settings.device_name_prefix))
+        return PodState(self._cluster, noted)
+
+    async def commit(self, grant: Grant, node: str) -> None:
+        binding = {
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": {"namespace": self._pod.namespace, "name": self._pod.name, **self._preconditions},
+            "target": {"apiVersion": "v1", "kind": "Node", "name": node},
+        }
+        await self._cluster.api.create(PODS, binding, sub="binding")
+
+    async def fence(self) -> None:
+        await self._patch(fencing(ids.new_id()))
+
+    def names(self, grant_id: str) -> bool:
+        return self._pod.grant_id == grant_id
+
+    @property
+    def _preconditions(self) -> Json:
+        return {"uid": self._pod.uid, "resourceVersion": str(self._pod.version)}
+
+    async def _patch(self, metadata: Json) -> Pod:
+        body = {"metadata": {**metadata, **self._preconditions}}
+        return self._cluster.pods.observe(
+            await self._cluster.api.patch(PODS, self._pod.name, self._pod.namespace, body)
+        )
+
+
+class ReservationState:
+    def __init__(self, leases: Cache[Lease], lease: Lease) -> None:
+        self._leases, self._lease = leases, lease
+
+    @property
+    def committed_to(self) -> str | None:
+        return self._lease.grant_id if self._lease.holding else None
+
+    async def read_again(self) -> "ReservationState | None":
+        lease = await self._leases.read(self._lease.name, self._lease.namespace)
+        over = lease is None or lease.uid != self._lease.uid or lease.phase is Phase.ENDED
+        return None if over or lease is None else ReservationState(self._leases, lease)
+
+    async def prepare(self, grant: Grant, ledger: Ledger) -> "ReservationState":
+        return self
+
+    async def commit(self, grant: Grant, node: str) -> None:
+        await self._write(granted_status(self._lease, grant, node, grant.granted_at))
+
+    async def fence(self) -> None:
+        await self._write({**self._lease.status, "fence": ids.new_id()})
+
+    def names(self, grant_id: str) -> bool:
+        return False
+
+    async def _write(self, status: Json) -> None:
+        self._leases.observe(await self._leases.api.replace(LEASES, self._lease.with_status(status), sub="status"))

@@ -1,0 +1,73 @@
+"""Taking a grant back that was never committed: rollback after a failure, and settle where the outcome is unknown."""
+
+import logging
+from collections.abc import Iterable
+from enum import Enum, auto
+
+from gpulease import metrics
+from gpulease.kube.cluster import Cluster
+from gpulease.kube.errors import ApiError, Conflict, NotFound
+from gpulease.protocol.holders import HolderState
+from gpulease.rules.ledger import POD, Grant
+from gpulease.rules.quota import Quota
+
+log = logging.getLogger(__name__)
+
+_FENCE_TRIES = 3
+
+
+class Settled(Enum):
+    COMMITTED = auto()
+    REMOVED = auto()  # or closed, if it is a reservation with pods inside
+    LEFT_TO_NODE = auto()
+
+
+async def roll_back(cluster: Cluster, node: str, grant_id: str, charged: Iterable[Quota]) -> None:
+    """Only for a grant whose commit was never sent, or was refused. What fails here is left to the sweeps."""
+    metrics.ROLLBACKS.inc()
+    await _refund(cluster, grant_id, charged)
+    try:
+        await remove(cluster, node, grant_id)
+    except ApiError as error:
+        log.warning("grant %s stays on %s until it is settled: %s", grant_id, node, error)
+
+
+async def settle(cluster: Cluster, node: str, grant: Grant, holder: HolderState) -> Settled:
+    """Decide from a live read. An ApiError means that nothing is known, and the grant stays."""
+    for tries_left in reversed(range(_FENCE_TRIES)):
+        live = await holder.read_again()
+        if live is None and grant.holder.kind == POD:
+            return Settled.LEFT_TO_NODE
+        if live is not None and live.committed_to == grant.id:
+            return Settled.COMMITTED
+        try:
+            if live is not None and live.committed_to is None:
+                await live.fence()
+            break
+        except (Conflict, NotFound):
+            if not tries_left:
+                raise
+    if await remove(cluster, node, grant.id):
+        metrics.SETTLED.inc()
+        quotas = cluster.quotas_in[grant.holder.namespace]
+        await _refund(cluster, grant.id, (quota for quota in quotas if grant.id in quota.charges))
+    return Settled.REMOVED
+
+
+async def remove(cluster: Cluster, node: str, grant_id: str, reason: str = "Released") -> bool:
+    """Returns whether the grant is gone. A reservation with pods inside is closed instead."""
+    try:
+        ledger = await cluster.ledger_writer.change(node, None, lambda ledger: ledger.without(grant_id, reason))
+    except NotFound:
+        return True
+    return ledger.grant(grant_id) is None
+
+
+async def _refund(cluster: Cluster, grant_id: str, quotas: Iterable[Quota]) -> None:
+    for quota in quotas:
+        try:
+            await cluster.quota_writer.change(quota.name, quota.namespace, lambda live: live.refunded({grant_id}))
+        except NotFound:
+            pass
+        except ApiError as error:
+            log.warning("charge %s stays in %s/%s until a sweep: %s", grant_id, quota.namespace, quota.name, error)

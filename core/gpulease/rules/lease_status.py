@@ -1,0 +1,100 @@
+"""A GPULease's status in each phase. Every function starts from the stored status, so an idle pass changes nothing."""
+
+from gpulease.rules.lease import Lease, Phase
+from gpulease.rules.ledger import Grant
+from gpulease.rules.ledger_format import present, write_shares
+from gpulease.rules.names import Json
+from gpulease.rules.quantities import format_mib
+from gpulease.rules.reasons import Reason
+from gpulease.rules.times import format_optional, format_time
+
+GRANTED = "Granted"
+EXPIRING = "Expiring"
+OVER_BUDGET = "OverBudget"
+EVICTION_BLOCKED = "EvictionBlocked"
+
+_MAX_MESSAGE = 1024
+
+
+def pending_status(lease: Lease, reason: Reason, message: str, now: float, nomination: Json | None = None) -> Json:
+    request = lease.request
+    asked = "all" if request and request.whole else str(lease.spec.get("memory", ""))
+    if request and request.memory_mib is not None:
+        asked = format_mib(request.memory_mib)
+    kept = present(
+        gpus=lease.spec.get("gpus", 1),
+        memory=asked,
+        nomination=nomination,
+        fence=lease.status.get("fence"),
+        conditions=[each for each in lease.status.get("conditions", ()) if each["type"] == GRANTED],
+    )
+    return in_phase(lease, kept, Phase.PENDING, reason, message, now)
+
+
+def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> Json:
+    sizes = dict.fromkeys(format_mib(share.memory_mib) for share in grant.devices)
+    used = [share.used_mib for share in grant.devices if share.used_mib is not None]
+    deadlines = (grant.expires_at, lease.deadline if lease.grant_id == grant.id else None)
+    held = present(
+        node=node,
+        gpus=len(grant.devices),
+        memory=",".join(sizes),
+        devices=write_shares(grant.devices),
+        usedMiB=sum(used) if used else None,
+        grantId=grant.id,
+        priority=grant.priority or None,
+        grantedAt=format_time(grant.granted_at),
+        expiresAt=format_optional(max(filter(None, deadlines), default=None)),
+        conditions=lease.status.get("conditions", []),
+    )
+    cards = "1 GPU" if len(grant.devices) == 1 else f"each of {len(grant.devices)} GPUs"
+    return in_phase(lease, held, Phase.ACTIVE, Reason.GRANTED, f"Holds {held['memory']} on {cards} of {node}.", now)
+
+
+def revoking_status(lease: Lease, held: Json, reason: Reason, message: str, now: float) -> Json:
+    revoked_at = lease.status.get("revokedAt") or format_time(now)
+    return in_phase(lease, {**held, "revokedAt": revoked_at}, Phase.REVOKING, reason, message, now)
+
+
+def ended_status(lease: Lease, reason: Reason, message: str, now: float) -> Json:
+    status = lease.status or pending_status(lease, reason, message, now)
+    kept = {key: value for key, value in status.items() if key not in ("usedMiB", "nomination")}
+    kept["conditions"] = [each for each in status.get("conditions", ()) if each["type"] == GRANTED]
+    kept.setdefault("endedAt", format_time(now))
+    return in_phase(lease, kept, Phase.ENDED, reason, message, now)
+
+
+def in_phase(lease: Lease, status: Json, phase: Phase, reason: Reason, message: str, now: float) -> Json:
+    status = {**status, "phase": phase.value, "reason": reason.value, "message": message[:_MAX_MESSAGE]}
+    holding = phase in (Phase.ACTIVE, Phase.REVOKING) and "grantId" in status
+    return with_condition(lease, status, GRANTED, holding, Reason.GRANTED if holding else reason, "", now)
+
+
+def condition(status: Json, kind: str) -> Json | None:
+    return next((each for each in status.get("conditions", ()) if each["type"] == kind), None)
+
+
+def is_true(status: Json, kind: str) -> bool:
+    return (condition(status, kind) or {}).get("status") == "True"
+
+
+def with_condition(lease: Lease, status: Json, kind: str, true: bool, reason: str, message: str, now: float) -> Json:
+    stored = condition(lease.status, kind)
+    unchanged = stored is not None and stored["status"] == str(true)
+    updated = present(
+        type=kind,
+        status=str(true),
+        reason=str(reason),
+        message=message[:_MAX_MESSAGE] or None,
+        lastTransitionTime=stored.get("lastTransitionTime") if stored and unchanged else format_time(int(now)),
+        observedGeneration=lease.generation,
+    )
+    others = [each for each in status.get("conditions", ()) if each["type"] != kind]
+    return {**status, "conditions": sorted([*others, updated], key=lambda each: each["type"])}
+
+
+def with_warning(lease: Lease, status: Json, kind: str, message: str, now: float) -> Json:
+    """A condition that is true while there is a message, and absent until it first is."""
+    if not message and condition(status, kind) is None:
+        return status
+    return with_condition(lease, status, kind, bool(message), kind if message else "Cleared", message, now)

@@ -1,0 +1,159 @@
+"""Whom to evict on one node so that a request fits. Choosing is separate from evicting, which is the operator's job."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gpulease.rules import placement
+from gpulease.rules.ask import Ask
+from gpulease.rules.booking import room_for
+from gpulease.rules.ledger import Grant, Ledger, Share, Shares, per_card
+from gpulease.rules.request import Request
+from gpulease.rules.room import CardRoom, Room
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What a ledger alone does not tell of its outer grants, by id."""
+
+    leaving: Collection[str] = ()  # their memory comes back without our doing
+    immovable: Collection[str] = ()  # no eviction would free them
+    spends: Mapping[str, Sequence[str]] = field(default_factory=dict)  # a disruption budget for each pod to evict
+    allowed: Mapping[str, int] = field(default_factory=dict)  # evictions left, by budget
+
+
+@dataclass(frozen=True)
+class Plan:
+    node: str
+    devices: Shares
+    victims: tuple[Grant, ...]
+
+    @property
+    def cost(self) -> tuple[Any, ...]:
+        return _cost(self.victims)
+
+
+def may_displace(priority: int, grant: Grant) -> bool:
+    return grant.priority < priority or (grant.priority == priority and grant.idle_since is not None)
+
+
+def _order(grant: Grant) -> tuple[int, float, float]:
+    """Who goes first: the lowest priority, then the longest idle, then the newest."""
+    return grant.priority, float("inf") if grant.idle_since is None else grant.idle_since, -grant.granted_at
+
+
+def _cost(victims: Collection[Grant]) -> tuple[Any, ...]:
+    """The fewest victims; among as many, the set whose most deserving member deserves least."""
+    return len(victims), sorted(map(_order, victims), reverse=True)
+
+
+def room_without(ask: Ask, ledger: Ledger, gone: Collection[str], holds: Collection[Share] = ()) -> Room:
+    staying = tuple(grant for grant in ledger.grants if grant.id not in gone and grant.reservation not in gone)
+    return room_for(ask, replace(ledger, grants=staying), holds)
+
+
+def plan(ask: Ask, ledger: Ledger, standing: Standing, holds: Collection[Share] = ()) -> Plan | None:
+    """Exactly the fewest victims for memory on one card. Several cards are chosen greedily, from each first card."""
+    request, room = ask.request, room_without(ask, ledger, standing.leaving, holds)
+    cards = [card for card in room.cards if placement.could_hold(request, card)]
+    count = placement.card_count(request, room)
+    if room.full or len(cards) < count:
+        return None
+    candidates = [
+        grant
+        for grant in ledger.outer_grants
+        if may_displace(ask.priority, grant) and grant.id not in standing.leaving and grant.id not in standing.immovable
+    ]
+    search = _Search(request, sorted(candidates, key=_order), standing)
+    spanning = count > 1 and any(len(grant.devices) > 1 for grant in candidates)
+    found = [search.clear(cards, count, first) for first in (cards if spanning else [None])]
+    plans = [Plan(ledger.name, placement.shares_on(request, each[0]), tuple(each[1])) for each in found if each]
+    return min(plans, key=lambda each: each.cost, default=None)
+
+
+class _Search:
+    def __init__(self, request: Request, candidates: list[Grant], standing: Standing) -> None:
+        self._request, self._standing = request, standing
+        self._on_card: dict[str, list[tuple[Grant, Share]]] = {}
+        for grant in candidates:
+            for share in grant.devices:
+                self._on_card.setdefault(share.uuid, []).append((grant, share))
+
+    def clear(
+        self, cards: list[CardRoom], count: int, first: CardRoom | None
+    ) -> tuple[list[CardRoom], list[Grant]] | None:
+        chosen: list[CardRoom] = []
+        victims: list[Grant] = []
+        while len(chosen) < count:
+            choices = [first] if first and not chosen else [card for card in cards if card not in chosen]
+            options = [(more, card) for card in choices if (more := self._clear_card(card, victims)) is not None]
+            if not options:
+                return None
+            more, card = min(options, key=lambda option: _cost(option[0]))
+            chosen.append(card)
+            victims += more
+        return chosen, self._reprieved(chosen, victims)
+
+    def _clear_card(self, card: CardRoom, taken: list[Grant]) -> list[Grant] | None:
+        """The victims that this card takes beyond those already `taken`."""
+        taken_ids = {grant.id for grant in taken}
+        pool = [each for each in self._on_card.get(card.uuid, ()) if each[0].id not in taken_ids]
+        more = self._fewest(card, taken, pool)
+        if more is None or self._within_budgets([*taken, *more]):
+            return more
+        # Spend each budget on those that free the most.
+        affordable = list(taken)
+        for grant, _ in sorted(pool, key=lambda each: -each[1].memory_mib):
+            if self._within_budgets([*affordable, grant]):
+                affordable.append(grant)
+        return self._fewest(card, taken, [each for each in pool if each[0] in affordable])
+
+    def _fewest(self, card: CardRoom, taken: list[Grant], pool: list[tuple[Grant, Share]]) -> list[Grant] | None:
+        short_mib, short_compute = self._shortfall(card, taken)
+        by_memory = _cover(short_mib, [(grant, share.memory_mib) for grant, share in pool])
+        by_compute = _cover(short_compute, [(grant, share.compute) for grant, share in pool])
+        if by_memory is None or by_compute is None:
+            return None
+        both = [*by_memory, *(grant for grant in by_compute if grant not in by_memory)]
+        return self._reprieved([card], both, taken) if by_compute else by_memory
+
+    def _shortfall(self, card: CardRoom, victims: Iterable[Grant]) -> tuple[int, int]:
+        freed_mib, freed_compute = per_card(share for grant in victims for share in grant.devices).get(
+            card.uuid, (0, 0)
+        )
+        short_mib = placement.need_mib(self._request, card) - card.free_mib - freed_mib
+        return short_mib, self._request.compute and self._request.compute - card.free_compute - freed_compute
+
+    def _reprieved(self, cards: list[CardRoom], victims: list[Grant], taken: Sequence[Grant] = ()) -> list[Grant]:
+        """Puts back all that can stay, the most deserving first."""
+        for spared in sorted(victims, key=_order, reverse=True):
+            rest = [grant for grant in victims if grant is not spared]
+            if all(max(self._shortfall(card, [*taken, *rest])) <= 0 for card in cards):
+                victims = rest
+        return victims
+
+    def _within_budgets(self, victims: Iterable[Grant]) -> bool:
+        spent = Counter(budget for grant in victims for budget in self._standing.spends.get(grant.id, ()))
+        return all(times <= self._standing.allowed[budget] for budget, times in spent.items())
+
+
+def _cover(short: int, pool: list[tuple[Grant, int]]) -> list[Grant] | None:
+    """The fewest of `pool` that add up to `short`, reaching as little as possible into its far end."""
+    count, total = 0, 0
+    for amount in sorted((amount for _, amount in pool), reverse=True):
+        if total >= short:
+            break
+        count, total = count + 1, total + amount
+    if total < short:
+        return None
+    chosen = []
+    for left in range(count, 0, -1):
+        largest: list[int] = []
+        for position, (grant, amount) in enumerate(pool):
+            largest = sorted([*largest, amount], reverse=True)[:left]
+            if sum(largest) >= short:
+                chosen.append(grant)
+                pool, short = pool[:position], short - amount
+                break
+    return chosen

@@ -1,0 +1,194 @@
+"""Places requests, remembers whom it refused, and hands room that appears to the waiters in their turn."""
+
+import asyncio
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from gpulease.alarm import Alarm
+from gpulease.kube.cluster import Cluster
+from gpulease.rules import placement
+from gpulease.rules.ask import Ask
+from gpulease.rules.booking import explainer
+from gpulease.rules.ledger import Holder
+from gpulease.rules.quota import Headroom
+from gpulease.rules.reasons import Reason, nearest
+from gpulease.rules.room import Room
+from gpulease.scheduling.nominator import Nominator
+from gpulease.scheduling.rooms import Rooms
+from gpulease.scheduling.waiters import Shape, Waiter, Waiters
+
+# From a filter call to its bind, or from a wake-up to its filter call, behind a long queue in kube-scheduler.
+HOLD_TIME = 15.0
+
+_TICK = 1.0
+# A request that was refused just now needs no second look at its reason.
+_REASON_AGE = 2.0
+# The pod cache may lag behind kube-scheduler's, but not by this much.
+_GHOST_AGE = 60.0
+
+
+@dataclass(frozen=True)
+class Decision:
+    node: str = ""  # the best one, on which the room is now held
+    refusals: dict[str, Reason] = field(default_factory=dict)  # by node, if there is none
+    reason: Reason | None = None
+
+
+class Scheduler:
+    def __init__(self, cluster: Cluster, wake: Callable[[Ask], None], is_waiting: Callable[[Holder], bool]) -> None:
+        """`wake(ask)` must have `place` called again, once. It must not block."""
+        self.waiters = Waiters()
+        self.rooms = Rooms(cluster, self._room_changed)
+        self.nominator = Nominator(cluster, self.rooms, is_waiting)
+        self._cluster, self._wake, self._is_waiting = cluster, wake, is_waiting
+        self._changed_nodes: dict[str, None] = {}
+        self._due = False
+        self._reasons_stale = False
+        self._serving = Alarm()
+        self._reviewing = Alarm()
+        cluster.quotas.listen(self._something_changed)
+        cluster.budgets.listen(self._reviewing.ring)
+
+    def place(self, ask: Ask, offered: Sequence[str]) -> Decision:
+        """No I/O. Waiters are served first, so that a newcomer cannot take the room that they waited for."""
+        uid, now = ask.holder.uid, self._cluster.clock()
+        self._serve()
+        self.rooms.release(uid)
+        left, rooms = self.rooms.headroom(ask), self.rooms.of(ask, offered)
+        if node := self._hold_best(ask, rooms, left):
+            self.waiters.remove(uid)
+            return Decision(node)
+        explain = explainer(ask.request, left)
+        refusals = {room.node: explain(room) for room in rooms}
+        reason, known = nearest(set(refusals.values())), self.waiters.get(uid)
+        if known is None and not self._make_place_for(ask):
+            return Decision("", dict.fromkeys(offered, Reason.TOO_MANY_WAITERS), Reason.TOO_MANY_WAITERS)
+        self.waiters.add(ask, offered, reason, left.budget_mib, now)
+        if known is None or known.reason is not reason:
+            self._reviewing.ring()
+        return Decision("", refusals, reason)
+
+    def enqueue(self, ask: Ask, offered: Sequence[str]) -> None:
+        """Give a request its turn without an answer, as for those that were waiting before this process started."""
+        if len(self.waiters) < self._cluster.settings.max_waiters:
+            self.waiters.add(ask, offered, Reason.SCHEDULING, -math.inf, self._cluster.clock())
+            self._something_changed()
+
+    def forget(self, uid: str) -> None:
+        self.waiters.remove(uid)
+        self.rooms.release(uid)
+        self.nominator.forget(uid)
+
+    async def run(self) -> None:
+        await self._cluster.synced()
+        self.rooms.refresh()
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._keep_serving())
+            group.create_task(self._keep_reviewing())
+
+    def _make_place_for(self, ask: Ask) -> bool:
+        if len(self.waiters) < self._cluster.settings.max_waiters:
+            return True
+        if not self.waiters or self.waiters.last.ask.priority >= ask.priority:
+            return False
+        self._dismiss(self.waiters.last)
+        return True
+
+    def _hold_best(self, ask: Ask, rooms: list[Room], left: Headroom) -> str:
+        """A nominee takes the room that was made for it, if it can."""
+        request, own = ask.request, self._cluster.nominations.get(ask.holder.uid)
+        budget_mib = left.budget_mib
+        room = placement.best(request, (room for room in rooms if room.node in own), budget_mib) if own else None
+        prefer = [share.uuid for share in own[room.node].devices] if own and room else []
+        if not (room := room or placement.best(request, rooms, budget_mib, ask.cpu_milli)):
+            return ""
+        devices = placement.choose(request, room, budget_mib, prefer)
+        self.rooms.hold(ask, room.node, devices, self._cluster.clock() + HOLD_TIME)
+        return room.node
+
+    def _room_changed(self, node: str) -> None:
+        if self.waiters:
+            self._changed_nodes[node] = None
+            self._something_changed()
+
+    def _something_changed(self, *_: object) -> None:
+        if self.waiters:
+            self._due = self._reasons_stale = True
+            self._serving.ring()
+            self._reviewing.ring()
+
+    async def _keep_serving(self) -> None:
+        while True:
+            await self._serving.wait(_TICK)
+            self.rooms.release_lapsed(self._cluster.clock())
+            self.rooms.refresh()
+            self._serve()
+
+    def _serve(self) -> None:
+        if not self._due:
+            return
+        changed, self._changed_nodes, self._due = list(self._changed_nodes), {}, False
+        nodes_to_try: dict[Shape, list[str]] = {}
+        full: set[Shape] = set()
+        for waiter in self.waiters:
+            ask, shape = waiter.ask, waiter.shape
+            if shape in full and ask.holder.uid not in self._cluster.nominations:
+                continue
+            left = self.rooms.headroom(ask)
+            if shape not in nodes_to_try:
+                nodes_to_try[shape] = _worth_trying(waiter, changed, left)
+            affordable = left.budget_mib >= (ask.request.memory_mib or 1)
+            if affordable and self._hold_best(ask, self.rooms.of(ask, nodes_to_try[shape]), left):
+                self._dismiss(waiter)
+            else:
+                shape.lowest_budget_mib = min(shape.lowest_budget_mib, left.budget_mib)
+                full.add(shape)
+
+    def _dismiss(self, waiter: Waiter) -> None:
+        self.waiters.remove(waiter.ask.holder.uid)
+        self._wake(waiter.ask)
+
+    async def _keep_reviewing(self) -> None:
+        """The slow work for waiters. It rests three times as long as it has worked."""
+        while True:
+            await self._reviewing.wait(_TICK)
+            if self.waiters:
+                started = self._cluster.clock()
+                self._serve()
+                await self.nominator.consider(list(self.waiters))
+                await self._review_reasons()
+                await asyncio.sleep(min(max(3 * (self._cluster.clock() - started), 0.02), 5.0))
+
+    async def _review_reasons(self) -> None:
+        """Wake those whose stated reason no longer holds, so that they are told the true one."""
+        stale, self._reasons_stale = self._reasons_stale, False
+        reasons: dict[Shape, Reason] = {}
+        now = self._cluster.clock()
+        for waiter in self.waiters:
+            ask, age = waiter.ask, now - waiter.refused_at
+            if self.waiters.get(ask.holder.uid) is not waiter:
+                continue
+            if age > _GHOST_AGE and not self._is_waiting(ask.holder):
+                self.forget(ask.holder.uid)
+            elif stale and age < _REASON_AGE:
+                self._reasons_stale = True
+            elif stale:
+                if waiter.shape not in reasons:
+                    explain = explainer(ask.request, self.rooms.headroom(ask))
+                    reasons[waiter.shape] = nearest(set(map(explain, self.rooms.of(ask, waiter.shape.offer.nodes))))
+                    await asyncio.sleep(0)
+                own_view = ask.holder.uid in self._cluster.nominations
+                changed = reasons[waiter.shape] is not waiter.reason and not own_view
+                if changed and self.waiters.get(ask.holder.uid) is waiter:
+                    self._dismiss(waiter)
+
+
+def _worth_trying(waiter: Waiter, changed: list[str], left: Headroom) -> list[str]:
+    """The nodes that changed; or all, if a quota that may have stood in the way has more room now."""
+    shape, request = waiter.shape, waiter.ask.request
+    most_mib = (request.memory_mib or math.inf) * (request.gpus or 1)
+    if shape.lowest_budget_mib < min(most_mib, left.budget_mib):
+        shape.lowest_budget_mib = left.budget_mib
+        return shape.offer.nodes
+    return [node for node in changed if node in shape.offer.members]

@@ -1,0 +1,71 @@
+"""Which holders on a node are leaving, stuck or protected, as the pod and budget caches show them."""
+
+from collections import Counter
+
+from gpulease.kube.cluster import Cluster
+from gpulease.rules.ask import Ask
+from gpulease.rules.budgets import spent_by_evicting
+from gpulease.rules.ledger import POD, Grant, Ledger
+from gpulease.rules.nomination import doomed_ahead
+from gpulease.rules.pod import Pod
+from gpulease.rules.victims import Standing
+
+# A pod whose processes outlive its grace period by this much is stuck, and nobody should wait for it.
+_OVERDUE = 120.0
+
+
+class Standings:
+    def __init__(self, cluster: Cluster) -> None:
+        self.deleting_on: Counter[str] = Counter()  # pods, by node
+        self._cluster = cluster
+        self._over_since: dict[str, dict[str, float]] = {}  # by node, then grant id: its pod is gone or finished
+        cluster.pods.listen(self._count_deleting)
+        cluster.ledgers.listen(self._forget_removed)
+
+    def of(self, ledger: Ledger, ask: Ask) -> Standing:
+        now, doomed = self._cluster.clock(), doomed_ahead(ledger, ask)
+        leaving, immovable, allowed = set(), set(), {}
+        spends: dict[str, list[str]] = {}
+        for grant in ledger.outer_grants:
+            stop_times = [self._stop_by(ledger, each, now) for each in _pod_grants(ledger, grant)]
+            if any(at is not None and now > at + _OVERDUE for at in stop_times):
+                immovable.add(grant.id)
+            elif grant.id in doomed or (None not in stop_times and (grant.holder.kind == POD or grant.closing)):
+                leaving.add(grant.id)
+            elif budgets := self._cluster.budgets_in[grant.holder.namespace]:
+                for pod in self.pods_under(ledger, grant):
+                    spent = spent_by_evicting(pod, budgets)
+                    if spent is None:
+                        immovable.add(grant.id)
+                    for budget in spent or ():
+                        spends.setdefault(grant.id, []).append(budget.key)
+                        allowed[budget.key] = budget.allowed
+        return Standing(leaving, immovable, spends, allowed)
+
+    def pods_under(self, ledger: Ledger, grant: Grant) -> list[Pod]:
+        """The unfinished pods that an end of this grant would have to stop."""
+        pods = (self._cluster.pod(each.holder) for each in _pod_grants(ledger, grant))
+        return [pod for pod in pods if pod is not None and not pod.finished]
+
+    def _stop_by(self, ledger: Ledger, grant: Grant, now: float) -> float | None:
+        pod = self._cluster.pod(grant.holder)
+        if pod is None or pod.finished:
+            return self._over_since.setdefault(ledger.name, {}).setdefault(grant.id, now)
+        return pod.stop_by
+
+    def _count_deleting(self, old: Pod | None, new: Pod | None) -> None:
+        if new and new.deleting:
+            self.deleting_on[new.node] += 1
+        if old and old.deleting:
+            self.deleting_on[old.node] -= 1
+            if not self.deleting_on[old.node]:
+                del self.deleting_on[old.node]
+
+    def _forget_removed(self, old: Ledger | None, new: Ledger | None) -> None:
+        over = self._over_since.pop(old.name, {}) if old else {}
+        if new and (kept := {grant_id: since for grant_id, since in over.items() if new.grant(grant_id)}):
+            self._over_since[new.name] = kept
+
+
+def _pod_grants(ledger: Ledger, grant: Grant) -> tuple[Grant, ...]:
+    return (grant,) if grant.holder.kind == POD else ledger.inside(grant.id)

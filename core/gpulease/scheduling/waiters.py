@@ -1,0 +1,84 @@
+"""Who was refused, and on which nodes, in the order of their turn."""
+
+import itertools
+import math
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+from gpulease.rules.ask import Ask
+from gpulease.rules.reasons import Reason
+
+
+class Offer:
+    """The nodes that a request could use. Equal offers are one object, since thousands may wait for the same nodes."""
+
+    def __init__(self, nodes: frozenset[str]) -> None:
+        self.members = nodes
+        self.nodes = sorted(nodes)
+
+
+@dataclass(eq=False)
+class Shape:
+    """What waiters have in common that get the same answer. If one of them does not fit, the others are skipped."""
+
+    offer: Offer
+    lowest_budget_mib: float = math.inf  # the tightest that the quotas have been since all nodes were last tried
+
+
+@dataclass(slots=True)
+class Waiter:
+    ask: Ask
+    shape: Shape
+    reason: Reason
+    refused_at: float
+    arrival: int  # creation times are whole seconds, so this orders those of one second
+
+
+def _turn(waiter: Waiter) -> tuple[int, float, int]:
+    return *waiter.ask.turn, waiter.arrival
+
+
+class Waiters:
+    def __init__(self) -> None:
+        self._by_uid: dict[str, Waiter] = {}
+        self._in_turn: list[Waiter] = []
+        self._arrivals = itertools.count()
+        self._offers: WeakValueDictionary[int, Offer] = WeakValueDictionary()
+        self._shapes: WeakValueDictionary[tuple[Any, ...], Shape] = WeakValueDictionary()
+
+    def __len__(self) -> int:
+        return len(self._in_turn)
+
+    def __iter__(self) -> Iterator[Waiter]:
+        return iter(self._in_turn.copy())
+
+    def get(self, uid: str) -> Waiter | None:
+        return self._by_uid.get(uid)
+
+    @property
+    def last(self) -> Waiter:
+        return self._in_turn[-1]
+
+    def add(self, ask: Ask, nodes: Iterable[str], reason: Reason, budget_mib: float, now: float) -> None:
+        offer = self._offer(frozenset(nodes))
+        key = offer, ask.request, ask.priority, ask.may_preempt, ask.holder.namespace
+        shape = self._shapes.setdefault(key, Shape(offer))
+        shape.lowest_budget_mib = min(shape.lowest_budget_mib, budget_mib)
+        known = self.remove(ask.holder.uid)
+        arrival = known.arrival if known else next(self._arrivals)
+        waiter = self._by_uid[ask.holder.uid] = Waiter(ask, shape, reason, now, arrival)
+        insort(self._in_turn, waiter, key=_turn)
+
+    def remove(self, uid: str) -> Waiter | None:
+        if waiter := self._by_uid.pop(uid, None):
+            del self._in_turn[bisect_left(self._in_turn, _turn(waiter), key=_turn)]
+        return waiter
+
+    def _offer(self, nodes: frozenset[str]) -> Offer:
+        offer = self._offers.get(hash(nodes))
+        if offer is None or offer.members != nodes:
+            offer = self._offers[hash(nodes)] = Offer(nodes)
+        return offer

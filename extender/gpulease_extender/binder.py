@@ -1,0 +1,77 @@
+"""The bind verb. It needs nothing from filter, so any replica can serve it."""
+
+import asyncio
+import math
+import random
+
+from gpulease.kube.api import LEASES
+from gpulease.kube.cluster import Cluster
+from gpulease.kube.errors import NotFound
+from gpulease.protocol.grant import HolderChanged, attempt
+from gpulease.protocol.holders import PodState
+from gpulease.rules import placement
+from gpulease.rules.ask import Ask
+from gpulease.rules.lease import Lease, Phase
+from gpulease.rules.ledger import Holder, Shares
+from gpulease.rules.reasons import Reason, Refused
+from gpulease.scheduling.rooms import Rooms
+
+_FRESH_ATTEMPTS = 2
+
+
+class CannotBind(Exception):
+    pass
+
+
+async def bind(cluster: Cluster, rooms: Rooms, holder: Holder, node: str) -> None:
+    """Raises CannotBind, Refused or an ApiError."""
+    # A stale version is safe, as the attempt then fails. It is only wasteful, so a pod that has waited is read live.
+    pod = cluster.pod(holder)
+    if pod is None or pod.scheduler_message or pod.grant_id or not pod.waiting:
+        pod = await cluster.read_pod(holder)
+    for attempts_left in reversed(range(_FRESH_ATTEMPTS + 1)):
+        if pod is None or pod.leaving:
+            raise CannotBind("the pod is gone, or is being deleted")
+        if pod.node == node and pod.grant_id:
+            return
+        if pod.node:
+            raise CannotBind(f"the pod is already bound to {pod.node}")
+        if (ask := pod.ask) is None or not pod.managed:
+            raise CannotBind(pod.request_error or "the pod was created without gpulease's webhook; create it again")
+        if ask.request.lease:
+            await _check_reservation(cluster, holder.namespace, ask.request.lease, node)
+        try:
+            prefer = _hold(cluster, rooms, ask, node)
+            await attempt(cluster, PodState(cluster, pod), ask, node, prefer, lambda: rooms.release(holder.uid))
+            return
+        except HolderChanged:
+            if not attempts_left:
+                raise
+        _hold(cluster, rooms, ask, node)
+        await asyncio.sleep(random.uniform(0.01, 0.05))  # a rival attempt for the same pod gets to finish
+        pod = await cluster.read_pod(holder)
+
+
+def _hold(cluster: Cluster, rooms: Rooms, ask: Ask, node: str) -> Shares:
+    """Hold the room on this node until the bind ends, wherever filter had expected the pod."""
+    hold = rooms.holds.get(ask.holder.uid)
+    if hold and hold.node == node:
+        hold.lapses_at = math.inf
+        return hold.devices
+    rooms.release(ask.holder.uid)
+    own = cluster.nominations.get(ask.holder.uid, {}).get(node)
+    prefer = [share.uuid for share in own.devices] if own else []
+    if devices := placement.choose(ask.request, rooms.of(ask, [node])[0], prefer=prefer):
+        rooms.hold(ask, node, devices, math.inf)
+    return devices
+
+
+async def _check_reservation(cluster: Cluster, namespace: str, name: str, node: str) -> None:
+    """The ledger learns of an expiry or a deletion only through the operator, which may be down."""
+    try:
+        lease = Lease.from_json(await cluster.api.get(LEASES, name, namespace))
+    except NotFound:
+        raise Refused(Reason.WAITING_FOR_RESERVATION) from None
+    expired = lease.deadline is not None and cluster.clock() >= lease.deadline
+    if lease.phase is not Phase.ACTIVE or lease.node != node or expired:
+        raise Refused(Reason.WAITING_FOR_RESERVATION)

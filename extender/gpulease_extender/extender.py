@@ -1,0 +1,146 @@
+"""The scheduler's four verbs, on JSON in kube-scheduler's wire format. Only bind does any I/O."""
+
+import asyncio
+import logging
+import time
+
+from gpulease import metrics
+from gpulease.kube.api import Api
+from gpulease.kube.cluster import Cluster
+from gpulease.kube.errors import ApiError
+from gpulease.rules import placement
+from gpulease.rules.ask import Ask
+from gpulease.rules.ledger import Holder
+from gpulease.rules.names import Json
+from gpulease.rules.nomination import quota_allows
+from gpulease.rules.pod import Pod, has_soft_preferences
+from gpulease.rules.reasons import REFUSALS, TEXT_PREFIX, Reason, Refused, failure_text
+from gpulease.rules.times import Clock
+from gpulease.rules.victims import room_without
+from gpulease.scheduling.scheduler import Scheduler
+from gpulease.settings import Settings
+from gpulease_extender import wire
+from gpulease_extender.binder import CannotBind, bind
+from gpulease_extender.waker import Waker
+
+log = logging.getLogger(__name__)
+
+_NOT_READY = {"Error": TEXT_PREFIX + "the extender is still reading the cluster"}
+_TEXTS = {reason: failure_text(reason) for reason in REFUSALS}
+_TOP_SCORE = 10
+# Time for the victims of kube-scheduler's own preemption to stop, before ours looks for others.
+_LEFT_TO_KUBE_SCHEDULER = 60.0
+
+
+class Extender:
+    def __init__(self, api: Api, settings: Settings, clock: Clock = time.time) -> None:
+        self.cluster = Cluster(api, settings, clock)
+        self.scheduler = Scheduler(self.cluster, lambda ask: self._waker.wake(ask.holder), self._is_waiting)
+        self.ready = False
+        self._waker: Waker = Waker(self.cluster, self.scheduler.forget)
+        self.cluster.pods.listen(self._pod_changed)
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for loop in (self.cluster.run(), self.scheduler.run(), self._waker.run()):
+                group.create_task(loop)
+            await self.cluster.synced()
+            self.ready = True
+            # Whom an earlier process refused is not known, so all of them ask again.
+            asks = [pod.ask for pod in self.cluster.pods.values() if pod.waiting]
+            for ask in sorted(filter(None, asks), key=lambda ask: ask.turn):
+                self._waker.wake(ask.holder)
+
+    def filter(self, args: Json) -> Json:
+        pod, offered = wire.pod_in(args), wire.offered_in(args)
+        if not self.ready:
+            return _NOT_READY
+        if (ask := pod.ask) is None:
+            return self._refusing(args, dict.fromkeys(offered, Reason.INVALID_REQUEST))
+        decision = self.scheduler.place(ask, offered)
+        self._waker.cancel(pod.uid)
+        if not decision.node:
+            return self._refusing(args, decision.refusals)
+        best = self.cluster.nodes.get(decision.node)
+        nominated = decision.node in self.cluster.nominations.get(pod.uid, ())
+        if not nominated and (_prefers(args) or (best and best.discouraged)):
+            return wire.passing(args, list(self._scores(ask, offered)))
+        return wire.passing(args, [decision.node])
+
+    def prioritize(self, args: Json) -> list[Json]:
+        ask, offered = wire.pod_in(args).ask, wire.offered_in(args)
+        scores = self._scores(ask, offered) if ask and self.ready else {}
+        # Evenly by rank. The top score stays well below what kube-scheduler gives a preferred affinity.
+        ranks = {score: rank for rank, score in enumerate(sorted(set(scores.values())))}
+        points = {score: (_TOP_SCORE * (len(ranks) - rank)) // len(ranks) for score, rank in ranks.items()}
+        return [{"Host": node, "Score": points[scores[node]] if node in scores else 0} for node in offered]
+
+    async def bind(self, args: Json) -> Json:
+        holder, node = wire.binding_in(args)
+        if not self.ready:
+            return _NOT_READY
+        try:
+            await bind(self.cluster, self.scheduler.rooms, holder, node)
+        except (CannotBind, Refused, ApiError) as error:
+            metrics.BIND_FAILURES.inc()
+            log.info("did not bind %r/%r to %r: %s", holder.namespace, holder.name, node, error)
+            return {"Error": str(error) if isinstance(error, Refused) else TEXT_PREFIX + str(error)}
+        finally:
+            self.scheduler.rooms.release(holder.uid)
+        return {"Error": ""}
+
+    def preempt(self, args: Json) -> Json:
+        """Keeps only the nodes where kube-scheduler's victims would also leave the GPU memory."""
+        ask, proposed = wire.pod_in(args).ask, wire.victims_in(args)
+        if ask is None or not self.ready or self.scheduler.nominator.preempts_for(ask.holder.uid):
+            return {"NodeNameToMetaVictims": {}}
+        helpful = {node: each for node, each in proposed.items() if self._would_fit(ask, node, each["Pods"])}
+        if helpful and self._is_waiting(ask.holder):
+            self.scheduler.nominator.defer(ask.holder.uid, _LEFT_TO_KUBE_SCHEDULER)
+        return {"NodeNameToMetaVictims": helpful}
+
+    def _would_fit(self, ask: Ask, node: str, victims: list[Json]) -> bool:
+        ledger, uids = self.cluster.ledgers.get(node), {victim["UID"] for victim in victims}
+        if ledger is None or not uids or not self.cluster.usable(node):
+            return False
+        ending = [grant for grant in ledger.grants if grant.holder.uid in uids]
+        devices = placement.choose(ask.request, room_without(ask, ledger, {grant.id for grant in ending}))
+        charged = (grant for grant in ending if not grant.reservation)
+        return bool(devices) and quota_allows(ask, devices, charged, self.scheduler.rooms.headroom(ask))
+
+    def _scores(self, ask: Ask, offered: list[str]) -> dict[str, int]:
+        """Of the nodes that fit; lower is better. The pod's own hold is not in its way."""
+        rooms = self.scheduler.rooms
+        hold = rooms.holds.get(ask.holder.uid)
+        rooms.release(ask.holder.uid)
+        score = placement.scorer(ask.request, rooms.headroom(ask).budget_mib, ask.cpu_milli)
+        scores = {room.node: value for room in rooms.of(ask, offered) if (value := score(room)) is not None}
+        if hold:
+            rooms.hold(ask, hold.node, hold.devices, hold.lapses_at)
+        return scores
+
+    def _refusing(self, args: Json, refusals: dict[str, Reason]) -> Json:
+        """As unresolvable, since kube-scheduler's own preemption cannot see GPU memory."""
+        texts = {node: _TEXTS[reason] for node, reason in refusals.items()}
+        return {**wire.passing(args, []), "FailedAndUnresolvableNodes": texts}
+
+    def _is_waiting(self, holder: Holder) -> bool:
+        pod = self.cluster.pod(holder)
+        return pod is not None and pod.waiting
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if old and (new is None or new.uid != old.uid):
+            self._forget(old.uid)
+        if new and not new.waiting:
+            self._forget(new.uid)
+
+    def _forget(self, uid: str) -> None:
+        self.scheduler.forget(uid)
+        self._waker.cancel(uid)
+
+
+def _prefers(args: Json) -> bool:
+    try:
+        return has_soft_preferences(args["Pod"]["spec"])
+    except (TypeError, AttributeError):
+        raise wire.Malformed("the affinity or the spread constraints of Pod are not those of a pod") from None
