@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 
+from gpulease.rules import cpu
 from gpulease.rules.ledger import Share, Shares
 from gpulease.rules.reasons import Reason
 from gpulease.rules.request import Policy, Request
@@ -14,8 +15,10 @@ from gpulease.rules.room import CardRoom, Room
 # Lower is better; None where the request does not fit.
 Scorer = Callable[[Room], int | None]
 
-# More MiB than any node has, so that what is left on the cards outranks what is left on the node.
-_CARD_WEIGHT = 1 << 32
+# A score's three parts, weighted so that each outranks the next: MiB left on the cards, CPU, MiB free on the node.
+_CPU_WEIGHT = 1 << 28
+_SHORT_OF_CPU = 1 << 28
+_CARD_WEIGHT = 2 * _SHORT_OF_CPU * _CPU_WEIGHT
 
 
 def _words(text: str) -> str:
@@ -105,29 +108,56 @@ def choose(request: Request, room: Room, budget_mib: float = math.inf, prefer: C
     return shares_on(request, (card for _, card in _pick(request, room, budget_mib, prefer)))
 
 
-def scorer(request: Request, budget_mib: float = math.inf) -> Scorer:
-    """Pack takes the tightest cards, and among equals the fullest node, which keeps whole nodes for large requests."""
-    sign = -1 if request.policy is Policy.SPREAD else 1
+def scorer(request: Request, budget_mib: float = math.inf, cpu_milli: int = 0) -> Scorer:
+    """Spread takes the emptiest cards. Pack takes, in this order:
+
+    1. the tightest cards;
+    2. the node with the least CPU per GiB that still covers the pod's, so that no node's CPU runs out before its cards;
+    3. the fullest node, which keeps whole nodes for large requests.
+    """
+
+    def node_part(room: Room, taken_mib: int) -> int:
+        covered = room.cpu_per_gib >= cpu.per_gib(cpu_milli, taken_mib)
+        return (room.cpu_per_gib if covered else _SHORT_OF_CPU) * _CPU_WEIGHT + room.free_mib
 
     def score(room: Room) -> int | None:
-        picks = _pick(request, room, budget_mib)
-        return sign * (sum(left for left, _ in picks) * _CARD_WEIGHT + room.free_mib) if picks else None
+        if not (picks := _pick(request, room, budget_mib)):
+            return None
+        card_part = sum(left for left, _ in picks) * _CARD_WEIGHT
+        if request.policy is Policy.SPREAD:
+            return -card_part - room.free_mib
+        return card_part + node_part(room, _needed_mib(picks))
 
-    need = request.memory_mib or 0
+    # Shortcuts to the same scores for the usual requests, since a filter call may offer thousands of nodes.
+    need, count = request.memory_mib or 0, request.gpus or 1
+    wanted_cpu = cpu.per_gib(cpu_milli, need)
 
     def score_one_card(room: Room) -> int | None:
         frees = room.frees
         if not frees or frees[-1] < need:
             return None
-        return (frees[bisect_left(frees, need)] - need) * _CARD_WEIGHT + room.free_mib
+        cpu_part = room.cpu_per_gib if room.cpu_per_gib >= wanted_cpu else _SHORT_OF_CPU
+        return (frees[bisect_left(frees, need)] - need) * _CARD_WEIGHT + cpu_part * _CPU_WEIGHT + room.free_mib
+
+    def score_whole_cards(room: Room) -> int | None:
+        missing, taken_mib = count, 0
+        for card in () if room.full else room.cards:
+            if card.free_mib >= card.size_mib > 0:
+                missing, taken_mib = missing - 1, taken_mib + card.size_mib
+                if not missing:
+                    return node_part(room, taken_mib) if taken_mib <= budget_mib else None
+        return None
 
     choosy = request.compute or request.models or request.uuids or request.exclude_models or request.exclude_uuids
-    usual = 0 < need <= budget_mib and sign == 1 and (request.gpus or 1) == 1 and not choosy
-    return score_one_card if usual else score
+    if choosy or request.policy is Policy.SPREAD:
+        return score
+    if request.whole and request.lease is None:
+        return score_whole_cards
+    return score_one_card if 0 < need <= budget_mib and count == 1 else score
 
 
-def best(request: Request, rooms: Iterable[Room], budget_mib: float = math.inf) -> Room | None:
-    score = scorer(request, budget_mib)
+def best(request: Request, rooms: Iterable[Room], budget_mib: float = math.inf, cpu_milli: int = 0) -> Room | None:
+    score = scorer(request, budget_mib, cpu_milli)
     lowest, winner = math.inf, None
     for room in rooms:
         if (value := score(room)) is not None and value < lowest:
