@@ -1,0 +1,136 @@
+"""Why a holder must stop, and until when a disruption budget may keep it. Pure: one list serves every kind of lease."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gpulease.rules.ledger import Grant, Health, Holder, Ledger, Nomination
+from gpulease.rules.node import Node
+from gpulease.rules.quantities import format_mib
+from gpulease.rules.reasons import Reason
+from gpulease.rules.times import format_time
+from gpulease.settings import Settings
+
+PREEMPTIONS = (Reason.PREEMPTED, Reason.YIELDED)
+
+
+@dataclass(frozen=True)
+class Facts:
+    holder: Holder
+    node_name: str
+    node: Node | None
+    ledger: Ledger | None
+    grant: Grant | None
+    deadline: float | None
+    preemptor: Nomination | None  # of this grant, or of the reservation that it is inside
+    revoked_at: float  # or now, if it has not been
+    settings: Settings
+
+
+@dataclass(frozen=True)
+class Cause:
+    reason: Reason
+    message: str
+    due_at: float = -math.inf
+    force_at: float = math.inf  # from then on, a pod that cannot be evicted is deleted
+
+
+def judge(facts: Facts, now: float) -> tuple[Cause | None, float]:
+    """The most pressing cause that is due, and when the next one will be."""
+    causes = [cause for check in _CHECKS for cause in check(facts)]
+    due = min((cause for cause in causes if cause.due_at <= now), key=lambda cause: cause.force_at, default=None)
+    return due, min((cause.due_at for cause in causes if cause.due_at > now), default=math.inf)
+
+
+def _with_grace(facts: Facts, reason: Reason, message: str, due_at: float = -math.inf) -> Cause:
+    since = facts.revoked_at if due_at == -math.inf else due_at
+    return Cause(reason, message, due_at, since + facts.settings.eviction_grace)
+
+
+def _refused_by_node(facts: Facts) -> Iterator[Cause]:
+    for refusal in facts.ledger.refusals if facts.ledger and not facts.grant else ():
+        if refusal.holder.uid == facts.holder.uid:
+            yield _with_grace(facts, Reason.GRANT_LOST, f"The pod cannot run on {facts.node_name}: {refusal.message}.")
+
+
+def _node_lost(facts: Facts) -> Iterator[Cause]:
+    if facts.node is None:
+        yield _with_grace(facts, Reason.NODE_LOST, f"Node {facts.node_name} was deleted.")
+    elif (since := facts.node.down_since) is not None:
+        message = f"Node {facts.node_name} has not been Ready since {format_time(since)}."
+        yield _with_grace(facts, Reason.NODE_LOST, message, since + facts.settings.node_lost_after)
+
+
+def _card_failed(facts: Facts) -> Iterator[Cause]:
+    for share in facts.grant.devices if facts.grant else ():
+        if facts.ledger and (card := facts.ledger.card(share.uuid)) and card.health is Health.FAILED:
+            yield _with_grace(facts, Reason.GPU_FAILED, f"GPU {card.index} of {facts.node_name} failed: {card.reason}.")
+
+
+def _expired(facts: Facts) -> Iterator[Cause]:
+    if facts.deadline is not None:
+        message = f"Its ttl ran out at {format_time(facts.deadline)}."
+        yield _with_grace(facts, Reason.EXPIRED, message, facts.deadline)
+
+
+def _drained(facts: Facts) -> Iterator[Cause]:
+    if facts.ledger and facts.grant and any(facts.ledger.drain.covers(share.uuid) for share in facts.grant.devices):
+        what = f"Node {facts.node_name}" if facts.ledger.drain.node else f"Its GPU on {facts.node_name}"
+        yield Cause(Reason.DRAINED, f"{what} is being drained.", force_at=facts.ledger.drain.deadline or math.inf)
+
+
+def _reservation_closing(facts: Facts) -> Iterator[Cause]:
+    outer = facts.ledger.grant(facts.grant.reservation) if facts.ledger and facts.grant else None
+    if facts.ledger is None or outer is None or not outer.closing:
+        return
+    reason = next((each for each in Reason if each == outer.closing), Reason.RELEASED)
+    message = f"Its reservation {outer.holder.name} is ending ({reason})."
+    if reason is Reason.DRAINED:
+        if any(facts.ledger.drain.covers(share.uuid) for share in outer.devices):
+            yield Cause(reason, message, force_at=facts.ledger.drain.deadline or math.inf)
+    elif reason in PREEMPTIONS:
+        if facts.preemptor:
+            yield Cause(reason, message)
+    else:
+        yield _with_grace(facts, reason, message)
+
+
+def _over_budget(facts: Facts) -> Iterator[Cause]:
+    grant, settings = facts.grant, facts.settings
+    if grant and grant.over_since is not None and settings.overuse_policy == "evict":
+        yield _with_grace(facts, Reason.OVER_BUDGET, overuse(grant), grant.over_since + settings.overuse_grace)
+
+
+def _preempted(facts: Facts) -> Iterator[Cause]:
+    grant, rival = facts.grant, facts.preemptor
+    if grant is None or rival is None or grant.reservation:
+        return
+    # Another namespace's names are not for this lease's owner to read.
+    who = rival.holder.name if rival.holder.namespace == grant.holder.namespace else "a request of another namespace"
+    if grant.priority < rival.priority:
+        yield Cause(Reason.PREEMPTED, f"Preempted for {who}, of priority {rival.priority} against {grant.priority}.")
+    elif grant.idle_since is not None:
+        yield Cause(Reason.YIELDED, f"Yielded to {who}, having been idle since {format_time(int(grant.idle_since))}.")
+
+
+_CHECKS = (
+    _refused_by_node,
+    _node_lost,
+    _card_failed,
+    _expired,
+    _drained,
+    _reservation_closing,
+    _over_budget,
+    _preempted,
+)
+
+
+def overuse(grant: Grant) -> str:
+    """Empty unless the pod uses more than it was granted."""
+    if grant.over_since is None:
+        return ""
+    for share in grant.devices:
+        if (share.used_mib or 0) > share.memory_mib:
+            used, granted = format_mib(share.used_mib or 0), format_mib(share.memory_mib)
+            return f"It uses {used} of a GPU on which it was granted {granted}; ask for more, or use less."
+    return "It uses GPU memory beyond its grant; ask for more, or keep to the cards in GPULEASE_DEVICES."

@@ -1,0 +1,85 @@
+"""The operator's loops. Every replica runs them all: each write is conditional, so they need no leader."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from gpulease.kube.api import Api
+from gpulease.kube.cache import Cache
+from gpulease.kube.errors import ApiError
+from gpulease.rules.ledger import POD, Holder
+from gpulease.rules.times import Clock
+from gpulease.scheduling.scheduler import Scheduler
+from gpulease.settings import Settings
+from gpulease_operator.events import Events
+from gpulease_operator.ledgers import LedgerSweep
+from gpulease_operator.nominations import Nominations
+from gpulease_operator.pods import PodLeases
+from gpulease_operator.quotas import QuotaSweep
+from gpulease_operator.records import Records
+from gpulease_operator.reservations import Reservations
+from gpulease_operator.triggers import Bursts, Triggers
+from gpulease_operator.view import View
+from gpulease_operator.work import WorkQueue
+
+log = logging.getLogger(__name__)
+
+# Changes and stored deadlines drive the work. Looking at everything is only a net, cast once in this many sweeps.
+_SWEEPS_PER_RESYNC = 10
+
+
+class Operator:
+    def __init__(self, api: Api, settings: Settings, clock: Clock = time.time) -> None:
+        view = self.view = View(api, settings, clock)
+        self.ready = False
+        self._events = Events(api, clock)
+        self._holders: WorkQueue[Holder] = WorkQueue(self._reconcile, clock, Bursts(view).is_on)
+        self._scheduler = Scheduler(view, lambda ask: self._holders.add(ask.holder), self._is_queued)
+        records = Records(view, self._events)
+        nominations = Nominations(view, self._scheduler.nominator.standings)
+        self._pods = PodLeases(view, records, nominations)
+        self._reservations = Reservations(view, records, nominations, self._scheduler)
+        self._quotas = WorkQueue(QuotaSweep(view).reconcile, clock)
+        self._ledgers = WorkQueue(LedgerSweep(view).reconcile, clock)
+        self._triggers = Triggers(view, self._holders, self._quotas, self._ledgers)
+
+    async def run(self, fed: tuple[Cache[Any], ...] = ()) -> None:
+        """The caches in `fed` get their events from the caller, and are only listed from here."""
+        async with asyncio.TaskGroup() as group:
+            for cache in self.view.caches:
+                group.create_task(self._keep_listing(cache) if cache in fed else cache.run())
+            await self.view.synced()
+            self._reservations.enqueue_pending()
+            loops: list[Coroutine[Any, Any, None]] = [self._scheduler.run(), self._events.run(), self._keep_sweeping()]
+            for loop in (*loops, self._holders.run(), self._quotas.run(), self._ledgers.run()):
+                group.create_task(loop)
+            self.ready = True
+
+    async def _reconcile(self, holder: Holder) -> float:
+        return await (self._pods if holder.kind == POD else self._reservations).reconcile(holder)
+
+    def _is_queued(self, holder: Holder) -> bool:
+        return holder.kind != POD and self.view.waiting_ask(holder) is not None
+
+    async def _keep_sweeping(self) -> None:
+        """A write can land after its rollback, so no event marks the moment at which a charge goes stale."""
+        while True:
+            for _ in range(_SWEEPS_PER_RESYNC):
+                for namespace in self.view.quotas_in.groups:
+                    self._quotas.add(namespace)
+                await asyncio.sleep(self.view.settings.sweep_interval)
+            self._triggers.everything()
+
+    async def _keep_listing(self, cache: Cache[Any]) -> None:
+        """kopf reports no deletion that falls into a gap of its watch. A long list is repeated less often."""
+        while True:
+            started = self.view.clock()
+            try:
+                await cache.relist()
+                pause = max(self.view.settings.sweep_interval, 20 * (self.view.clock() - started))
+            except ApiError as error:
+                log.warning("list of %s: %s", cache.resource.plural, error)
+                pause = 1.0
+            await asyncio.sleep(pause)

@@ -1,0 +1,105 @@
+"""Every Event that gpulease posts. Each is about a lease, which outlives its pod.
+
+An Event's name follows from what happened, so posting it again, from any replica, makes no second one.
+"""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpulease.kube.api import EVENTS, Api
+from gpulease.kube.errors import ApiError, Conflict, Throttled, Unavailable
+from gpulease.rules import lease_status
+from gpulease.rules.labels import digest, suffixed_name
+from gpulease.rules.lease import Lease, Phase
+from gpulease.rules.ledger import LEASE
+from gpulease.rules.names import API_VERSION, Json
+from gpulease.rules.reasons import HOPELESS, Reason
+from gpulease.rules.times import Clock, format_time
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 10_000
+_TRIES = 6
+_WARNINGS = (lease_status.EXPIRING, lease_status.OVER_BUDGET, lease_status.EVICTION_BLOCKED)
+OWN_DOING = (Reason.POD_DELETED, Reason.POD_SUCCEEDED, Reason.POD_FAILED)
+
+
+class Notice(NamedTuple):
+    reason: str
+    occasion: str  # tells two notices of one reason apart
+    message: str
+    warning: bool = True
+
+
+def notices(lease: Lease) -> Iterator[Notice]:
+    """What there is to say of a lease as it stands. kube-scheduler speaks for a pod that waits or is placed."""
+    message = lease.status.get("message", "")
+    if lease.phase is Phase.REVOKING and lease.reason not in OWN_DOING:
+        yield Notice(lease.reason, lease.status.get("revokedAt", ""), message)
+    elif lease.is_reservation and lease.phase is Phase.ACTIVE:
+        yield Notice(lease.reason, lease.grant_id, message, warning=False)
+    elif lease.is_reservation and lease.phase is Phase.PENDING and lease.reason:
+        yield Notice(lease.reason, "", message, warning=lease.reason in (*HOPELESS, Reason.GRANT_LOST))
+    for kind in _WARNINGS:
+        if (found := lease_status.condition(lease.status, kind)) and found["status"] == "True":
+            occasion = (
+                lease.status.get("expiresAt", "") if kind == lease_status.EXPIRING else found["lastTransitionTime"]
+            )
+            yield Notice(kind, occasion, found.get("message", ""))
+
+
+class Events:
+    def __init__(self, api: Api, clock: Clock) -> None:
+        self._api, self._clock = api, clock
+        self._queue: asyncio.Queue[Json] = asyncio.Queue(_BACKLOG)
+
+    def announce(self, before: Lease | None, after: Lease) -> None:
+        """Post what is new since `before`."""
+        told = {notice[:2] for notice in notices(before)} if before else set()
+        for notice in notices(after):
+            if notice[:2] not in told:
+                self._post(after, notice)
+        if before and before.phase is Phase.REVOKING and after.phase is Phase.ACTIVE:
+            message = f"It keeps its grant: the cause ({before.reason}) has passed."
+            self._post(after, Notice("Reprieved", before.status.get("revokedAt", ""), message, warning=False))
+
+    async def run(self) -> None:
+        while True:
+            await self._send(await self._queue.get())
+
+    def _post(self, lease: Lease, notice: Notice) -> None:
+        now = format_time(int(self._clock()))
+        name = suffixed_name(lease.name, digest(f"{lease.uid}/{notice.reason}/{notice.occasion}", 16))
+        subject = {"apiVersion": API_VERSION, "kind": LEASE, "namespace": lease.namespace, "name": lease.name}
+        event = {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"namespace": lease.namespace, "name": name},
+            "involvedObject": {**subject, "uid": lease.uid},
+            "type": "Warning" if notice.warning else "Normal",
+            "reason": notice.reason,
+            "message": notice.message if lease.is_reservation else f"Pod {lease.holder.name}: {notice.message}",
+            "source": {"component": "gpulease-operator"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        try:
+            self._queue.put_nowait(event)
+        except asyncio.QueueFull:
+            log.warning(
+                "dropped the Event %s of %s/%s: too many are queued", notice.reason, lease.namespace, lease.name
+            )
+
+    async def _send(self, event: Json) -> None:
+        for tries in range(_TRIES):
+            try:
+                await self._api.create(EVENTS, event)
+                return
+            except (Unavailable, Throttled):
+                await asyncio.sleep(0.5 * 2**tries)
+            except ApiError as error:
+                log.log(logging.DEBUG if isinstance(error, Conflict) else logging.INFO, "Event not posted: %s", error)
+                return

@@ -1,0 +1,95 @@
+"""The status of a lease that holds a grant, and whether it must end. The same for a pod's lease and a reservation."""
+
+import math
+from dataclasses import dataclass
+
+from gpulease.rules import lease_status
+from gpulease.rules.lease import Lease
+from gpulease.rules.ledger import POD, Grant, Ledger, Nomination
+from gpulease.rules.names import Json
+from gpulease.rules.nomination import is_ripe
+from gpulease.rules.reasons import Reason
+from gpulease.rules.times import format_time, optional_time
+from gpulease_operator import causes
+from gpulease_operator.causes import Cause, Facts
+from gpulease_operator.view import View
+
+
+@dataclass(frozen=True)
+class Holding:
+    status: Json  # as it is without any cause
+    grant: Grant | None
+    cause: Cause | None
+    preemptor: Nomination | None
+    next_look: float
+
+
+def assess(view: View, lease: Lease, node: str, grant_id: str) -> Holding:
+    now, ledger = view.clock(), view.ledgers.get(node)
+    grant = ledger.grant(grant_id) if ledger else None
+    if grant and grant.holder != lease.holder:
+        grant = None
+    status = lease_status.granted_status(lease, grant, node, now) if grant else _without_grant(lease, node, now)
+    deadline = optional_time(status.get("expiresAt"))
+    preemptor = _preemptor(view, ledger, grant.reservation or grant.id) if ledger and grant else None
+    revoked_at = lease.time("revokedAt") or now
+    facts = Facts(
+        lease.holder, node, view.nodes.get(node), ledger, grant, deadline, preemptor, revoked_at, view.settings
+    )
+    cause, next_look = causes.judge(facts, now)
+
+    ttl = lease.request.ttl if lease.request else None
+    warn_at = deadline - min(view.settings.expiry_warning, ttl / 2) if deadline and ttl else math.inf
+    warning = f"It expires at {format_time(deadline)} unless it is renewed." if deadline and now >= warn_at else ""
+    status = lease_status.with_warning(lease, status, lease_status.EXPIRING, warning, now)
+    if grant:
+        status = lease_status.with_warning(lease, status, lease_status.OVER_BUDGET, causes.overuse(grant), now)
+    return Holding(status, grant, cause, preemptor, min(next_look, warn_at if warn_at > now else math.inf))
+
+
+async def confirm(view: View, node: str, holding: Holding) -> None:
+    """Before anybody is evicted or reprieved, the caches are brought up to live reads of what the verdict rests on."""
+    await view.nodes.read(node)
+    ledger = await view.ledgers.read(node)
+    if ledger and holding.grant:
+        for nomination in ledger.nominations:
+            if (holding.grant.reservation or holding.grant.id) in nomination.victims:
+                await view.read_lease(nomination.holder)
+                if nomination.holder.kind == POD:
+                    await view.read_pod(nomination.holder)
+
+
+async def mirror_deadline(view: View, lease: Lease, node: str, grant: Grant | None) -> None:
+    """A renewal is copied to the ledger, where it outlives the lease and is there for all to see."""
+    deadline = lease.deadline
+    if grant is None or deadline is None or lease.grant_id != grant.id or deadline <= (grant.expires_at or 0) + 0.01:
+        return
+
+    def extend(ledger: Ledger) -> Ledger:
+        live = ledger.grant(grant.id)
+        return ledger.changed(grant.id, expires_at=max(deadline, live.expires_at or 0)) if live else ledger
+
+    await view.ledger_writer.change(node, None, extend)
+
+
+async def strand(view: View, node: str, grant: Grant) -> None:
+    """Its holder was told to stop and its node cannot answer. The memory stays booked, and the quota comes back."""
+    await view.ledger_writer.change(node, None, lambda ledger: ledger.changed(grant.id, stranded=True))
+
+
+def _without_grant(lease: Lease, node: str, now: float) -> Json:
+    """Its ledger is being rebuilt, or our view of it lags. What was known stays."""
+    if not lease.grant_id:
+        return lease_status.pending_status(lease, Reason.SCHEDULING, f"Waiting for the ledger of {node}.", now)
+    return {**lease.status, "expiresAt": format_time(lease.deadline)} if lease.deadline else lease.status
+
+
+def _preemptor(view: View, ledger: Ledger, grant_id: str) -> Nomination | None:
+    """Only the one nomination that its request's lease names may evict, and only while it is needed."""
+    for nomination in ledger.nominations:
+        if grant_id in nomination.victims and not view.bookings_of(nomination.holder):
+            ask, lease = view.waiting_ask(nomination.holder), view.lease(nomination.holder)
+            pinned = lease is not None and lease.status.get("nomination", {}).get("id") == nomination.id
+            if ask and pinned and not is_ripe(ask, ledger):
+                return nomination
+    return None

@@ -1,0 +1,28 @@
+"""Deletes the ledger of a node that has long been gone. Until then it keeps the books for the node's return."""
+
+import contextlib
+import math
+
+from gpulease.kube.api import LEDGERS
+from gpulease.kube.errors import NotFound
+from gpulease_operator.view import View
+
+
+class LedgerSweep:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._gone_since: dict[str, float] = {}  # a restart only makes the wait longer
+
+    async def reconcile(self, node: str) -> float:
+        view, now = self._view, self._view.clock()
+        ledger = view.ledgers.get(node)
+        if ledger is None or view.nodes.get(node):
+            self._gone_since.pop(node, None)
+            return math.inf
+        delete_at = self._gone_since.setdefault(node, now) + view.settings.ledger_retention
+        if now < delete_at:
+            return delete_at
+        if await view.nodes.read(node) is None:
+            with contextlib.suppress(NotFound):
+                await view.api.delete(LEDGERS, node, uid=ledger.uid, version=ledger.version)
+        return math.inf

@@ -1,0 +1,124 @@
+"""The state of the cluster's GPUs, read from the caches at each scrape. Every replica reports the same values."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from gpulease.rules.lease import Phase
+from gpulease.rules.ledger import Health, Ledger
+from gpulease_operator.view import View
+
+_MIB = 2**20
+_CARD = ("node", "uuid", "model")
+_QUOTA = ("namespace", "quota")
+
+GAUGES = {
+    "gpulease_gpu_capacity_bytes": ("Memory that a card can grant.", _CARD),
+    "gpulease_gpu_booked_bytes": ("Memory that is granted on a card.", _CARD),
+    "gpulease_gpu_used_bytes": ("Memory in use on a card, where it is known.", _CARD),
+    "gpulease_gpu_unaccounted_bytes": ("Memory in use on a card that no grant covers.", _CARD),
+    "gpulease_gpu_healthy": ("1 if a card is Healthy, else 0.", _CARD),
+    "gpulease_ledger_closed": ("1 if a node's plugin allows no new grants, else 0.", ("node",)),
+    "gpulease_quota_used_bytes": ("Memory charged to a quota.", _QUOTA),
+    "gpulease_quota_limit_bytes": ("A quota's limit on memory, if it has one.", _QUOTA),
+    "gpulease_quota_used_leases": ("Leases charged to a quota.", _QUOTA),
+    "gpulease_quota_limit_leases": ("A quota's limit on leases, if it has one.", _QUOTA),
+    "gpulease_waiters": ("Pending leases.", ("namespace", "reason")),
+    "gpulease_longest_wait_seconds": ("The age of the oldest Pending lease.", ("namespace",)),
+    "gpulease_namespace_booked_bytes": ("Memory that is granted to a namespace.", ("namespace",)),
+    "gpulease_over_budget_leases": ("Pods that use more than they were granted.", ("namespace",)),
+}
+_BYTE_SECONDS = "gpulease_memory_byte_seconds"
+
+Sample = tuple[str, tuple[str, ...], float]
+
+
+class Chargeback:
+    """Granted memory times time, by namespace. It is added up at every change, so no grant is too short to count."""
+
+    def __init__(self, view: View) -> None:
+        self.booked_mib: Counter[str] = Counter()
+        self._clock = view.clock
+        self._mib_seconds: dict[str, tuple[float, float]] = {}  # the sum, and up to when
+        view.ledgers.listen(self._ledger_changed)
+
+    def mib_seconds(self, namespace: str) -> float:
+        now = self._clock()
+        total, until = self._mib_seconds.get(namespace, (0.0, now))
+        total += self.booked_mib[namespace] * max(now - until, 0)
+        self._mib_seconds[namespace] = total, now
+        return total
+
+    def _ledger_changed(self, old: Ledger | None, new: Ledger | None) -> None:
+        change: Counter[str] = Counter()
+        for ledger, sign in ((old, -1), (new, 1)):
+            for grant in ledger.outer_grants if ledger else ():
+                change[grant.holder.namespace] += 0 if grant.stranded else sign * grant.memory_mib
+        for namespace, mib in change.items():
+            self.mib_seconds(namespace)
+            self.booked_mib[namespace] += mib
+
+
+class ClusterCollector(Collector):
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._chargeback = Chargeback(view)
+
+    def describe(self) -> list[Metric]:
+        return [*_empty_gauges().values(), _empty_counter()]
+
+    def collect(self) -> Iterator[Metric]:
+        if not self._view.ready:
+            return
+        gauges, counter = _empty_gauges(), _empty_counter()
+        for name, labels, value in (*self._cards(), *self._quotas(), *self._namespaces()):
+            gauges[name].add_metric(labels, value)
+        for namespace in self._chargeback.booked_mib:
+            counter.add_metric([namespace], self._chargeback.mib_seconds(namespace) * _MIB)
+        yield from (*gauges.values(), counter)
+
+    def _cards(self) -> Iterator[Sample]:
+        for ledger in self._view.ledgers.values():
+            yield "gpulease_ledger_closed", (ledger.name,), bool(ledger.closed)
+            for card in ledger.cards:
+                labels = ledger.name, card.uuid, card.model
+                yield "gpulease_gpu_capacity_bytes", labels, card.memory_mib * _MIB
+                yield "gpulease_gpu_booked_bytes", labels, ledger.booked.get(card.uuid, (0, 0))[0] * _MIB
+                yield "gpulease_gpu_unaccounted_bytes", labels, card.unaccounted_mib * _MIB
+                yield "gpulease_gpu_healthy", labels, card.health is Health.HEALTHY
+                if card.used_mib is not None:
+                    yield "gpulease_gpu_used_bytes", labels, card.used_mib * _MIB
+
+    def _quotas(self) -> Iterator[Sample]:
+        for quota in self._view.quotas.values():
+            labels = quota.namespace, quota.name
+            yield "gpulease_quota_used_bytes", labels, quota.used_mib * _MIB
+            yield "gpulease_quota_used_leases", labels, len(quota.charges)
+            if quota.memory_mib < math.inf:
+                yield "gpulease_quota_limit_bytes", labels, quota.memory_mib * _MIB
+            if quota.leases < math.inf:
+                yield "gpulease_quota_limit_leases", labels, quota.leases
+
+    def _namespaces(self) -> Iterator[Sample]:
+        view, now = self._view, self._view.clock()
+        pending = [lease for lease in view.leases.values() if lease.phase is Phase.PENDING and lease.reason]
+        for labels, count in Counter((lease.namespace, lease.reason) for lease in pending).items():
+            yield "gpulease_waiters", labels, count
+        newest_first = sorted(pending, key=lambda lease: -lease.created_at)
+        for namespace, created_at in {lease.namespace: lease.created_at for lease in newest_first}.items():
+            yield "gpulease_longest_wait_seconds", (namespace,), max(now - created_at, 0)
+        over = Counter(grant.holder.namespace for _, grant in view.bookings.values() if grant.over_since is not None)
+        for namespace, mib in self._chargeback.booked_mib.items():
+            yield "gpulease_namespace_booked_bytes", (namespace,), mib * _MIB
+            yield "gpulease_over_budget_leases", (namespace,), over[namespace]
+
+
+def _empty_gauges() -> dict[str, GaugeMetricFamily]:
+    return {name: GaugeMetricFamily(name, text, labels=labels) for name, (text, labels) in GAUGES.items()}
+
+
+def _empty_counter() -> CounterMetricFamily:
+    return CounterMetricFamily(_BYTE_SECONDS, "Granted memory times time, for chargeback.", labels=["namespace"])

@@ -1,0 +1,57 @@
+"""Writing leases. Every status write is conditional on the version that was judged."""
+
+import contextlib
+
+from gpulease import metrics
+from gpulease.kube.api import LEASES
+from gpulease.kube.errors import Conflict, NotFound
+from gpulease.rules.labels import lease_name, safe_label
+from gpulease.rules.lease import Lease, Phase
+from gpulease.rules.ledger import LEASE
+from gpulease.rules.names import API_VERSION, POD_LABEL, Json
+from gpulease.rules.parsing import spec_of
+from gpulease.rules.pod import Pod
+from gpulease_operator.events import OWN_DOING, Events
+from gpulease_operator.view import View
+
+
+class Records:
+    def __init__(self, view: View, events: Events) -> None:
+        self._view, self.events = view, events
+
+    def draft(self, pod: Pod) -> Json:
+        name = lease_name(pod.name, pod.uid)
+        while taken := self._view.leases.get(name, pod.namespace):
+            name = lease_name(pod.name, pod.uid + taken.uid)  # by a reservation, which must not shield the pod
+        return {
+            "apiVersion": API_VERSION,
+            "kind": LEASE,
+            "metadata": {"namespace": pod.namespace, "name": name, "labels": {POD_LABEL: safe_label(pod.name)}},
+            "spec": {**(spec_of(pod.request) if pod.request else {}), "podRef": {"name": pod.name, "uid": pod.uid}},
+        }
+
+    async def create(self, pod: Pod) -> Lease:
+        body = self.draft(pod)
+        try:
+            return self._view.leases.observe(await self._view.api.create(LEASES, body))
+        except Conflict:
+            await self._view.leases.read(body["metadata"]["name"], pod.namespace)
+            raise
+
+    async def write(self, lease: Lease, status: Json) -> Lease:
+        if status == lease.status or not lease.version:  # without a version, it could not be created
+            return lease
+        try:
+            body = await self._view.api.replace(LEASES, lease.with_status(status), sub="status")
+        except (Conflict, NotFound):
+            await self._view.leases.read(lease.name, lease.namespace)
+            raise
+        written = self._view.leases.observe(body)
+        if written.phase is Phase.REVOKING and lease.phase is not Phase.REVOKING and written.reason not in OWN_DOING:
+            metrics.REVOCATIONS.labels(written.reason).inc()
+        self.events.announce(lease, written)
+        return written
+
+    async def delete(self, lease: Lease) -> None:
+        with contextlib.suppress(NotFound):
+            await self._view.api.delete(LEASES, lease.name, lease.namespace, uid=lease.uid)

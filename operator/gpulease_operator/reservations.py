@@ -1,0 +1,207 @@
+"""A user-made lease: its turn in the queue, its grant, and its end.
+
+To end one: record why, close it in the ledger, which has the pods inside it evicted through their own leases, and
+remove it once it is empty.
+"""
+
+import math
+
+from gpulease.protocol import undo
+from gpulease.protocol.grant import attempt
+from gpulease.protocol.holders import ReservationState
+from gpulease.rules import lease_status
+from gpulease.rules.ask import Ask
+from gpulease.rules.lease import Lease, Phase
+from gpulease.rules.lease_status import EVICTION_BLOCKED
+from gpulease.rules.ledger import Grant, Holder, Ledger
+from gpulease.rules.names import Json
+from gpulease.rules.quantities import quoted
+from gpulease.rules.reasons import Reason, sentence
+from gpulease.scheduling.scheduler import Decision, Scheduler
+from gpulease_operator import holding
+from gpulease_operator.causes import Cause
+from gpulease_operator.nominations import Nominations
+from gpulease_operator.records import Records
+from gpulease_operator.view import View
+
+# Through no fault of its own, so it queues again.
+_BACK_TO_PENDING = (Reason.NODE_LOST, Reason.GPU_FAILED, Reason.GRANT_LOST)
+_QUEUE_FULL_RETRY = 60.0
+
+
+class Reservations:
+    def __init__(self, view: View, records: Records, nominations: Nominations, scheduler: Scheduler) -> None:
+        self._view, self._records, self._nominations, self._scheduler = view, records, nominations, scheduler
+
+    def enqueue_pending(self) -> None:
+        """At start-up, so that they are served in their turn and not in the order in which they are reconciled."""
+        reservations = (lease for lease in self._view.leases.values() if lease.is_reservation)
+        for lease in sorted(reservations, key=lambda each: each.version):
+            if ask := self._view.waiting_ask(lease.holder):
+                self._scheduler.enqueue(ask, self._offered(lease))
+
+    async def reconcile(self, holder: Holder) -> float:
+        view = self._view
+        if view.lease(holder) is None and holder.uid in view.nominations:
+            await view.read_lease(holder)
+        next_look = await self._settle_others(holder)
+        if view.waiting_ask(holder) is None:
+            self._scheduler.forget(holder.uid)
+            await self._nominations.drop_all(holder)
+        lease = view.lease(holder)
+        if lease is None or lease.phase is Phase.ENDED:
+            return next_look
+        if lease.holding:
+            return min(next_look, await self._hold(lease))
+        if next_look < math.inf:
+            self._scheduler.forget(holder.uid)
+            return next_look  # another replica is granting it, and a write now would only spoil that
+        return await self._wait(lease)
+
+    async def _settle_others(self, holder: Holder) -> float:
+        """Deals with the grants that the lease is not committed to. Returns when the next is due."""
+        view, next_look = self._view, math.inf
+        for node, grant in view.bookings_of(holder):
+            lease = view.lease(holder)
+            if lease and lease.committed(grant.id):
+                continue
+            due_at = grant.granted_at + view.settings.settle_after
+            if grant.closing and self._inside(node, grant):
+                await self._strand_if_lost(node, grant)
+            elif lease is None or lease.phase is not Phase.PENDING or grant.closing or view.clock() >= due_at:
+                await undo.settle(view, node, grant, ReservationState(view.leases, lease or _stand_in(holder)))
+            else:
+                next_look = min(next_look, due_at)
+        return next_look
+
+    async def _wait(self, lease: Lease) -> float:
+        view = self._view
+        if (ask := view.waiting_ask(lease.holder)) is None:
+            missing = f"there is no PriorityClass {quoted(lease.spec.get('priorityClassName', ''))}; create it"
+            status = lease_status.pending_status(
+                lease, Reason.INVALID_REQUEST, lease.request_error or missing, view.clock()
+            )
+            await self._records.write(lease, status)
+            return math.inf
+        offered = self._offered(lease)
+        decision = self._scheduler.place(ask, offered)
+        if decision.node:
+            await self._grant(lease, ask, decision.node)
+            return math.inf
+        queue_full = decision.reason is Reason.TOO_MANY_WAITERS
+        choice = await self._nominations.choose(ask, lease)
+        if not (queue_full and lease.status):  # another replica's queue may have taken it
+            reason, message = choice.explain(*self._explain(decision, offered))
+            await self._records.write(
+                lease, lease_status.pending_status(lease, reason, message, view.clock(), choice.pin)
+            )
+        await self._nominations.drop_rejected(choice)
+        return min(choice.next_look, view.clock() + _QUEUE_FULL_RETRY if queue_full else math.inf)
+
+    def _offered(self, lease: Lease) -> list[str]:
+        selector, tolerations = lease.spec.get("nodeSelector") or {}, lease.spec.get("tolerations") or ()
+        return [node.name for node in self._view.nodes.values() if node.admits(selector, tolerations)]
+
+    def _explain(self, decision: Decision, offered: list[str]) -> tuple[Reason, str]:
+        reason = decision.reason or Reason.NO_GPUS
+        if reason is not Reason.NO_GPUS:
+            return reason, sentence(reason)
+        if self._view.ledgers.items.keys() - offered:
+            return (
+                Reason.UNSCHEDULABLE,
+                "No GPU node has the labels of its nodeSelector and only taints that it tolerates.",
+            )
+        return reason, "No node has published any GPUs."
+
+    async def _grant(self, lease: Lease, ask: Ask, node: str) -> None:
+        rooms, uid = self._scheduler.rooms, ask.holder.uid
+        state = ReservationState(self._view.leases, lease)
+        try:
+            await attempt(self._view, state, ask, node, rooms.holds[uid].devices, lambda: rooms.release(uid))
+        finally:
+            rooms.release(uid)
+        if granted := self._view.lease(ask.holder):
+            self._records.events.announce(lease, granted)
+
+    async def _hold(self, lease: Lease) -> float:
+        view, node = self._view, lease.node
+        held = holding.assess(view, lease, node, lease.grant_id)
+        if held.cause or held.grant is None or held.grant.closing or lease.phase is Phase.REVOKING:
+            await holding.confirm(view, node, held)
+            held = holding.assess(view, lease, node, lease.grant_id)
+        if held.grant is None:
+            await self._lose_grant(lease, held.cause)
+        elif held.cause:
+            await self._revoke(lease, held.status, held.grant, held.cause)
+        else:
+            status = lease_status.with_warning(lease, held.status, EVICTION_BLOCKED, "", view.clock())
+            lease = await self._records.write(lease, status)
+            if held.grant.closing:
+                await self._reopen(lease, held.grant)
+            await holding.mirror_deadline(view, lease, node, held.grant)
+        return held.next_look
+
+    async def _reopen(self, lease: Lease, grant: Grant) -> None:
+        if (live := await self._view.read_lease(lease.holder)) and live.version == lease.version:
+            await self._view.ledger_writer.change(
+                lease.node, None, lambda ledger: ledger.changed(grant.id, closing="", stranded=False)
+            )
+
+    async def _lose_grant(self, lease: Lease, cause: Cause | None) -> None:
+        """The ledger does not hold its grant. One without cards is being rebuilt, and will adopt it."""
+        ledger = self._view.ledgers.get(lease.node)
+        if cause is None and (ledger is None or not ledger.cards):
+            return
+        if lease.phase is Phase.REVOKING:
+            await self._finish(lease, Reason(lease.reason), lease.status.get("message", ""))
+        elif cause:
+            now = self._view.clock()
+            await self._records.write(
+                lease, lease_status.revoking_status(lease, lease.status, cause.reason, cause.message, now)
+            )
+        else:
+            await self._finish(lease, Reason.GRANT_LOST, f"The ledger of {lease.node} no longer holds its grant.")
+
+    async def _revoke(self, lease: Lease, status: Json, grant: Grant, cause: Cause) -> None:
+        view, node, now = self._view, lease.node, self._view.clock()
+        status = lease_status.revoking_status(lease, status, cause.reason, cause.message, now)
+        status = lease_status.with_warning(lease, status, EVICTION_BLOCKED, self._obstacles(node, grant), now)
+        lease = await self._records.write(lease, status)
+
+        def close(ledger: Ledger) -> Ledger:
+            return ledger.changed(grant.id, closing=cause.reason.value).without(grant.id)
+
+        gone = (await view.ledger_writer.change(node, None, close)).grant(grant.id) is None
+        if gone or (await self._strand_if_lost(node, grant) and cause.reason in _BACK_TO_PENDING):
+            await self._finish(lease, cause.reason, cause.message)
+
+    async def _finish(self, lease: Lease, reason: Reason, message: str) -> None:
+        next_status = lease_status.pending_status if reason in _BACK_TO_PENDING else lease_status.ended_status
+        await self._records.write(lease, next_status(lease, reason, message, self._view.clock()))
+
+    async def _strand_if_lost(self, node: str, grant: Grant) -> bool:
+        """Whether all its pods have been told to stop, on a node that cannot say when they have."""
+        view = self._view
+        pods = [view.pod(inner.holder) for inner in self._inside(node, grant)]
+        if not view.is_down(node) or not all(pod is None or pod.leaving for pod in pods):
+            return False
+        if not grant.stranded:
+            await holding.strand(view, node, grant)
+        return True
+
+    def _obstacles(self, node: str, grant: Grant) -> str:
+        leases = filter(None, (self._view.lease(inner.holder) for inner in self._inside(node, grant)))
+        blocked = (lease for lease in leases if lease_status.is_true(lease.status, EVICTION_BLOCKED))
+        return " ".join(
+            f"Pod {lease.holder.name}: {(lease_status.condition(lease.status, EVICTION_BLOCKED) or {}).get('message')}"
+            for lease in blocked
+        )
+
+    def _inside(self, node: str, grant: Grant) -> tuple[Grant, ...]:
+        ledger = self._view.ledgers.get(node)
+        return ledger.inside(grant.id) if ledger else ()
+
+
+def _stand_in(holder: Holder) -> Lease:
+    """Enough of a lease that is not in the cache for settle to read it live."""
+    return Lease.from_json({"metadata": {"namespace": holder.namespace, "name": holder.name, "uid": holder.uid}})

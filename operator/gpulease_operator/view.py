@@ -1,0 +1,103 @@
+"""What the operator watches: the cluster, the leases and the priority classes, indexed by holder."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpulease.kube.api import LEASES, PRIORITY_CLASSES, Api
+from gpulease.kube.cache import Cache, Index
+from gpulease.kube.cluster import Cluster
+from gpulease.rules.ask import Ask
+from gpulease.rules.lease import Lease, Phase
+from gpulease.rules.ledger import POD, Grant, Holder, Ledger
+from gpulease.rules.names import Json
+from gpulease.rules.times import Clock
+from gpulease.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class PriorityClass:
+    version: int
+    value: int
+    default: bool
+    may_preempt: bool
+
+    @classmethod
+    def from_json(cls, body: Json) -> "PriorityClass":
+        version, may_preempt = int(body["metadata"]["resourceVersion"]), body.get("preemptionPolicy") != "Never"
+        return cls(version, body.get("value", 0), body.get("globalDefault", False), may_preempt)
+
+
+_NO_CLASS = PriorityClass(0, 0, True, True)
+
+
+class Booking(NamedTuple):
+    node: str
+    grant: Grant
+
+
+class View(Cluster):
+    def __init__(self, api: Api, settings: Settings, clock: Clock) -> None:
+        super().__init__(api, settings, clock)
+        self.leases = Cache(api, LEASES, Lease.from_json)
+        self.priority_classes = Cache(api, PRIORITY_CLASSES, PriorityClass.from_json)
+        self.caches += [self.leases, self.priority_classes]
+        self.bookings: dict[str, Booking] = {}  # by grant id
+        self._bookings_of: dict[str, dict[str, Booking]] = {}  # by holder UID
+        self._bookings_in: dict[str, dict[str, Booking]] = {}  # by namespace
+        self._leases_of = Index(self.leases, lambda lease: lease.holder.uid, lambda lease: lease.name)
+        self.ledgers.listen(self._index_grants)
+
+    def lease(self, holder: Holder) -> Lease | None:
+        return next((lease for lease in self._leases_of[holder.uid] if lease.holder == holder), None)
+
+    async def read_lease(self, holder: Holder) -> Lease | None:
+        if known := self.lease(holder):
+            await self.leases.read(known.name, known.namespace)
+        elif holder.kind != POD:
+            await self.leases.read(holder.name, holder.namespace)
+        return self.lease(holder)
+
+    def bookings_of(self, holder: Holder) -> list[Booking]:
+        return list(self._bookings_of.get(holder.uid, {}).values())
+
+    def bookings_in(self, namespace: str) -> list[Booking]:
+        return list(self._bookings_in.get(namespace, {}).values())
+
+    def is_down(self, node: str) -> bool:
+        known = self.nodes.get(node)
+        return known is None or not known.ready
+
+    def waiting_ask(self, holder: Holder) -> Ask | None:
+        """The holder's request, if it is valid and waits for a grant."""
+        if holder.kind == POD:
+            pod = self.pod(holder)
+            return pod.ask if pod and pod.waiting else None
+        lease = self.lease(holder)
+        if lease is None or lease.phase is not Phase.PENDING or lease.request is None:
+            return None
+        if (rank := self._priority_class(lease)) is None:
+            return None
+        return Ask(holder, lease.request, rank.value, lease.created_at, rank.may_preempt)
+
+    def _priority_class(self, lease: Lease) -> PriorityClass | None:
+        if name := lease.spec.get("priorityClassName"):
+            return self.priority_classes.get(name)
+        defaults = (each for each in self.priority_classes.values() if each.default)
+        return min(defaults, key=lambda each: each.value, default=_NO_CLASS)
+
+    def _index_grants(self, old: Ledger | None, new: Ledger | None) -> None:
+        for grant in old.grants if old else ():
+            self.bookings.pop(grant.id, None)
+            _drop(self._bookings_of, grant.holder.uid, grant.id)
+            _drop(self._bookings_in, grant.holder.namespace, grant.id)
+        if new:
+            for grant in new.grants:
+                booking = self.bookings[grant.id] = Booking(new.name, grant)
+                self._bookings_of.setdefault(grant.holder.uid, {})[grant.id] = booking
+                self._bookings_in.setdefault(grant.holder.namespace, {})[grant.id] = booking
+
+
+def _drop(index: dict[str, dict[str, Booking]], group: str, grant_id: str) -> None:
+    index.get(group, {}).pop(grant_id, None)
+    if not index.get(group):
+        index.pop(group, None)
