@@ -1,0 +1,1 @@
+"""The real extender, operator and node agent on virtual time, under seeded faults. See docs/reliability.md."""

@@ -1,0 +1,114 @@
+"""Stored objects, read for the checks. Nothing here or in the checks comes from gpulease.rules, which they judge."""
+
+import re
+from collections import Counter
+from datetime import datetime
+
+from gpulease.kube.api import LEASES, LEDGERS, PODS
+
+NOTE = "grant.gpulease.io/"
+
+
+def status(body):
+    return (body or {}).get("status") or {}
+
+
+def name(body):
+    return "/".join(filter(None, (body["metadata"].get("namespace"), body["metadata"]["name"])))
+
+
+def uid(body):
+    return body["metadata"]["uid"]
+
+
+def seconds(timestamp):
+    return datetime.fromisoformat(timestamp).timestamp()
+
+
+def finished(pod):
+    return status(pod).get("phase") in ("Succeeded", "Failed")
+
+
+def deleted(pod):
+    return pod is None or "deletionTimestamp" in pod["metadata"]
+
+
+def is_ready(node):
+    return any(condition["status"] == "True" for condition in status(node).get("conditions", ()))
+
+
+def note(pod, key):
+    return pod["metadata"].get("annotations", {}).get(NOTE + key, "")
+
+
+def noted_devices(pod):
+    return dict(zip(note(pod, "devices").split(","), map(int, note(pod, "memory-mib").split(",")), strict=True))
+
+
+def cards(ledger):
+    return {card["uuid"]: card for card in status(ledger).get("gpus", ())}
+
+
+def grants(ledger):
+    return {grant["id"]: grant for grant in status(ledger).get("grants", ())}
+
+
+def all_grants(server):
+    return {key: grant for ledger in server.all(LEDGERS) for key, grant in grants(ledger).items()}
+
+
+def devices(grant):
+    return {device["uuid"]: device["memoryMiB"] for device in grant["devices"]}
+
+
+def size(grant):
+    return sum(devices(grant).values())
+
+
+def taken(ledger, inside=None, field="memoryMiB"):
+    """By card: what the grants inside one reservation take, or those inside none."""
+    sums = Counter()
+    for grant in grants(ledger).values():
+        if grant.get("reservation") == inside:
+            sums.update({device["uuid"]: device.get(field, 0) for device in grant["devices"]})
+    return sums
+
+
+def is_open(ledger, uuid):
+    scopes = [ledger["spec"].get(key) or {} for key in ("cordon", "drain")]
+    stopped = any(scope.get("node") or uuid in scope.get("gpus", ()) for scope in scopes)
+    return cards(ledger)[uuid]["health"] == "Healthy" and not stopped and not status(ledger).get("closed")
+
+
+def holder_of(server, grant):
+    holder = grant["holder"]
+    body = server.find(PODS if holder["kind"] == "Pod" else LEASES, holder["name"], holder["namespace"])
+    return body if body and uid(body) == holder["uid"] else None
+
+
+def held_id(holder):
+    """The id of the grant that a live pod or reservation is committed under."""
+    if holder is None or finished(holder):
+        return None
+    if holder["kind"] == "Pod":
+        return note(holder, "id") if holder["spec"].get("nodeName") else None
+    holding = "podRef" not in holder["spec"] and status(holder).get("phase") in ("Active", "Revoking")
+    return status(holder)["grantId"] if holding else None
+
+
+def node_of(holder):
+    return holder["spec"].get("nodeName") or status(holder).get("node")
+
+
+def mib(quantity):
+    return int(quantity.removesuffix("Mi"))
+
+
+def duration(text):
+    return sum(int(count) * {"m": 60, "s": 1}[unit] for count, unit in re.findall(r"(\d+)([ms])", text))
+
+
+def deadline(lease):
+    """Of a lease with a ttl, counting its last renewal."""
+    expires_at, renewed = seconds(status(lease)["expiresAt"]), lease["spec"].get("renewTime")
+    return max(expires_at, seconds(renewed) + duration(lease["spec"]["ttl"])) if renewed else expires_at

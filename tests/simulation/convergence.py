@@ -1,0 +1,138 @@
+"""What must hold once faults and users have stopped for a while. Each check yields (kind, detail)."""
+
+import math
+
+from gpulease.kube.api import LEASES, LEDGERS, PODS, QUOTAS
+from tests.simulation import books
+from tests.simulation.books import status
+from tests.simulation.loop import clock
+from tests.simulation.scheduler import offered_nodes
+
+
+def complaints(world):
+    for check in (_grants, _charges, _waiters, _leases, _machines):
+        yield from check(world)
+
+
+def _reservations(server):
+    return [lease for lease in server.all(LEASES) if "podRef" not in lease["spec"]]
+
+
+def _grants(world):
+    server = world.server
+    grants = books.all_grants(server)
+    held = {books.held_id(holder): holder for holder in (*server.all(PODS), *_reservations(server))}
+    for key, grant in grants.items():
+        if key not in held:
+            yield "leaked grant", f"{key} of {grant['holder']}"
+        elif grant.get("closing") or grant.get("stranded"):
+            yield "stuck ending", f"{key} of {grant['holder']}"
+    for key, holder in held.items():
+        if key and key not in grants:
+            yield "holder without a grant", f"{books.name(holder)} names {key}"
+    waiting = {books.uid(waiter) for waiter in _waiting(server)}
+    for ledger in server.all(LEDGERS):
+        for nomination in status(ledger).get("nominations", ()):
+            if nomination["holder"]["uid"] not in waiting:
+                yield "leaked nomination", f"{nomination['id']} of {nomination['holder']}"
+        if refusals := status(ledger).get("refusals"):
+            yield "leaked refusal", str(refusals)
+
+
+def _charges(world):
+    outer = {key: grant for key, grant in books.all_grants(world.server).items() if "reservation" not in grant}
+    for quota in world.server.all(QUOTAS):
+        namespace = quota["metadata"]["namespace"]
+        due = {key: books.size(grant) for key, grant in outer.items() if grant["holder"]["namespace"] == namespace}
+        if (status(quota).get("charges"), status(quota).get("usedMiB")) != (due, sum(due.values())):
+            yield "wrong charges", f"{books.name(quota)} has {status(quota)}, and {due} is due"
+
+
+def _waiting(server):
+    pods = [pod for pod in server.all(PODS) if not pod["spec"].get("nodeName")]
+    return pods + [lease for lease in _reservations(server) if status(lease).get("phase", "Pending") == "Pending"]
+
+
+def _waiters(world):
+    for waiter in _waiting(world.server):
+        for node in offered_nodes(world.server, waiter["spec"].get("nodeSelector")):
+            if _fits(world.server, waiter, world.server.find(LEDGERS, node)):
+                yield "stuck waiter", f"{waiter['kind']} {books.name(waiter)} would fit on {node}"
+
+
+def _wish(waiter):
+    if waiter["kind"] != "Pod":
+        return {**waiter["spec"], "models": (waiter["spec"].get("models") or [""])[0]}
+    return {key.removeprefix("gpulease.io/"): value for key, value in waiter["metadata"]["annotations"].items()}
+
+
+def _fits(server, waiter, ledger):
+    wish, namespace, cards = _wish(waiter), waiter["metadata"]["namespace"], books.cards(ledger)
+    sizes, inside, count = {uuid: card["memoryMiB"] for uuid, card in cards.items()}, None, int(wish.get("gpus", 1))
+    if "lease" in wish:
+        inside = books.held_id(server.find(LEASES, wish["lease"], namespace))
+        if inside not in books.grants(ledger):
+            return False
+        sizes = books.devices(books.grants(ledger)[inside])
+        count = 1 if "memory" in wish else len(sizes)
+    memory, compute = books.taken(ledger, inside), books.taken(ledger, inside, "compute")
+    for nomination in status(ledger).get("nominations", ()):
+        if nomination["holder"]["uid"] != books.uid(waiter) and not inside:
+            memory.update(books.devices(nomination))
+            compute.update({device["uuid"]: device.get("compute", 0) for device in nomination["devices"]})
+    needs = []
+    for uuid, size in sizes.items():
+        asked = wish.get("memory", "100%")
+        need = size * int(asked[:-1]) // 100 if asked.endswith("%") else books.mib(asked)
+        if wish.get("models", "") in cards[uuid]["model"] and need <= size - memory[uuid]:
+            needs += [need] * (compute[uuid] + int(wish.get("compute", 0)) <= 100)
+    return len(needs) >= count and (inside or sum(sorted(needs)[:count]) <= _quota_left(server, namespace))
+
+
+def _quota_left(server, namespace):
+    left = math.inf
+    for quota in server.list(QUOTAS, namespace).items:
+        charges = status(quota).get("charges", {})
+        if len(charges) >= quota["spec"].get("leases", math.inf):
+            return 0
+        if "memory" in quota["spec"]:
+            left = min(left, books.mib(quota["spec"]["memory"]) - sum(charges.values()))
+    return left
+
+
+def _leases(world):
+    server = world.server
+    pods = {books.uid(pod): pod for pod in server.all(PODS)}
+    leases = {lease["spec"]["podRef"]["uid"]: lease for lease in server.all(LEASES) if "podRef" in lease["spec"]}
+    for uid, pod in pods.items():
+        if books.finished(pod):
+            continue
+        state, key = status(leases.get(uid)), books.held_id(pod)
+        if (state.get("phase"), state.get("grantId"), state.get("node")) != (
+            ("Active", key, books.node_of(pod)) if key else ("Pending", None, None)
+        ):
+            yield "stale lease", f"{books.name(pod)} holds {key}, and its lease says {state}"
+    for uid, lease in leases.items():
+        if uid not in pods or books.finished(pods[uid]):
+            yield "stale lease", f"{books.name(lease)} outlives its pod and its retention: {status(lease)}"
+    for lease in server.all(LEASES):
+        phase = status(lease).get("phase")
+        if phase in (None, "Revoking"):
+            yield "stale lease", f"{books.name(lease)} says {status(lease)}"
+        elif phase == "Active" and "ttl" in lease["spec"] and books.deadline(lease) < clock():
+            yield "never expired", books.name(lease)
+
+
+def _machines(world):
+    for host in world.hosts.values():
+        ledger = world.server.find(LEDGERS, host.name)
+        usable = [
+            uuid
+            for uuid, card in books.cards(ledger).items()
+            if books.is_open(ledger, uuid) and not card["unaccountedMiB"]
+        ]
+        if usable != list(host.sizes):
+            yield "cards out of use", f"{host.name} publishes {status(ledger)}"
+        for sandbox in host.sandboxes.values():
+            if not sandbox.grant_id:
+                yield "stuck at the gate", books.name(sandbox.pod)

@@ -1,0 +1,164 @@
+"""A GPU node: its cards and processes, a stand-in kubelet, and the real node agent."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from dataclasses import dataclass, field
+
+from gpulease.kube.api import NODES, PODS
+from gpulease.rules.ledger import Health
+from gpulease.rules.times import format_time
+from gpulease_device_plugin.agent import NodeAgent
+from gpulease_device_plugin.gate import GateClosed
+from gpulease_device_plugin.machine import CardReading, PodUse, ProbeFailed
+from gpulease_device_plugin.watch import NodeWatch
+from tests.simulation import books
+from tests.simulation.loop import clock
+from tests.simulation.world import Service
+
+KUBELET_TIMEOUT = 30
+
+
+@dataclass
+class Sandbox:
+    """A pod's processes. It is there from before the start gate until the last of them has gone."""
+
+    pod: dict
+    grant_id: str = ""  # set once the container runs
+    uses: dict = field(default_factory=dict)
+    busy: bool = True
+
+
+class Host:
+    def __init__(self, world, name, model, sizes):
+        self.name, self.model = name, model
+        self.sizes = {f"GPU-{name}-{index}": size for index, size in enumerate(sizes)}
+        self.sandboxes = {}  # by pod UID
+        self.failed_cards = set()
+        self.probe_fails = False
+        self.online = True
+        self._world, self._server = world, world.server
+        self._deleted = {}
+        world.hosts[name] = self
+        world.server.listeners.append(self._notice)
+        self.report(ready=True)
+        self.agent = Service(world, f"agent-{name}", self._build_agent)
+
+    async def probe(self):
+        readings = [self._reading(index, uuid) for index, uuid in enumerate(self.sizes)]
+        return await self._answer(readings)
+
+    async def live_pods(self):
+        return await self._answer(set(self.sandboxes))
+
+    def used(self):
+        return sum((Counter(sandbox.uses) for sandbox in self.sandboxes.values()), Counter())
+
+    def report(self, ready):
+        if self._server.find(NODES, self.name) is None:
+            self._server.create(NODES, {"kind": "Node", "metadata": {"name": self.name, "labels": {"host": self.name}}})
+        condition = {"type": "Ready", "status": str(ready), "lastTransitionTime": format_time(int(clock()))}
+        state = {"allocatable": {"gpulease.io/slot": "256", "cpu": "8"}, "conditions": [condition]}
+        self._server.patch(NODES, self.name, None, {"status": state}, "status")
+
+    def set_online(self, online):
+        """Offline, processes live on, and neither the kubelet nor the agent hears or says anything."""
+        self.online = online
+        (self._world.network.cut_off.discard if online else self._world.network.cut_off.add)(self.agent.name)
+
+    def _build_agent(self, api):
+        watch = NodeWatch(api, self.name)
+        agent = NodeAgent(watch, self.name, self, self._world.settings, clock)
+        return agent, [watch.run(), agent.run()]
+
+    async def _answer(self, result):
+        await asyncio.sleep(self._world.network.latency())
+        if self.probe_fails:
+            raise ProbeFailed("the driver does not answer")
+        return result
+
+    def _reading(self, index, uuid):
+        size = self.sizes[uuid]
+        if uuid in self.failed_cards:
+            return CardReading(uuid, index, self.model, size, size, Health.FAILED, "Xid 79", None, None)
+        pods = {uid: PodUse(each.uses[uuid], each.busy) for uid, each in self.sandboxes.items() if uuid in each.uses}
+        return CardReading(uuid, index, self.model, size, size, used_mib=self.used()[uuid], pods=pods)
+
+    def _notice(self, change):
+        pod = change.new or change.old
+        if change.resource != PODS or pod["spec"].get("nodeName") != self.name:
+            return
+        if change.new and not (change.old and change.old["spec"].get("nodeName")):
+            self._deleted[books.uid(pod)] = asyncio.Event()
+            self._world.spawn(self._run_pod(pod))
+        elif change.new is None or "deletionTimestamp" in pod["metadata"]:
+            self._deleted[books.uid(pod)].set()
+
+    async def _run_pod(self, pod):
+        world, deleted = self._world, self._deleted[books.uid(pod)]
+        await world.pause(3)
+        await self._contact()
+        phase = "Failed"
+        if not deleted.is_set() or world.rng.random() < 0.5:  # the kubelet's view lags too
+            self.sandboxes[books.uid(pod)] = sandbox = Sandbox(pod)
+            work = asyncio.create_task(self._work(sandbox))
+            stop = asyncio.create_task(self._told_to_stop(deleted))
+            await asyncio.wait([work, stop], return_when=asyncio.FIRST_COMPLETED)
+            phase = work.result() if work.done() else phase
+            work.cancel()
+            stop.cancel()
+            await world.pause(30)  # it may ignore SIGTERM
+            del self.sandboxes[books.uid(pod)]
+            world.trace(self.name, f"the processes of {books.name(pod)} ({books.uid(pod)}) are gone")
+        await self._set_status(pod, phase, ready=False)
+        await self._told_to_stop(deleted)
+        if self._stored(pod):
+            self._server.delete(PODS, pod["metadata"]["name"], pod["metadata"]["namespace"], grace=0)
+
+    async def _work(self, sandbox):
+        world, pod = self._world, sandbox.pod
+        await world.pause(60)  # the image pull
+        while not await self._admitted(pod):
+            await asyncio.sleep(10)
+        part = world.rng.choice((1, 1, 2))
+        sandbox.grant_id = books.note(pod, "id")
+        sandbox.uses = {uuid: mib // part for uuid, mib in books.noted_devices(pod).items()}
+        world.trace(self.name, f"{books.name(pod)} ({books.uid(pod)}) starts under {sandbox.grant_id}")
+        for listener in world.on_start:
+            listener(self, sandbox)
+        await self._set_status(pod, "Running", ready=False)
+        await world.pause(10)
+        await self._set_status(pod, "Running", ready=True)
+        sandbox.busy = world.rng.random() < 0.5
+        if world.rng.random() < 0.5:
+            await asyncio.Event().wait()  # a server
+        await asyncio.sleep(world.rng.uniform(0, 60))
+        return world.rng.choice(("Succeeded", "Failed"))
+
+    async def _admitted(self, pod):
+        async def ask(agent):
+            with contextlib.suppress(GateClosed):
+                await agent.gate.admit(pod["metadata"]["namespace"], pod["metadata"]["name"])
+                return True
+
+        with contextlib.suppress(ConnectionError):
+            return await self.agent.call(ask, KUBELET_TIMEOUT)
+
+    async def _told_to_stop(self, deleted):
+        await deleted.wait()
+        await self._world.pause(3)
+        await self._contact()
+
+    async def _contact(self):
+        while not self.online:
+            await asyncio.sleep(1)
+
+    async def _set_status(self, pod, phase, ready):
+        await self._contact()
+        if self._stored(pod):
+            state = {"phase": phase, "conditions": [{"type": "Ready", "status": str(ready)}]}
+            self._server.patch(PODS, pod["metadata"]["name"], pod["metadata"]["namespace"], {"status": state}, "status")
+
+    def _stored(self, pod):
+        stored = self._server.find(PODS, pod["metadata"]["name"], pod["metadata"]["namespace"])
+        return stored is not None and books.uid(stored) == books.uid(pod)

@@ -1,0 +1,221 @@
+"""What must hold after every write to the API server, and whenever a container starts."""
+
+import math
+
+from gpulease.kube.api import LEASES, LEDGERS, NODES, PODS, QUOTAS
+from tests.simulation import books
+from tests.simulation.books import status
+from tests.simulation.loop import clock
+from tests.simulation.network import LONGEST_DELAY
+from tests.simulation.users import FIRST_QUOTA
+
+
+class Invariants:
+    def __init__(self, world):
+        self._world, self._server, self._fail = world, world.server, world.fail
+        # Grant ids. Deleting a ledger takes the books away, and what was in them is owed only adoption or eviction.
+        self.erased = set()
+        self._uncharged = set()  # erased, or stranded on a lost node
+        self._granted_version = {}
+        self._granted_by = {}
+        self._outer = {}  # the reservation that a grant is inside
+        self._causes = {}  # by grant id: the reasons for which it may be revoked
+        self._revoked = set()
+        world.server.listeners.append(self._check)
+        world.on_start.append(self._check_start)
+        world.on_bind_error.append(self._check_rollback)
+
+    def _check(self, change):
+        old, new = change.old, change.new
+        if change.resource == LEDGERS:
+            self._check_ledger(old, new, change.version)
+        elif change.resource == NODES and not books.is_ready(new):
+            self._note_cause(books.grants(self._server.find(LEDGERS, books.name(old or new))), "NodeLost")
+        elif change.resource == LEASES and old and new:
+            self._check_lease(old, new)
+        elif change.resource == PODS and old and not books.deleted(old) and books.deleted(new):
+            self._check_eviction(old)
+        if change.resource in (PODS, LEASES) and books.held_id(new) not in (None, books.held_id(old)):
+            self._check_commit(new)
+
+    def _check_ledger(self, old, new, version):
+        before, after = books.grants(old), books.grants(new)
+        by_operator = self._world.network.caller.startswith("operator")
+        if new is None:
+            self._world.seen["ledgers deleted"] += 1
+            if by_operator and not any(each.new is None for each in self._server.history[NODES]):
+                self._fail("ledger deleted", f"the node {books.name(old)} was never gone")
+            self.erased |= before.keys()
+            self._uncharged |= before.keys()
+            self._note_cause(before, "GrantLost", "NodeLost")
+            return
+        self._check_sums(new)
+        for key, grant in after.items():
+            if key not in before:
+                self._check_added(grant, new, version)
+            elif books.devices(grant) != books.devices(before[key]) or grant["holder"] != before[key]["holder"]:
+                self._fail("grant changed", key)
+            if grant.get("stranded"):
+                self._uncharged.add(key)
+            if grant.get("closing"):
+                self._revoked.add(key)
+        for key, grant in before.items():
+            if key not in after:
+                self._check_removed(grant, books.name(new))
+        for nomination in status(new).get("nominations", ()):
+            if nomination["id"] not in {each["id"] for each in status(old).get("nominations", ())}:
+                self._check_nomination(nomination, new)
+        self._note_causes_in(new)
+
+    def _check_sums(self, ledger):
+        sizes, grants = self._world.hosts[books.name(ledger)].sizes, books.grants(ledger)
+        if len(grants) != len(status(ledger).get("grants", ())):
+            self._fail("grant doubled", books.name(ledger))
+        for uuid, mib in books.taken(ledger).items():
+            if mib > sizes[uuid] or books.taken(ledger, field="compute")[uuid] > 100:
+                self._fail("overbooked", f"{uuid} has {sizes[uuid]} MiB and grants {mib}, or over 100% compute")
+        for outer in filter(None, (grant.get("reservation") for grant in grants.values())):
+            room = books.devices(grants[outer]) if outer in grants else {}
+            if any(mib > room.get(uuid, 0) for uuid, mib in books.taken(ledger, outer).items()):
+                self._fail("overbooked", f"the grants inside {outer} exceed {room}")
+
+    def _check_added(self, grant, ledger, version):
+        key = grant["id"]
+        self._outer[key] = grant.get("reservation")
+        if self._world.network.caller.startswith("agent"):
+            self._world.seen["grants adopted"] += 1
+            if key not in self.erased:
+                self._fail("grant came back", f"{key} was adopted, and had never been erased")
+            return
+        if key in self._granted_version:
+            self._fail("grant came back", f"the id {key} was used again")
+        self._granted_version[key], self._granted_by[key] = version, self._world.network.caller
+        outer = books.grants(ledger).get(grant.get("reservation"))
+        if outer and outer.get("closing"):
+            self._fail("granted where closed", f"{key} is inside {outer['id']}, which is closing")
+        for uuid in books.devices(grant):
+            card = books.cards(ledger)[uuid]
+            if not books.is_open(ledger, uuid):
+                self._fail("granted where closed", f"{key} is on {uuid}")
+            if not outer and books.taken(ledger)[uuid] + card["unaccountedMiB"] > card["memoryMiB"]:
+                self._fail("overbooked", f"{key} takes memory of {uuid} that is in use outside any grant")
+
+    def _check_removed(self, grant, node):
+        key, holder = grant["id"], books.holder_of(self._server, grant)
+        if any(sandbox.grant_id == key for sandbox in self._world.hosts[node].sandboxes.values()):
+            self._fail("grant freed early", f"{key} is gone while its container runs")
+        if books.held_id(holder) == key and (holder["kind"] == "Pod" or key not in self._revoked):
+            self._fail("grant freed early", f"{key} is gone while {books.name(holder)} holds it")
+
+    def _check_nomination(self, nomination, ledger):
+        self._world.seen[f"nominations for {nomination['reason'].lower()}"] += 1
+        for key in nomination["victims"]:
+            if (victim := books.grants(ledger).get(key)) is None:
+                continue
+            holder = books.holder_of(self._server, victim)
+            leaving = books.held_id(holder) != key or books.deleted(holder) or key in self._revoked
+            lead = nomination["priority"] - victim.get("priority", 0)
+            if not (leaving or lead > 0 or (lead == 0 and "idleSince" in victim)):
+                self._fail("unjust victim", f"{key} for {nomination['id']}")
+            if not leaving and not self._world.settings.preemption:
+                self._fail("unjust victim", f"{key}, with preemption off")
+            if not books.devices(victim).keys() & books.devices(nomination).keys():
+                self._fail("unjust victim", f"{key} is on none of the cards of {nomination['id']}")
+            self._note_cause([key], "Preempted", "Yielded")
+
+    def _check_commit(self, holder):
+        key, kind = books.held_id(holder), holder["kind"]
+        self._world.seen["pods bound" if kind == "Pod" else "reservations granted"] += 1
+        grant = books.grants(self._server.find(LEDGERS, books.node_of(holder))).get(key)
+        if grant is None:
+            if key not in self.erased:
+                self._fail("committed without a grant", f"{books.name(holder)} names {key!r}")
+            return
+        told = books.noted_devices(holder) if kind == "Pod" else books.devices(status(holder))
+        if grant["holder"]["uid"] != books.uid(holder) or told != books.devices(grant):
+            self._fail("committed without a grant", f"{books.name(holder)} is told {told} of {grant}")
+        if "reservation" in grant:
+            self._world.seen["pods bound inside reservations"] += 1
+        elif key not in self._uncharged:
+            self._check_quota(holder["metadata"]["namespace"], self._granted_version[key])
+
+    def _check_quota(self, namespace, since):
+        """Against the highest limit since the grant was made, as lowering a quota stops only later attempts."""
+        specs = []
+        for change in reversed(self._server.history.get(QUOTAS, ())):
+            if change.new and books.name(change.new) == f"{namespace}/{FIRST_QUOTA}":
+                specs.append(change.new["spec"])
+                if change.version < since:
+                    break
+        held = [
+            books.size(grant)
+            for key, grant in books.all_grants(self._server).items()
+            if grant["holder"]["namespace"] == namespace and "reservation" not in grant and key not in self._uncharged
+            if books.held_id(books.holder_of(self._server, grant)) == key
+        ]
+        memory = max((books.mib(spec["memory"]) if "memory" in spec else math.inf for spec in specs), default=math.inf)
+        leases = max((spec.get("leases", math.inf) for spec in specs), default=math.inf)
+        if sum(held) > memory or len(held) > leases:
+            self._fail("quota exceeded", f"{namespace} holds {held}, and may hold {memory} MiB in {leases} leases")
+
+    def _check_rollback(self, extender, pod, started):
+        """The sweeps would hide a missing rollback, so look at once, where the network gave the extender no excuse."""
+        if self._world.network.last_fault.get(extender, -math.inf) > started - 2 * LONGEST_DELAY:
+            return
+        self._world.seen["undisturbed binds that failed"] += 1
+        for key, grant in books.all_grants(self._server).items():
+            holder, ours = books.holder_of(self._server, grant), self._granted_by[key] == extender
+            recent = books.seconds(grant["grantedAt"]) >= started
+            if ours and recent and holder and books.uid(holder) == books.uid(pod) and books.held_id(holder) != key:
+                self._fail("not rolled back", f"the bind of {books.name(pod)} failed, and left {key}")
+
+    def _check_start(self, host, sandbox):
+        self._world.seen["containers started"] += 1
+        key, who = sandbox.grant_id, books.name(sandbox.pod)
+        if key not in books.grants(self._server.find(LEDGERS, host.name)) and key not in self.erased:
+            self._fail("started without a grant", f"{who} names {key!r}")
+        for uuid in sandbox.uses:
+            if host.used()[uuid] > host.sizes[uuid]:
+                self._fail(
+                    "card out of memory", f"{who} starts on {uuid}, whose containers use {host.used()[uuid]} MiB"
+                )
+
+    def _check_lease(self, old, new):
+        was, now = status(old), status(new)
+        if was.get("phase") == "Ended" and now.get("phase") != "Ended":
+            self._fail("lease went back", f"{books.name(new)} had ended")
+        if "podRef" in new["spec"] and "grantId" in was and now.get("phase") == "Pending":
+            self._fail("lease went back", f"{books.name(new)} is Pending, and its pod was bound")
+        if now.get("phase") != "Revoking" or was.get("phase") == "Revoking":
+            return
+        key, reason = now.get("grantId"), now["reason"]
+        self._revoked.add(key)
+        self._world.seen[f"revoked: {reason}"] += 1
+        if reason == "Expired" and "expiresAt" in was and clock() < books.deadline(old) - 0.001:
+            self._fail("expired early", f"{books.name(new)} had {books.deadline(old) - clock():.3f} s left")
+        if reason in ("Preempted", "Yielded", "Drained", "GPUFailed", "NodeLost", "GrantLost"):
+            outer = self._outer.get(key)
+            if reason not in self._causes.get(key, set()) | self._causes.get(outer, set()):
+                self._fail("revoked without cause", f"{books.name(new)} for {reason}")
+
+    def _check_eviction(self, pod):
+        if self._world.network.caller == "world":
+            return
+        self._world.seen["pods evicted"] += 1
+        if books.note(pod, "id") not in self._revoked and books.note(pod, "reservation") not in self._revoked:
+            self._fail("evicted without a record", f"no lease of {books.name(pod)} was Revoking")
+
+    def _note_causes_in(self, ledger):
+        drain, node = ledger["spec"].get("drain") or {}, self._server.find(NODES, books.name(ledger))
+        for key, grant in books.grants(ledger).items():
+            for uuid in books.devices(grant):
+                if drain.get("node") or uuid in drain.get("gpus", ()):
+                    self._note_cause([key], "Drained")
+                if books.cards(ledger)[uuid]["health"] == "Failed":
+                    self._note_cause([key], "GPUFailed")
+            if not books.is_ready(node):
+                self._note_cause([key], "NodeLost")
+
+    def _note_cause(self, grant_ids, *reasons):
+        for key in grant_ids:
+            self._causes.setdefault(key, set()).update(reasons)

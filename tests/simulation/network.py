@@ -1,0 +1,156 @@
+"""The `Api` that the product gets: every call crosses a network that delays, drops and cuts as the seed decides."""
+
+import asyncio
+from bisect import bisect_right
+from collections import Counter
+
+from gpulease.kube.api import Listing
+from gpulease.kube.errors import ApiError, Expired, Throttled, Unavailable
+from tests.simulation.loop import clock
+from tests.simulation.server import copy, selects
+
+LONGEST_DELAY = 40.0  # several times the simulation's deadline for settling a grant
+FAULTS = ("throttled", "dropped", "lost reply", "late write", "stalled call", "stalled reply", "crash")
+
+
+class Network:
+    def __init__(self, server, rng, trace):
+        self.server = server
+        self.rng = rng
+        self.trace = trace
+        self.fault_rate = 0.0
+        self.last_write = 0.0
+        self.last_fault = {}  # when a call was last disturbed, by process name
+        self.injected = Counter()
+        self.caller = "world"  # whose call the server is executing
+        self.cut_off = set()  # the names of processes that reach nothing
+        self._watchers = {}
+        server.listeners.append(self._wake_watchers)
+
+    def fault(self, kinds, weight=1.0):
+        if self.rng.random() >= self.fault_rate * weight:
+            return None
+        kind = self.rng.choice(kinds)
+        self.injected[kind] += 1
+        return kind
+
+    def latency(self, stalled=False):
+        return self.rng.uniform(0.1, LONGEST_DELAY) if stalled else self.rng.expovariate(1 / 0.02)
+
+    async def next_change(self, resource):
+        waiter = asyncio.get_running_loop().create_future()
+        self._watchers.setdefault(resource, []).append(waiter)
+        await waiter
+
+    def _wake_watchers(self, change):
+        for waiter in self._watchers.pop(change.resource, ()):
+            if not waiter.done():
+                waiter.set_result(None)
+
+
+class Client:
+    def __init__(self, network, process):
+        self._network = network
+        self._server = network.server
+        self._process = process
+
+    async def get(self, resource, name, namespace=None):
+        return await self._call(f"get {resource.plural} {name}", lambda: self._server.get(resource, name, namespace))
+
+    async def list(self, resource, namespace=None, *, labels="", fields="", limit=0, page=""):
+        def everything():
+            return tuple(self._server.list(resource, namespace, labels, fields))
+
+        return Listing(*await self._call(f"list {resource.plural}", everything))
+
+    async def create(self, resource, body, *, sub=None, dry_run=False):
+        what, body = f"create {sub or resource.plural} {body['metadata'].get('name', '')}", copy(body)
+        return await self._write(what, lambda: self._server.create(resource, body, sub, dry_run))
+
+    async def replace(self, resource, body, *, sub=None):
+        what, body = f"replace {resource.plural} {body['metadata']['name']}", copy(body)
+        return await self._write(what, lambda: self._server.replace(resource, body, sub))
+
+    async def patch(self, resource, name, namespace, body, *, sub=None):
+        what, body = f"patch {resource.plural} {name}", copy(body)
+        return await self._write(what, lambda: self._server.patch(resource, name, namespace, body, sub))
+
+    async def delete(self, resource, name, namespace=None, *, uid=None, version=None, grace=None):
+        what = f"delete {resource.plural} {name}"
+        await self._write(what, lambda: self._server.delete(resource, name, namespace, uid, version, grace))
+
+    async def watch(self, resource, version, namespace=None, *, labels="", fields=""):
+        history = self._server.history.setdefault(resource, [])
+        position = bisect_right(history, int(version), key=lambda change: change.version)
+        while True:
+            while position == len(history):
+                await self._network.next_change(resource)
+            fault = self._network.fault(("stale watch", "cut watch", "expired watch"), 0.3)
+            if fault:
+                self._network.trace(self._process.name, f"watch {resource.plural}: {fault}")
+            await asyncio.sleep(self._network.latency(stalled=fault in ("stale watch", "expired watch")))
+            if fault == "expired watch":
+                raise Expired(410, "too old resource version")
+            if fault == "cut watch" or self._process.name in self._network.cut_off:
+                raise Unavailable(0, "connection reset")
+            changes, position = history[position:], len(history)
+            for change in changes:
+                if event := _event(change, namespace, labels, fields):
+                    yield event
+
+    async def _write(self, what, execute):
+        self._network.last_write = clock()
+        return await self._call(what, execute, weight=1.0)
+
+    async def _call(self, what, execute, weight=0.4):
+        if not self._process.alive:
+            raise asyncio.CancelledError
+        network, loop = self._network, asyncio.get_running_loop()
+        if self._process.name in network.cut_off:
+            await asyncio.sleep(5)
+            raise Unavailable(0, "no route to host")
+        fault = network.fault(FAULTS, weight)
+        if fault:
+            network.last_fault[self._process.name] = clock()
+            network.trace(self._process.name, f"{what}: {fault}")
+        if fault in ("throttled", "dropped"):
+            await asyncio.sleep(network.latency())
+            raise Throttled(429, "too many requests") if fault == "throttled" else Unavailable(503, "unavailable")
+        # A request that has left lands whatever becomes of its sender.
+        landed = loop.create_future()
+        loop.call_later(network.latency(fault in ("late write", "stalled call")), self._land, what, execute, landed)
+        if fault == "late write":
+            await asyncio.sleep(network.rng.uniform(0, 2))
+            raise Unavailable(0, "timed out")
+        result = await landed
+        if fault == "crash":
+            self._process.kill()
+        await asyncio.sleep(network.latency(fault == "stalled reply"))
+        if fault == "lost reply":
+            raise Unavailable(0, "connection reset")
+        if isinstance(result, ApiError):
+            raise result
+        return copy(result)
+
+    def _land(self, what, execute, landed):
+        self._network.caller = self._process.name
+        try:
+            result = execute()
+        except ApiError as error:
+            self._network.trace(self._process.name, f"{what}: {error.status}")
+            result = error
+        finally:
+            self._network.caller = "world"
+        if not landed.done():
+            landed.set_result(result)
+
+
+def _event(change, *selector):
+    before, after = selects(change.old, *selector), selects(change.new, *selector)
+    if after:
+        return "MODIFIED" if before else "ADDED", copy(change.new)
+    if before:
+        last = copy(change.old)
+        last["metadata"]["resourceVersion"] = str(change.version)
+        return "DELETED", last
+    return None

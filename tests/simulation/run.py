@@ -1,0 +1,113 @@
+"""One seed's run: a storm, a calm in which everything must converge, and an emptying that must leave nothing."""
+
+import asyncio
+import itertools
+import logging
+import random
+import traceback
+from collections import Counter
+from typing import NamedTuple
+from unittest import mock
+
+from gpulease.kube.errors import ApiError
+from gpulease.protocol import ids
+from tests.simulation import convergence, story
+from tests.simulation.host import Host
+from tests.simulation.invariants import Invariants
+from tests.simulation.loop import VirtualLoop, clock
+from tests.simulation.operators import start_operator
+from tests.simulation.scheduler import Scheduler
+from tests.simulation.users import Users
+from tests.simulation.world import World
+
+STORM = 150
+# Longer than anything that happens by itself takes: a pull, a run, a ttl, a retention, a stalled call.
+QUIET = 100
+LONGEST_CALM = 2000
+CARDS = ((8192,), (8192, 8192), (16384, 8192), (16384,))
+
+
+class Outcome(NamedTuple):
+    seed: int
+    failure: tuple[str, str] | None  # kind and detail
+    digest: str  # of the whole trace
+    seen: Counter
+
+
+def simulate(seed, echo=None):
+    random.seed(seed)  # the product's jitter
+    numbers = itertools.count(1)
+    with (
+        mock.patch.object(ids, "new_id", lambda: f"id{next(numbers)}"),
+        asyncio.Runner(loop_factory=VirtualLoop) as runner,
+    ):
+        return runner.run(_run(seed, echo))
+
+
+async def _run(seed, echo):
+    world, loop = World(seed, echo), asyncio.get_running_loop()
+    world.server.listeners.append(lambda change: world.trace(world.network.caller, story.tell(change)))
+    loop.set_exception_handler(lambda _, context: _crash(world, context.get("exception"), context["message"]))
+    with mock.patch.object(logging.root, "handlers", [_Log(world)]):
+        world.spawn(_play(world))
+        failure = await world.failure
+    world.seen["writes"] = world.server.version
+    world.seen["simulated seconds"] = round(loop.time())
+    world.seen.update({f"fault: {kind}": count for kind, count in world.network.injected.items()})
+    outcome = Outcome(seed, failure, world.digest.hexdigest()[:12], world.seen.copy())
+    world.echo = None
+    for service in world.services:
+        service.kill()
+    return outcome
+
+
+async def _play(world):
+    rng = world.rng
+    for name in "abc"[: rng.randint(1, 3)]:
+        Host(world, name, rng.choice(("Tesla T4", "NVIDIA A10")), rng.choice(CARDS))
+    Invariants(world)
+    users = Users(world)
+    for number in range(rng.randint(1, 2)):
+        Scheduler(world, f"extender-{number}")
+    for number in range(rng.randint(1, 2)):
+        start_operator(world, f"operator-{number}")
+    world.network.fault_rate = rng.choice((0, 0.02, 0.1, 0.1, 0.25))
+    await users.act_for(STORM)
+    world.network.fault_rate = 0
+    await users.repaired()
+    # A starving request's nomination lapses and is made anew, hourly by default. That is not what counts as steady.
+    object.__setattr__(world.settings, "starvation_hold", 10.0 * LONGEST_CALM)
+    await _converge(world, "calm")
+    users.delete_everything()
+    await _converge(world, "emptying")
+    if not world.failure.done():
+        world.failure.set_result(None)
+
+
+async def _converge(world, phase):
+    world.trace("world", f"the {phase} begins")
+    start = clock()
+    while clock() < max(start, world.last_write) + QUIET:
+        if clock() > start + LONGEST_CALM:
+            world.fail("steady writes", f"they still go on after {LONGEST_CALM} s of {phase}")
+        await asyncio.sleep(10)
+    for kind, detail in convergence.complaints(world):
+        world.fail(kind, detail)
+
+
+def _crash(world, error, message):
+    if not isinstance(error, ApiError) or "never retrieved" not in message:
+        world.fail("crash", "".join(traceback.format_exception(error)) if error else message)
+
+
+class _Log(logging.Handler):
+    """A loop that logs a bug and carries on has still met a bug."""
+
+    def __init__(self, world):
+        super().__init__()
+        self._world = world
+
+    def emit(self, record):
+        error = record.exc_info[1] if record.exc_info else None
+        if error and not isinstance(error, ApiError):
+            _crash(self._world, error, record.getMessage())

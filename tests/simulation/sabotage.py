@@ -1,0 +1,38 @@
+"""Takes one safeguard out of the real code, to show that the simulation notices."""
+
+from gpulease.kube import cluster
+from gpulease.protocol import undo
+from gpulease.protocol.holders import PodState, ReservationState
+from gpulease.rules.quota import Quota
+from gpulease_device_plugin import watch
+from tests.simulation.host import Host
+
+
+async def _nothing(*_, **__):
+    return set()
+
+
+def _unconditional(dump):
+    def without_version(value):
+        body = dump(value)
+        del body["metadata"]["resourceVersion"]
+        return body
+
+    return without_version
+
+
+SAFEGUARDS = {
+    "fence": [(PodState, "fence", _nothing), (ReservationState, "fence", _nothing)],
+    "ledger-version": [(module, "write_ledger", _unconditional(module.write_ledger)) for module in (cluster, watch)],
+    "quota-version": [(Quota, "to_json", _unconditional(Quota.to_json))],
+    "pod-version": [(PodState, "_preconditions", property(lambda state: {"uid": state._pod.uid}))],
+    "rollback": [(undo, "roll_back", _nothing)],
+    "process-check": [(Host, "live_pods", _nothing)],
+}
+
+
+def remove(safeguard):
+    for owner, name, replacement in SAFEGUARDS[safeguard]:
+        if not hasattr(owner, name):
+            raise LookupError(f"{owner.__name__}.{name} has moved; follow it in {__name__}")
+        setattr(owner, name, replacement)

@@ -1,0 +1,243 @@
+"""What users, admins and bad luck do to the cluster. Each seed draws its own mix, so that rare pairs meet often."""
+
+import asyncio
+import contextlib
+
+from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, NODES, PODS, PRIORITY_CLASSES, QUOTAS
+from gpulease.rules.request import InvalidRequest
+from gpulease.rules.times import format_time
+from gpulease_webhook.leases import admit_update
+from tests.simulation import books
+from tests.simulation.loop import clock
+from tests.simulation.server import copy
+
+NAMESPACES = ("red", "blue")
+PRIORITIES = {"low": -10, "high": 10}
+# Few names, so that they are used again.
+POD_NAMES = tuple(f"pod{number}" for number in range(8))
+RESERVATION_NAMES = ("desk", "bench")
+FIRST_QUOTA = "first"  # there before any process starts, so no cache can be unaware of it
+
+
+class Users:
+    def __init__(self, world):
+        self._world, self._server, self._rng = world, world.server, world.rng
+        self._repairs = set()
+        self._traits = {trait for trait in ("ttl", "priority", "yield", "choosy") if self._rng.random() < 0.6}
+        optional = {
+            self.reserve: 3, self.delete_pod: 4, self.force_delete_pod: 2, self.replace_pod: 2, self.renew: 4,
+            self.delete_lease: 2, self.change_quota: 2, self.toggle_quota: 1, self.toggle_budget: 1,
+            self.cordon_or_drain: 1, self.lose_node: 1, self.fail_card: 0.5, self.fail_probe: 0.5,
+            self.delete_ledger: 0.5, self.kill_service: 2, self.burst: 2,
+        }  # fmt: skip
+        self._mix = {self.create_pod: 10} | {
+            act: weight for act, weight in optional.items() if self._rng.random() < 0.6
+        }
+        for name, value in PRIORITIES.items():
+            self._server.create(PRIORITY_CLASSES, {"metadata": {"name": name}, "value": value})
+        for namespace in NAMESPACES:
+            if self._rng.random() < 0.6:
+                self._create(QUOTAS, "GPUQuota", namespace, FIRST_QUOTA, self._limits())
+
+    async def act_for(self, seconds):
+        end = clock() + seconds
+        while clock() < end:
+            self._rng.choices(list(self._mix), list(self._mix.values()))[0]()
+            await self._world.pause(12)
+
+    async def repaired(self):
+        while self._repairs:
+            await asyncio.sleep(1)
+
+    def delete_everything(self):
+        for resource in (BUDGETS, PODS, LEASES):
+            for body in self._server.all(resource):
+                self._delete(resource, body)
+
+    def create_pod(self, namespace=None, name=None):
+        rng = self._rng
+        namespace, name = namespace or rng.choice(NAMESPACES), name or rng.choice(POD_NAMES)
+        if self._server.find(PODS, name, namespace):
+            return
+        wish, spec = self._wish(), {"containers": [{"name": "main"}], **self._node_selector()}
+        if self.reserve in self._mix and rng.random() < 0.4:
+            wish = {
+                "lease": rng.choice(RESERVATION_NAMES),
+                **rng.choice(({}, {"memory": "2048Mi"}, {"memory": "4096Mi"})),
+            }
+        elif rng.random() < 0.1:
+            wish["serial-start"] = "true"
+        if "priority" in self._traits:
+            spec["priority"] = rng.choice((0, *PRIORITIES.values()))
+            spec["preemptionPolicy"] = "Never" if rng.random() < 0.15 else "PreemptLowerPriority"
+        if rng.random() < 0.15:
+            spec["topologySpreadConstraints"] = [{"whenUnsatisfiable": "ScheduleAnyway"}]
+        annotations = {f"gpulease.io/{key}": str(value) for key, value in wish.items()}
+        labels = {"gpulease.io/managed": "true", "app": rng.choice(("web", "batch"))}
+        self._create(PODS, "Pod", namespace, name, spec, annotations=annotations, labels=labels)
+
+    def burst(self):
+        for _ in range(4):
+            self.create_pod()
+
+    def reserve(self):
+        namespace, name = self._rng.choice(NAMESPACES), self._rng.choice(RESERVATION_NAMES)
+        if self._server.find(LEASES, name, namespace):
+            return
+        spec = self._wish() | self._node_selector()
+        if "yield-when-idle" in spec:
+            spec["yieldWhenIdle"] = spec.pop("yield-when-idle")
+        if "models" in spec:
+            spec["models"] = [spec["models"]]
+        if "priority" in self._traits and self._rng.random() < 0.6:
+            spec["priorityClassName"] = self._rng.choice(list(PRIORITIES))
+        self._create(LEASES, "GPULease", namespace, name, spec)
+
+    def delete_pod(self, grace=None):
+        if pod := self._any(PODS):
+            self._delete(PODS, pod, grace)
+        return pod
+
+    def force_delete_pod(self):
+        return self.delete_pod(grace=0)
+
+    def replace_pod(self):
+        if pod := self.force_delete_pod():
+            self.create_pod(pod["metadata"]["namespace"], pod["metadata"]["name"])
+
+    def delete_lease(self):
+        if lease := self._any(LEASES, self._rng.choice((bool, lambda lease: "podRef" not in lease["spec"]))):
+            self._delete(LEASES, lease)
+
+    def renew(self):
+        if old := self._any(
+            LEASES, lambda lease: "ttl" in lease["spec"] and books.status(lease).get("phase") == "Active"
+        ):
+            lease = copy(old)
+            lease["spec"]["renewTime"] = format_time(clock())
+            with contextlib.suppress(InvalidRequest):
+                admit_update(lease, old, clock())
+                self._server.replace(LEASES, lease)
+                self._world.seen["renewals"] += 1
+
+    def change_quota(self):
+        if quota := self._any(QUOTAS):
+            self._server.replace(QUOTAS, {**quota, "spec": self._limits()})
+
+    def toggle_quota(self):
+        self._toggle(QUOTAS, "GPUQuota", self._rng.choice(NAMESPACES), "extra", self._limits())
+
+    def toggle_budget(self):
+        namespace = self._rng.choice(NAMESPACES)
+        if self._toggle(
+            BUDGETS, "PodDisruptionBudget", namespace, "web", {"selector": {"matchLabels": {"app": "web"}}}
+        ):
+            state = {"disruptionsAllowed": 0, "observedGeneration": 1}
+            self._server.patch(BUDGETS, "web", namespace, {"status": state}, "status")
+
+    def cordon_or_drain(self):
+        host, key = self._any_host(), self._rng.choice(("cordon", "drain", "drain"))
+        scope = self._rng.choice(({"node": True}, {"gpus": [self._rng.choice(list(host.sizes))]}))
+        if key == "drain" and self._rng.random() < 0.5:
+            scope["deadline"] = format_time(clock() + 10)
+
+        def set_scope(value):
+            if ledger := self._server.find(LEDGERS, host.name):
+                self._server.replace(LEDGERS, {**ledger, "spec": {key: value} if value else {}})
+
+        self._for_a_while(key, host, lambda: set_scope(scope), lambda: set_scope(None))
+
+    def lose_node(self):
+        host = self._any_host()
+        if host.online:
+            self._repairs.add(("offline", host.name))
+            host.set_online(False)
+            self._world.trace("world", f"{host.name} goes offline")
+            self._world.spawn(self._outage(host))
+
+    def fail_card(self):
+        host = self._any_host()
+        uuid = self._rng.choice(list(host.sizes))
+        self._for_a_while("failed card", host, lambda: host.failed_cards.add(uuid), host.failed_cards.clear)
+
+    def fail_probe(self):
+        host = self._any_host()
+        self._for_a_while(
+            "failed probe", host, *(lambda on=on: setattr(host, "probe_fails", on) for on in (True, False))
+        )
+
+    def delete_ledger(self):
+        if ledger := self._any(LEDGERS):
+            self._delete(LEDGERS, ledger)
+
+    def kill_service(self):
+        self._rng.choice(self._world.services).kill()
+
+    async def _outage(self, host):
+        """The node controller marks the node. Sometimes an admin deletes it, and then the pod collector its pods."""
+        await self._world.pause(15)
+        host.report(ready=False)
+        await asyncio.sleep(self._rng.uniform(0, 60))
+        if self._rng.random() < 0.4:
+            self._server.delete(NODES, host.name)
+            await asyncio.sleep(self._rng.uniform(0, 40))
+            for pod in self._server.list(PODS, fields=f"spec.nodeName={host.name}").items:
+                self._delete(PODS, pod, grace=0)
+            await asyncio.sleep(self._rng.uniform(0, 80))
+        self._world.trace("world", f"{host.name} is back")
+        host.set_online(True)
+        host.report(ready=True)
+        self._repairs.remove(("offline", host.name))
+
+    def _for_a_while(self, what, host, begin, end):
+        def repair():
+            self._world.trace("world", f"{what} on {host.name} ends")
+            end()
+            self._repairs.remove((what, host.name))
+
+        if (what, host.name) not in self._repairs:
+            self._repairs.add((what, host.name))
+            self._world.trace("world", f"{what} on {host.name}")
+            begin()
+            asyncio.get_running_loop().call_later(self._rng.uniform(0, 45), repair)
+
+    def _wish(self):
+        rng = self._rng
+        sizes = [{"memory": memory} for memory in ("2048Mi", "4096Mi", "6144Mi", "6144Mi", "10240Mi", "50%")]
+        wish = dict(rng.choice((*sizes, {"gpus": 1}, {"gpus": 2, "memory": "4096Mi"})))
+        options = {
+            "ttl": {"ttl": rng.choice(("10s", "25s", "50s"))},
+            "yield": {"yield-when-idle": "10s"},
+            "choosy": rng.choice(({"compute": 60}, {"models": rng.choice(("T4", "A10"))}, {"policy": "spread"})),
+        }
+        for trait, option in options.items():
+            if trait in self._traits and rng.random() < 0.35:
+                wish |= option
+        return wish
+
+    def _node_selector(self):
+        pinned = "choosy" in self._traits and self._rng.random() < 0.2
+        return {"nodeSelector": {"host": self._any_host().name}} if pinned else {}
+
+    def _limits(self):
+        memory, leases = {"memory": f"{self._rng.choice((6, 8, 16, 24)) * 1024}Mi"}, {"leases": self._rng.randint(1, 4)}
+        return self._rng.choice((memory, memory, leases, memory | leases))
+
+    def _any(self, resource, wanted=bool):
+        candidates = list(filter(wanted, self._server.all(resource)))
+        return self._rng.choice(candidates) if candidates else None
+
+    def _any_host(self):
+        return self._rng.choice(list(self._world.hosts.values()))
+
+    def _create(self, resource, kind, namespace, name, spec, **metadata):
+        metadata |= {"namespace": namespace, "name": name}
+        return self._server.create(resource, {"kind": kind, "metadata": metadata, "spec": spec})
+
+    def _delete(self, resource, body, grace=None):
+        self._server.delete(resource, body["metadata"]["name"], body["metadata"].get("namespace"), grace=grace)
+
+    def _toggle(self, resource, kind, namespace, name, spec):
+        if body := self._server.find(resource, name, namespace):
+            return self._delete(resource, body)
+        return self._create(resource, kind, namespace, name, spec)
