@@ -19,6 +19,8 @@ COPY --from=wheel /dist/*.whl /tmp/
 RUN /opt/gpulease/bin/pip install --no-cache-dir --no-deps /tmp/*.whl && rm /tmp/*.whl
 
 ENV PATH=/opt/gpulease/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1
+# kopf asks for the user's name, and /etc/passwd knows neither the id below nor those that OpenShift assigns.
+ENV USER=gpulease
 # The chart overrides this for the device plugin alone, because the kubelet's sockets belong to root.
 USER 65532:65532
 ENTRYPOINT ["gpulease"]

@@ -73,7 +73,7 @@ def cluster(manager, node, session_driver, folder):
     cluster.kubectl("label", "--overwrite", "node", node_name, "gpulease.io/enabled=true")
     try:
         cluster.install()
-    except (AssertionError, RuntimeError) as error:
+    except (AssertionError, ChildProcessError, RuntimeError) as error:
         pytest.fail(f"gpulease did not come up in {SYSTEM}: {error}\n{cluster.report()}", pytrace=False)
     return cluster
 

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from functools import partial
 
 from tools.build_image import ROOT
 
@@ -67,10 +68,16 @@ class Cluster:
 
     def await_gpulease(self):
         for workload in (*WORKLOADS, PLUGIN):
-            self.kubectl("rollout", "status", workload, f"--namespace={SYSTEM}", "--timeout=300s")
+            eventually(partial(self._has_rolled_out, workload), seconds=300)
         eventually(self._admits_gpu_pods)
         eventually(lambda: self.node()["status"]["allocatable"].get("gpulease.io/slot", "0") != "0")
         eventually(lambda: self.cards() and not self.ledger()["status"].get("closed"))
+
+    def _has_rolled_out(self, workload):
+        restarts = self.kubectl("get", "pods", f"--namespace={SYSTEM}", "--output=jsonpath={..restartCount}")
+        if any(int(count) >= 3 for count in restarts.split()):
+            raise ChildProcessError("a container keeps crashing")
+        return self.kubectl("rollout", "status", workload, f"--namespace={SYSTEM}", "--timeout=15s")
 
     def doctor(self):
         command = [sys.executable, "-m", "gpulease_cli", "doctor", f"--kubeconfig={self._manager.kubeconfig}"]

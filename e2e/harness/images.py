@@ -22,9 +22,11 @@ def build_archives(folder: Path, programs: Path, kubernetes_version: str) -> Non
     folder.mkdir(parents=True, exist_ok=True)
     busybox = {f"/bin/{name}": Path(shutil.which("busybox")) for name in ("sh", "sleep", "touch")}
     scheduler = f"{SCHEDULER}:{kubernetes_version}"
-    build_with_buildah(PRODUCT, debian_base(_BUILDAH), _BUILDAH)
-    _build_from_files(BUSYBOX, busybox, "/bin/sleep 999999")
-    _build_from_files(scheduler, {"/bin/kube-scheduler": programs / "kube-scheduler"}, "/bin/kube-scheduler")
+    debian = debian_base(_BUILDAH)
+    build_with_buildah(PRODUCT, debian, _BUILDAH)
+    _build_from_files(BUSYBOX, "scratch", busybox, "/bin/sleep 999999")
+    # conda-forge's build needs glibc.
+    _build_from_files(scheduler, debian, {"/usr/bin/kube-scheduler": programs / "kube-scheduler"}, "kube-scheduler")
     for index, image in enumerate((BUSYBOX, scheduler, PRODUCT)):
         archive = folder / f"{index}.tar"
         archive.unlink(missing_ok=True)
@@ -32,8 +34,8 @@ def build_archives(folder: Path, programs: Path, kubernetes_version: str) -> Non
     subprocess.run([*_BUILDAH, "rmi", "--prune"], capture_output=True)
 
 
-def _build_from_files(image: str, files: Mapping[str, Path], command: str) -> None:
-    container = subprocess.check_output([*_BUILDAH, "from", "scratch"], text=True).strip()
+def _build_from_files(image: str, base: str, files: Mapping[str, Path], command: str) -> None:
+    container = subprocess.check_output([*_BUILDAH, "from", "--pull-never", base], text=True).strip()
     for target, source in files.items():
         run(*_BUILDAH, "copy", "--quiet", container, source.resolve(), target)
     run(*_BUILDAH, "config", "--env=PATH=/bin", f"--cmd={command}", container)
