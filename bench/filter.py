@@ -3,9 +3,7 @@
 import http.client
 import random
 import time
-import uuid
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from urllib.parse import urlsplit
 
@@ -14,15 +12,14 @@ import orjson
 
 from bench.harness import timing
 from bench.harness.contenders import GpuLease
-from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, EXTENDER, NAMESPACE, Rig, progress, rig_for
-from gpulease.kube.api import LEDGERS, NODES, PODS
-from gpulease.rules.ledger import MAX_GRANTS, POD, Card, Grant, Holder, Ledger, Share
+from bench.harness.population import populate
+from bench.harness.rig import CARDS_PER_NODE, EXTENDER, NAMESPACE, Rig, rig_for
+from gpulease.kube.api import LEDGERS, PODS
+from gpulease.rules.ledger import MAX_GRANTS
 from gpulease.rules.ledger_format import read_ledger, write_ledger
-from gpulease.rules.names import API_VERSION, REQUEST_PREFIX, Json
-from gpulease_sandbox.nodes import description
+from gpulease.rules.names import REQUEST_PREFIX, Json
 from gpulease_sandbox.plan import Plan
 
-_MODELS = ("A100-80GB", "H100-80GB")
 _ORDINARY, _PREFERRING, _REFUSED = "ordinary pods", "with a preference (all nodes that fit)", "fitting nowhere"
 
 
@@ -30,17 +27,17 @@ _ORDINARY, _PREFERRING, _REFUSED = "ordinary pods", "with a preference (all node
 @click.option("--nodes", type=click.IntRange(2, 5000), default=200)
 @click.option("--grants-per-node", type=click.IntRange(CARDS_PER_NODE, MAX_GRANTS // 4), default=20)
 @click.option("--calls", type=click.IntRange(10), default=1000)
+@click.option(
+    "--holders/--no-holders", default=True, help="Without pods it starts sooner, but understates memory."
+)
 @click.option("--seed", default=1)
-def main(nodes: int, grants_per_node: int, calls: int, seed: int) -> None:
+def main(nodes: int, grants_per_node: int, calls: int, holders: bool, seed: int) -> None:
     """Play kube-scheduler: create a pod, time its filter call, bind it, and free a grant elsewhere."""
     rng = random.Random(seed)
     names = [f"gpu-node-{number:04}" for number in range(nodes)]
     with rig_for(Plan(without=("extender", "operator", "nodes"))) as rig:
         rig.stop("scheduler", "default-scheduler", "controller-manager")
-        progress(f"Writing {nodes} nodes and their ledgers")
-        with ThreadPoolExecutor(4) as pool:
-            ledgers = [_ledger(name, grants_per_node, rng) for name in names]
-            list(pool.map(lambda ledger: _publish(rig, ledger), ledgers))
+        populate(rig, names, grants_per_node, rng, with_pods=holders)
         start = time.perf_counter()
         rig.sandbox.start(EXTENDER)
         ready_after = time.perf_counter() - start
@@ -50,7 +47,8 @@ def main(nodes: int, grants_per_node: int, calls: int, seed: int) -> None:
             scheduler.schedule(*_random_pod(rig, rng))
             _free_a_grant(rig, rng.choice(names), rng)
         click.echo(f"\n{rig.describe()}")
-        click.echo(f"{nodes} nodes of 8 x 80Gi hold {nodes * grants_per_node} grants, whose pods do not exist.")
+        whose = "each with its bound pod" if holders else "whose pods do not exist"
+        click.echo(f"{nodes} nodes of 8 x 80Gi hold {nodes * grants_per_node} grants, {whose}.")
         click.echo("Requests mix sizes, percentages, card counts, models and policies. Before each call, the last pod")
         click.echo("is bound and another grant is freed. No scheduler, operator or node agent runs.")
         click.echo(f"\n{'ms':42}{'calls':>6}{'p50':>8}{'p99':>8}{'max':>8}")
@@ -88,27 +86,6 @@ class _Scheduler:
         if response.status != 200 or (reply := orjson.loads(answer)).get("Error"):
             raise click.ClickException(f"{verb} failed with {response.status}: {answer[:300]!r}")
         return reply, seconds
-
-
-def _ledger(node: str, grant_count: int, rng: random.Random) -> Ledger:
-    """Every card holds a grant, so a request for all of a node's cards fits nowhere at first."""
-    model = rng.choice(_MODELS)
-    cards = tuple(Card(description.card_uuid(node, n), n, model, CARD_MIB, CARD_MIB) for n in range(CARDS_PER_NODE))
-    largest = CARD_MIB // -(-grant_count // CARDS_PER_NODE)
-    grants = []
-    for number in range(grant_count):
-        holder = Holder(POD, "others", f"{node}-pod-{number}", str(uuid.UUID(int=rng.getrandbits(128))))
-        share = Share(cards[number % CARDS_PER_NODE].uuid, rng.randrange(256, largest + 1, 256))
-        grants.append(Grant(f"{rng.getrandbits(64):016x}", holder, (share,), granted_at=time.time()))
-    return Ledger(node, cards=cards, grants=tuple(grants))
-
-
-def _publish(rig: Rig, ledger: Ledger) -> None:
-    cards = [description.Card(card.model, card.memory_mib) for card in ledger.cards]
-    rig.api.create(NODES, description.node_object(ledger.name, cards, slots=256))
-    empty = {"apiVersion": API_VERSION, "kind": "GPULedger", "metadata": {"name": ledger.name}, "spec": {}}
-    created = read_ledger(rig.api.create(LEDGERS, empty))
-    rig.api.replace(LEDGERS, write_ledger(replace(ledger, uid=created.uid, version=created.version)), "status")
 
 
 def _free_a_grant(rig: Rig, node: str, rng: random.Random) -> None:
