@@ -78,6 +78,7 @@ class Supervisor:
     def _start(self, child: _Child) -> None:
         # Everything here talks over loopback, where a proxy meant for the internet would only be in the way.
         env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
+        env["TMPDIR"] = str(self._folder.private)  # a killed part cannot remove its temporary files
         with self._folder.log(child.part.name).open("ab") as log:
             child.process = subprocess.Popen(
                 child.part.argv,
