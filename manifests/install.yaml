@@ -533,7 +533,7 @@ spec:
                 - Ended
                 type: string
               priority:
-                description: The priority that it was granted at.
+                description: Its priority, where that is not 0.
                 type: integer
               reason:
                 description: Why it waits or ended, in one word.

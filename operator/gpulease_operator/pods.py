@@ -86,7 +86,7 @@ class PodLeases:
             await self._nominations.drop_all(pod.holder)
         choice = await self._nominations.choose(ask, lease)
         reason, message = choice.explain(*explain_scheduler_message(pod.scheduler_message))
-        status = lease_status.pending_status(lease, reason, message, self._view.clock(), choice.pin)
+        status = lease_status.pending_status(lease, reason, message, self._view.clock(), ask.priority, choice.pin)
         await self._records.write(lease, _inside(pod, status))
         await self._nominations.drop_rejected(choice)
         return choice.next_look

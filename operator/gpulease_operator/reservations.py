@@ -93,7 +93,7 @@ class Reservations:
         if not (queue_full and lease.status):  # another replica's queue may have taken it
             reason, message = choice.explain(*self._explain(decision, offered))
             await self._records.write(
-                lease, lease_status.pending_status(lease, reason, message, view.clock(), choice.pin)
+                lease, lease_status.pending_status(lease, reason, message, view.clock(), ask.priority, choice.pin)
             )
         await self._nominations.drop_rejected(choice)
         return min(choice.next_look, view.clock() + _QUEUE_FULL_RETRY if queue_full else math.inf)

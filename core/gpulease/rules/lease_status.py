@@ -16,7 +16,9 @@ EVICTION_BLOCKED = "EvictionBlocked"
 _MAX_MESSAGE = 1024
 
 
-def pending_status(lease: Lease, reason: Reason, message: str, now: float, nomination: Json | None = None) -> Json:
+def pending_status(
+    lease: Lease, reason: Reason, message: str, now: float, priority: int = 0, nomination: Json | None = None
+) -> Json:
     request = lease.request
     asked = "all" if request and request.whole else str(lease.spec.get("memory", ""))
     if request and request.memory_mib is not None:
@@ -24,6 +26,7 @@ def pending_status(lease: Lease, reason: Reason, message: str, now: float, nomin
     kept = present(
         gpus=lease.spec.get("gpus", 1),
         memory=asked,
+        priority=priority or None,
         nomination=nomination,
         fence=lease.status.get("fence"),
         conditions=[each for each in lease.status.get("conditions", ()) if each["type"] == GRANTED],

@@ -255,7 +255,7 @@ spec:
                   description: The reservation that the pod runs inside.
                   type: string
                 priority:
-                  description: The priority that it was granted at.
+                  description: Its priority, where that is not 0.
                   type: integer
                 grantedAt:
                   description: When it was granted.
