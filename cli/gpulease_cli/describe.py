@@ -1,5 +1,6 @@
 """gpulease's objects in a few words."""
 
+import re
 from collections.abc import Mapping
 
 from gpulease.rules.lease import Lease
@@ -35,6 +36,11 @@ def wish(request: Request) -> str:
         if names:
             parts.append(f"{prefix} {listed(names).replace(' and ', ' or ')}")
     return ", ".join(parts)
+
+
+def scheduler_verdict(message: str) -> str:
+    """Without the part on kube-scheduler's own preemption, which never concerns GPU memory."""
+    return re.split(r" (?:no new claims to deallocate, )?preemption: ", message)[0]
 
 
 def shares_of(lease: Lease) -> Shares:

@@ -5,8 +5,9 @@ import re
 from typing import NamedTuple
 
 from gpulease.kube.api import LEASES, PODS
-from gpulease.rules.labels import lease_name, safe_label
+from gpulease.rules.labels import safe_label
 from gpulease.rules.lease import Lease
+from gpulease.rules.ledger import POD, Holder
 from gpulease.rules.names import POD_LABEL, Json
 from gpulease.rules.quantities import quoted
 from gpulease_cli.reading import find, if_allowed, load
@@ -63,18 +64,20 @@ async def _namespace_of(session: Session, name: str) -> str:
 
 
 async def _by_pod(session: Session, name: str, namespace: str) -> Subject | None:
-    if pod := await if_allowed(find(session.api, PODS, name, namespace)):
-        body = await find(session.api, LEASES, lease_name(name, pod["metadata"]["uid"]), namespace)
-        return Subject(pod, Lease.from_json(body) if body else None)
+    pod = await if_allowed(find(session.api, PODS, name, namespace))
     leases = await load(session.api, LEASES, Lease.from_json, namespace, labels=f"{POD_LABEL}={safe_label(name)}")
-    newest = max(leases.values(), key=lambda lease: (lease.created_at, lease.version), default=None)
-    return Subject(None, newest) if newest else None
+    its = [each for each in leases.values() if pod is None or each.holder.uid == pod["metadata"]["uid"]]
+    subject = Subject(pod, max(its, key=lambda lease: (lease.created_at, lease.version), default=None))
+    return subject if any(subject) else None
 
 
 async def _by_lease(session: Session, name: str, namespace: str) -> Subject | None:
-    body = await find(session.api, LEASES, name, namespace)
-    if body is None:
-        return None
-    lease = Lease.from_json(body)
-    pod = None if lease.is_reservation else await if_allowed(find(session.api, PODS, lease.holder.name, namespace))
-    return Subject(pod if pod and pod["metadata"]["uid"] == lease.holder.uid else None, lease)
+    if body := await find(session.api, LEASES, name, namespace):
+        lease = Lease.from_json(body)
+        return Subject(await pod_of(session, lease.holder), lease)
+    return None
+
+
+async def pod_of(session: Session, holder: Holder) -> Json | None:
+    pod = await if_allowed(find(session.api, PODS, holder.name, holder.namespace)) if holder.kind == POD else None
+    return pod if pod and pod["metadata"]["uid"] == holder.uid else None

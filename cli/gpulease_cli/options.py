@@ -27,7 +27,7 @@ def completing(kind: str) -> Callable[[click.Context, click.Parameter, str], lis
     def complete(ctx: click.Context, _: click.Parameter, incomplete: str) -> list[CompletionItem]:
         from gpulease_cli.suggestions import suggest
 
-        return [CompletionItem(name) for name in suggest(kind, ctx.params) if name.startswith(incomplete)]
+        return [CompletionItem(name) for name in suggest(kind, ctx) if name.startswith(incomplete)]
 
     return complete
 

@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 import click
@@ -50,7 +50,11 @@ async def opened(invocation: Invocation) -> AsyncIterator[Session]:
         raise Failure(f"{quoted(namespace)} is not a namespace's name; use lower-case letters, digits and dashes")
     flags = f" --context {shlex.quote(invocation.context)}" if invocation.context else ""
     flags += f" --kubeconfig {shlex.quote(str(invocation.kubeconfig))}" if invocation.kubeconfig else ""
-    async with connect(invocation.kubeconfig, context=context) as api:
+    async with AsyncExitStack() as stack:
+        try:
+            api = await stack.enter_async_context(connect(invocation.kubeconfig, context=context))
+        except (TypeError, AttributeError) as error:  # how the client's loader meets an empty file or a missing entry
+            raise Failure("the kubeconfig lacks a context, cluster or user; see `kubectl config view`") from error
         yield Session(api, namespace, bool(invocation.namespace), Terminal(invocation.output), flags)
 
 

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
+
+import click
 
 from gpulease.kube.api import LEASES, LEDGERS, Resource
 from gpulease.rules.lease import Lease
@@ -15,12 +16,12 @@ _NAMESPACES = Resource("", "v1", "namespaces", False)
 _PATIENCE = 3
 
 
-def suggest(kind: str, options: dict[str, Any]) -> list[str]:
-    invocation = Invocation(*(options.get(name) for name in Invocation._fields))
+def suggest(kind: str, ctx: click.Context) -> list[str]:
+    invocation = Invocation(*(ctx.params.get(name) for name in Invocation._fields))
 
     async def ask() -> list[str]:
         async with asyncio.timeout(_PATIENCE), opened(invocation) as session:
-            return await _FINDERS[kind](session, options)
+            return await _FINDERS[kind](session, ctx)
 
     try:
         found = list(read_contexts(invocation).namespaces) if kind == "contexts" else asyncio.run(ask())
@@ -33,16 +34,17 @@ async def _names(session: Session, resource: Resource) -> list[str]:
     return [each["metadata"]["name"] for each in (await session.api.list(resource)).items]
 
 
-async def _holders(session: Session, _: dict[str, Any]) -> list[str]:
+async def _holders(session: Session, _: click.Context) -> list[str]:
     return [Lease.from_json(each).holder.name for each in (await session.api.list(LEASES, session.namespace)).items]
 
 
-async def _cards(session: Session, options: dict[str, Any]) -> list[str]:
-    cards = read_ledger(await session.api.get(LEDGERS, options["node"])).cards
+async def _cards(session: Session, ctx: click.Context) -> list[str]:
+    # While `--gpu` lacks its value, click leaves the arguments unparsed.
+    cards = read_ledger(await session.api.get(LEDGERS, ctx.params.get("node") or ctx.args[0])).cards
     return [name for card in cards for name in (str(card.index), card.uuid)]
 
 
-_FINDERS: dict[str, Callable[[Session, dict[str, Any]], Awaitable[list[str]]]] = {
+_FINDERS: dict[str, Callable[[Session, click.Context], Awaitable[list[str]]]] = {
     "namespaces": lambda session, _: _names(session, _NAMESPACES),
     "nodes": lambda session, _: _names(session, LEDGERS),
     "holders": _holders,

@@ -10,6 +10,7 @@ from gpulease.rules.lease import Lease
 from gpulease.rules.names import MANAGED_LABEL, REQUEST_PREFIX, Json
 from gpulease.rules.pod import Pod
 from gpulease.rules.reasons import REFUSALS, failure_text
+from gpulease_cli.describe import scheduler_verdict
 from gpulease_cli.doctor.finding import Finding, Status
 from gpulease_cli.reading import load, named, until
 from gpulease_cli.session import Session
@@ -75,11 +76,11 @@ async def _scheduling(session: Session, pod: Pod, patience: float) -> Finding:
         return pods.get(pod.name, pod.namespace) or pod
 
     await until(lambda: bool(current().scheduler_message or current().node), pods, timeout=patience)
-    said = current().scheduler_message
+    said = scheduler_verdict(current().scheduler_message)
     if any(failure_text(reason) in said for reason in REFUSALS):
         return Finding("scheduler", Status.OK, "kube-scheduler asks the extender, and it answers")
     if _NO_NODE_OFFERED in said:
-        message = f"kube-scheduler runs, but had no node to offer to the extender: {said.partition(' preemption:')[0]}"
+        message = f"kube-scheduler runs, but had no node to offer to the extender: {said}"
         return Finding("scheduler", Status.WARNING, message, "if GPU nodes are tainted, add the chart's tolerations")
     if current().node:
         fix = "add the extender to that kube-scheduler's configuration"

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from gpulease.rules.lease import Lease, Phase
 from gpulease.rules.ledger import Card, Grant, Holder, Ledger, Share, per_card
 from gpulease.rules.quota import Quota
-from gpulease.rules.reasons import Reason
 from gpulease.rules.room import nominated_ahead, room_of
 from gpulease.rules.times import format_optional, format_time
 from gpulease_cli.describe import card_trouble, condition, node_trouble, shares_of, wish
-from gpulease_cli.view import View
+from gpulease_cli.view import Queued, View
 
 _LOWEST_PRIORITY = -(2**31)
 
@@ -96,16 +95,12 @@ def picture_of(view: View, only_nodes: Collection[str] = ()) -> Picture:
     else:
         nodes = _nodes_from_leases(leases.values())
     quotas = sorted(view.quotas.values(), key=lambda quota: (quota.namespace, quota.name)) if view.quotas else []
-    # A lease trails its grant by a moment, and a holder must not show in the queue as well.
-    holding = {uid for ledger in view.ledgers.values() for uid in ledger.holder_uids} if view.ledgers else set()
-    waiting = [lease for lease in leases.values() if lease.phase is Phase.PENDING and lease.holder.uid not in holding]
-    waiting.sort(key=lambda lease: (-view.priority_of(lease), lease.created_at, lease.name))
     return Picture(
         namespace=view.namespace,
         whole_cards=view.ledgers is not None,
         nodes=sorted((node for node in nodes if not only_nodes or node.name in only_nodes), key=_natural_order),
         quotas=[_quota(quota) for quota in quotas],
-        queue=[_waiter(lease, view.priority_of(lease)) for lease in waiting],
+        queue=[_waiter(each) for each in view.queue()],
     )
 
 
@@ -204,14 +199,14 @@ def _quota(quota: Quota) -> QuotaPicture:
     return QuotaPicture(quota.namespace, quota.name, quota.used_mib, memory, len(quota.charges), leases)
 
 
-def _waiter(lease: Lease, priority: int) -> Waiter:
+def _waiter(queued: Queued) -> Waiter:
     return Waiter(
-        kind=lease.holder.kind,
-        namespace=lease.namespace,
-        name=lease.holder.name,
-        request=wish(lease.request) if lease.request else "invalid",
-        priority=priority,
-        since=format_time(lease.created_at),
-        reason=lease.reason or Reason.SCHEDULING,
-        message=lease.status.get("message", ""),
+        kind=queued.holder.kind,
+        namespace=queued.holder.namespace,
+        name=queued.holder.name,
+        request=wish(queued.request) if queued.request else "invalid",
+        priority=queued.priority,
+        since=format_time(queued.since),
+        reason=queued.reason,
+        message=queued.message,
     )

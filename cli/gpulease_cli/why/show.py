@@ -2,13 +2,11 @@
 
 import time
 
-from gpulease.kube.api import PODS
 from gpulease.rules import names
-from gpulease.rules.lease import Lease, Phase
+from gpulease.rules.lease import Phase
 from gpulease.rules.parsing import has_request
 from gpulease.rules.pod import Pod
-from gpulease_cli.lookup import Subject, look_up
-from gpulease_cli.reading import find, if_allowed
+from gpulease_cli.lookup import Subject, look_up, pod_of
 from gpulease_cli.session import Session
 from gpulease_cli.terminal import line
 from gpulease_cli.view import View
@@ -31,21 +29,16 @@ async def show(session: Session, name: str | None, *, everywhere: bool) -> None:
 
 
 async def _show_queue(session: Session, view: View) -> None:
-    waiting = [lease for lease in view.leases.values() if lease.phase is Phase.PENDING]
-    waiting.sort(key=lambda lease: (-view.priority_of(lease), lease.created_at, lease.name))
+    waiting = [each.holder for each in view.queue()]
     shown = waiting if session.terminal.output else waiting[:_MOST_WAITERS]
-    explanations = [explain(session, await _with_pod(session, lease), view, time.time()) for lease in shown]
+    leases = {lease.holder: lease for lease in view.leases.values()}
+    subjects = [Subject(await pod_of(session, holder), leases.get(holder)) for holder in shown]
+    explanations = [explain(session, subject, view, time.time()) for subject in subjects if any(subject)]
     lines = [each for explanation in explanations for each in (line(), *explanation.lines())][1:]
     if hidden := len(waiting) - len(shown):
         lines += [line(), line(f"{hidden} more wait; `{session.hint('top')}` lists them.")]
     nothing = line(f"Nothing waits for a GPU{f' in the namespace {view.namespace}' if view.namespace else ''}.")
     session.terminal.result(explanations, lines or [nothing])
-
-
-async def _with_pod(session: Session, lease: Lease) -> Subject:
-    if lease.is_reservation:
-        return Subject(None, lease)
-    return Subject(await if_allowed(find(session.api, PODS, lease.holder.name, lease.namespace)), lease)
 
 
 def explain(session: Session, subject: Subject, view: View, now: float) -> Explanation:

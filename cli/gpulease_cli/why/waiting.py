@@ -5,7 +5,7 @@ from gpulease.rules.lease import Phase
 from gpulease.rules.ledger import POD, NominationReason, total_mib
 from gpulease.rules.quantities import format_mib
 from gpulease.rules.reasons import REFUSALS, Reason, sentence
-from gpulease_cli.describe import condition, holder_name, wish
+from gpulease_cli.describe import condition, holder_name, scheduler_verdict, wish
 from gpulease_cli.session import Session
 from gpulease_cli.view import View
 from gpulease_cli.why.case import Case
@@ -68,7 +68,7 @@ def _not_about_gpus(answer: Explanation, wait: Wait, session: Session) -> None:
         answer.details.append(wait.message)
     elif wait.reason == Reason.UNSCHEDULABLE or "Insufficient" in wait.scheduler_message:
         answer.reason = Reason.UNSCHEDULABLE
-        said = wait.scheduler_message.partition(" preemption: ")[0] or wait.message
+        said = scheduler_verdict(wait.scheduler_message) or wait.message
         answer.details.append(f"kube-scheduler says: {said}" if wait.holder.kind == POD else said)
         answer.fixes.append("Change what that names: CPU or RAM requests, selectors, tolerations or volumes.")
     else:
