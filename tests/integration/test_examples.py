@@ -1,0 +1,95 @@
+"""Each file in manifests/examples, applied as it is. Simulated nodes pull no image and run no command."""
+
+from pathlib import Path
+
+import pytest
+
+from gpulease.kube.api import LEASES, PODS, QUOTAS
+from gpulease.rules.names import GRANT_MEMORY_FRACTION
+from tests.support.scene import DEPLOYMENTS, JOBS
+from tests.support.waiting import consistently, eventually
+
+EXAMPLES = Path(__file__).parents[2] / "manifests" / "examples"
+
+
+@pytest.fixture
+def apply(scene):
+    def apply(name, *edit):
+        text = (EXAMPLES / f"{name}.yaml").read_text()
+        assert not edit or edit[0] in text
+        manifest = text.replace(*edit) if edit else text
+        result = scene.cluster.kubectl("apply", "--namespace", scene.namespace, "-f", "-", stdin=manifest)
+        assert (result.returncode, result.stderr) == (0, "")
+
+    return apply
+
+
+def pod_of(scene, labels, other_than=None):
+    def found():
+        return [pod for pod in scene.find(PODS, labels) if not other_than or pod.uid != other_than.uid]
+
+    return eventually(found)[0]
+
+
+def test_every_example_has_a_test():
+    assert all(f'apply("{path.stem}"' in Path(__file__).read_text() for path in EXAMPLES.iterdir())
+
+
+def test_two_vllm_servers_share_a_card_and_are_told_their_fractions(scene, apply):
+    scene.node("40Gi", "40Gi")
+    apply("two-vllm-servers")
+    chat, code = (pod_of(scene, f"app={name}").wait_running() for name in ("chat", "code"))
+    assert chat.devices.keys() == code.devices.keys()
+    assert [pod.annotations[GRANT_MEMORY_FRACTION] for pod in (chat, code)] == ["0.6", "0.3"]
+    (container,) = chat.get()["spec"]["containers"]
+    (variable,) = (each for each in container["env"] if GRANT_MEMORY_FRACTION in str(each))
+    assert f"--gpu-memory-utilization=$({variable['name']})" in container["args"]
+
+
+def test_the_notebook_yields_once_idle_and_comes_back(scene, apply):
+    scene.node("16Gi")
+    apply("idle-notebook", "yield-when-idle: 30m", "yield-when-idle: 1s")
+    notebook = pod_of(scene, "app=notebook").wait_running()
+    rival = scene.pod("16Gi").wait_pending("WaitingForMemory")
+    consistently(lambda: not notebook.told_to_stop, 3)
+    notebook.play(idle=True)
+    rival.wait_running()
+    notebook.lease.wait_phase("Ended", "Yielded")
+    again = pod_of(scene, "app=notebook", other_than=notebook).wait_pending("WaitingForMemory")
+    rival.delete()
+    again.wait_running()
+
+
+def test_the_job_takes_two_whole_cards_of_its_model_and_gives_them_back(scene, apply):
+    scene.node("16Gi", "16Gi", model="T4")
+    node = scene.node("80Gi", "80Gi", model="NVIDIA H100 80GB HBM3")
+    apply("multi-gpu-job")
+    pod = pod_of(scene, "job-name=train").wait_running()
+    assert pod.devices == {node.uuid(0): 81920, node.uuid(1): 81920}
+    pod.play(run_for="1s")
+    (job,) = scene.find(JOBS)
+    job.wait(lambda: job.status.get("succeeded") and not node.grants)
+
+
+def test_the_reservation_lets_a_rollout_through_a_full_card(scene, apply):
+    node = scene.node("24Gi")
+    apply("reservation")
+    old = pod_of(scene, "app=server").wait_running()
+    rival = scene.pod("8Gi").wait_pending("WaitingForMemory")
+    (deployment,) = scene.find(DEPLOYMENTS)
+    deployment.patch({"spec": {"template": {"metadata": {"labels": {"version": "2"}}}}})
+    new = pod_of(scene, "version=2").wait_running()
+    old.wait_gone()
+    assert (new.devices, node.booked_mib, rival.node) == ({node.uuid(): 10240}, 20480, None)
+    assert any(lease.name == "serving" and lease.renew() for lease in scene.find(LEASES))
+
+
+def test_the_quota_holds_back_its_own_team_only(scene, apply):
+    scene.node("80Gi", "80Gi", "80Gi")
+    apply("team-quota")
+    first = scene.running_pod("80Gi")
+    second = scene.pod("48Gi").wait_pending("WaitingForQuota")
+    scene.running_pod("80Gi", namespace=scene.new_namespace())
+    first.delete()
+    second.wait_running()
+    assert scene.find(QUOTAS)[0].used_mib == 48 * 1024
