@@ -8,7 +8,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, NODES, PODS, PRIORITY_CLASSES, QUOTAS, Resource
-from gpulease.kube.errors import Conflict, NotFound
+from gpulease.kube.errors import Conflict, Forbidden, NotFound
 from gpulease.rules.names import API_VERSION, REQUEST_PREFIX
 from gpulease.rules.quantities import parse_memory
 from gpulease_sandbox.client import NAMESPACES, SERVICE_ACCOUNTS
@@ -16,7 +16,7 @@ from gpulease_sandbox.follower import Follower
 from gpulease_sandbox.nodes.description import PREFIX, Card, node_object
 from tests.support import audit
 from tests.support.objects import HANDLES, Handle, annotations
-from tests.support.waiting import eventually_equal
+from tests.support.waiting import eventually, eventually_equal
 
 DEPLOYMENTS = Resource("apps", "v1", "deployments", True)
 JOBS = Resource("batch", "v1", "jobs", True)
@@ -147,6 +147,7 @@ class Scene:
             body = {"metadata": metadata, "value": value, "preemptionPolicy": preemption_policy}
             with contextlib.suppress(Conflict):
                 self.api.create(PRIORITY_CLASSES, body)
+            eventually(lambda: self._admits_class(name), what=f"the API server admits no pod of the class {name}")
             self._classes.add(name)
         return name
 
@@ -198,6 +199,11 @@ class Scene:
         for namespace in self._namespaces:
             with contextlib.suppress(NotFound, Conflict):
                 self.api.delete(NAMESPACES, namespace)
+
+    def _admits_class(self, name):
+        """Admission reads classes from a cache, which lags."""
+        with contextlib.suppress(Forbidden):
+            return self.api.create(PODS, self.pod_body(name="probe", priority=name), dry_run=True)
 
     def _ledger_changed(self, old, new):
         if new:
