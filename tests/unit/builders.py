@@ -1,0 +1,53 @@
+"""Ledgers, grants and requests for table tests. Sizes are GiB, and cards are named a, b, c and so on."""
+
+from string import ascii_lowercase
+
+from gpulease.rules.ask import Ask
+from gpulease.rules.ledger import LEASE, POD, Card, Grant, Holder, Ledger, Nomination, Share
+from gpulease.rules.pod import Pod
+from gpulease.rules.request import Request
+
+GI = 1024
+
+
+def holder(name, kind=POD, namespace="team"):
+    return Holder(kind, namespace, name, f"uid-{name}")
+
+
+def shares(gib, on="a", compute=0):
+    return tuple(Share(uuid, int(gib * GI), compute) for uuid in on)
+
+
+def grant(name, gib, on="a", *, compute=0, namespace="team", **fields):
+    return Grant(name, holder(name, namespace=namespace), shares(gib, on, compute), **fields)
+
+
+def reservation(name, gib, on="a", **fields):
+    return Grant(name, holder(name, LEASE), shares(gib, on), **fields)
+
+
+def nomination(name, gib, on="a", *, priority=0, **fields):
+    return Nomination(f"for-{name}", holder(name), shares(gib, on), priority, 0.0, **fields)
+
+
+def ledger(cards_gib, *grants, **fields):
+    cards = tuple(Card(ascii_lowercase[i], i, "A100", gib * GI, gib * GI) for i, gib in enumerate(cards_gib))
+    return Ledger("node", "uid-node", 1, **{"cards": cards, "grants": grants} | fields)
+
+
+def ask(gib=None, *, name="asker", priority=0, **request):
+    return Ask(holder(name), Request(memory_mib=gib and int(gib * GI), **request), priority)
+
+
+def pod_body(name, *, annotations=None, labels=None, phase="Running", ready=True, version=1, node="node"):
+    metadata = {"namespace": "team", "name": name, "uid": f"uid-{name}", "resourceVersion": str(version)}
+    written = {"gpulease.io/memory": "1Gi", "grant.gpulease.io/id": name} | (annotations or {})
+    return {
+        "metadata": metadata | {"labels": labels or {}, "annotations": written},
+        "spec": {"nodeName": node},
+        "status": {"phase": phase, "conditions": [{"type": "Ready", "status": str(ready)}]},
+    }
+
+
+def pod(name, **options):
+    return Pod.from_json(pod_body(name, **options))
