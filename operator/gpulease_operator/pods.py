@@ -35,7 +35,8 @@ class PodLeases:
     async def reconcile(self, holder: Holder) -> float:
         view = self._view
         pod, lease = view.pod(holder), view.lease(holder)
-        if pod is None and (holder.uid in view.nominations or (lease and lease.phase is not Phase.ENDED)):
+        expected = holder.uid in view.nominations or (lease and lease.phase is not Phase.ENDED)
+        if (pod is None and expected) or (pod and lease and _lags(pod, lease)):
             pod = await view.read_pod(holder)
         next_look = await self._tend_grants(pod) if pod and not pod.finished else math.inf
         if view.waiting_ask(holder) is None:
@@ -47,8 +48,10 @@ class PodLeases:
             lease = await self._create_lease(pod)
             pod = view.pod(holder)
             next_look = next_look if lease.version else min(next_look, view.clock() + _FORBIDDEN_RETRY)
-        if pod is None or pod.finished:
+        if pod is None or pod.finished or lease.phase is Phase.ENDED:
             return min(next_look, await self._end(pod, lease))
+        if _lags(pod, lease):
+            return view.clock() + _BLOCKED_RETRY
         return min(next_look, await (self._hold(pod, lease) if pod.node else self._wait(pod, lease)))
 
     async def _tend_grants(self, pod: Pod) -> float:
@@ -144,6 +147,11 @@ class PodLeases:
             return delete_at
         await self._records.delete(lease)
         return math.inf
+
+
+def _lags(pod: Pod, lease: Lease) -> bool:
+    """Another replica has seen more of the pod than our cache has. Its record must not be taken back."""
+    return not pod.node and lease.holding
 
 
 def _inside(pod: Pod, status: Json) -> Json:
