@@ -27,7 +27,6 @@ EXTENDERS = ("extender-0", "extender-1")  # the scheduler calls the first
 SPARES = ("operator-1", "scheduler-1")  # stopped until a test starts them; this scheduler calls the second extender
 SERVICES = (*EXTENDERS, "operator", "operator-1", "webhook", "nodes")
 _PROXIED = (*EXTENDERS, "operator", "nodes", "scheduler", *SPARES)
-_WITHOUT = os.environ.get("GPULEASE_TEST_WITHOUT", "").split(",")
 
 
 class Cluster:
@@ -53,7 +52,7 @@ class Cluster:
             self._configure(*configuration)
         state = self.sandbox.state
         self.stop(*(part for part in SPARES if part not in state["stopped"]))
-        self.start(*(part for part in state["ready"] if part not in SPARES and part.partition("-")[0] not in _WITHOUT))
+        self.start(*(part for part in state["ready"] if part not in SPARES))
         self.proxy.forget_calls()
         self._log_starts = {log.stem: log.stat().st_size for log in self.sandbox.folder.logs.iterdir()}
 
