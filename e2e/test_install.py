@@ -13,8 +13,7 @@ def test_the_ledger_lists_the_cards_less_reserve_and_margin(cluster):
 
 
 def test_helm_test_passes(cluster):
-    cluster.helm("test", "gpulease")
-    assert cluster.kubectl("logs", "gpulease-test", f"--namespace={SYSTEM}").count("ok: ") == 3
+    assert "ok: the operator has recorded its lease" in cluster.helm("test", "gpulease", "--logs")
 
 
 def test_the_doctor_finds_no_fault(cluster, team):

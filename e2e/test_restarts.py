@@ -1,5 +1,6 @@
 """Restarts and upgrades leave the workloads running and the books right."""
 
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -27,13 +28,12 @@ def restart_kubelet(cluster, node):
 
 
 def restart_api_server(cluster, node):
-    def identity():
-        leases = cluster.get("leases", "--namespace=kube-system", "--selector=apiserver.kubernetes.io/identity")
-        return {lease["spec"]["holderIdentity"] for lease in leases["items"]}
+    def started_at():
+        return float(re.search(r"^process_start_time_seconds (.+)", cluster.kubectl("get", "--raw=/metrics"), re.M)[1])
 
-    before = identity()
+    before = started_at()
     node.restart_api_server()
-    eventually(lambda: identity() != before and cluster.kubectl("get", "--raw=/readyz"))
+    eventually(lambda: started_at() > before + 1 and cluster.kubectl("get", "--raw=/readyz"))
 
 
 def delete_ledger(cluster, node):
