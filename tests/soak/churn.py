@@ -6,7 +6,7 @@ from collections import Counter
 from gpulease.kube.api import LEASES, PODS
 from gpulease.kube.errors import ApiError
 
-_PODS = 50
+_PODS = 25  # for each namespace, so that the queue at one's quota does not throttle the others
 _RESERVATIONS = 3
 _INSIDE = "gpulease.io/lease"
 
@@ -25,8 +25,9 @@ class Churn:
             self.tidy(pods, leases)
             if len(reservations) < _RESERVATIONS:
                 self._reserve()
-            if len(pods) < _PODS:
-                self._submit(reservations)
+            for namespace in self._namespaces:
+                if sum(pod["metadata"]["namespace"] == namespace for pod in pods) < _PODS:
+                    self._submit(namespace, reservations)
             if pods and rng.random() < 0.1:
                 self._delete(PODS, rng.choice(pods), grace=rng.choice([None, 0]))
                 self.done["pods deleted early"] += 1
@@ -54,15 +55,15 @@ class Churn:
         self._scene.reservation("16Gi", ttl=f"{rng.randint(5, 20)}s", **options)
         self.done["reservations made"] += 1
 
-    def _submit(self, reservations):
+    def _submit(self, namespace, reservations):
         rng = self._rng
-        options = {"namespace": rng.choice(self._namespaces), "priority": rng.choice(self._priorities)}
+        options = {"namespace": namespace, "priority": rng.choice(self._priorities)}
         options |= {"run_for": f"{rng.randint(1, 10)}s", "stop_delay": rng.choice(["1s", "3s"])}
         options |= rng.choice([{}] * 5 + [{"gpus": 2}, {"ttl": "3s"}, {"exit_code": 1}, {"policy": "spread"}])
         memory = rng.choice(["2Gi", "5Gi", "8Gi", "13Gi", "20Gi", "25%", "60%"])
-        if reservations and rng.random() < 0.15:
-            inside = rng.choice(reservations)["metadata"]
-            memory, options = "6Gi", options | {"lease": inside["name"], "namespace": inside["namespace"], "gpus": 1}
+        ours = [each["metadata"]["name"] for each in reservations if each["metadata"]["namespace"] == namespace]
+        if ours and rng.random() < 0.15:
+            memory, options = "6Gi", options | {"lease": rng.choice(ours), "gpus": 1}
         self._scene.pod(memory, **options)
         self.done["pods made"] += 1
 
