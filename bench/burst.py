@@ -79,7 +79,7 @@ def _measure_burst(contender: Contender, pods: int, kubelets: bool, result: Resu
     if isinstance(contender, GpuLease):
         with timing.leases_with(rig, phase="Active") as active:
             result.lease_lags.append(active.last_of(names) - end)
-    rig.wait_quiet()
+    rig.wait_settled()
     result.cpu += rig.cpu_seconds() - cpu
     result.requests += rig.requests() - requests
     if (booked := contender.booked_gib()) != pods * _GIB:
@@ -92,7 +92,7 @@ def _report_method(rig: Rig, contenders: list[Contender], nodes: int, pods: int,
     settings = rig.sandbox.settings
     click.echo(f"\n{rig.describe()}")
     click.echo(f"{pods} pods of {_GIB}Gi from {timing.CLIENTS} clients on {nodes} simulated nodes of 8 x 80Gi.")
-    click.echo(f"The median of {rounds} bursts each, in rotating order, with gpulease installed throughout.")
+    click.echo(f"Bursts for each contender: {rounds}, in rotating order, with gpulease installed throughout.")
     click.echo(f"Every scheduler, controller and service may send {settings.api_qps} requests a second.")
     click.echo(
         "The stand-in kubelets start every contender's pods meanwhile, on the same cores."
@@ -104,7 +104,7 @@ def _report_method(rig: Rig, contenders: list[Contender], nodes: int, pods: int,
 
 
 def _report_costs(results: dict[Contender, Results], pods: int) -> None:
-    click.echo("\nFor each pod, until the cluster is quiet again:")
+    click.echo("\nFor each pod, until the last write that follows from it:")
     for contender, result in results.items():
         cpu = (f"{part} {1000 * seconds / pods:.1f}" for part, seconds in result.cpu.most_common())
         calls = (f"{call} {count / pods:.2f}" for call, count in result.requests.most_common() if count > pods / 50)
@@ -115,10 +115,10 @@ def _report_costs(results: dict[Contender, Results], pods: int) -> None:
 def _report_speeds(rig: Rig, results: dict[Contender, Results]) -> None:
     rates = {contender.name: median(result.rates) for contender, result in results.items()}
     latencies = {contender.name: median(result.latencies) for contender, result in results.items()}
-    click.echo(f"\n{'':10}{'pods/s':>8}{'range':>16}{'one pod, median':>18}")
+    click.echo(f"\n{'':10}{'pods/s, median':>16}{'range':>18}{'one pod, median':>18}")
     for contender, result in results.items():
         name, spread = contender.name, f"{min(result.rates):.1f} to {max(result.rates):.1f}"
-        click.echo(f"{name:10}{rates[name]:8.1f}{spread:>16}{1000 * latencies[name]:15.1f} ms")
+        click.echo(f"{name:10}{rates[name]:16.1f}{spread:>18}{1000 * latencies[name]:15.1f} ms")
     click.echo()
     for name, other in ((GpuLease.name, Plain.name), (Dra.name, Plain.name), (GpuLease.name, Dra.name)):
         if name in rates and other in rates:

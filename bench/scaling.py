@@ -76,7 +76,7 @@ def _queue(rig: Rig, count: int) -> Figures:
         start = time.perf_counter()
         names = timing.create_all(rig, [gpulease.pod(timing.fresh_name()) for _ in range(count)])
         queued = explained.last_of(names) - start
-    rig.wait_quiet()
+    rig.wait_settled()
     requests, cpu = rig.requests(), rig.cpu_seconds()
     time.sleep(_REST)
     resting_cpu, resting_requests = rig.cpu_seconds() - cpu, rig.requests() - requests

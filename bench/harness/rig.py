@@ -96,6 +96,16 @@ class Rig:
                 return
         progress("The cluster is still busy after a minute; measuring anyway")
 
+    def wait_settled(self) -> None:
+        """Quiet, and past the writes that trail by a probe interval: usage in ledgers, and from there in leases."""
+        self.wait_quiet()
+        for _ in range(10):
+            before = self.requests()
+            time.sleep(self.sandbox.settings.probe_interval + 2)
+            if not any(" gpu" in call or " pods" in call for call in self.requests() - before if _is_write(call)):
+                return
+        progress("Writes do not cease; measuring anyway")
+
     def add_quota(self) -> None:
         """One that every grant is charged to, and that never refuses."""
         metadata = {"name": "bench", "namespace": NAMESPACE}
@@ -132,3 +142,7 @@ class Rig:
                 conflict = " (409)" if code == "409" else ""
                 counts[f"{verb} {resource}{sub and '/'}{sub}{conflict}"] += int(sample.value)
         return counts
+
+
+def _is_write(call: str) -> bool:
+    return not call.startswith(("GET", "LIST"))
