@@ -34,7 +34,7 @@ def wish(request: Request) -> str:
         ("not", request.exclude_models + request.exclude_uuids),
     ):
         if names:
-            parts.append(f"{prefix} {listed(names).replace(' and ', ' or ')}")
+            parts.append(f"{prefix} {listed(names, last='or')}")
     return ", ".join(parts)
 
 

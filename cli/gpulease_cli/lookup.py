@@ -34,7 +34,7 @@ def checked_name(name: str) -> str:
 
 def did_you_mean(name: str, known: list[str]) -> str:
     close = sorted(each for each in known if each.startswith(name)) or difflib.get_close_matches(name, known, n=1)
-    return f"did you mean {listed(close).replace(' and ', ' or ')}?" if close else ""
+    return f"did you mean {listed(close, last='or')}?" if close else ""
 
 
 async def look_up(session: Session, typed: str, *, pods_first: bool, everywhere: bool = False) -> Subject:

@@ -33,7 +33,7 @@ def span(seconds: float) -> str:
     for large, small, (length, step) in (("d", "h", (86400, 3600)), ("h", "m", (3600, 60)), ("m", "s", (60, 1))):
         if left >= length:
             whole, rest = left // length, left % length // step
-            return f"{whole}{large}{rest}{small}" if rest and whole < 10 else f"{whole}{large}"
+            return f"{whole}{large}{rest}{small}" if rest and (whole < 10 or large == "h") else f"{whole}{large}"
     return f"{left}s"
 
 
@@ -41,6 +41,6 @@ def counted(count: float, noun: str) -> str:
     return f"{count:.0f} {noun}{'' if count == 1 else 's'}"
 
 
-def listed(items: Sequence[str], limit: int = 3) -> str:
+def listed(items: Sequence[str], limit: int = 3, last: str = "and") -> str:
     shown = list(items) if len(items) <= limit + 1 else [*items[:limit], f"{len(items) - limit} more"]
-    return f"{', '.join(shown[:-1])} and {shown[-1]}" if len(shown) > 1 else "".join(shown)
+    return f"{', '.join(shown[:-1])} {last} {shown[-1]}" if len(shown) > 1 else "".join(shown)

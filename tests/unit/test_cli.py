@@ -10,12 +10,10 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpulease.kube.errors import error_for
 from gpulease.rules.ledger import LEASE, POD, Card, Grant, Holder, Ledger, Share
 from gpulease.rules.quantities import parse_memory
 from gpulease_cli.doctor.audit import Books, mismatches
 from gpulease_cli.main import SUBCOMMANDS, cli
-from gpulease_cli.session import explained
 from gpulease_cli.top.picture import CardPicture, Holding, NodePicture, Picture, Waiter
 from gpulease_cli.top.screen import BAR_WIDTH, Screen, bar_cells
 from gpulease_cli.words import printable, size, span
@@ -75,11 +73,6 @@ def test_a_server_that_is_down_gives_one_line(tmp_path):
         config = {f"{kind}s": [{"name": "c", kind: entry}] for kind, entry in entries.items()}
         (tmp_path / "config").write_text(json.dumps(config | {"current-context": "c"}))
         assert error_of("top", kubeconfig=tmp_path / "config").startswith(f"Error: no answer from {server}")
-
-
-def test_a_cluster_without_the_crds_is_told_from_a_missing_object():
-    assert "install the chart" in explained(error_for(404, {"message": "404 page not found"}))
-    assert explained(error_for(404, {"message": 'namespaces "x" not found'})) == 'namespaces "x" not found'
 
 
 @quick

@@ -1,6 +1,7 @@
 """A picture as lines of text."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -52,12 +53,13 @@ class Screen:
         """Within `height`, holders go first and then cards, so that the queue stays in sight."""
         above = [_summary(picture), line()]
         below = self._quotas(picture) + self._queue(picture, height)
+        room = None if height is None else max(2, height - len(above) - len(below))
+        picture = replace(picture, nodes=picture.nodes[:room])  # the rest could not be seen
         cards = self._cards(picture, with_holders=True)
-        if height is not None and len(above) + len(cards) + len(below) > height:
-            cards, room = self._cards(picture, with_holders=False), max(2, height - len(above) - len(below))
-            if len(cards) > room:
-                more = f"and {len(cards) - room + 1} more lines; name nodes to see them"
-                cards = [*cards[: room - 1], line((more, "dim"))]
+        if room and len(cards) > room:
+            cards = self._cards(picture, with_holders=False)
+        if room and len(cards) > room:
+            cards = [*cards[: room - 1], line(("and more; name nodes to see the others", "dim"))]
         return above + cards + below
 
     def _cards(self, picture: Picture, *, with_holders: bool) -> list[Text]:
@@ -116,7 +118,7 @@ class Screen:
 
     def _notes(self, holder: Holding) -> Iterator[Part]:
         if holder.kind != POD:
-            yield "reservation", "magenta"
+            yield "reservation", "cyan"
         if holder.priority:
             yield f"priority {holder.priority}", "dim"
         if holder.compute:

@@ -43,7 +43,8 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
             answer.fixes.append(f"Have an admin raise spec.memory of {quota.name}{enough}.")
     budget = case.survey.left.budget_mib
     if (request.gpus or 1) <= budget < math.inf:
-        answer.fixes.insert(0, f"Ask for {format_mib(int(budget) // (request.gpus or 1))} or less per GPU.")
+        each = format_mib(int(budget) // (request.gpus or 1))
+        answer.fixes.insert(0, f"Ask for {each} or less{' per GPU' if request.gpus else ''}: the quota has that left.")
     charged = [
         lease
         for lease in case.view.leases.values()
@@ -51,7 +52,8 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
     ]
     if charged and reason is Reason.WAITING_FOR_QUOTA:
         sized = sorted(((total_mib(shares_of(lease)), lease.holder.name) for lease in charged), reverse=True)
-        answer.fixes.append(f"End one of {listed([f'{name} ({format_mib(mib)})' for mib, name in sized])}.")
+        holders = listed([f"{name} ({format_mib(mib)})" for mib, name in sized])
+        answer.fixes.append(f"End other leases of the namespace. It has {holders}.")
 
 
 def _unavailable(answer: Explanation, reason: Reason, case: Case) -> None:

@@ -3,6 +3,12 @@
 import json
 import os
 
+import pytest
+
+from gpulease.kube.api import Resource
+from gpulease.kube.errors import NotFound
+from gpulease_cli.session import explained
+
 
 def test_it_is_a_kubectl_plugin_whose_hints_can_be_pasted(scene, gpulease):
     scene.node("8Gi")
@@ -56,3 +62,17 @@ def test_bad_credentials_give_one_line(gpulease):
     config["users"][0]["user"]["token"] = "expired"
     gpulease.kubeconfig.write_text(json.dumps(config))
     assert "log in to the cluster again" in gpulease.error("top")
+
+
+@pytest.mark.parametrize(
+    ("resource", "advice"),
+    [
+        (Resource("absent.gpulease.io", "v1", "things", False), "install the chart"),
+        (Resource("gpulease.io", "v1alpha1", "things", False), "install the chart"),
+        (Resource("gpulease.io", "v1alpha1", "gpuledgers", False), '"absent" not found'),
+    ],
+)
+def test_a_missing_crd_is_told_from_a_missing_object(cluster, resource, advice):
+    with pytest.raises(NotFound) as missing:
+        cluster.api.get(resource, "absent")
+    assert advice in explained(missing.value)

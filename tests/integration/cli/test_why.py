@@ -119,6 +119,14 @@ def test_a_running_pod_over_its_grant_and_an_expired_reservation(scene, member):
     assert "Its ttl was 1s." in explanation(member, short.name, "Expired")[0]
 
 
+def test_a_pod_at_the_start_gate_has_its_grant_and_names_whom_it_waits_for(scene, member):
+    scene.node("16Gi")
+    scene.running_pod("2Gi", name="loading", serial_start=True, ready_after="1h")
+    pod = scene.pod("2Gi", serial_start=True)
+    pod.wait(lambda: "serial-start" in str(pod.status))
+    assert re.search("serial-start: waiting for .*loading", explanation(member, pod.name, "Granted")[0])
+
+
 def test_a_pod_too_large_for_its_reservation(scene, gpulease):
     node = scene.node("16Gi")
     scene.reservation("4Gi", name="desk").wait_active()

@@ -1,0 +1,55 @@
+"""The manual against the code: generated parts are current, and written parts leave out no public name."""
+
+import re
+
+import pytest
+
+from gpulease.rules import names
+from gpulease.rules.parsing import KEYS, request_from_annotations
+from gpulease.rules.quantities import parse_memory
+from gpulease.rules.reasons import Reason
+from gpulease.rules.request import InvalidRequest
+from gpulease_webhook import dialects
+from gpulease_webhook.containers import VARIABLES
+from tools.render_reference import REFERENCE, ROOT, render_reference
+
+PUBLIC_NAMES = [value for value in vars(names).values() if isinstance(value, str)]
+
+
+def test_the_generated_reference_is_current():
+    assert REFERENCE.read_text() == render_reference(), "run `python -m tools.render_reference`"
+
+
+@pytest.mark.parametrize(
+    ("page", "terms"),
+    [
+        ("reference", [name for name in PUBLIC_NAMES if re.fullmatch(r"(grant\.)?gpulease\.io/[a-z-]+", name)]),
+        ("reference", list(VARIABLES)),
+        ("pending", list(Reason)),
+        ("migration", [*dialects.SIZE_ANNOTATIONS, *dialects.RENAMED_ANNOTATIONS, *dialects.IGNORED_KEYS]),
+        ("migration", [*dialects.UNSUPPORTED_ANNOTATIONS, *dialects.UNSUPPORTED_RESOURCES]),
+    ],
+)
+def test_every_public_name_is_explained(page, terms):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    assert terms and [term for term in terms if not re.search(f"`{re.escape(term)}[`:]", text)] == []
+
+
+def test_every_annotation_has_an_example_that_parses():
+    section = REFERENCE.read_text().partition("## Annotations")[2].partition("\n## ")[0]
+    examples = dict(re.findall(r"^\| `(\S+)` \| `(\S+)` \|", section, re.MULTILINE))
+    assert list(examples) == [key.annotation for key in KEYS]
+    for key, value in examples.items():
+        request_from_annotations({"gpulease.io/memory": "1Gi", key: value})
+
+
+def test_the_table_of_sizes_is_true():
+    rows = re.findall(r"^\| (`.*`) \| (?:(\d+) MiB|A refusal)", REFERENCE.read_text(), re.MULTILINE)
+    assert len(rows) == 4
+    for written, mib in rows:
+        for text in re.findall("`(.*?)`", written):
+            if mib:
+                assert parse_memory(text).mib == int(mib)
+            else:
+                with pytest.raises(InvalidRequest):
+                    parse_memory(text)
