@@ -36,7 +36,8 @@ def assess(view: View, lease: Lease, node: str, grant_id: str) -> Holding:
     facts = Facts(
         lease.holder, node, view.nodes.get(node), ledger, grant, deadline, preemptor, revoked_at, view.settings
     )
-    cause, next_look = causes.judge(facts, now)
+    # A replica whose clock is behind must not reprieve what another has revoked on time.
+    cause, next_look = causes.judge(facts, max(now, revoked_at))
 
     ttl = lease.request.ttl if lease.request else None
     warn_at = deadline - min(view.settings.expiry_warning, ttl / 2) if deadline and ttl else math.inf
