@@ -35,7 +35,7 @@ class Soak:
         self.cluster, self.scene = cluster, Scene(cluster)
         nodes = [self.scene.node(*["40Gi"] * cards) for cards in (2, 2, 2, 4)]
         namespaces = [self.scene.namespace, self.scene.new_namespace(), self.scene.new_namespace()]
-        self.limits = {namespaces[0]: (100 * 1024, 100), namespaces[1]: (200 * 1024, 8)}
+        self.limits = {namespaces[0]: (64 * 1024, 100), namespaces[1]: (200 * 1024, 4)}
         for namespace, (mib, leases) in self.limits.items():
             self.scene.quota(f"{mib}Mi", leases=leases, namespace=namespace)
         self.auditor = Auditor()
