@@ -2,11 +2,12 @@
 
 import math
 
-from gpulease.kube.api import LEASES, LEDGERS, PODS, QUOTAS
+from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, PODS, QUOTAS
 from tests.simulation import books
 from tests.simulation.books import status
 from tests.simulation.loop import clock
 from tests.simulation.scheduler import offered_nodes
+from tests.simulation.users import PRIORITIES
 
 
 def complaints(world):
@@ -58,6 +59,26 @@ def _waiters(world):
         for node in offered_nodes(world.server, waiter["spec"].get("nodeSelector")):
             if _fits(world.server, waiter, world.server.find(LEDGERS, node)):
                 yield "stuck waiter", f"{waiter['kind']} {books.name(waiter)} would fit on {node}"
+            if world.settings.preemption and _fits(world.server, waiter, _after_preemption(world.server, waiter, node)):
+                yield "stuck waiter", f"{waiter['kind']} {books.name(waiter)} could preempt on {node}"
+
+
+def _after_preemption(server, waiter, node):
+    ledger, spec = server.find(LEDGERS, node), waiter["spec"]
+    if spec.get("preemptionPolicy") == "Never" or "lease" in _wish(waiter):
+        return ledger
+    unequal = len({card["memoryMiB"] for card in books.cards(ledger).values()}) > 1
+    relative = not _wish(waiter).get("memory", "").endswith("Mi")
+    if unequal and relative and server.list(QUOTAS, waiter["metadata"]["namespace"]).items:
+        return ledger  # a known limit: preemption does not look for a smaller card that the quota would allow
+    priority = spec.get("priority", PRIORITIES.get(spec.get("priorityClassName"), 0))
+    staying = [
+        grant
+        for grant in books.grants(ledger).values()
+        if grant.get("priority", 0) >= priority + ("idleSince" in grant)
+        or server.list(BUDGETS, grant["holder"]["namespace"]).items
+    ]
+    return {**ledger, "status": {**status(ledger), "grants": staying}}
 
 
 def _wish(waiter):
@@ -117,7 +138,7 @@ def _leases(world):
             yield "stale lease", f"{books.name(lease)} outlives its pod and its retention: {status(lease)}"
     for lease in server.all(LEASES):
         phase = status(lease).get("phase")
-        if phase in (None, "Revoking"):
+        if phase in (None, "Revoking") or status(lease)["reason"] in ("Scheduling", "WaitingForPreemption"):
             yield "stale lease", f"{books.name(lease)} says {status(lease)}"
         elif phase == "Active" and "ttl" in lease["spec"] and books.deadline(lease) < clock():
             yield "never expired", books.name(lease)

@@ -35,6 +35,7 @@ class Host:
         self.sizes = {f"GPU-{name}-{index}": size for index, size in enumerate(sizes)}
         self.sandboxes = {}  # by pod UID
         self.failed_cards = set()
+        self.stray_use = {}  # MiB beyond any grant, by card and then pod UID; None is a process of the host
         self.probe_fails = False
         self.online = True
         self._world, self._server = world, world.server
@@ -66,9 +67,9 @@ class Host:
         self.online = online
         (self._world.network.cut_off.discard if online else self._world.network.cut_off.add)(self.agent.name)
 
-    def _build_agent(self, api):
+    def _build_agent(self, api, own_clock):
         watch = NodeWatch(api, self.name)
-        agent = NodeAgent(watch, self.name, self, self._world.settings, clock)
+        agent = NodeAgent(watch, self.name, self, self._world.settings, own_clock)
         return agent, [watch.run(), agent.run()]
 
     async def _answer(self, result):
@@ -81,8 +82,10 @@ class Host:
         size = self.sizes[uuid]
         if uuid in self.failed_cards:
             return CardReading(uuid, index, self.model, size, size, Health.FAILED, "Xid 79", None, None)
-        pods = {uid: PodUse(each.uses[uuid], each.busy) for uid, each in self.sandboxes.items() if uuid in each.uses}
-        return CardReading(uuid, index, self.model, size, size, used_mib=self.used()[uuid], pods=pods)
+        uses = Counter({uid: each.uses[uuid] for uid, each in self.sandboxes.items() if uuid in each.uses})
+        uses.update({uid: mib for uid, mib in self.stray_use.get(uuid, {}).items() if uid is None or uid in uses})
+        pods = {uid: PodUse(mib, self.sandboxes[uid].busy) for uid, mib in uses.items() if uid}
+        return CardReading(uuid, index, self.model, size, size, used_mib=uses.total(), pods=pods)
 
     def _notice(self, change):
         pod = change.new or change.old

@@ -17,7 +17,7 @@ class Invariants:
         self.erased = set()
         self._uncharged = set()  # erased, or stranded on a lost node
         self._granted_version = {}
-        self._granted_by = {}
+        self._granted_by = {}  # who, and when
         self._outer = {}  # the reservation that a grant is inside
         self._causes = {}  # by grant id: the reasons for which it may be revoked
         self._revoked = set()
@@ -89,7 +89,7 @@ class Invariants:
             return
         if key in self._granted_version:
             self._fail("grant came back", f"the id {key} was used again")
-        self._granted_version[key], self._granted_by[key] = version, self._world.network.caller
+        self._granted_version[key], self._granted_by[key] = version, (self._world.network.caller, clock())
         outer = books.grants(ledger).get(grant.get("reservation"))
         if outer and outer.get("closing"):
             self._fail("granted where closed", f"{key} is inside {outer['id']}, which is closing")
@@ -164,9 +164,14 @@ class Invariants:
             return
         self._world.seen["undisturbed binds that failed"] += 1
         for key, grant in books.all_grants(self._server).items():
-            holder, ours = books.holder_of(self._server, grant), self._granted_by[key] == extender
-            recent = books.seconds(grant["grantedAt"]) >= started
-            if ours and recent and holder and books.uid(holder) == books.uid(pod) and books.held_id(holder) != key:
+            holder, (who, when) = books.holder_of(self._server, grant), self._granted_by[key]
+            if (
+                who == extender
+                and when >= started
+                and holder
+                and books.uid(holder) == books.uid(pod)
+                and books.held_id(holder) != key
+            ):
                 self._fail("not rolled back", f"the bind of {books.name(pod)} failed, and left {key}")
 
     def _check_start(self, host, sandbox):
@@ -184,6 +189,8 @@ class Invariants:
         was, now = status(old), status(new)
         if was.get("phase") == "Ended" and now.get("phase") != "Ended":
             self._fail("lease went back", f"{books.name(new)} had ended")
+        if (was.get("phase"), was.get("reason"), now.get("phase")) == ("Revoking", "Expired", "Active"):
+            self._fail("lease went back", f"{books.name(new)} had expired")
         if "podRef" in new["spec"] and "grantId" in was and now.get("phase") == "Pending":
             self._fail("lease went back", f"{books.name(new)} is Pending, and its pod was bound")
         if now.get("phase") != "Revoking" or was.get("phase") == "Revoking":
@@ -191,9 +198,9 @@ class Invariants:
         key, reason = now.get("grantId"), now["reason"]
         self._revoked.add(key)
         self._world.seen[f"revoked: {reason}"] += 1
-        if reason == "Expired" and "expiresAt" in was and clock() < books.deadline(old) - 0.001:
+        if reason == "Expired" and "expiresAt" in was and clock() + self._world.skew < books.deadline(old) - 0.001:
             self._fail("expired early", f"{books.name(new)} had {books.deadline(old) - clock():.3f} s left")
-        if reason in ("Preempted", "Yielded", "Drained", "GPUFailed", "NodeLost", "GrantLost"):
+        if reason in ("Preempted", "Yielded", "Drained", "GPUFailed", "NodeLost", "GrantLost", "OverBudget"):
             outer = self._outer.get(key)
             if reason not in self._causes.get(key, set()) | self._causes.get(outer, set()):
                 self._fail("revoked without cause", f"{books.name(new)} for {reason}")
@@ -213,6 +220,8 @@ class Invariants:
                     self._note_cause([key], "Drained")
                 if books.cards(ledger)[uuid]["health"] == "Failed":
                     self._note_cause([key], "GPUFailed")
+            if "overBudgetSince" in grant and self._world.settings.overuse_policy == "evict":
+                self._note_cause([key], "OverBudget")
             if not books.is_ready(node):
                 self._note_cause([key], "NodeLost")
 

@@ -11,6 +11,7 @@ from tests.simulation.server import copy, selects
 
 LONGEST_DELAY = 40.0  # several times the simulation's deadline for settling a grant
 FAULTS = ("throttled", "dropped", "lost reply", "late write", "stalled call", "stalled reply", "crash")
+WATCH_FAULTS = ("stale watch", "cut watch", "expired watch")
 
 
 class Network:
@@ -19,23 +20,30 @@ class Network:
         self.rng = rng
         self.trace = trace
         self.fault_rate = 0.0
-        self.last_write = 0.0
+        # Some seeds have only a few kinds of fault, which then come thick enough to meet each other.
+        self._kinds = rng.sample((*FAULTS, *WATCH_FAULTS), rng.choice((2, 4, 10)))
+        self._longest_stall = rng.choice((3.0, LONGEST_DELAY))
+        self.last_call = 0.0  # lists and watches aside, which go on for ever
         self.last_fault = {}  # when a call was last disturbed, by process name
         self.injected = Counter()
         self.caller = "world"  # whose call the server is executing
+        self.down = False  # for the product; users and kubelets carry on, which is the harder case
         self.cut_off = set()  # the names of processes that reach nothing
         self._watchers = {}
         server.listeners.append(self._wake_watchers)
 
     def fault(self, kinds, weight=1.0):
-        if self.rng.random() >= self.fault_rate * weight:
+        if self.rng.random() >= self.fault_rate * weight or not (kinds := [k for k in kinds if k in self._kinds]):
             return None
         kind = self.rng.choice(kinds)
         self.injected[kind] += 1
         return kind
 
+    def reaches(self, process):
+        return not self.down and process.name not in self.cut_off
+
     def latency(self, stalled=False):
-        return self.rng.uniform(0.1, LONGEST_DELAY) if stalled else self.rng.expovariate(1 / 0.02)
+        return self.rng.uniform(0.1, self._longest_stall) if stalled else self.rng.expovariate(1 / 0.02)
 
     async def next_change(self, resource):
         waiter = asyncio.get_running_loop().create_future()
@@ -55,6 +63,7 @@ class Client:
         self._process = process
 
     async def get(self, resource, name, namespace=None):
+        self._network.last_call = clock()
         return await self._call(f"get {resource.plural} {name}", lambda: self._server.get(resource, name, namespace))
 
     async def list(self, resource, namespace=None, *, labels="", fields="", limit=0, page=""):
@@ -85,13 +94,13 @@ class Client:
         while True:
             while position == len(history):
                 await self._network.next_change(resource)
-            fault = self._network.fault(("stale watch", "cut watch", "expired watch"), 0.3)
+            fault = self._network.fault(WATCH_FAULTS, 0.5)
             if fault:
                 self._network.trace(self._process.name, f"watch {resource.plural}: {fault}")
             await asyncio.sleep(self._network.latency(stalled=fault in ("stale watch", "expired watch")))
             if fault == "expired watch":
                 raise Expired(410, "too old resource version")
-            if fault == "cut watch" or self._process.name in self._network.cut_off:
+            if fault == "cut watch" or not self._network.reaches(self._process):
                 raise Unavailable(0, "connection reset")
             changes, position = history[position:], len(history)
             for change in changes:
@@ -99,14 +108,15 @@ class Client:
                     yield event
 
     async def _write(self, what, execute):
-        self._network.last_write = clock()
+        self._network.last_call = clock()
         return await self._call(what, execute, weight=1.0)
 
     async def _call(self, what, execute, weight=0.4):
         if not self._process.alive:
             raise asyncio.CancelledError
         network, loop = self._network, asyncio.get_running_loop()
-        if self._process.name in network.cut_off:
+        if not network.reaches(self._process):
+            network.last_fault[self._process.name] = clock()
             await asyncio.sleep(5)
             raise Unavailable(0, "no route to host")
         fault = network.fault(FAULTS, weight)

@@ -5,12 +5,11 @@ import contextlib
 
 from gpulease.kube.errors import ApiError
 from gpulease_operator.controller import Operator
-from tests.simulation.loop import clock
 from tests.simulation.world import Service
 
 
 def start_operator(world, name):
-    def build(api):
+    def build(api, clock):
         operator = Operator(api, world.settings, clock)
         fed = operator.view.leases, operator.view.quotas
         return operator, [operator.run(fed), *(_feed(api, cache, operator.view) for cache in fed)]

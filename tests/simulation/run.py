@@ -9,9 +9,10 @@ from collections import Counter
 from typing import NamedTuple
 from unittest import mock
 
+from gpulease.kube.api import LEDGERS, QUOTAS
 from gpulease.kube.errors import ApiError
 from gpulease.protocol import ids
-from tests.simulation import convergence, story
+from tests.simulation import books, convergence, memory, story
 from tests.simulation.host import Host
 from tests.simulation.invariants import Invariants
 from tests.simulation.loop import VirtualLoop, clock
@@ -80,6 +81,10 @@ async def _play(world):
     await _converge(world, "calm")
     users.delete_everything()
     await _converge(world, "emptying")
+    live_uids = {books.uid(body) for resource in (LEDGERS, QUOTAS) for body in world.server.all(resource)}
+    for service in world.services:
+        for leftover in memory.leftovers(service.instance, live_uids):
+            world.fail("leaked memory", leftover)
     if not world.failure.done():
         world.failure.set_result(None)
 
@@ -87,9 +92,9 @@ async def _play(world):
 async def _converge(world, phase):
     world.trace("world", f"the {phase} begins")
     start = clock()
-    while clock() < max(start, world.last_write) + QUIET:
+    while clock() < max(start, world.last_activity) + QUIET:
         if clock() > start + LONGEST_CALM:
-            world.fail("steady writes", f"they still go on after {LONGEST_CALM} s of {phase}")
+            world.fail("steady traffic", f"calls still go on after {LONGEST_CALM} s of {phase}")
         await asyncio.sleep(10)
     for kind, detail in convergence.complaints(world):
         world.fail(kind, detail)

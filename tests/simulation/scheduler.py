@@ -36,8 +36,8 @@ class Scheduler:
         self._extender = Service(world, name, self._build_extender)
         world.server.listeners.append(self._notice)
 
-    def _build_extender(self, api):
-        extender = Extender(api, self._world.settings, clock)
+    def _build_extender(self, api, own_clock):
+        extender = Extender(api, self._world.settings, own_clock)
         return extender, [extender.run()]
 
     def _notice(self, change):

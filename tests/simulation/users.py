@@ -28,7 +28,7 @@ class Users:
             self.reserve: 3, self.delete_pod: 4, self.force_delete_pod: 2, self.replace_pod: 2, self.renew: 4,
             self.delete_lease: 2, self.change_quota: 2, self.toggle_quota: 1, self.toggle_budget: 1,
             self.cordon_or_drain: 1, self.lose_node: 1, self.fail_card: 0.5, self.fail_probe: 0.5,
-            self.delete_ledger: 0.5, self.kill_service: 2, self.burst: 2,
+            self.delete_ledger: 0.5, self.kill_service: 2, self.burst: 2, self.overuse: 1, self.stop_api_server: 0.3,
         }  # fmt: skip
         self._mix = {self.create_pod: 10} | {
             act: weight for act, weight in optional.items() if self._rng.random() < 0.6
@@ -145,7 +145,7 @@ class Users:
             if ledger := self._server.find(LEDGERS, host.name):
                 self._server.replace(LEDGERS, {**ledger, "spec": {key: value} if value else {}})
 
-        self._for_a_while(key, host, lambda: set_scope(scope), lambda: set_scope(None))
+        self._for_a_while(key, host.name, lambda: set_scope(scope), lambda: set_scope(None))
 
     def lose_node(self):
         host = self._any_host()
@@ -158,13 +158,19 @@ class Users:
     def fail_card(self):
         host = self._any_host()
         uuid = self._rng.choice(list(host.sizes))
-        self._for_a_while("failed card", host, lambda: host.failed_cards.add(uuid), host.failed_cards.clear)
+        self._for_a_while("failed card", host.name, lambda: host.failed_cards.add(uuid), host.failed_cards.clear)
 
     def fail_probe(self):
         host = self._any_host()
-        self._for_a_while(
-            "failed probe", host, *(lambda on=on: setattr(host, "probe_fails", on) for on in (True, False))
-        )
+        self._for_a_while("failed probe", host.name, *_switch(host, "probe_fails"))
+
+    def overuse(self):
+        host = self._any_host()
+        stray = {self._rng.choice(list(host.sizes)): {self._rng.choice((None, *host.sandboxes)): 3000}}
+        self._for_a_while("overuse", host.name, lambda: host.stray_use.update(stray), host.stray_use.clear)
+
+    def stop_api_server(self):
+        self._for_a_while("outage", "the API server", *_switch(self._world.network, "down"))
 
     def delete_ledger(self):
         if ledger := self._any(LEDGERS):
@@ -189,15 +195,15 @@ class Users:
         host.report(ready=True)
         self._repairs.remove(("offline", host.name))
 
-    def _for_a_while(self, what, host, begin, end):
+    def _for_a_while(self, what, where, begin, end):
         def repair():
-            self._world.trace("world", f"{what} on {host.name} ends")
+            self._world.trace("world", f"{what} on {where} ends")
             end()
-            self._repairs.remove((what, host.name))
+            self._repairs.remove((what, where))
 
-        if (what, host.name) not in self._repairs:
-            self._repairs.add((what, host.name))
-            self._world.trace("world", f"{what} on {host.name}")
+        if (what, where) not in self._repairs:
+            self._repairs.add((what, where))
+            self._world.trace("world", f"{what} on {where}")
             begin()
             asyncio.get_running_loop().call_later(self._rng.uniform(0, 45), repair)
 
@@ -241,3 +247,7 @@ class Users:
         if body := self._server.find(resource, name, namespace):
             return self._delete(resource, body)
         return self._create(resource, kind, namespace, name, spec)
+
+
+def _switch(owner, flag):
+    return lambda: setattr(owner, flag, True), lambda: setattr(owner, flag, False)

@@ -24,6 +24,7 @@ class World:
         self.failure = asyncio.get_running_loop().create_future()
         self.digest = hashlib.sha256()
         self.echo = echo
+        self.skew = self.rng.choice((0, 0, 3))  # how far a process's clock may be off
         self._own = Process("world")
         # Deadlines are short, so that a few minutes hold whole lives and the network's stalls outlast them.
         self.settings = Settings(
@@ -37,13 +38,15 @@ class World:
             node_lost_after=20.0,
             lease_retention=60.0,
             ledger_retention=60.0,
+            overuse_policy=self.rng.choice(("warn", "evict")),
+            overuse_grace=10.0,
             serial_start_timeout=30.0,
         )
 
     @property
-    def last_write(self):
-        """Even a write that is refused, or changes nothing, is traffic."""
-        return max(self.server.last_change, self.network.last_write)
+    def last_activity(self):
+        """A read is traffic too, and so is a write that is refused or changes nothing."""
+        return max(self.server.last_change, self.network.last_call)
 
     def trace(self, who, what):
         line = f"{clock() - EPOCH:8.3f} {who}: {what}"
@@ -72,10 +75,11 @@ class Service:
     """A part of the product, started again with empty memory whenever it dies."""
 
     def __init__(self, world, name, build):
-        """`build(api)` returns the object to call and the coroutines to run."""
+        """`build(api, clock)` returns the object to call and the coroutines to run."""
         self.name = name
         self.process = self.instance = None
         self._world, self._build = world, build
+        self._offset = world.rng.uniform(-world.skew, world.skew)
         world.services.append(self)
         world.spawn(self._supervise())
 
@@ -101,7 +105,9 @@ class Service:
     async def _supervise(self):
         while True:
             self.process = Process(self.name)
-            self.instance, loops = self._build(Client(self._world.network, self.process))
+            self.instance, loops = self._build(
+                Client(self._world.network, self.process), lambda: clock() + self._offset
+            )
             tasks = [self.process.spawn(loop) for loop in loops]
             for task in tasks:
                 task.add_done_callback(self._world.report_error)

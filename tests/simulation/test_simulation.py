@@ -1,0 +1,67 @@
+"""The quick set of seeds, and proof that the simulation can fail. It runs as a command, which fixes the hash seed."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.simulation.network import FAULTS, WATCH_FAULTS
+
+ROOT = Path(__file__).parents[2]
+QUICK_SET = "0..79"
+MUST_HAPPEN = (
+    *(f"fault: {kind}" for kind in (*FAULTS, *WATCH_FAULTS)),
+    *(f"revoked: {reason}" for reason in ("Expired", "Preempted", "Drained", "NodeLost", "GPUFailed")),
+    "containers started",
+    "grants adopted",
+    "pods bound inside reservations",
+    "pods evicted",
+    "processes killed",
+    "renewals",
+    "undisturbed binds that failed",
+)
+
+
+def simulate(*arguments, hash_seed="random"):
+    command = [sys.executable, "-m", "tests.simulation", "--json", *arguments]
+    environment = {**os.environ, "PYTHONHASHSEED": hash_seed}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    assert result.stdout, result.stderr
+    outcomes = [json.loads(line) for line in result.stdout.splitlines()]
+    assert result.returncode == any(outcome["failure"] for outcome in outcomes), result.stderr
+    return outcomes
+
+
+def test_the_invariants_hold_and_everything_converges():
+    outcomes = simulate(QUICK_SET)
+    failures = {outcome["seed"]: outcome["failure"] for outcome in outcomes if outcome["failure"]}
+    assert not failures, "replay one with: python -m tests.simulation SEED --trace"
+    seen = sum((Counter(outcome["seen"]) for outcome in outcomes), Counter())
+    assert [what for what in MUST_HAPPEN if not seen[what]] == []
+
+
+def test_a_seed_replays_alone_and_under_another_hash_seed():
+    first, *_, last = simulate("0..3", hash_seed="1")
+    assert simulate("3", hash_seed="2") == [last]
+    assert first["digest"] != last["digest"]
+
+
+@pytest.mark.parametrize(
+    ("safeguard", "violations"),
+    [
+        ("fence", {"committed without a grant", "grant freed early"}),
+        ("ledger-version", {"grant came back", "grant freed early", "committed without a grant"}),
+        ("pod-version", {"committed without a grant", "grant freed early"}),
+        ("rollback", {"not rolled back"}),
+        ("process-check", {"grant freed early"}),
+    ],
+)
+def test_a_missing_safeguard_is_caught(safeguard, violations):
+    """It searches, since any change to the product's timing changes what a given seed does."""
+    caught = simulate("0..999", "--first", "--without", safeguard)[-1]
+    assert caught["failure"], f"no seed noticed that the {safeguard} is missing"
+    assert caught["failure"][0] in violations
