@@ -36,10 +36,10 @@ def test_the_idle_plugin_is_small(cluster, node, figure):
         return (int(user) + int(system)) / int(node.run("getconf CLK_TCK"))
 
     before, start = cpu_seconds(), time.monotonic()
-    time.sleep(20)
+    time.sleep(60)  # as long as a watch lasts
     share = (cpu_seconds() - before) / (time.monotonic() - start)
     resident_mib = int(node.run(f"grep VmRSS /proc/{pid}/status").split()[1]) / 1024
 
     figure(f"the idle plugin holds {resident_mib:.0f} MiB and uses {share:.2%} of a core")
     assert resident_mib < 120
-    assert share < 0.05  # catches a busy loop, and leaves room for a loaded machine
+    assert share < 0.01

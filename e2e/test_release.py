@@ -30,14 +30,11 @@ def test_a_force_deleted_pod_keeps_its_memory_until_its_processes_are_gone(clust
     holder = holder_and_waiter(team)
 
     # The kubelet would kill the pod within seconds. Pausing it plays a kubelet that is slow to do so.
-    node.signal_kubelet("STOP")
-    try:
+    with node.frozen("kubelet"):
         team.kubectl("delete", "pod", "holder", "--force", "--grace-period=0")
         assert "holder" not in team.pods()
         throughout(lambda: node.processes_of(holder) and list(cluster.books()) == ["holder"], seconds=12)
         node.kill_processes_of(holder)
-    finally:
-        node.signal_kubelet("CONT")
 
     eventually(lambda: "holder" not in cluster.books())
     assert not node.processes_of(holder)

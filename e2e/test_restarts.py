@@ -23,7 +23,7 @@ def restart_kubelet(cluster, node):
     script = "stat -c %z /var/lib/kubelet/device-plugins/gpulease* 2>/dev/null || true"
     before = node.run(script)
     assert before
-    node.restart_kubelet()
+    node.restart("kubelet")
     eventually(lambda: node.run(script) not in ("", before))
 
 
@@ -32,7 +32,7 @@ def restart_api_server(cluster, node):
         return float(re.search(r"^process_start_time_seconds (.+)", cluster.kubectl("get", "--raw=/metrics"), re.M)[1])
 
     before = started_at()
-    node.restart_api_server()
+    node.restart("kube-apiserver")
     eventually(lambda: started_at() > before + 1 and cluster.kubectl("get", "--raw=/readyz"))
 
 
@@ -79,6 +79,22 @@ def test_workloads_and_books_survive(cluster, node, team, disturb):
     assert all(grant_of(after[name]) == grant_of(pod) for name, pod in before.items())
     eventually(lambda: cluster.books() == {name: grant_of(pod) for name, pod in after.items()})
     eventually(lambda: team.get("gpuquota", "team")["status"]["usedMiB"] == (16 + 3 + 1 + 2) * 1024)
+
+
+def test_a_container_passes_the_gate_again_while_the_api_server_is_away(cluster, node, team):
+    pod = team.run(team.pod("worker", memory="1Gi"))["worker"]
+
+    def workers():
+        command_line = "cat /proc/{}/cmdline 2>/dev/null || true".format
+        return {pid for pid in node.processes_of(pod) if "GPULEASE_DEVICES" in node.run(command_line(pid))}
+
+    (first,) = eventually(workers)
+    with node.frozen("kube-apiserver"):
+        node.run(f"kill -KILL {first}")
+        eventually(lambda: workers() - {first})
+
+    cluster.await_gpulease()
+    assert cluster.books() == {"worker": grant_of(pod)}
 
 
 def container_ids(pods):

@@ -55,8 +55,7 @@ def test_thirty_pods_at_once_each_see_their_own_grant(cluster, team, figure):
 
 def assert_gated(team, name, why):
     eventually(lambda: why in team.warnings(name))
-    # The operator may evict it meanwhile.
-    throughout(lambda: name not in (pods := team.pods()) or not has_started(pods[name]), seconds=3)
+    throughout(lambda: not has_started(team.pods()[name]), seconds=3)
     assert not team.get("events", f"--field-selector=involvedObject.name={name},reason=Started")["items"]
 
 
@@ -84,9 +83,11 @@ def test_the_gate_stops_a_pod_that_names_the_grant_of_another(cluster, team):
     team.await_refusal("copy")
     grant = {key: value for key, value in owner["metadata"]["annotations"].items() if key.startswith("grant.")}
     metadata = {"name": "copy", "annotations": grant}
-    team.create(
-        {"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": {"name": owner["spec"]["nodeName"]}}
-    )
+    target = {"name": owner["spec"]["nodeName"]}
 
-    assert_gated(team, "copy", why="grant")
+    with cluster.without("operator"):  # which could evict the pod before it reaches the gate
+        team.create({"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": target})
+        assert_gated(team, "copy", why="belongs to another holder")
+
+    eventually(lambda: "copy" not in team.pods())
     assert cluster.books() == {"owner": grant_of(owner)}

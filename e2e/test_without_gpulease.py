@@ -2,24 +2,18 @@
 
 import pytest
 
-from e2e.harness.cluster import SYSTEM, eventually
+from e2e.harness.cluster import eventually
 from e2e.harness.pods import Team, grant_of, reservation
 
 
 def test_with_the_webhook_down_ordinary_pods_start_and_gpu_pods_are_refused(cluster, team):
-    scale = ["scale", "deploy/gpulease-webhook", f"--namespace={SYSTEM}"]
-    cluster.kubectl(*scale, "--replicas=0")
-    try:
-        eventually(lambda: not cluster.components("webhook"))
+    with cluster.without("webhook"):
         team.run(team.pod("ordinary"))
         with pytest.raises(RuntimeError, match="failed calling webhook"):
             team.create(team.pod("gpu", memory="1Gi"))
         diagnosis = cluster.doctor()
         assert diagnosis.returncode == 1
         assert "failed calling webhook" in diagnosis.stdout
-    finally:
-        cluster.kubectl(*scale, "--replicas=2")
-        cluster.await_gpulease()
     team.run(team.pod("gpu", memory="1Gi"))
 
 

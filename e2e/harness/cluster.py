@@ -1,5 +1,6 @@
 """A cluster from pytest-kubernetes, in the words that the tests use."""
 
+import contextlib
 import json
 import shlex
 import subprocess
@@ -79,6 +80,17 @@ class Cluster:
             raise ChildProcessError("a container keeps crashing")
         return self.kubectl("rollout", "status", workload, f"--namespace={SYSTEM}", "--timeout=15s")
 
+    @contextlib.contextmanager
+    def without(self, component):
+        scale = ["scale", f"deploy/gpulease-{component}", f"--namespace={SYSTEM}"]
+        self.kubectl(*scale, "--replicas=0")
+        try:
+            eventually(lambda: not self.components(component))
+            yield
+        finally:
+            self.kubectl(*scale, "--replicas=2")
+            self.await_gpulease()
+
     def doctor(self):
         command = [sys.executable, "-m", "gpulease_cli", "doctor", f"--kubeconfig={self._manager.kubeconfig}"]
         return subprocess.run(command, capture_output=True, text=True)
@@ -119,20 +131,12 @@ class Cluster:
 
     def report(self):
         """What to look at after a failure."""
-        everything = "--selector=app.kubernetes.io/name=gpulease"
+        ours = f"--namespace={SYSTEM}", "--selector=app.kubernetes.io/name=gpulease"
         commands = [
             ("get", "pods,gpuleases", "--all-namespaces"),
             ("get", "gpuledgers", "--output=jsonpath={..status}"),
-            ("get", "events", "--all-namespaces", "--field-selector=type=Warning"),
-            (
-                "logs",
-                f"--namespace={SYSTEM}",
-                everything,
-                "--all-containers",
-                "--prefix",
-                "--tail=25",
-                "--ignore-errors",
-            ),
+            ("get", "events", "--all-namespaces", "--field-selector=type=Warning,reason!=Unhealthy"),
+            ("logs", *ours, "--all-containers", "--prefix", "--tail=25", "--ignore-errors"),
         ]
         return "\n".join(self._output_or_error(command) for command in commands)
 

@@ -1,12 +1,15 @@
 """What the tests do to the node itself. This is all that differs between kind and the local node."""
 
+import contextlib
+import json
 import subprocess
+from abc import ABC, abstractmethod
 from pathlib import Path
 
 from e2e.harness import images
 
 
-class Node:
+class Node(ABC):
     workload_image: str
     chart_values: dict
     _enter: list[str]
@@ -24,6 +27,22 @@ class Node:
         """Some may be gone by their turn, taken along by their container's first process."""
         self.run(f"kill -KILL {' '.join(map(str, self.processes_of(pod)))} 2>/dev/null || true")
 
+    def restart(self, server):
+        """The kubelet and kube-apiserver both come back by themselves."""
+        self.run(f"kill -KILL {self._pid_of(server)}")
+
+    @contextlib.contextmanager
+    def frozen(self, server):
+        pid = self._pid_of(server)
+        self.run(f"kill -STOP {pid}")
+        try:
+            yield
+        finally:
+            self.run(f"kill -CONT {pid}")
+
+    @abstractmethod
+    def _pid_of(self, server) -> int: ...
+
 
 class LocalNode(Node):
     workload_image = images.BUSYBOX
@@ -33,17 +52,8 @@ class LocalNode(Node):
         self._enter = ["nsenter", f"--target={first_process}", "--mount", "--pid", "--net"]
         self._folder = folder
 
-    def restart_kubelet(self):
-        self._signal("kubelet", "KILL")
-
-    def signal_kubelet(self, name):
-        self._signal("kubelet", name)
-
-    def restart_api_server(self):
-        self._signal("kube-apiserver", "KILL")
-
-    def _signal(self, server, name):
-        self.run(f"kill -{name} {int((self._folder / f'{server}.pid').read_text())}")
+    def _pid_of(self, server):
+        return int((self._folder / f"{server}.pid").read_text())
 
 
 class KindNode(Node):
@@ -53,11 +63,8 @@ class KindNode(Node):
         self.chart_values = {}
         self._enter = ["docker", "exec", f"{cluster_name}-control-plane"]
 
-    def restart_kubelet(self):
-        self.run("systemctl restart kubelet")
-
-    def signal_kubelet(self, name):
-        self.run(f"systemctl kill --kill-who=main --signal={name} kubelet")
-
-    def restart_api_server(self):
-        self.run("crictl stop --timeout=0 $(crictl ps --quiet --name=kube-apiserver)")
+    def _pid_of(self, server):
+        if server == "kubelet":
+            return int(self.run("systemctl show --property=MainPID --value kubelet"))
+        container = self.run(f"crictl ps --quiet --name={server}").strip()
+        return json.loads(self.run(f"crictl inspect {container}"))["info"]["pid"]
