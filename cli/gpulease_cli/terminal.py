@@ -67,6 +67,8 @@ class Terminal:
             print(json.dumps(plain(data), indent=2), flush=True)
         elif self.output == "yaml":
             print(yaml.safe_dump(plain(data), sort_keys=False), end="", flush=True)
+        elif not self.console.is_terminal:
+            print("".join(f"{each.plain}\n" for each in lines), end="", flush=True)  # far quicker on a large cluster
         elif shown := list(lines):
             self.console.print(Text("\n").join(shown))
 
