@@ -7,6 +7,25 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: privileged
 ---
+# Source: gpulease/templates/critical-pods-quota.yaml
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: gpulease-critical-pods
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: critical-pods
+spec:
+  hard:
+    pods: 100k # a permission, not a limit
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-cluster-critical, system-node-critical]}
+
+---
 # Source: gpulease/templates/disruption-budgets.yaml
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -23,6 +23,9 @@ rbac:
   # Let the built-in view role read leases and quotas, and edit and admin manage leases.
   aggregate: true
 
+# Add a ResourceQuota for the critical priority classes. Some clusters, such as GKE's, admit no such pod without one.
+criticalPodsQuota: true
+
 api:
   # Requests per second that kube-scheduler and each service may send to the API server.
   qps: 500

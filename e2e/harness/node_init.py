@@ -98,9 +98,20 @@ def write_configuration(folder, cgroup):
     Path("kubelet.json").write_text(json.dumps(kubelet))
 
 
+def limit_critical_pods():
+    """As on GKE, a namespace needs a ResourceQuota for them."""
+    classes = ["system-cluster-critical", "system-node-critical"]
+    limited = {"resource": "pods", "matchScopes": [{"scopeName": "PriorityClass", "operator": "In", "values": classes}]}
+    version = {"apiVersion": "apiserver.config.k8s.io/v1"}
+    quota = version | {"kind": "ResourceQuotaConfiguration", "limitedResources": [limited]}
+    plugins = [{"name": "ResourceQuota", "configuration": quota}]
+    Path("admission.json").write_text(json.dumps(version | {"kind": "AdmissionConfiguration", "plugins": plugins}))
+
+
 API_SERVER = f"""kube-apiserver --etcd-servers=http://127.0.0.1:2379 --advertise-address={ADDRESS}
     --tls-cert-file=pki/apiserver.crt --tls-private-key-file=pki/apiserver.key --client-ca-file=pki/ca.crt
     --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction --allow-privileged
+    --admission-control-config-file=admission.json
     --service-account-key-file=pki/sa.pub --service-account-signing-key-file=pki/sa.key
     --service-account-issuer=https://kubernetes.default.svc --service-cluster-ip-range={SERVICE_NETWORK}
     --kubelet-client-certificate=pki/apiserver-kubelet-client.crt
@@ -149,6 +160,7 @@ def main(folder, cgroup, version):
     hide_host()
     make_network()
     write_configuration(folder, cgroup)
+    limit_critical_pods()
     servers = Servers()
     servers.start("etcd --data-dir=etcd --unsafe-no-fsync")
     servers.start("containerd --config=containerd.toml")
