@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 # Changes and stored deadlines drive the work. Looking at everything is only a net, cast once in this many sweeps.
 _SWEEPS_PER_RESYNC = 10
+# A list is slowest when the API server is in trouble, which is just when watches have gaps.
+_MOST_SWEEPS_PER_LIST = 5
 
 
 class Operator:
@@ -78,7 +80,8 @@ class Operator:
             started = self.view.clock()
             try:
                 await cache.relist()
-                pause = max(self.view.settings.sweep_interval, 20 * (self.view.clock() - started))
+                interval = self.view.settings.sweep_interval
+                pause = min(max(interval, 20 * (self.view.clock() - started)), _MOST_SWEEPS_PER_LIST * interval)
             except ApiError as error:
                 log.warning("list of %s: %s", cache.resource.plural, error)
                 pause = 1.0
