@@ -24,8 +24,9 @@ e2e: $(VENV) ## helm install on kind, or as root on a real local kubelet
 image: $(VENV)
 	$(BIN)/python -m tools.build_image $(IMAGE)
 
-manifests: $(VENV) ## Render manifests/ again after a change to the chart
+manifests: $(VENV) ## Render manifests/ and docs/reference.md again, after a change to the chart or a metric
 	$(BIN)/python -m tools.render_manifests
+	$(BIN)/python -m tools.render_reference
 
 bench: $(VENV) ## gpulease, plain kube-scheduler and DRA side by side
 	$(BIN)/python -m bench.burst $(ARGS)
