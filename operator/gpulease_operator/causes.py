@@ -42,6 +42,19 @@ def judge(facts: Facts, now: float) -> tuple[Cause | None, float]:
     return due, min((cause.due_at for cause in causes if cause.due_at > now), default=math.inf)
 
 
+def is_victim(ledger: Ledger, grant: Grant) -> bool:
+    return any(grant.id in nomination.victims for nomination in ledger.nominations)
+
+
+def ledger_shows(reason: Reason, ledger: Ledger, grant: Grant) -> bool:
+    """False if the cause is one that a ledger would show, and this one does not."""
+    if reason is Reason.DRAINED:
+        return any(ledger.drain.covers(share.uuid) for share in grant.devices)
+    if reason is Reason.GPU_FAILED:
+        return any((card := ledger.card(share.uuid)) and card.health is Health.FAILED for share in grant.devices)
+    return reason not in PREEMPTIONS or is_victim(ledger, grant)
+
+
 def _with_grace(facts: Facts, reason: Reason, message: str, due_at: float = -math.inf) -> Cause:
     since = facts.revoked_at if due_at == -math.inf else due_at
     return Cause(reason, message, due_at, since + facts.settings.eviction_grace)
@@ -74,7 +87,7 @@ def _expired(facts: Facts) -> Iterator[Cause]:
 
 
 def _drained(facts: Facts) -> Iterator[Cause]:
-    if facts.ledger and facts.grant and any(facts.ledger.drain.covers(share.uuid) for share in facts.grant.devices):
+    if facts.ledger and facts.grant and ledger_shows(Reason.DRAINED, facts.ledger, facts.grant):
         what = f"Node {facts.node_name}" if facts.ledger.drain.node else f"Its GPU on {facts.node_name}"
         yield Cause(Reason.DRAINED, f"{what} is being drained.", force_at=facts.ledger.drain.deadline or math.inf)
 
@@ -86,7 +99,7 @@ def _reservation_closing(facts: Facts) -> Iterator[Cause]:
     reason = next((each for each in Reason if each == outer.closing), Reason.RELEASED)
     message = f"Its reservation {outer.holder.name} is ending ({reason})."
     if reason is Reason.DRAINED:
-        if any(facts.ledger.drain.covers(share.uuid) for share in outer.devices):
+        if ledger_shows(reason, facts.ledger, outer):
             yield Cause(reason, message, force_at=facts.ledger.drain.deadline or math.inf)
     elif reason in PREEMPTIONS:
         if facts.preemptor:

@@ -19,7 +19,7 @@ from gpulease.rules.quantities import quoted
 from gpulease.rules.reasons import Reason, sentence
 from gpulease.scheduling.scheduler import Decision, Scheduler
 from gpulease_operator import holding
-from gpulease_operator.causes import Cause
+from gpulease_operator.causes import Cause, is_victim, ledger_shows
 from gpulease_operator.nominations import Nominations
 from gpulease_operator.records import Records
 from gpulease_operator.view import View
@@ -133,7 +133,7 @@ class Reservations:
             await self._lose_grant(lease, held.cause)
         elif held.cause:
             await self._revoke(lease, held.status, held.grant, held.cause)
-        else:
+        elif lease.phase is Phase.ACTIVE or not is_victim(view.ledgers.items[node], held.grant):
             status = lease_status.with_warning(lease, held.status, EVICTION_BLOCKED, "", view.clock())
             lease = await self._records.write(lease, status)
             if held.grant.closing:
@@ -169,6 +169,9 @@ class Reservations:
         lease = await self._records.write(lease, status)
 
         def close(ledger: Ledger) -> Ledger:
+            # The ledger decides between this write and another replica's reprieve, which needs the cause gone from it.
+            if not ledger_shows(cause.reason, ledger, grant):
+                return ledger
             return ledger.changed(grant.id, closing=cause.reason.value).without(grant.id)
 
         gone = (await view.ledger_writer.change(node, None, close)).grant(grant.id) is None
