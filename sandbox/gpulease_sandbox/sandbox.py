@@ -30,6 +30,7 @@ from gpulease_sandbox.services import SETTINGS
 PATIENCE = 180.0
 
 _POLL = 0.1
+_SLOWEST_POLL = 3.0
 _YEAR = 365 * 86400
 
 
@@ -106,6 +107,7 @@ class Sandbox:
         exits_before = self._exits()
         last_error = ""
         while True:
+            asked_at = time.monotonic()
             try:
                 if done():
                     return
@@ -118,7 +120,8 @@ class Sandbox:
                     raise SandboxError(f"{name} keeps exiting. {self.folder.log_tail(name)}")
             if time.monotonic() > deadline:
                 raise SandboxError(f"{complaint} in {PATIENCE:.0f} s{last_error}. {self.folder.log_tail(suspect)}")
-            time.sleep(_POLL)
+            # A costly check, such as a list of thousands of ledgers, must leave the servers time to get on.
+            time.sleep(min(max(_POLL, 3 * (time.monotonic() - asked_at)), _SLOWEST_POLL))
 
     def read_url(self, url: str) -> str:
         # Of all the parts, only the API server's metrics need a login.
