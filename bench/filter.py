@@ -27,9 +27,7 @@ _ORDINARY, _PREFERRING, _REFUSED = "ordinary pods", "with a preference (all node
 @click.option("--nodes", type=click.IntRange(2, 5000), default=200)
 @click.option("--grants-per-node", type=click.IntRange(CARDS_PER_NODE, MAX_GRANTS // 4), default=20)
 @click.option("--calls", type=click.IntRange(10), default=1000)
-@click.option(
-    "--holders/--no-holders", default=True, help="Without pods it starts sooner, but understates memory."
-)
+@click.option("--holders/--no-holders", default=True, help="Without pods it starts sooner, but understates memory.")
 @click.option("--seed", default=1)
 def main(nodes: int, grants_per_node: int, calls: int, holders: bool, seed: int) -> None:
     """Play kube-scheduler: create a pod, time its filter call, bind it, and free a grant elsewhere."""
