@@ -95,8 +95,8 @@ class Extender:
         if ask is None or not self.ready or self.scheduler.nominator.preempts_for(ask.holder.uid):
             return {"NodeNameToMetaVictims": {}}
         helpful = {node: each for node, each in proposed.items() if self._would_fit(ask, node, each["Pods"])}
-        if helpful and self._is_waiting(ask.holder):
-            self.scheduler.nominator.defer(ask.holder.uid, _LEFT_TO_KUBE_SCHEDULER)
+        if helpful:
+            self.scheduler.nominator.defer(ask.holder, _LEFT_TO_KUBE_SCHEDULER)
         return {"NodeNameToMetaVictims": helpful}
 
     def _would_fit(self, ask: Ask, node: str, victims: list[Json]) -> bool:

@@ -50,8 +50,9 @@ class Nominator:
         nominations = self._cluster.nominations.get(uid, {}).values()
         return uid == self._writing_for or any(each.reason is NominationReason.PREEMPTION for each in nominations)
 
-    def defer(self, uid: str, seconds: float) -> None:
-        self._backoffs.setdefault(uid, _Backoff()).preempt_from = self._cluster.clock() + seconds
+    def defer(self, holder: Holder, seconds: float) -> None:
+        if self._is_waiting(holder):  # or else nothing would forget it again
+            self._backoffs.setdefault(holder.uid, _Backoff()).preempt_from = self._cluster.clock() + seconds
 
     def forget(self, uid: str) -> None:
         self._backoffs.pop(uid, None)
@@ -170,7 +171,7 @@ class Nominator:
             ledger = await self._cluster.ledger_writer.change(node, None, edit)
         except ApiError as error:
             log.warning("no nomination for %s/%s: %s", ask.holder.namespace, ask.holder.name, error)
-            self.defer(uid, _FIRST_BACKOFF)
+            self.defer(ask.holder, _FIRST_BACKOFF)
         else:
             if made and ledger.nomination(made[-1].id):
                 metrics.NOMINATIONS.labels(made[-1].reason.value).inc()
