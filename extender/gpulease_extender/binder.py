@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+from dataclasses import replace
 
 from gpulease.kube.api import LEASES
 from gpulease.kube.cluster import Cluster
@@ -39,7 +40,7 @@ async def bind(cluster: Cluster, rooms: Rooms, holder: Holder, node: str) -> Non
         if (ask := pod.ask) is None or not pod.managed:
             raise CannotBind(pod.request_error or "the pod was created without gpulease's webhook; create it again")
         if ask.request.lease:
-            await _check_reservation(cluster, holder.namespace, ask.request.lease, node)
+            ask = replace(ask, reservation_id=await _reservation_id(cluster, holder.namespace, ask.request.lease, node))
         try:
             prefer = _hold(cluster, rooms, ask, node)
             await attempt(cluster, PodState(cluster, pod), ask, node, prefer, lambda: rooms.release(holder.uid))
@@ -66,7 +67,7 @@ def _hold(cluster: Cluster, rooms: Rooms, ask: Ask, node: str) -> Shares:
     return devices
 
 
-async def _check_reservation(cluster: Cluster, namespace: str, name: str, node: str) -> None:
+async def _reservation_id(cluster: Cluster, namespace: str, name: str, node: str) -> str:
     """The ledger learns of an expiry or a deletion only through the operator, which may be down."""
     try:
         lease = Lease.from_json(await cluster.api.get(LEASES, name, namespace))
@@ -75,3 +76,4 @@ async def _check_reservation(cluster: Cluster, namespace: str, name: str, node: 
     expired = lease.deadline is not None and cluster.clock() >= lease.deadline
     if lease.phase is not Phase.ACTIVE or lease.node != node or expired:
         raise Refused(Reason.WAITING_FOR_RESERVATION)
+    return lease.grant_id

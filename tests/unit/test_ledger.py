@@ -80,6 +80,14 @@ def test_a_reservation_goes_only_once_it_is_empty():
     assert closed.without("inner").without("r").grants == ()
 
 
+def test_a_pod_goes_inside_the_grant_that_its_reservation_holds_and_no_other():
+    rivals = ledger([16], replace(reservation("r", 6), id="loser"), reservation("r", 6))
+    inner = replace(ask(1, lease="r"), reservation_id="r")
+    assert book(rivals, inner, "inner", 0).grant("inner").reservation == "r"
+    with pytest.raises(Refused):
+        book(rivals.without("r"), inner, "inner", 0)
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_no_sequence_of_bookings_overbooks_a_card(seed):
     rng = random.Random(seed)

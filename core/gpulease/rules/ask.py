@@ -14,6 +14,7 @@ class Ask:
     created_at: float = 0.0
     may_preempt: bool = True
     cpu_milli: int = 0
+    reservation_id: str = ""  # the grant that the lease of `request.lease` holds, where that is known
 
     @property
     def turn(self) -> tuple[int, float]:

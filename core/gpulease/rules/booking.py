@@ -18,7 +18,7 @@ def room_for(
     if ask.request.lease is None:
         claims = [*holds, *nominated_ahead(ledger, ask.holder.uid, ask.priority)]
         return room_of(ledger, claims, usable=usable, cpu_milli=cpu_milli)
-    reservation = open_reservation(ledger, ask.holder.namespace, ask.request.lease)
+    reservation = open_reservation(ledger, ask.holder.namespace, ask.request.lease, ask.reservation_id)
     return room_inside(ledger, reservation, holds, usable=usable) if reservation else Room(ledger.name)
 
 
@@ -35,13 +35,19 @@ def refusal(request: Request, room: Room, left: Headroom) -> Reason:
 
 
 def explainer(request: Request, left: Headroom) -> Callable[[Room], Reason]:
-    """`refusal`, with a short cut for the usual case, since filter explains every node."""
-    need = request.memory_mib
-    choosy = request.compute or request.models or request.uuids or request.exclude_models or request.exclude_uuids
-    if need is None or choosy or (request.gpus or 1) > 1:
-        return lambda room: refusal(request, room, left)
-    usual = left.refusal(need) or Reason.WAITING_FOR_MEMORY
-    return lambda room: usual if room.largest_mib >= need and not room.full else refusal(request, room, left)
+    """`refusal` for rooms where the request does not fit. Filter explains every node, and most are of a few kinds."""
+    by_kind: dict[str, Reason] = {}
+    particular = request.compute or request.uuids or request.exclude_uuids
+
+    def explain(room: Room) -> Reason:
+        if particular or not room.kind or room.closed_cards:
+            return refusal(request, room, left)
+        if room.kind not in by_kind:
+            filled = Room(room.node, (card._replace(free_mib=0) for card in room.cards))
+            by_kind[room.kind] = refusal(request, filled, left)
+        return by_kind[room.kind]
+
+    return explain
 
 
 def book(

@@ -1,6 +1,7 @@
 """What is free on a node, or inside a reservation: the frozen view that placement works on."""
 
 from collections.abc import Iterable
+from sys import intern
 from typing import NamedTuple
 
 from gpulease.rules import cpu
@@ -26,7 +27,8 @@ class Room:
         "free_mib",
         "frees",
         "full",
-        "largest_mib",
+        "kind",
+        "least_compute",
         "node",
         "reservation",
     )
@@ -49,7 +51,10 @@ class Room:
         self.frees = [] if full else [card.free_mib for card in self.cards]
         self.free_mib = sum(self.frees)
         self.cpu_per_gib = cpu.per_gib(cpu_milli, sum(card.card_mib for card in (*self.cards, *self.closed_cards)))
-        self.largest_mib = max((card.size_mib for card in self.cards), default=0)
+        self.least_compute = min((card.free_compute for card in self.cards), default=0)
+        # Most nodes have cards of one model and size. What a request makes of such a card is then worked out only once.
+        kinds = {(card.model, card.card_mib) for card in self.cards}
+        self.kind = intern(repr((*kinds, len(self.cards)))) if len(kinds) == 1 and not (full or reservation) else ""
 
 
 def room_of(ledger: Ledger, claims: Iterable[Share] = (), *, usable: bool = True, cpu_milli: int = 0) -> Room:
@@ -84,9 +89,11 @@ def room_inside(ledger: Ledger, reservation: Grant, claims: Iterable[Share] = ()
     return Room(ledger.name, *cards, full=len(ledger.grants) >= MAX_GRANTS, reservation=reservation.id)
 
 
-def open_reservation(ledger: Ledger, namespace: str, name: str) -> Grant | None:
+def open_reservation(ledger: Ledger, namespace: str, name: str, grant_id: str = "") -> Grant | None:
+    """For a moment a name may have several grants: a rival attempt's, or that of an earlier lease of this name."""
     for grant in ledger.reservations:
-        if (grant.holder.namespace, grant.holder.name) == (namespace, name) and not grant.closing:
+        named = (grant.holder.namespace, grant.holder.name) == (namespace, name)
+        if named and grant_id in ("", grant.id) and not grant.closing:
             return grant
     return None
 
