@@ -20,6 +20,7 @@ class Invariants:
         self._granted_by = {}  # who, and when
         self._outer = {}  # the reservation that a grant is inside
         self._causes = {}  # by grant id: the reasons for which it may be revoked
+        self._committed = set()
         self._revoked = set()
         world.server.listeners.append(self._check)
         world.on_start.append(self._check_start)
@@ -53,6 +54,7 @@ class Invariants:
         for key, grant in after.items():
             if key not in before:
                 self._check_added(grant, new, version)
+                self._check_nominated_room(grant, old, new)
             elif books.devices(grant) != books.devices(before[key]) or grant["holder"] != before[key]["holder"]:
                 self._fail("grant changed", key)
             if grant.get("stranded"):
@@ -100,6 +102,24 @@ class Invariants:
             if not outer and books.taken(ledger)[uuid] + card["unaccountedMiB"] > card["memoryMiB"]:
                 self._fail("overbooked", f"{key} takes memory of {uuid} that is in use outside any grant")
 
+    def _check_nominated_room(self, grant, old, new):
+        if "reservation" in grant or self._world.network.caller.startswith("agent"):
+            return
+        standing = [each for each in status(new).get("nominations", ()) if each in status(old).get("nominations", ())]
+        served = {each["holder"]["uid"] for ledger in (old, new) for each in books.grants(ledger).values()}
+        nominee = any(each["holder"] == grant["holder"] for each in status(old).get("nominations", ()))
+        # Later grants of the same write may have a higher priority, so they are left out.
+        order = list(books.grants(new))
+        claims = [books.grants(new)[key] for key in order[: order.index(grant["id"]) + 1]]
+        claims = [each for each in claims if "reservation" not in each] + [
+            each
+            for each in standing
+            if each["holder"]["uid"] not in served and each["priority"] >= grant.get("priority", 0) + nominee
+        ]
+        for uuid in books.devices(grant):
+            if sum(books.devices(each).get(uuid, 0) for each in claims) > books.cards(new)[uuid]["memoryMiB"]:
+                self._fail("nominated room taken", f"by {grant['id']} on {uuid}")
+
     def _check_removed(self, grant, node):
         key, holder = grant["id"], books.holder_of(self._server, grant)
         if any(sandbox.grant_id == key for sandbox in self._world.hosts[node].sandboxes.values()):
@@ -125,6 +145,7 @@ class Invariants:
 
     def _check_commit(self, holder):
         key, kind = books.held_id(holder), holder["kind"]
+        self._committed.add(key)
         self._world.seen["pods bound" if kind == "Pod" else "reservations granted"] += 1
         grant = books.grants(self._server.find(LEDGERS, books.node_of(holder))).get(key)
         if grant is None:
@@ -136,6 +157,10 @@ class Invariants:
             self._fail("committed without a grant", f"{books.name(holder)} is told {told} of {grant}")
         if "reservation" in grant:
             self._world.seen["pods bound inside reservations"] += 1
+            if grant["reservation"] not in self._committed:
+                self._fail(
+                    "bound into no reservation", f"no lease ever held {grant['reservation']}, which {key} is inside"
+                )
         elif key not in self._uncharged:
             self._check_quota(holder["metadata"]["namespace"], self._granted_version[key])
 
@@ -195,7 +220,11 @@ class Invariants:
             self._fail("lease went back", f"{books.name(new)} is Pending, and its pod was bound")
         if now.get("phase") != "Revoking" or was.get("phase") == "Revoking":
             return
-        key, reason = now.get("grantId"), now["reason"]
+        # A lease that is made again while its ledger is gone does not know its grant.
+        pod = self._server.find(PODS, new["spec"].get("podRef", {}).get("name"), new["metadata"]["namespace"])
+        key, reason = now.get("grantId") or (pod and books.note(pod, "id")), now["reason"]
+        if not key:
+            return
         self._revoked.add(key)
         self._world.seen[f"revoked: {reason}"] += 1
         if reason == "Expired" and "expiresAt" in was and clock() + self._world.skew < books.deadline(old) - 0.001:

@@ -33,6 +33,7 @@ class Scheduler:
         self._requeue = {}  # by the UID of each unbound pod
         # From Kubernetes 1.32, any change of a bound pod retries every pod that an extender refused.
         self._eager = world.rng.random() < 0.3
+        self._lag = world.rng.choice((0.01, 2))
         self._extender = Service(world, name, self._build_extender)
         world.server.listeners.append(self._notice)
 
@@ -61,7 +62,7 @@ class Scheduler:
             if (pod := self._unbound(pod)) is None:
                 del self._requeue[uid]
                 return
-            await self._world.pause(1)  # what the scheduler sends may be out of date
+            await self._world.pause(self._lag)  # what the scheduler sends may be out of date
             try:
                 parked = not await self._attempt(pod)
             except ConnectionError:
@@ -100,7 +101,7 @@ class Scheduler:
             return False
         if not set(reply["NodeNames"]) <= set(offered):
             self._world.fail("bad reply", f"filter named {reply['NodeNames']} of {offered}")
-        await self._world.pause(2)
+        await self._world.pause(self._lag)
         metadata, node = pod["metadata"], self._world.rng.choice(reply["NodeNames"])
         args = {
             "PodName": metadata["name"],

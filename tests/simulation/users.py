@@ -30,9 +30,9 @@ class Users:
             self.cordon_or_drain: 1, self.lose_node: 1, self.fail_card: 0.5, self.fail_probe: 0.5,
             self.delete_ledger: 0.5, self.kill_service: 2, self.burst: 2, self.overuse: 1, self.stop_api_server: 0.3,
         }  # fmt: skip
-        self._mix = {self.create_pod: 10} | {
-            act: weight for act, weight in optional.items() if self._rng.random() < 0.6
-        }
+        scaled = {act: weight * self._rng.choice((0, 0, 1, 1, 4)) for act, weight in optional.items()}
+        self._mix = {self.create_pod: 12} | {act: weight for act, weight in scaled.items() if weight}
+        self._inner_share = self._rng.choice((0.3, 0.7)) if self.reserve in self._mix else 0
         for name, value in PRIORITIES.items():
             self._server.create(PRIORITY_CLASSES, {"metadata": {"name": name}, "value": value})
         for namespace in NAMESPACES:
@@ -60,7 +60,7 @@ class Users:
         if self._server.find(PODS, name, namespace):
             return
         wish, spec = self._wish(), {"containers": [{"name": "main"}], **self._node_selector()}
-        if self.reserve in self._mix and rng.random() < 0.4:
+        if rng.random() < self._inner_share:
             wish = {
                 "lease": rng.choice(RESERVATION_NAMES),
                 **rng.choice(({}, {"memory": "2048Mi"}, {"memory": "4096Mi"})),
@@ -80,8 +80,8 @@ class Users:
         for _ in range(4):
             self.create_pod()
 
-    def reserve(self):
-        namespace, name = self._rng.choice(NAMESPACES), self._rng.choice(RESERVATION_NAMES)
+    def reserve(self, namespace=None, name=None):
+        namespace, name = namespace or self._rng.choice(NAMESPACES), name or self._rng.choice(RESERVATION_NAMES)
         if self._server.find(LEASES, name, namespace):
             return
         spec = self._wish() | self._node_selector()
@@ -108,6 +108,8 @@ class Users:
     def delete_lease(self):
         if lease := self._any(LEASES, self._rng.choice((bool, lambda lease: "podRef" not in lease["spec"]))):
             self._delete(LEASES, lease)
+            if "podRef" not in lease["spec"] and self._rng.random() < 0.5:
+                self.reserve(lease["metadata"]["namespace"], lease["metadata"]["name"])
 
     def renew(self):
         if old := self._any(
