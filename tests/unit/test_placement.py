@@ -168,6 +168,8 @@ def test_a_request_is_placed_exactly_when_it_fits(seed):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_shortcuts_score_as_the_general_rule_does(seed):
-    for wanted, room, budget, cpu_milli in random_cases(seed):
+    rng = random.Random(seed)
+    for plain, room, budget, cpu_milli in random_cases(seed):
+        wanted = replace(plain, compute=rng.choice((0, 100, 101)), models=rng.choice(((), ("T4",), ("A10",))))
         choosy = replace(wanted, exclude_uuids=("no such card",))
         assert placement.scorer(wanted, budget, cpu_milli)(room) == placement.scorer(choosy, budget, cpu_milli)(room)

@@ -128,32 +128,31 @@ def scorer(request: Request, budget_mib: float = math.inf, cpu_milli: int = 0) -
             return -card_part - room.free_mib
         return card_part + node_part(room, _needed_mib(picks))
 
-    # Shortcuts to the same scores for the usual requests, since a filter call may offer thousands of nodes.
-    need, count = request.memory_mib or 0, request.gpus or 1
-    wanted_cpu = cpu.per_gib(cpu_milli, need)
+    count, compute, spread = request.gpus or 1, request.compute, request.policy is Policy.SPREAD
+    by_kind: dict[
+        str, tuple[int, int]
+    ] = {}  # the MiB that it takes of each such card, and the CPU per GiB that it wants
 
-    def score_one_card(room: Room) -> int | None:
+    def score_alike(room: Room) -> int | None:
+        """The same score from the sorted free sizes alone, since a filter call may offer thousands of nodes."""
+        if not room.kind or (compute and compute > room.least_compute):
+            return score(room)
+        if room.kind not in by_kind:
+            need = need_mib(request, room.cards[0])
+            possible = len(room.cards) >= count and need * count <= budget_mib and allows(request, room.cards[0])
+            by_kind[room.kind] = need if possible else 0, cpu.per_gib(cpu_milli, need * count)
+        need, wanted_cpu = by_kind[room.kind]
         frees = room.frees
-        if not frees or frees[-1] < need:
+        if not need or frees[-count] < need:
             return None
+        if spread:
+            return (need * count - sum(frees[-count:])) * _CARD_WEIGHT - room.free_mib
+        first = bisect_left(frees, need)
+        left = frees[first] - need if count == 1 else sum(frees[first : first + count]) - need * count
         cpu_part = room.cpu_per_gib if room.cpu_per_gib >= wanted_cpu else _SHORT_OF_CPU
-        return (frees[bisect_left(frees, need)] - need) * _CARD_WEIGHT + cpu_part * _CPU_WEIGHT + room.free_mib
+        return left * _CARD_WEIGHT + cpu_part * _CPU_WEIGHT + room.free_mib
 
-    def score_whole_cards(room: Room) -> int | None:
-        missing, taken_mib = count, 0
-        for card in () if room.full else room.cards:
-            if card.free_mib >= card.size_mib > 0:
-                missing, taken_mib = missing - 1, taken_mib + card.size_mib
-                if not missing:
-                    return node_part(room, taken_mib) if taken_mib <= budget_mib else None
-        return None
-
-    choosy = request.compute or request.models or request.uuids or request.exclude_models or request.exclude_uuids
-    if choosy or request.policy is Policy.SPREAD:
-        return score
-    if request.whole and request.lease is None:
-        return score_whole_cards
-    return score_one_card if 0 < need <= budget_mib and count == 1 else score
+    return score if request.uuids or request.exclude_uuids else score_alike
 
 
 def best(request: Request, rooms: Iterable[Room], budget_mib: float = math.inf, cpu_milli: int = 0) -> Room | None:
