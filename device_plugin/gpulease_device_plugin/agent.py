@@ -1,5 +1,6 @@
 """Keeps one node's ledger true to its machine: cards, usage, adoption and release. One loop makes every write."""
 
+import asyncio
 import contextlib
 import logging
 import math
@@ -28,6 +29,9 @@ log = logging.getLogger(__name__)
 STOPPED = "the device plugin has stopped"
 
 _RETRY = 1.0
+# A burst changes the pods and the ledger many times a second, and one look serves for all of that.
+_REST = 0.05
+_QUICKEST_PROBES = 0.5
 # Figures wait until grants have stopped arriving, so as not to race with binds, but for no more probes than this.
 _FIGURE_DELAY = 6
 
@@ -44,13 +48,14 @@ class NodeAgent:
         self._idleness = Idleness()
         self._readings: Readings = {}
         self._probe_error = ""
-        self._next_probe = -math.inf
+        self._probed_at = self._next_probe = -math.inf
+        self._in_order: tuple[Ledger, Readings] | None = None  # the last pair that called for no write
         self._figures_due = math.inf
         self._written_at = -math.inf
 
     def poke(self) -> None:
-        """Probe now."""
-        self._next_probe = -math.inf
+        """Probe soon."""
+        self._next_probe = min(self._next_probe, self._probed_at + _QUICKEST_PROBES)
         self._alarm.ring()
 
     async def run(self) -> None:
@@ -66,7 +71,8 @@ class NodeAgent:
             else:
                 last_error, now = "", self._clock()
                 pause = min(self._next_probe - now, self._departures.next_look(now))
-            await self._alarm.wait(min(pause, self._settings.probe_interval))
+            await asyncio.sleep(_REST)
+            await self._alarm.wait(min(pause, self._settings.probe_interval) - _REST)
 
     async def close(self) -> None:
         """Stop new grants. Call it once `run` has ended."""
@@ -88,7 +94,8 @@ class NodeAgent:
             released = set()
         claims = await self._claims(ledger)
         closed = self._why_closed()
-        if probing or claims or released or closed != ledger.closed or self._has_stale_refusals(ledger):
+        news = probing and (self._in_order != (ledger, self._readings) or self._idleness.is_counting)
+        if news or claims or released or closed != ledger.closed or self._has_stale_refusals(ledger):
             try:
                 await self._write(ledger, closed, released, claims)
             except ApiError:
@@ -100,9 +107,6 @@ class NodeAgent:
         readings, now = self._readings, self._clock()
 
         def without_figures(ledger: Ledger) -> Ledger:
-            if ledger.uid != seen.uid:
-                self.poke()  # cards may appear in a new ledger only together with what it must adopt
-                return ledger
             here = {pod.uid for pod in self._watch.pods_on[self._node] if needs_grant(pod)}
             ledger = replace(
                 ledger,
@@ -117,11 +121,14 @@ class NodeAgent:
             return self._idleness.marked(with_verdicts(ledger, readings, now))
 
         def edit(ledger: Ledger) -> Ledger:
+            # Cards may appear in a new ledger only together with what it must adopt, which takes another look.
             return with_figures(without_figures(ledger), readings) if ledger.uid == seen.uid else ledger
 
         if without_figures(seen) != seen or self._figures_are_due(seen, now):
             await self._watch.ledger_writer.change(self._node, None, edit)
             self._written_at, self._figures_due = now, math.inf
+        elif self._figures_due == math.inf:
+            self._in_order = seen, readings
 
     def _figures_are_due(self, ledger: Ledger, now: float) -> bool:
         if with_figures(ledger, self._readings) == ledger:
@@ -149,7 +156,8 @@ class NodeAgent:
             return set()
 
     async def _probe(self, ledger: Ledger) -> None:
-        self._next_probe = self._clock() + self._settings.probe_interval
+        self._probed_at = self._clock()
+        self._next_probe = self._probed_at + self._settings.probe_interval
         try:
             self._readings = {reading.uuid: reading for reading in await self._machine.probe()}
             self._probe_error = ""

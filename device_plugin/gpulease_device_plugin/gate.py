@@ -3,6 +3,7 @@
 import asyncio
 
 from gpulease.kube.errors import ApiError
+from gpulease.kube.shared_read import SharedRead
 from gpulease.rules.ledger import Ledger
 from gpulease.rules.names import SLOT_RESOURCE
 from gpulease.rules.pod import Pod
@@ -17,6 +18,8 @@ _PATIENCE = 20.0
 _READ_TIMEOUT = 8.0
 _ADOPTION_TIME = 3.0
 _POLL = 0.1
+# A full ledger costs the API server more to read than a pod does to bind, so pods that start together share a read.
+_LEDGER_READ_GAP = 0.25
 
 
 class GateClosed(Exception):
@@ -27,6 +30,7 @@ class Gate:
     def __init__(self, watch: NodeWatch, node: str, settings: Settings, clock: Clock) -> None:
         self._watch, self._node, self._clock = watch, node, clock
         self._order = LoadingOrder(settings, clock())
+        self._read_ledger = SharedRead(lambda: watch.ledgers.read(node), _LEDGER_READ_GAP)
         self._approved: set[str] = set()  # pod UIDs
 
     async def admit(self, namespace: str, name: str) -> None:
@@ -58,10 +62,10 @@ class Gate:
                 f"the pod takes a {SLOT_RESOURCE} and has no grant; remove that limit and any nodeName, "
                 "and ask with the annotation gpulease.io/memory"
             )
-        ledger = await self._watch.ledgers.read(self._node)
+        ledger = await self._read_ledger()
         if needs_grant(pod) and not (ledger and ledger.grant(pod.grant_id)):
             await self._adoption_of(pod)
-            ledger = await self._watch.ledgers.read(self._node)
+            ledger = await self._read_ledger()
         if ledger and holds_grant(pod, ledger):
             return pod, ledger
         if ledger and ledger.grant(pod.grant_id):

@@ -12,6 +12,10 @@ class Idleness:
         self._last_busy: dict[str, float] = {}  # by grant id
         self._probed_at = 0.0
 
+    @property
+    def is_counting(self) -> bool:
+        return bool(self._last_busy)
+
     def record(self, ledger: Ledger, readings: Readings, ready_pods: AbstractSet[str], now: float) -> None:
         self._probed_at = now
         self._last_busy = {

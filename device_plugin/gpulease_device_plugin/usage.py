@@ -79,7 +79,8 @@ def _with_overuse(grant: Grant, readings: Readings, now: float) -> Grant:
     if grant.holder.kind != POD:
         return grant
     allowed = {share.uuid: share.memory_mib for share in grant.devices}
-    used = {uuid: _used_mib(reading, [grant.holder.uid]) for uuid, reading in readings.items()}
+    uid = grant.holder.uid
+    used = {uuid: each.pods[uid].memory_mib for uuid, each in readings.items() if each.pods and uid in each.pods}
     over = any((mib or 0) > allowed.get(uuid, 0) for uuid, mib in used.items())
     if over == (grant.over_since is not None):
         return grant
