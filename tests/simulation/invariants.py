@@ -14,7 +14,7 @@ class Invariants:
     def __init__(self, world):
         self._world, self._server, self._fail = world, world.server, world.fail
         # Grant ids. Deleting a ledger takes the books away, and what was in them is owed only adoption or eviction.
-        self.erased = set()
+        self._erased = set()
         self._uncharged = set()  # erased, or stranded on a lost node
         self._granted_version = {}
         self._granted_by = {}  # who, and when
@@ -46,7 +46,7 @@ class Invariants:
             self._world.seen["ledgers deleted"] += 1
             if by_operator and not any(each.new is None for each in self._server.history[NODES]):
                 self._fail("ledger deleted", f"the node {books.name(old)} was never gone")
-            self.erased |= before.keys()
+            self._erased |= before.keys()
             self._uncharged |= before.keys()
             self._note_cause(before, "GrantLost", "NodeLost")
             return
@@ -86,7 +86,8 @@ class Invariants:
         self._outer[key] = grant.get("reservation")
         if self._world.network.caller.startswith("agent"):
             self._world.seen["grants adopted"] += 1
-            if key not in self.erased:
+            # A reservation that has just been emptied may still read Revoking. It comes back closed, and goes again.
+            if key not in self._erased and not grant.get("closing"):
                 self._fail("grant came back", f"{key} was adopted, and had never been erased")
             return
         if key in self._granted_version:
@@ -149,7 +150,7 @@ class Invariants:
         self._world.seen["pods bound" if kind == "Pod" else "reservations granted"] += 1
         grant = books.grants(self._server.find(LEDGERS, books.node_of(holder))).get(key)
         if grant is None:
-            if key not in self.erased:
+            if key not in self._erased:
                 self._fail("committed without a grant", f"{books.name(holder)} names {key!r}")
             return
         told = books.noted_devices(holder) if kind == "Pod" else books.devices(status(holder))
@@ -202,7 +203,7 @@ class Invariants:
     def _check_start(self, host, sandbox):
         self._world.seen["containers started"] += 1
         key, who = sandbox.grant_id, books.name(sandbox.pod)
-        if key not in books.grants(self._server.find(LEDGERS, host.name)) and key not in self.erased:
+        if key not in books.grants(self._server.find(LEDGERS, host.name)) and key not in self._erased:
             self._fail("started without a grant", f"{who} names {key!r}")
         for uuid in sandbox.uses:
             if host.used()[uuid] > host.sizes[uuid]:

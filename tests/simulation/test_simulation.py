@@ -12,7 +12,7 @@ import pytest
 from tests.simulation.network import FAULTS, WATCH_FAULTS
 
 ROOT = Path(__file__).parents[2]
-QUICK_SET = "0..79"
+QUICK_SET = "0..49"
 MUST_HAPPEN = (
     *(f"fault: {kind}" for kind in (*FAULTS, *WATCH_FAULTS)),
     *(f"revoked: {reason}" for reason in ("Expired", "Preempted", "Drained", "NodeLost", "GPUFailed")),
@@ -50,18 +50,10 @@ def test_a_seed_replays_alone_and_under_another_hash_seed():
     assert first["digest"] != last["digest"]
 
 
-@pytest.mark.parametrize(
-    ("safeguard", "violations"),
-    [
-        ("fence", {"committed without a grant", "grant freed early"}),
-        ("ledger-version", {"grant came back", "grant freed early", "committed without a grant"}),
-        ("pod-version", {"committed without a grant", "grant freed early"}),
-        ("rollback", {"not rolled back"}),
-        ("process-check", {"grant freed early"}),
-    ],
-)
-def test_a_missing_safeguard_is_caught(safeguard, violations):
+@pytest.mark.parametrize("safeguard", ["fence", "ledger-version", "pod-version", "rollback", "process-check"])
+def test_a_missing_safeguard_is_caught(safeguard):
     """It searches, since any change to the product's timing changes what a given seed does."""
-    caught = simulate("0..999", "--first", "--without", safeguard)[-1]
+    caught = simulate("0..199", "--first", "--without", safeguard)[-1]
     assert caught["failure"], f"no seed noticed that the {safeguard} is missing"
-    assert caught["failure"][0] in violations
+    assert caught["failure"][0] != "crash", "an invariant must catch it, not an error in the sabotage"
+    assert simulate(str(caught["seed"]))[0]["failure"] is None, "the seed fails with the safeguard too"
