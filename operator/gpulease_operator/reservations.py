@@ -20,6 +20,7 @@ from gpulease.rules.reasons import Reason, sentence
 from gpulease.scheduling.scheduler import Decision, Scheduler
 from gpulease_operator import holding
 from gpulease_operator.causes import Cause, is_victim, ledger_shows
+from gpulease_operator.head_start import HeadStarts
 from gpulease_operator.nominations import Nominations
 from gpulease_operator.records import Records
 from gpulease_operator.view import View
@@ -27,11 +28,13 @@ from gpulease_operator.view import View
 # Through no fault of its own, so it queues again.
 _BACK_TO_PENDING = (Reason.NODE_LOST, Reason.GPU_FAILED, Reason.GRANT_LOST)
 _QUEUE_FULL_RETRY = 60.0
+_HEAD_START_RETRY = 0.2
 
 
 class Reservations:
     def __init__(self, view: View, records: Records, nominations: Nominations, scheduler: Scheduler) -> None:
         self._view, self._records, self._nominations, self._scheduler = view, records, nominations, scheduler
+        self._head_starts = HeadStarts(view)
 
     def enqueue_pending(self) -> None:
         """At start-up, so that they are served in their turn and not in the order in which they are reconciled."""
@@ -47,6 +50,7 @@ class Reservations:
         next_look = await self._settle_others(holder)
         if view.waiting_ask(holder) is None:
             self._scheduler.forget(holder.uid)
+            self._head_starts.forget(holder.uid)
             await self._nominations.drop_all(holder)
         lease = view.lease(holder)
         if lease is None or lease.phase is Phase.ENDED:
@@ -86,8 +90,11 @@ class Reservations:
         offered = self._offered(lease)
         decision = self._scheduler.place(ask, offered)
         if decision.node:
+            if lease.reason and self._head_starts.is_owed(ask, decision.node):
+                return view.clock() + _HEAD_START_RETRY
             await self._grant(lease, ask, decision.node)
             return math.inf
+        self._head_starts.forget(ask.holder.uid)
         queue_full = decision.reason is Reason.TOO_MANY_WAITERS
         choice = await self._nominations.choose(ask, lease)
         if not (queue_full and lease.status):  # another replica's queue may have taken it
@@ -107,10 +114,7 @@ class Reservations:
         if reason is not Reason.NO_GPUS:
             return reason, sentence(reason)
         if self._view.ledgers.items.keys() - offered:
-            return (
-                Reason.UNSCHEDULABLE,
-                "No GPU node has the labels of its nodeSelector and only taints that it tolerates.",
-            )
+            return Reason.UNSCHEDULABLE, "No GPU node matches its nodeSelector and has only taints that it tolerates."
         return reason, "No node has published any GPUs."
 
     async def _grant(self, lease: Lease, ask: Ask, node: str) -> None:

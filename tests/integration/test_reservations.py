@@ -59,6 +59,25 @@ def test_reservations_queue_by_priority_and_then_age(cluster, scene, operator):
         holder = next_up.wait_active()
 
 
+def test_a_pod_of_higher_priority_goes_before_a_reservation(scene):
+    scene.node("8Gi")
+    holder = scene.reservation("8Gi", priority=100).wait_active()
+    reservation = scene.reservation("8Gi").wait_pending("WaitingForMemory")
+    pod = scene.pod("8Gi", priority=scene.priority_class(5, "Never")).wait_pending("WaitingForMemory")
+    holder.delete()
+    pod.wait_running().delete()
+    reservation.wait_active()
+
+
+def test_a_reservation_is_not_kept_waiting_by_a_pod_that_cannot_use_its_node(scene):
+    node, other = scene.node("8Gi"), scene.node("8Gi")
+    holder, _ = (scene.reservation("8Gi", priority=100, on=each).wait_active() for each in (node, other))
+    reservation = scene.reservation("8Gi").wait_pending("WaitingForMemory")
+    scene.pod("8Gi", priority=5, on=other).wait_pending("WaitingForMemory")
+    holder.delete()
+    reservation.wait_active()
+
+
 def test_a_reservation_honours_its_selector_and_tolerations(scene):
     scene.node("8Gi")
     tainted = scene.node("16Gi", taints=[{"key": "team", "value": "a", "effect": "NoSchedule"}])
