@@ -77,6 +77,16 @@ def test_the_victims_are_the_fewest_and_all_on_the_cards_taken(scene):
     assert preemptor.devices == {node.uuid(1): 10240}
 
 
+def test_a_whole_card_is_cleared_where_the_quota_allows_it(scene):
+    node = scene.node("80Gi", "16Gi")
+    cheap = scene.running_pod("1Gi", priority=1, uuids=node.uuid(0))
+    dear = scene.running_pod("1Gi", priority=5, uuids=node.uuid(1))
+    namespace = scene.new_namespace()
+    scene.quota("16Gi", namespace=namespace)
+    scene.running_pod(gpus=1, priority=10, namespace=namespace)
+    assert stopped([cheap, dear]) == [dear]
+
+
 def test_the_preemptor_gets_the_room_although_small_pods_keep_arriving(scene):
     node = scene.node("16Gi")
     victims = [scene.running_pod("4Gi", priority=1, **SLOW) for _ in range(3)]

@@ -6,7 +6,7 @@ It waits for no victim. The operator evicts, and the room reaches the nominee li
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpulease import metrics
 from gpulease.kube.cluster import Cluster
@@ -113,6 +113,18 @@ class Nominator:
     def _plan(self, ask: Ask, ledger: Ledger, left: Headroom) -> Plan | None:
         if not self._cluster.usable(ledger.name):
             return None
+        plan = self._plan_on(ask, ledger, left)
+        if plan or left is UNLIMITED or ask.request.memory_mib:
+            return plan
+        # A whole card, or a percentage of one, may be within the quota on the node's smaller cards.
+        for size in sorted({card.memory_mib for card in ledger.cards}, reverse=True)[1:]:
+            larger = (card.uuid for card in ledger.cards if card.memory_mib > size)
+            request = replace(ask.request, exclude_uuids=(*ask.request.exclude_uuids, *larger))
+            if plan := self._plan_on(replace(ask, request=request), ledger, left):
+                return plan
+        return None
+
+    def _plan_on(self, ask: Ask, ledger: Ledger, left: Headroom) -> Plan | None:
         standing = self.standings.of(ledger, ask)
         plan = victims.plan(ask, ledger, standing, self._rooms.held(ledger))
         if plan is None or (not plan.victims and is_ripe(ask, ledger)):
