@@ -2,7 +2,7 @@
 
 from e2e.harness.cards import GRANTABLE_MIB, UUIDS
 from e2e.harness.cluster import eventually
-from e2e.harness.pods import grant_of
+from e2e.harness.pods import container_ids, grant_of
 from tests.support.nvml import Process
 
 
@@ -19,7 +19,7 @@ def test_three_cards_keep_serving_when_the_fourth_is_lost(cluster, driver, team)
     team.create(team.pod("fourth", memory="12Gi"))
     team.await_refusal("fourth")
     eventually(lambda: "unlucky" not in team.pods())
-    assert team.pods()["neighbour"]["status"]["containerStatuses"] == neighbour["status"]["containerStatuses"]
+    assert container_ids(team.pods()["neighbour"]) == container_ids(neighbour)
 
     with driver.changing():
         driver.cards[0].lost = False

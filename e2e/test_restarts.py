@@ -9,7 +9,11 @@ import pytest
 
 from e2e.harness.cards import UUIDS
 from e2e.harness.cluster import CHART, SYSTEM, eventually
-from e2e.harness.pods import grant_of, quota
+from e2e.harness.pods import container_ids, grant_of, quota
+
+
+def metric(cluster, path, name):
+    return float(re.search(f"^{name} (.+)", cluster.kubectl("get", f"--raw={path}"), re.MULTILINE)[1])
 
 
 def restart_plugin(cluster, node):
@@ -19,17 +23,20 @@ def restart_plugin(cluster, node):
 
 
 def restart_kubelet(cluster, node):
-    """A new kubelet removes the plugin's socket, so a newer one shows that the plugin has noticed."""
-    script = "stat -c %z /var/lib/kubelet/device-plugins/gpulease* 2>/dev/null || true"
-    before = node.run(script)
-    assert before
+    (plugin,) = cluster.components("device-plugin")
+    port = f"/api/v1/namespaces/{SYSTEM}/pods/{plugin['metadata']['name']}:9404/proxy"
+
+    def registrations():
+        return metric(cluster, f"{port}/metrics", "gpulease_plugin_registrations_total")
+
+    before = registrations()
     node.restart("kubelet")
-    eventually(lambda: node.run(script) not in ("", before))
+    eventually(lambda: registrations() > before and cluster.kubectl("get", f"--raw={port}/readyz"))
 
 
 def restart_api_server(cluster, node):
     def started_at():
-        return float(re.search(r"^process_start_time_seconds (.+)", cluster.kubectl("get", "--raw=/metrics"), re.M)[1])
+        return metric(cluster, "/metrics", "process_start_time_seconds")
 
     before = started_at()
     node.restart("kube-apiserver")
@@ -65,7 +72,7 @@ def test_workloads_and_books_survive(cluster, node, team, disturb):
         team.pod("with-init", with_init, memory="3Gi", containers="main,extra", uuids=UUIDS[1]),
         team.pod("with-sidecar", with_sidecar, memory="1Gi", containers="main,extra", uuids=UUIDS[1]),
     )
-    containers = container_ids(before)
+    containers = container_ids(*before.values())
     processes = {name: node.processes_of(pod) for name, pod in before.items()}
 
     disturb(cluster, node)
@@ -74,7 +81,7 @@ def test_workloads_and_books_survive(cluster, node, team, disturb):
     team.create(team.pod("no-room", memory="1Gi", uuids=UUIDS[0]))
     after = team.run(team.pod("newcomer", memory="2Gi")) | team.await_running(*before)
     team.await_refusal("no-room")
-    assert container_ids({name: after[name] for name in before}) == containers
+    assert container_ids(*(after[name] for name in before)) == containers
     assert all(processes[name] <= node.processes_of(pod) for name, pod in before.items())
     assert all(grant_of(after[name]) == grant_of(pod) for name, pod in before.items())
     eventually(lambda: cluster.books() == {name: grant_of(pod) for name, pod in after.items()})
@@ -95,11 +102,3 @@ def test_a_container_passes_the_gate_again_while_the_api_server_is_away(cluster,
 
     cluster.await_gpulease()
     assert cluster.books() == {"worker": grant_of(pod)}
-
-
-def container_ids(pods):
-    return {
-        (name, status["name"]): (status["containerID"], status["restartCount"])
-        for name, pod in pods.items()
-        for status in pod["status"].get("initContainerStatuses", []) + pod["status"]["containerStatuses"]
-    }

@@ -3,7 +3,7 @@
 import pytest
 
 from e2e.harness.cluster import eventually
-from e2e.harness.pods import Team, grant_of, reservation
+from e2e.harness.pods import Team, container_ids, grant_of, reservation
 
 
 def test_with_the_webhook_down_ordinary_pods_start_and_gpu_pods_are_refused(cluster, team):
@@ -35,7 +35,7 @@ def test_an_uninstall_kills_nothing_and_blocks_nothing(cluster, node, team):
         assert "gpulease" not in cluster.kubectl("get", admission, "--output=name")
         team.run(team.pod("ordinary"))
         cluster.kubectl("delete", "namespace", "leaving", "--timeout=180s")
-        assert team.pods()["survivor"]["status"]["containerStatuses"] == survivor["status"]["containerStatuses"]
+        assert container_ids(team.pods()["survivor"]) == container_ids(survivor)
     finally:
         cluster.install()
 

@@ -96,3 +96,11 @@ def grant_of(pod):
 def has_started(pod):
     statuses = pod["status"].get("containerStatuses", [])
     return any(each.get("containerID") for each in statuses)
+
+
+def container_ids(*pods):
+    return {
+        (pod["metadata"]["name"], status["name"]): (status["containerID"], status["restartCount"])
+        for pod in pods
+        for status in pod["status"].get("initContainerStatuses", []) + pod["status"]["containerStatuses"]
+    }
