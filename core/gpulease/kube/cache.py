@@ -106,18 +106,19 @@ class Cache(Generic[T]):
     async def relist(self) -> None:
         """Bring the cache up to a live list."""
         before, position = dict(self.items), self._position
-        version = 0
+        version, listed = 0, set()
         async for listing in pages(self.api, self.resource, labels=self._labels, fields=self._fields):
             version = int(listing.version)
             for body in listing.items:
                 key, _ = _identify(body)
-                before.pop(key, None)
+                listed.add(key)
                 if version < position:  # etcd was restored from a backup
                     self._store(key, self._parse(body))
                 elif version >= self._position:  # or else the watch has passed this list meanwhile
                     self._apply(body)
-        for key, missing in before.items():
-            if self.items.get(key) is missing:
+        # What was stored while the list was on its way may be gone too, and no later event would say so.
+        for key in [key for key in self.items if key not in listed]:
+            if self.items[key] is before.get(key) or self.items[key].version <= version:
                 self._store(key, None)
         self._position = version if version < position else max(version, self._position)
         self._deleted = {key: at for key, at in self._deleted.items() if at > version}

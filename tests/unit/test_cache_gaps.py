@@ -1,0 +1,43 @@
+"""A deleted object must not stay in a cache, in whatever order lists, events and live reads arrive."""
+
+import asyncio
+from types import SimpleNamespace
+
+from gpulease.kube.api import LEDGERS, Listing
+from gpulease.kube.cache import Cache
+from gpulease.rules.ledger_format import read_ledger
+
+
+def body(name, version):
+    return {"metadata": {"name": name, "resourceVersion": str(version)}}
+
+
+async def test_a_list_removes_what_was_read_and_deleted_while_it_was_on_its_way():
+    async def slow_list(*_, **__):
+        cache.observe(body("deleted", 5))
+        cache.observe(body("made after the list", 11))
+        return Listing([body("listed", 3)], "10")
+
+    cache = Cache(SimpleNamespace(list=slow_list), LEDGERS, read_ledger)
+    await cache.relist()
+    assert set(cache.items) == {"listed", "made after the list"}
+
+
+async def test_a_watch_that_a_list_has_overtaken_brings_nothing_back():
+    listings, delivered = iter([Listing([], "1"), Listing([], "10")]), asyncio.Event()
+
+    async def next_list(*_, **__):
+        return next(listings)
+
+    async def lagging_watch(*_, **__):
+        await cache.relist()
+        yield "ADDED", body("deleted", 5)
+        yield "ADDED", body("made after the list", 11)
+        delivered.set()
+        await asyncio.Event().wait()
+
+    cache = Cache(SimpleNamespace(list=next_list, watch=lagging_watch), LEDGERS, read_ledger)
+    running = asyncio.create_task(cache.run())
+    await delivered.wait()
+    running.cancel()
+    assert set(cache.items) == {"made after the list"}
