@@ -57,15 +57,15 @@ class Extender:
             return _NOT_READY
         if (ask := pod.ask) is None:
             return self._refusing(args, dict.fromkeys(offered, Reason.INVALID_REQUEST))
-        decision = self.scheduler.place(ask, offered)
+        decision = self.scheduler.place(ask, offered, all_fitting=_prefers(args))
         self._waker.cancel(pod.uid)
         if not decision.node:
             return self._refusing(args, decision.refusals)
-        best = self.cluster.nodes.get(decision.node)
-        nominated = decision.node in self.cluster.nominations.get(pod.uid, ())
-        if not nominated and (_prefers(args) or (best and best.discouraged)):
+        if decision.node in self.cluster.nominations.get(pod.uid, ()):
+            return wire.passing(args, [decision.node])
+        if not decision.fitting and self.cluster.nodes.items[decision.node].discouraged:
             return wire.passing(args, list(self._scores(ask, offered)))
-        return wire.passing(args, [decision.node])
+        return wire.passing(args, decision.fitting or [decision.node])
 
     def prioritize(self, args: Json) -> list[Json]:
         ask, offered = wire.pod_in(args).ask, wire.offered_in(args)

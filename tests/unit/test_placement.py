@@ -2,12 +2,15 @@
 
 import math
 import random
+from copy import copy
 from dataclasses import replace
 
 import pytest
 
 from gpulease.rules import cpu, placement
+from gpulease.rules.booking import explainer
 from gpulease.rules.ledger import MAX_GRANTS, POD, Card, Grant, Holder, Ledger, Scope, Share
+from gpulease.rules.quota import Headroom
 from gpulease.rules.reasons import Reason
 from gpulease.rules.request import Policy, Request
 from gpulease.rules.room import room_of
@@ -171,5 +174,9 @@ def test_the_shortcuts_score_as_the_general_rule_does(seed):
     rng = random.Random(seed)
     for plain, room, budget, cpu_milli in random_cases(seed):
         wanted = replace(plain, compute=rng.choice((0, 100, 101)), models=rng.choice(((), ("T4",), ("A10",))))
-        choosy = replace(wanted, exclude_uuids=("no such card",))
-        assert placement.scorer(wanted, budget, cpu_milli)(room) == placement.scorer(choosy, budget, cpu_milli)(room)
+        wanted = replace(wanted, **rng.choice(({}, {"uuids": ("G1", "g7")}, {"exclude_uuids": ("g2",)})))
+        score, explain = placement.scorer(wanted, budget, cpu_milli), explainer(wanted, Headroom(budget))
+        unlike = copy(room)
+        unlike.kind = ""
+        assert score(room) == score(unlike)
+        assert score(room) is not None or explain(room) == explain(unlike)

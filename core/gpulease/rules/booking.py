@@ -37,10 +37,10 @@ def refusal(request: Request, room: Room, left: Headroom) -> Reason:
 def explainer(request: Request, left: Headroom) -> Callable[[Room], Reason]:
     """`refusal` for rooms where the request does not fit. Filter explains every node, and most are of a few kinds."""
     by_kind: dict[str, Reason] = {}
-    particular = request.compute or request.uuids or request.exclude_uuids
+    compute, named = request.compute, placement.named_uuids(request)
 
     def explain(room: Room) -> Reason:
-        if particular or not room.kind or room.closed_cards:
+        if not room.kind or room.closed_cards or compute > room.least_compute or (named and named & room.uuids):
             return refusal(request, room, left)
         if room.kind not in by_kind:
             filled = Room(room.node, (card._replace(free_mib=0) for card in room.cards))

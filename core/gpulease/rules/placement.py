@@ -3,7 +3,7 @@
 import math
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import lru_cache
 
 from gpulease.rules import cpu
@@ -37,6 +37,11 @@ def _names_uuid(wanted: tuple[str, ...], uuid: str) -> bool:
 @lru_cache(maxsize=1024)
 def _folded(uuids: tuple[str, ...]) -> frozenset[str]:
     return frozenset(uuid.casefold() for uuid in uuids)
+
+
+def named_uuids(request: Request) -> frozenset[str]:
+    """The cards that it tells apart from others of their kind."""
+    return _folded(request.uuids + request.exclude_uuids)
 
 
 def allows(request: Request, card: CardRoom) -> bool:
@@ -129,13 +134,14 @@ def scorer(request: Request, budget_mib: float = math.inf, cpu_milli: int = 0) -
         return card_part + node_part(room, _needed_mib(picks))
 
     count, compute, spread = request.gpus or 1, request.compute, request.policy is Policy.SPREAD
+    named = named_uuids(request)
     by_kind: dict[
         str, tuple[int, int]
     ] = {}  # the MiB that it takes of each such card, and the CPU per GiB that it wants
 
     def score_alike(room: Room) -> int | None:
         """The same score from the sorted free sizes alone, since a filter call may offer thousands of nodes."""
-        if not room.kind or (compute and compute > room.least_compute):
+        if not room.kind or (compute and compute > room.least_compute) or (named and named & room.uuids):
             return score(room)
         if room.kind not in by_kind:
             need = need_mib(request, room.cards[0])
@@ -152,7 +158,7 @@ def scorer(request: Request, budget_mib: float = math.inf, cpu_milli: int = 0) -
         cpu_part = room.cpu_per_gib if room.cpu_per_gib >= wanted_cpu else _SHORT_OF_CPU
         return left * _CARD_WEIGHT + cpu_part * _CPU_WEIGHT + room.free_mib
 
-    return score if request.uuids or request.exclude_uuids else score_alike
+    return score_alike
 
 
 def best(request: Request, rooms: Iterable[Room], budget_mib: float = math.inf, cpu_milli: int = 0) -> Room | None:
@@ -162,6 +168,13 @@ def best(request: Request, rooms: Iterable[Room], budget_mib: float = math.inf, 
         if (value := score(room)) is not None and value < lowest:
             lowest, winner = value, room
     return winner
+
+
+def ranked(request: Request, rooms: Sequence[Room], budget_mib: float = math.inf, cpu_milli: int = 0) -> list[Room]:
+    """Those where it fits, the best first."""
+    scores = map(scorer(request, budget_mib, cpu_milli), rooms)
+    scored = {room: score for room, score in zip(rooms, scores, strict=True) if score is not None}
+    return sorted(scored, key=scored.__getitem__)
 
 
 def smallest_mib(request: Request, room: Room) -> int | None:

@@ -1,5 +1,6 @@
 """What is free on a node, or inside a reservation: the frozen view that placement works on."""
 
+from array import array
 from collections.abc import Iterable
 from sys import intern
 from typing import NamedTuple
@@ -31,6 +32,7 @@ class Room:
         "least_compute",
         "node",
         "reservation",
+        "uuids",
     )
 
     def __init__(
@@ -48,9 +50,10 @@ class Room:
         self.closed_cards = list(closed_cards)
         self.full = full
         self.reservation = reservation
-        self.frees = [] if full else [card.free_mib for card in self.cards]
+        self.frees = array("q", () if full else (card.free_mib for card in self.cards))
         self.free_mib = sum(self.frees)
         self.cpu_per_gib = cpu.per_gib(cpu_milli, sum(card.card_mib for card in (*self.cards, *self.closed_cards)))
+        self.uuids = frozenset(card.uuid.casefold() for card in self.cards)
         self.least_compute = min((card.free_compute for card in self.cards), default=0)
         # Most nodes have cards of one model and size. What a request makes of such a card is then worked out only once.
         kinds = {(card.model, card.card_mib) for card in self.cards}

@@ -31,6 +31,7 @@ _GHOST_AGE = 60.0
 @dataclass(frozen=True)
 class Decision:
     node: str = ""  # the best one, on which the room is now held
+    fitting: list[str] = field(default_factory=list)  # all that would do, if they were asked for
     refusals: dict[str, Reason] = field(default_factory=dict)  # by node, if there is none
     reason: Reason | None = None
 
@@ -50,24 +51,26 @@ class Scheduler:
         cluster.quotas.listen(self._something_changed)
         cluster.budgets.listen(self._reviewing.ring)
 
-    def place(self, ask: Ask, offered: Sequence[str]) -> Decision:
+    def place(self, ask: Ask, offered: Sequence[str], *, all_fitting: bool = False) -> Decision:
         """No I/O. Waiters are served first, so that a newcomer cannot take the room that they waited for."""
         uid, now = ask.holder.uid, self._cluster.clock()
         self._serve()
         self.rooms.release(uid)
         left, rooms = self.rooms.headroom(ask), self.rooms.of(ask, offered)
-        if node := self._hold_best(ask, rooms, left):
+        fitting = placement.ranked(ask.request, rooms, left.budget_mib, ask.cpu_milli) if all_fitting else []
+        candidates = fitting if uid in self._cluster.nominations else fitting[:1]
+        if node := self._hold_best(ask, candidates if all_fitting else rooms, left):
             self.waiters.remove(uid)
-            return Decision(node)
+            return Decision(node, [room.node for room in fitting])
         explain = explainer(ask.request, left)
-        refusals = {room.node: explain(room) for room in rooms}
+        refusals = dict(zip(offered, map(explain, rooms), strict=True))
         reason, known = nearest(set(refusals.values())), self.waiters.get(uid)
         if known is None and not self._make_place_for(ask):
-            return Decision("", dict.fromkeys(offered, Reason.TOO_MANY_WAITERS), Reason.TOO_MANY_WAITERS)
+            return Decision(refusals=dict.fromkeys(offered, Reason.TOO_MANY_WAITERS), reason=Reason.TOO_MANY_WAITERS)
         self.waiters.add(ask, offered, reason, left.budget_mib, now)
         if known is None or known.reason is not reason:
             self._reviewing.ring()
-        return Decision("", refusals, reason)
+        return Decision(refusals=refusals, reason=reason)
 
     def enqueue(self, ask: Ask, offered: Sequence[str]) -> None:
         """Give a request its turn without an answer, as for those that were waiting before this process started."""
