@@ -13,7 +13,8 @@ from gpulease.rules.ledger import MAX_GRANTS, POD, Card, Grant, Holder, Ledger, 
 from gpulease.rules.quota import Headroom
 from gpulease.rules.reasons import Reason
 from gpulease.rules.request import Policy, Request
-from gpulease.rules.room import room_of
+from gpulease.rules.room import Room, room_of
+from gpulease.rules.room_table import RoomTable
 
 SPREAD = Policy.SPREAD
 
@@ -180,3 +181,25 @@ def test_the_shortcuts_score_as_the_general_rule_does(seed):
         unlike.kind = ""
         assert score(room) == score(unlike)
         assert score(room) is not None or explain(room) == explain(unlike)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_table_ranks_and_groups_rooms_as_the_rules_do(seed):
+    rng, table, rooms = random.Random(seed), RoomTable(), {}
+    names = [f"node-{number}" for number in range(30)]
+    for plain, room, budget, cpu_milli in random_cases(seed):
+        room.node = rng.choice(names)
+        table.put(room, usual=rng.random() < 0.9)
+        rooms[room.node] = room
+        if rng.random() < 0.2:
+            table.remove(gone := rng.choice(names))
+            rooms.pop(gone, None)
+        particulars = ({}, {}, {"compute": 101}, {"gpus": 9}, {"models": ("A10",)}, {"uuids": ("g1",)})
+        wanted, offered = replace(plain, **rng.choice(particulars)), rng.sample(names, rng.randrange(30))
+        survey = table.survey(wanted, offered, budget, cpu_milli)
+        usual = [rooms.get(name, Room(name)) for name in offered if name not in survey.unusual]
+        score, explain = placement.scorer(wanted, budget), explainer(wanted, Headroom(budget))
+        assert survey.fitting == [each.node for each in usual if score(each) is not None]
+        assert rooms.get(survey.best) is placement.best(wanted, usual, budget, cpu_milli)
+        kinds = dict(zip(offered, survey.kinds.tolist(), strict=True))
+        assert len({(kinds[each.node], explain(each)) for each in usual}) == len({kinds[each.node] for each in usual})

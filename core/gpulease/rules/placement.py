@@ -3,7 +3,7 @@
 import math
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 
 from gpulease.rules import cpu
@@ -113,6 +113,12 @@ def choose(request: Request, room: Room, budget_mib: float = math.inf, prefer: C
     return shares_on(request, (card for _, card in _pick(request, room, budget_mib, prefer)))
 
 
+def need_on_alike(request: Request, room: Room, budget_mib: float) -> int:
+    """What it takes of each card in a room whose cards are alike, or 0 if no such room would do."""
+    need, count = need_mib(request, room.cards[0]), request.gpus or 1
+    return need if len(room.cards) >= count and need * count <= budget_mib and allows(request, room.cards[0]) else 0
+
+
 def scorer(request: Request, budget_mib: float = math.inf, cpu_milli: int = 0) -> Scorer:
     """Spread takes the emptiest cards. Pack takes, in this order:
 
@@ -144,9 +150,8 @@ def scorer(request: Request, budget_mib: float = math.inf, cpu_milli: int = 0) -
         if not room.kind or (compute and compute > room.least_compute) or (named and named & room.uuids):
             return score(room)
         if room.kind not in by_kind:
-            need = need_mib(request, room.cards[0])
-            possible = len(room.cards) >= count and need * count <= budget_mib and allows(request, room.cards[0])
-            by_kind[room.kind] = need if possible else 0, cpu.per_gib(cpu_milli, need * count)
+            need = need_on_alike(request, room, budget_mib)
+            by_kind[room.kind] = need, cpu.per_gib(cpu_milli, need * count)
         need, wanted_cpu = by_kind[room.kind]
         frees = room.frees
         if not need or frees[-count] < need:
@@ -168,13 +173,6 @@ def best(request: Request, rooms: Iterable[Room], budget_mib: float = math.inf, 
         if (value := score(room)) is not None and value < lowest:
             lowest, winner = value, room
     return winner
-
-
-def ranked(request: Request, rooms: Sequence[Room], budget_mib: float = math.inf, cpu_milli: int = 0) -> list[Room]:
-    """Those where it fits, the best first."""
-    scores = map(scorer(request, budget_mib, cpu_milli), rooms)
-    scored = {room: score for room, score in zip(rooms, scores, strict=True) if score is not None}
-    return sorted(scored, key=scored.__getitem__)
 
 
 def smallest_mib(request: Request, room: Room) -> int | None:

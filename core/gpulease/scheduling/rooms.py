@@ -3,8 +3,9 @@
 A hold is room that this process expects a request to take. Holds only prevent wasted binds: the ledger decides.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from gpulease.kube.cluster import Cluster
 from gpulease.rules.ask import Ask
@@ -13,6 +14,7 @@ from gpulease.rules.ledger import Ledger, Share, Shares, total_mib
 from gpulease.rules.node import Node
 from gpulease.rules.quota import UNLIMITED, Headroom
 from gpulease.rules.room import Room, room_of
+from gpulease.rules.room_table import RoomTable, Survey
 
 
 @dataclass(slots=True)
@@ -23,9 +25,14 @@ class Hold:
     lapses_at: float
 
 
+@lru_cache(maxsize=8192)
+def _no_room(node: str) -> Room:
+    return Room(node)
+
+
 class _ByNode(dict[str, Room]):
     def __missing__(self, node: str) -> Room:
-        return Room(node)
+        return _no_room(node)
 
 
 class Rooms:
@@ -36,6 +43,7 @@ class Rooms:
         self._holds_on: dict[str, dict[str, Hold]] = {}  # by node
         self._held_in: dict[str, tuple[int, int]] = {}  # MiB and leases, by namespace
         self._plain = _ByNode()  # as a request sees them that no nomination or reservation concerns
+        self._table = RoomTable()
         self._stale: set[str] = set()
         self._with_nominations: set[str] = set()
         self._with_reservations: set[str] = set()
@@ -44,11 +52,15 @@ class Rooms:
 
     def of(self, ask: Ask, nodes: Iterable[str]) -> list[Room]:
         if ask.request.lease:
-            return [self._exact(ask, node) if node in self._with_reservations else Room(node) for node in nodes]
+            return [self._exact(ask, node) if node in self._with_reservations else _no_room(node) for node in nodes]
         self.refresh()
         if nominated := self._with_nominations:
             return [self._exact(ask, node) if node in nominated else self._plain[node] for node in nodes]
         return list(map(self._plain.__getitem__, nodes))
+
+    def survey(self, ask: Ask, nodes: Sequence[str], budget_mib: float) -> Survey:
+        self.refresh()
+        return self._table.survey(ask.request, nodes, budget_mib, ask.cpu_milli)
 
     def refresh(self) -> None:
         while self._stale:
@@ -56,8 +68,10 @@ class Rooms:
             if ledger := self._cluster.ledgers.get(node):
                 usable, cpu_milli = _traits(self._cluster.nodes.get(node))
                 self._plain[node] = room_of(ledger, self.held(ledger), usable=usable, cpu_milli=cpu_milli)
+                self._table.put(self._plain[node], usual=not ledger.nominations)
             else:
                 self._plain.pop(node, None)
+                self._table.remove(node)
 
     def held(self, ledger: Ledger, inside: tuple[str, str] | None = None) -> list[Share]:
         """What is held on a node and not yet in its ledger; `inside` is a reservation's namespace and name."""

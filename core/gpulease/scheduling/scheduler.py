@@ -14,6 +14,7 @@ from gpulease.rules.ledger import Holder
 from gpulease.rules.quota import Headroom
 from gpulease.rules.reasons import Reason, nearest
 from gpulease.rules.room import Room
+from gpulease.rules.room_table import Survey
 from gpulease.scheduling.nominator import Nominator
 from gpulease.scheduling.rooms import Rooms
 from gpulease.scheduling.waiters import Shape, Waiter, Waiters
@@ -56,14 +57,16 @@ class Scheduler:
         uid, now = ask.holder.uid, self._cluster.clock()
         self._serve()
         self.rooms.release(uid)
-        left, rooms = self.rooms.headroom(ask), self.rooms.of(ask, offered)
-        fitting = placement.ranked(ask.request, rooms, left.budget_mib, ask.cpu_milli) if all_fitting else []
-        candidates = fitting if uid in self._cluster.nominations else fitting[:1]
-        if node := self._hold_best(ask, candidates if all_fitting else rooms, left):
+        left = self.rooms.headroom(ask)
+        survey = self.rooms.survey(ask, offered, left.budget_mib)
+        unusual = self.rooms.of(ask, survey.unusual)
+        if node := self._hold_best(ask, [*self.rooms.of(ask, filter(None, [survey.best])), *unusual], left):
             self.waiters.remove(uid)
-            return Decision(node, [room.node for room in fitting])
-        explain = explainer(ask.request, left)
-        refusals = dict(zip(offered, map(explain, rooms), strict=True))
+            if not all_fitting:
+                return Decision(node)
+            score = placement.scorer(ask.request, left.budget_mib)
+            return Decision(node, [*survey.fitting, *(room.node for room in unusual if score(room) is not None)])
+        refusals = self._refusals(ask, survey, left)
         reason, known = nearest(set(refusals.values())), self.waiters.get(uid)
         if known is None and not self._make_place_for(ask):
             return Decision(refusals=dict.fromkeys(offered, Reason.TOO_MANY_WAITERS), reason=Reason.TOO_MANY_WAITERS)
@@ -89,6 +92,13 @@ class Scheduler:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._keep_serving())
             group.create_task(self._keep_reviewing())
+
+    def _refusals(self, ask: Ask, survey: Survey, left: Headroom) -> dict[str, Reason]:
+        explain, samples = explainer(ask.request, left), survey.samples
+        by_kind = dict(zip(samples, map(explain, self.rooms.of(ask, samples.values())), strict=True))
+        refusals = dict(zip(survey.nodes, map(by_kind.__getitem__, survey.kinds.tolist()), strict=True))
+        refusals.update((room.node, explain(room)) for room in self.rooms.of(ask, survey.unusual))
+        return refusals
 
     def _make_place_for(self, ask: Ask) -> bool:
         if len(self.waiters) < self._cluster.settings.max_waiters:

@@ -1,0 +1,104 @@
+"""The rooms of a whole cluster as columns, so that filter can look at thousands of nodes in a millisecond or two.
+
+It answers for the usual rooms only: those whose cards are all open and alike. It ranks them as `placement.scorer`
+does, and hands the others back to be judged one by one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import compress, repeat
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpulease.rules import cpu, placement
+from gpulease.rules.request import Policy, Request
+from gpulease.rules.room import Room
+
+Column = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+# Kind 0, in row 0, stands for every node that has no row. The kinds of usual rooms follow this one.
+_UNUSUAL = 1
+_NEVER = 1 << 40  # MiB
+
+
+@dataclass(frozen=True)
+class Survey:
+    nodes: Sequence[str]
+    best: str  # of the usual ones; empty if the request fits on none of them
+    unusual: list[str]
+    kinds: Column  # nodes of one kind refuse a request for one reason
+    fits: Mask
+
+    @property
+    def fitting(self) -> list[str]:
+        return list(compress(self.nodes, self.fits.tolist()))
+
+    @property
+    def samples(self) -> dict[int, str]:
+        """One node of each kind."""
+        kinds, firsts = np.unique(self.kinds, return_index=True)
+        return {kind: self.nodes[first] for kind, first in zip(kinds.tolist(), firsts.tolist(), strict=True)}
+
+
+class RoomTable:
+    def __init__(self) -> None:
+        self._rows: dict[str, int] = {}
+        self._spare_rows: list[int] = []
+        self._kinds: dict[str, tuple[int, Room]] = {}  # its number, and a room of that kind
+        self._figures: Column = np.zeros((4, 1), np.int64)
+        self._frees: Column = np.full((1, 1), -_NEVER, np.int64)  # a column for each room, rising, padded at the start
+
+    def put(self, room: Room, *, usual: bool = True) -> None:
+        if room.node not in self._rows:
+            self._rows[room.node] = self._spare_rows.pop() if self._spare_rows else len(self._rows) + 1
+        row, kind = self._rows[room.node], _UNUSUAL
+        self._make_space(row + 1, len(room.frees))
+        if usual and room.kind and not room.closed_cards:
+            kind, _ = self._kinds.setdefault(room.kind, (len(self._kinds) + 2, room))
+            self._frees[:, row] = [*repeat(-_NEVER, len(self._frees) - len(room.frees)), *room.frees]
+        self._figures[:, row] = kind, room.least_compute, room.cpu_per_gib, room.free_mib
+
+    def remove(self, node: str) -> None:
+        if row := self._rows.pop(node, 0):
+            self._spare_rows.append(row)
+
+    def survey(self, request: Request, nodes: Sequence[str], budget_mib: float, cpu_milli: int) -> Survey:
+        rows = np.fromiter(map(self._rows.get, nodes, repeat(0)), np.int64, len(nodes))
+        kinds, least_compute, cpu_per_gib, free_mib = self._figures.take(rows, axis=1)
+        if request.lease or placement.named_uuids(request):
+            kinds[rows > 0] = _UNUSUAL
+        elif request.compute:
+            kinds[(rows > 0) & (least_compute < request.compute)] = _UNUSUAL
+        count = request.gpus or 1
+        needs = self._needs(request, budget_mib)
+        need, frees = np.array(needs)[kinds], self._frees.take(rows, axis=1)
+        fits = frees[-min(count, len(frees))] >= need
+        unusual = [nodes[index] for index in np.flatnonzero(kinds == _UNUSUAL).tolist()]
+        if not fits.any():
+            return Survey(nodes, "", unusual, kinds, fits)
+        if request.policy is Policy.SPREAD:
+            keys = [need * count - frees[-count:].sum(axis=0), -free_mib]
+        else:
+            first = np.minimum((frees < need).sum(axis=0), len(frees) - count)
+            tightest = np.take_along_axis(frees, first + np.arange(count)[:, None], axis=0)
+            wanted_cpu = np.array([cpu.per_gib(cpu_milli, each * count) for each in needs])[kinds]
+            cpu_part = np.where(cpu_per_gib >= wanted_cpu, cpu_per_gib, _NEVER)
+            keys = [tightest.sum(axis=0) - need * count, cpu_part, free_mib]
+        left = np.flatnonzero(fits)
+        for key in keys:
+            left = left[key[left] == key[left].min()]
+        return Survey(nodes, nodes[left[0]], unusual, kinds, fits)
+
+    def _needs(self, request: Request, budget_mib: float) -> list[int]:
+        """What the request takes of each card, by kind."""
+        needs = (placement.need_on_alike(request, room, budget_mib) for _, room in self._kinds.values())
+        return [_NEVER, _NEVER, *(need or _NEVER for need in needs)]
+
+    def _make_space(self, rows: int, cards: int) -> None:
+        height, width = self._frees.shape
+        if rows > width or cards > height:
+            more = width if rows > width else 0
+            self._figures = np.pad(self._figures, ((0, 0), (0, more)))
+            self._frees = np.pad(self._frees, ((max(cards - height, 0), 0), (0, more)), constant_values=-_NEVER)
