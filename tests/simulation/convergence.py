@@ -67,10 +67,6 @@ def _after_preemption(server, waiter, node):
     ledger, spec = server.find(LEDGERS, node), waiter["spec"]
     if spec.get("preemptionPolicy") == "Never" or "lease" in _wish(waiter):
         return ledger
-    unequal = len({card["memoryMiB"] for card in books.cards(ledger).values()}) > 1
-    relative = not _wish(waiter).get("memory", "").endswith("Mi")
-    if unequal and relative and server.list(QUOTAS, waiter["metadata"]["namespace"]).items:
-        return ledger  # a known limit: preemption does not look for a smaller card that the quota would allow
     priority = spec.get("priority", PRIORITIES.get(spec.get("priorityClassName"), 0))
     staying = [
         grant
