@@ -21,6 +21,8 @@ RUN /opt/gpulease/bin/pip install --no-cache-dir --no-deps /tmp/*.whl && rm /tmp
 ENV PATH=/opt/gpulease/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1
 # kopf asks for the user's name, and /etc/passwd knows neither the id below nor those that OpenShift assigns.
 ENV USER=gpulease
+# numpy would start a thread for each of the host's cores, and gpulease does no linear algebra.
+ENV OPENBLAS_NUM_THREADS=1
 # The chart overrides this for the device plugin alone, because the kubelet's sockets belong to root.
 USER 65532:65532
 ENTRYPOINT ["gpulease"]
