@@ -87,6 +87,8 @@ class Cli:
 class Running:
     def __init__(self, argv, env, terminal):
         ours, theirs = pty.openpty() if terminal else os.pipe()
+        # A shell starts its background jobs with SIGINT ignored, and the command would inherit that from pytest.
+        argv = ["/usr/bin/env", "--default-signal=INT", *argv]
         self.process = subprocess.Popen(argv, env=env, stdin=subprocess.DEVNULL, stdout=theirs, stderr=theirs)
         os.close(theirs)
         self._read = bytearray()
