@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 
 from gpulease.kube.errors import Forbidden
 from gpulease.protocol.holders import PodState
@@ -31,6 +32,8 @@ _FORBIDDEN_RETRY = 30.0
 class PodLeases:
     def __init__(self, view: View, records: Records, nominations: Nominations) -> None:
         self._view, self._records, self._nominations = view, records, nominations
+        self._unrecorded: dict[str, Pod] = {}  # as last seen, by UID: pods that went before they had a lease
+        view.pods.listen(self._notice_departure)
 
     async def reconcile(self, holder: Holder) -> float:
         view = self._view
@@ -42,6 +45,10 @@ class PodLeases:
         if view.waiting_ask(holder) is None:
             await self._nominations.drop_all(holder)
         pod, lease = view.pod(holder), view.lease(holder)
+        if pod is None and (departed := self._unrecorded.get(holder.uid)):
+            next_look = await self._end(departed, lease or await self._create_lease(departed))
+            del self._unrecorded[holder.uid]
+            return next_look
         if lease is None:
             if pod is None or self._ended_long_ago(pod):
                 return next_look
@@ -53,6 +60,11 @@ class PodLeases:
         if _lags(pod, lease):
             return view.clock() + _BLOCKED_RETRY
         return min(next_look, await (self._hold(pod, lease) if pod.node else self._wait(pod, lease)))
+
+    def _notice_departure(self, old: Pod | None, new: Pod | None) -> None:
+        gone = old is not None and (new is None or new.uid != old.uid)
+        if old and gone and self._view.lease(old.holder) is None and not self._ended_long_ago(old):
+            self._unrecorded[old.uid] = old if old.leaving else replace(old, stop_by=self._view.clock())
 
     async def _tend_grants(self, pod: Pod) -> float:
         view, next_look = self._view, math.inf

@@ -3,6 +3,7 @@
 import pytest
 
 from gpulease.kube.api import LEASES, PODS
+from tests.support.calls import matching
 from tests.support.cluster import EXTENDERS
 from tests.support.waiting import consistently, eventually, eventually_equal
 
@@ -95,6 +96,16 @@ def test_a_lease_tells_who_holds_what_and_comes_back_if_deleted(scene):
     lease.wait_active()
     assert not pod.told_to_stop
     assert len(scene.find(LEASES)) == 1
+
+
+def test_a_pod_that_goes_before_it_has_a_lease_still_gets_one(proxy, scene):
+    scene.node("8Gi")
+    with proxy.refuse(matching("create", "gpuleases"), status=500) as refusal:
+        pod = scene.running_pod("8Gi")
+        refusal.wait()
+        pod.delete()
+        pod.wait_gone()
+    pod.lease.wait_phase("Ended", "PodDeleted")
 
 
 def test_a_deleted_ledger_is_rebuilt_with_its_holders(scene):
