@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Generic, TypeVar
 
 from gpulease import metrics
@@ -15,6 +15,10 @@ T = TypeVar("T", bound=Versioned)
 Edit = Callable[[T], T]
 
 _ATTEMPTS = 20
+# While edits keep coming, the next write waits for them this many times as long as the last one took, up to a limit.
+# A write costs the API server as much as several pods do, so the busier the server is, the fewer it gets.
+_GATHER_FACTOR = 5
+_LONGEST_GATHER = 1.0
 
 
 class StatusWriter(Generic[T]):
@@ -40,9 +44,10 @@ class StatusWriter(Generic[T]):
         return await result
 
     async def _flush(self, name: str, namespace: str | None) -> None:
+        clock = asyncio.get_running_loop().time
         try:
             while batch := self._waiting[name, namespace]:
-                self._waiting[name, namespace] = []
+                self._waiting[name, namespace], started = [], clock()
                 outcomes: list[T | Exception]
                 try:
                     outcomes = await self._write(name, namespace, [edit for edit, _ in batch])
@@ -55,6 +60,7 @@ class StatusWriter(Generic[T]):
                         result.set_exception(outcome)
                     else:
                         result.set_result(outcome)
+                await _gather(self._waiting[name, namespace], clock() - started)
         finally:
             self._waiting.pop((name, namespace))
 
@@ -79,6 +85,16 @@ class StatusWriter(Generic[T]):
                 return [refusal or base for refusal in refusals]
             base = None
         raise Conflict(409, f"{self._cache.resource.plural} {name!r} changed under {_ATTEMPTS} writes in a row")
+
+
+async def _gather(waiting: Sized, write_time: float) -> None:
+    """Returns at once if nothing waits, and otherwise when `waiting` has stopped growing."""
+    count = 0
+    for _ in range(_GATHER_FACTOR):
+        if len(waiting) == count:
+            return
+        count = len(waiting)
+        await asyncio.sleep(min(write_time, _LONGEST_GATHER / _GATHER_FACTOR))
 
 
 def _apply(edits: list[Edit[T]], value: T) -> tuple[T, list[Refused | None]]:

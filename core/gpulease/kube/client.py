@@ -25,6 +25,8 @@ _CALL_TIMEOUT = aiohttp.ClientTimeout(total=10)
 _WATCH_SECONDS = 60
 _WATCH_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=90)
 _THROTTLE_RETRIES = 3
+# Watches included. More would not speed a burst up, and each new one costs both ends a TLS handshake.
+_CONNECTIONS = 32
 _NO_ANSWER = (aiohttp.ClientError, TimeoutError, OSError, orjson.JSONDecodeError)
 
 
@@ -182,7 +184,8 @@ async def _load_configuration(kubeconfig: Path | None, context: str | None) -> A
 
 
 def new_session(configuration: Any, **options: Any) -> aiohttp.ClientSession:
-    connector = aiohttp.TCPConnector(ssl=RESTClientObject(configuration).ssl_context, limit=100, keepalive_timeout=60)
+    tls = RESTClientObject(configuration).ssl_context
+    connector = aiohttp.TCPConnector(ssl=tls, limit=_CONNECTIONS, keepalive_timeout=60)
     # aiohttp looks proxies and .netrc up in a thread on every call, so it only does where there is a proxy.
     use_proxy = any(name.lower() == "https_proxy" for name in os.environ)
     headers = {"User-Agent": "gpulease", "Accept": "application/json", "Accept-Encoding": "identity"}

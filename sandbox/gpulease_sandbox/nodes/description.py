@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from gpulease.rules.labels import safe_label
 from gpulease.rules.names import ENABLED_LABEL, SLOT_RESOURCE, Json
@@ -50,6 +51,7 @@ class Description:
         )
 
 
+@cache
 def card_uuid(node: str, index: int) -> str:
     """The same whenever the node is made again, as a real card's is."""
     return f"GPU-{uuid.UUID(bytes=hashlib.sha256(f'{node}/{index}'.encode()).digest()[:16])}"

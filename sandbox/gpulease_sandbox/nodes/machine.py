@@ -25,14 +25,23 @@ class SimulatedMachine:
         self._node = node
         self.description = Description()
         self.processes: dict[str, Processes] = {}  # by pod UID
+        self._when_empty: tuple[Description, Sequence[CardReading]] | None = None
 
     async def probe(self) -> Sequence[CardReading]:
         if self.description.fault == PROBE_FAILED:
             raise ProbeFailed("the simulated driver does not answer")
-        return [self._read(index, card) for index, card in enumerate(self.description.cards)]
+        if self.processes:
+            return self._read_all()
+        # One process plays thousands of nodes, and most of them are empty.
+        if self._when_empty is None or self._when_empty[0] is not self.description:
+            self._when_empty = self.description, self._read_all()
+        return self._when_empty[1]
 
     async def live_pods(self) -> AbstractSet[str]:
         return set(self.processes)
+
+    def _read_all(self) -> Sequence[CardReading]:
+        return [self._read(index, card) for index, card in enumerate(self.description.cards)]
 
     def _read(self, index: int, card: Card) -> CardReading:
         uuid = card_uuid(self._node, index)
