@@ -15,6 +15,7 @@ from gpulease_sandbox.plan import Plan
 
 _GIB = 8
 _WARM_UP = 40
+_PROFILED_SINGLES = 10
 _CONTENDERS = {"plain": Plain, "dra": Dra, "gpulease": GpuLease}
 
 
@@ -23,6 +24,7 @@ class Results:
     rates: list[float] = field(default_factory=list)
     lease_lags: list[float] = field(default_factory=list)
     latencies: list[float] = field(default_factory=list)
+    single_writes: dict[str, float] = field(default_factory=dict)
     cpu: Counter[str] = field(default_factory=Counter)
     requests: Counter[str] = field(default_factory=Counter)
 
@@ -42,10 +44,13 @@ def main(nodes: int, pods: int, rounds: int, singles: int, only: tuple[str, ...]
         results = {kind(rig, _GIB): Results() for key, kind in _CONTENDERS.items() if key in only or not only}
         for contender in results:
             contender.install()
-        for contender, result in results.items():
+        for contender in results:
             timing.burst(contender, min(pods, _WARM_UP))
             contender.clear()
-            result.latencies = _single_pods(contender, singles)
+        for contender, latencies in _single_pods(rig, list(results), singles).items():
+            results[contender].latencies = latencies
+        for contender, result in results.items():
+            result.single_writes = _writes_of_one_pod(contender)
         order = list(results)
         for number in range(rounds):
             for contender in order:
@@ -57,16 +62,36 @@ def main(nodes: int, pods: int, rounds: int, singles: int, only: tuple[str, ...]
         _report_speeds(rig, results)
 
 
-def _single_pods(contender: Contender, count: int) -> list[float]:
-    latencies = []
-    with timing.bindings(contender.rig) as bound:
+def _single_pods(rig: Rig, contenders: list[Contender], count: int) -> dict[Contender, list[float]]:
+    """They take turns pod by pod, since the machine's speed drifts."""
+    latencies: dict[Contender, list[float]] = {contender: [] for contender in contenders}
+    with timing.bindings(rig) as bound:
         for _ in range(count):
-            name, start = timing.fresh_name(), time.perf_counter()
-            contender.rig.api.create(PODS, contender.pod(name))
-            latencies.append(bound.last_of([name]) - start)
-            time.sleep(0.3)
-    contender.clear()
+            for contender in contenders:
+                latencies[contender].append(_time_one_pod(contender, bound))
+    for contender in contenders:
+        contender.clear()
     return latencies
+
+
+def _time_one_pod(contender: Contender, bound: timing.Sightings) -> float:
+    name, start = timing.fresh_name(), time.perf_counter()
+    contender.rig.api.create(PODS, contender.pod(name))
+    seconds = bound.last_of([name]) - start
+    time.sleep(0.3)
+    return seconds
+
+
+def _writes_of_one_pod(contender: Contender) -> dict[str, float]:
+    """The API server's mean time for each kind of write, by its own metrics, over further single pods."""
+    rig = contender.rig
+    seconds, requests = rig.write_seconds(), rig.requests()
+    with timing.bindings(rig) as bound:
+        for _ in range(_PROFILED_SINGLES):
+            _time_one_pod(contender, bound)
+    seconds, requests = rig.write_seconds() - seconds, rig.requests() - requests
+    contender.clear()
+    return {call: total / requests[call] for call, total in seconds.items() if requests[call] >= _PROFILED_SINGLES}
 
 
 def _measure_burst(contender: Contender, pods: int, kubelets: bool, result: Results) -> None:
@@ -110,6 +135,10 @@ def _report_costs(results: dict[Contender, Results], pods: int) -> None:
         calls = (f"{call} {count / pods:.2f}" for call, count in result.requests.most_common() if count > pods / 50)
         click.echo(f"  {contender.name}, CPU ms: {', '.join(cpu)}")
         click.echo(f"  {contender.name}, requests: {', '.join(calls)}")
+    click.echo("\nThe API server's mean time for the writes of a single pod, those after its bind included:")
+    for contender, result in results.items():
+        writes = (f"{call} {1000 * seconds:.1f}" for call, seconds in result.single_writes.items())
+        click.echo(f"  {contender.name}, ms: {', '.join(writes)}")
 
 
 def _report_speeds(rig: Rig, results: dict[Contender, Results]) -> None:
@@ -120,10 +149,13 @@ def _report_speeds(rig: Rig, results: dict[Contender, Results]) -> None:
         name, spread = contender.name, f"{min(result.rates):.1f} to {max(result.rates):.1f}"
         click.echo(f"{name:10}{rates[name]:16.1f}{spread:>18}{1000 * latencies[name]:15.1f} ms")
     click.echo()
+    by_round = {contender.name: result.rates for contender, result in results.items()}
     for name, other in ((GpuLease.name, Plain.name), (Dra.name, Plain.name), (GpuLease.name, Dra.name)):
         if name in rates and other in rates:
             rate, latency = rates[name] / rates[other], latencies[name] / latencies[other]
             click.echo(f"{name} / {other}: {rate:.2f} of the rate, {latency:.2f} times the wait of one pod")
+            ratios = (f"{ours / theirs:.2f}" for ours, theirs in zip(by_round[name], by_round[other], strict=True))
+            click.echo(f"  round by round: {', '.join(ratios)}")
     if lags := [lag for result in results.values() for lag in result.lease_lags]:
         click.echo(f"every lease is Active {median(lags):.1f} s after the last bind (at worst {max(lags):.1f} s)")
         click.echo(

@@ -1,9 +1,11 @@
 """The latency of the extender's filter over HTTP, with every node offered and the ledgers changing between calls."""
 
 import http.client
+import os
 import random
 import time
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import replace
 from urllib.parse import urlsplit
 
@@ -21,12 +23,15 @@ from gpulease.rules.names import REQUEST_PREFIX, Json
 from gpulease_sandbox.plan import Plan
 
 _ORDINARY, _PREFERRING, _REFUSED = "ordinary pods", "with a preference (all nodes that fit)", "fitting nowhere"
+_SHARED = "The extender shares its cores with the API server and etcd, which this loop keeps busy:"
+_APART = "The extender and its caller share one core, and the API server and etcd have the rest:"
+_TURN = 100
 
 
 @click.command(context_settings={"show_default": True})
 @click.option("--nodes", type=click.IntRange(2, 5000), default=200)
 @click.option("--grants-per-node", type=click.IntRange(CARDS_PER_NODE, MAX_GRANTS // 4), default=20)
-@click.option("--calls", type=click.IntRange(10), default=1000)
+@click.option("--calls", type=click.IntRange(10), default=1000, help="For each layout of the cores.")
 @click.option("--holders/--no-holders", default=True, help="Without pods it starts sooner, but understates memory.")
 @click.option("--seed", default=1)
 def main(nodes: int, grants_per_node: int, calls: int, holders: bool, seed: int) -> None:
@@ -40,21 +45,30 @@ def main(nodes: int, grants_per_node: int, calls: int, holders: bool, seed: int)
         rig.sandbox.start(EXTENDER)
         ready_after = time.perf_counter() - start
         rig.wait_quiet()
-        scheduler = _Scheduler(rig, names)
-        for _ in range(calls):
-            scheduler.schedule(*_random_pod(rig, rng))
-            _free_a_grant(rig, rng.choice(names), rng)
+        schedulers = {layout: _Scheduler(rig, names) for layout in (_SHARED, _APART)[: len(os.sched_getaffinity(0))]}
+        # In turns, since the machine's speed drifts and the cluster fills.
+        for done in range(0, calls, _TURN):
+            for layout, scheduler in schedulers.items():
+                with rig.on_own_core(EXTENDER) if layout == _APART else nullcontext():
+                    for _ in range(min(_TURN, calls - done)):
+                        scheduler.schedule(*_random_pod(rig, rng))
+                        _free_a_grant(rig, rng.choice(names), rng)
         click.echo(f"\n{rig.describe()}")
         whose = "each with its bound pod" if holders else "whose pods do not exist"
         click.echo(f"{nodes} nodes of 8 x 80Gi hold {nodes * grants_per_node} grants, {whose}.")
         click.echo("Requests mix sizes, percentages, card counts, models and policies. Before each call, the last pod")
         click.echo("is bound and another grant is freed. No scheduler, operator or node agent runs.")
-        click.echo(f"\n{'ms':42}{'calls':>6}{'p50':>8}{'p99':>8}{'max':>8}")
-        every_call = [each for latencies in scheduler.latencies.values() for each in latencies]
-        for kind, latencies in (*sorted(scheduler.latencies.items()), ("all", every_call)):
-            figures = "".join(f"{1000 * timing.percentile(latencies, percent):8.2f}" for percent in (50, 99, 100))
-            click.echo(f"{kind:42}{len(latencies):6}{figures}")
+        for layout, scheduler in schedulers.items():
+            _report(layout, scheduler.latencies)
         click.echo(f"\nextender: ready in {ready_after:.1f} s, peak memory {rig.peak_mib(EXTENDER):.0f} MiB")
+
+
+def _report(layout: str, by_kind: dict[str, list[float]]) -> None:
+    click.echo(f"\n{layout}\n{'ms':42}{'calls':>6}{'p50':>8}{'p99':>8}{'max':>8}")
+    every_call = [each for latencies in by_kind.values() for each in latencies]
+    for kind, latencies in (*sorted(by_kind.items()), ("all", every_call)):
+        figures = "".join(f"{1000 * timing.percentile(latencies, percent):8.2f}" for percent in (50, 99, 100))
+        click.echo(f"{kind:42}{len(latencies):6}{figures}")
 
 
 class _Scheduler:

@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import click
@@ -128,6 +128,24 @@ class Rig:
         pids = self.sandbox.state["pids"]
         return Counter({part: sum(psutil.Process(pid).cpu_times()[:2]) for part, pid in pids.items()})
 
+    @contextmanager
+    def on_own_core(self, part: str) -> Iterator[None]:
+        """The part and this thread share one core, and every other part is kept off it."""
+        cores, pids = os.sched_getaffinity(0), self.sandbox.state["pids"]
+
+        def pin(own: set[int], others: set[int]) -> None:
+            os.sched_setaffinity(0, own)
+            for name, pid in pids.items():
+                for thread in psutil.Process(pid).threads():
+                    with suppress(ProcessLookupError):
+                        os.sched_setaffinity(thread.id, own if name == part else others)
+
+        pin({max(cores)}, cores - {max(cores)})
+        try:
+            yield
+        finally:
+            pin(cores, cores)
+
     def peak_mib(self, part: str) -> float:
         """The most resident memory that the part has had since it started."""
         status = Path(f"/proc/{self.sandbox.pid(part)}/status").read_text()
@@ -142,6 +160,15 @@ class Rig:
                 conflict = " (409)" if code == "409" else ""
                 counts[f"{verb} {resource}{sub and '/'}{sub}{conflict}"] += int(sample.value)
         return counts
+
+    def write_seconds(self) -> Counter[str]:
+        """How long the API server has taken over each kind of write so far, admission and etcd included."""
+        seconds: Counter[str] = Counter()
+        for sample in self.sandbox.samples("apiserver", "apiserver_request_duration_seconds_sum"):
+            verb, resource, sub = (sample.labels[key] for key in ("verb", "resource", "subresource"))
+            if resource and verb != "WATCH" and _is_write(verb):
+                seconds.update({f"{verb} {resource}{sub and '/'}{sub}": sample.value})
+        return seconds
 
 
 def _is_write(call: str) -> bool:

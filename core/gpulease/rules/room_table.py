@@ -73,22 +73,22 @@ class RoomTable:
             kinds[(rows > 0) & (least_compute < request.compute)] = _UNUSUAL
         count = request.gpus or 1
         needs = self._needs(request, budget_mib)
-        need, frees = np.array(needs)[kinds], self._frees.take(rows, axis=1)
-        fits = frees[-min(count, len(frees))] >= need
-        unusual = [nodes[index] for index in np.flatnonzero(kinds == _UNUSUAL).tolist()]
-        if not fits.any():
+        need = np.array(needs)[kinds]
+        fits = self._frees[-min(count, len(self._frees))][rows] >= need
+        unusual = [nodes[index] for index in (kinds == _UNUSUAL).nonzero()[0].tolist()]
+        (left,) = fits.nonzero()
+        if not len(left):
             return Survey(nodes, "", unusual, kinds, fits)
+        need, frees = need[left], self._frees.take(rows[left], axis=1)
         if request.policy is Policy.SPREAD:
-            keys = [need * count - frees[-count:].sum(axis=0), -free_mib]
+            left = _lowest(left, need * count - frees[-count:].sum(axis=0))
+            left = _lowest(left, -free_mib[left])
         else:
-            first = np.minimum((frees < need).sum(axis=0), len(frees) - count)
-            tightest = np.take_along_axis(frees, first + np.arange(count)[:, None], axis=0)
-            wanted_cpu = np.array([cpu.per_gib(cpu_milli, each * count) for each in needs])[kinds]
-            cpu_part = np.where(cpu_per_gib >= wanted_cpu, cpu_per_gib, _NEVER)
-            keys = [tightest.sum(axis=0) - need * count, cpu_part, free_mib]
-        left = np.flatnonzero(fits)
-        for key in keys:
-            left = left[key[left] == key[left].min()]
+            first, columns = (frees < need).sum(axis=0), np.arange(len(left))
+            left = _lowest(left, frees[first + np.arange(count)[:, None], columns].sum(axis=0) - need * count)
+            wanted_cpu = np.array([cpu.per_gib(cpu_milli, each * count) for each in needs])[kinds[left]]
+            left = _lowest(left, np.where(cpu_per_gib[left] >= wanted_cpu, cpu_per_gib[left], _NEVER))
+            left = _lowest(left, free_mib[left])
         return Survey(nodes, nodes[left[0]], unusual, kinds, fits)
 
     def _needs(self, request: Request, budget_mib: float) -> list[int]:
@@ -102,3 +102,7 @@ class RoomTable:
             more = width if rows > width else 0
             self._figures = np.pad(self._figures, ((0, 0), (0, more)))
             self._frees = np.pad(self._frees, ((max(cards - height, 0), 0), (0, more)), constant_values=-_NEVER)
+
+
+def _lowest(indices: Column, keys: Column) -> Column:
+    return indices[keys == keys[keys.argmin()]]

@@ -121,6 +121,7 @@ class Scheduler:
         return room.node
 
     def _room_changed(self, node: str) -> None:
+        self._serving.ring()  # also without waiters, so that the next filter call finds the room worked out
         if self.waiters:
             self._changed_nodes[node] = None
             self._something_changed()
