@@ -88,6 +88,17 @@ def test_workloads_and_books_survive(cluster, node, team, disturb):
     eventually(lambda: team.get("gpuquota", "team")["status"]["usedMiB"] == (16 + 3 + 1 + 2) * 1024)
 
 
+def test_no_pod_is_bound_while_the_plugin_cannot_reach_the_kubelet(cluster, node, team):
+    with node.frozen("kubelet"):
+        node.run("rm /var/lib/kubelet/device-plugins/gpulease.sock")  # as a starting kubelet does
+        eventually(lambda: "not registered with the kubelet" in cluster.ledger()["status"].get("closed", ""))
+        team.create(team.pod("patient", memory="1Gi"))
+        team.await_refusal("patient")
+
+    pod = team.await_running("patient")["patient"]
+    assert cluster.books() == {"patient": grant_of(pod)}
+
+
 def test_a_container_passes_the_gate_again_while_the_api_server_is_away(cluster, node, team):
     pod = team.run(team.pod("worker", memory="1Gi"))["worker"]
 

@@ -27,6 +27,7 @@ from gpulease_device_plugin.watch import NodeWatch
 log = logging.getLogger(__name__)
 
 STOPPED = "the device plugin has stopped"
+UNREGISTERED = "the device plugin is not registered with the kubelet; check that the kubelet is running"
 
 _RETRY = 1.0
 # A burst changes the pods and the ledger many times a second, and one look serves for all of that.
@@ -48,6 +49,7 @@ class NodeAgent:
         self._idleness = Idleness()
         self._readings: Readings = {}
         self._probe_error = ""
+        self._registered = True
         self._probed_at = self._next_probe = -math.inf
         self._in_order: tuple[Ledger, Readings] | None = None  # the last pair that called for no write
         self._figures_due = math.inf
@@ -56,6 +58,11 @@ class NodeAgent:
     def poke(self) -> None:
         """Probe soon."""
         self._next_probe = min(self._next_probe, self._probed_at + _QUICKEST_PROBES)
+        self._alarm.ring()
+
+    def set_registered(self, registered: bool) -> None:
+        """A kubelet that comes back fails, for good, the GPU pods that were bound to it while it was away."""
+        self._registered = registered
         self._alarm.ring()
 
     async def run(self) -> None:
@@ -193,4 +200,4 @@ class NodeAgent:
         holders = (pod for pod in self._watch.pods_on[self._node] if pod.holds_nvidia_gpu and not pod.finished)
         if first := min((f"{pod.namespace}/{pod.name}" for pod in holders), default=""):
             return f"pod {first} still holds {NVIDIA_RESOURCE}; wait for it to end, or delete it"
-        return self._probe_error
+        return self._probe_error or ("" if self._registered else UNREGISTERED)

@@ -73,7 +73,8 @@ async def _serve(
     async with connect(kubeconfig, settings) as api:
         watch = NodeWatch(api, node_name)
         agent = NodeAgent(watch, node_name, machine, settings)
-        registration = Registration(kubelet_dir, settings.slots, agent.gate.admit)
+        agent.set_registered(False)
+        registration = Registration(kubelet_dir, settings.slots, agent.gate.admit, agent.set_registered)
         health = serve_health(*health_address, lambda: registration.ready and agent.ready)
         # Registering waits for nothing: until then, a restarted kubelet fails pods or starts them ungated.
         async with health, running(registration.run(), watch.run()):

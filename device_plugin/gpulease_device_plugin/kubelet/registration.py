@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,12 +23,14 @@ _KUBELET_TIMEOUT = 15.0  # it takes up to 10 s to dial back
 
 
 class Registration:
-    def __init__(self, kubelet_dir: Path, slots: int, admit: Admit) -> None:
+    def __init__(self, kubelet_dir: Path, slots: int, admit: Admit, on_change: Callable[[bool], None]) -> None:
+        """`on_change(ready)` is called when the kubelet has taken the slots, and when it may have lost them."""
         self._kubelet = kubelet_dir / "device-plugins" / "kubelet.sock"
         self._socket = self._kubelet.with_name("gpulease.sock")
         self._owners = SlotOwners(kubelet_dir / "pod-resources" / "kubelet.sock")
         self._slots = slots
         self._admit = admit
+        self._on_change = on_change
         self._service: SlotService | None = None
 
     @property
@@ -37,15 +40,19 @@ class Registration:
     async def run(self) -> None:
         """Cancel this to unregister."""
         while True:
-            self._service = service = SlotService(self._slots, self._owners, self._admit)
+            self._service = service = SlotService(self._slots, self._owners, self._admit, self._tell)
             server = await service.listen(self._socket)
             try:
                 if await self._register():
                     await self._until_dropped(service)
             finally:
                 self._service = None
+                self._tell()
                 await server.stop(grace=None)
             await asyncio.sleep(_RETRY_DELAY)
+
+    def _tell(self) -> None:
+        self._on_change(self.ready)
 
     async def _register(self) -> bool:
         """False once our socket is gone, since a starting kubelet deletes them all."""

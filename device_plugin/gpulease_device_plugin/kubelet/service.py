@@ -23,10 +23,11 @@ OPTIONS = {"pre_start_required": True}
 class SlotService:
     """Serves one registration."""
 
-    def __init__(self, slots: int, owners: SlotOwners, admit: Admit) -> None:
+    def __init__(self, slots: int, owners: SlotOwners, admit: Admit, on_watched: Callable[[], None]) -> None:
         self._slots = slots
         self._owners = owners
         self._admit = admit
+        self._on_watched = on_watched
         self.watched = asyncio.Event()
         self.abandoned = asyncio.Event()
 
@@ -47,6 +48,7 @@ class SlotService:
         context.add_done_callback(lambda _: self.abandoned.set())
         yield {"devices": [{"ID": f"slot-{number}", "health": "Healthy"} for number in range(self._slots)]}
         self.watched.set()
+        self._on_watched()
         await self.abandoned.wait()
 
     async def _allocate(self, request: Any, context: Any) -> Json:

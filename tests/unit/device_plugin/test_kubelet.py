@@ -36,8 +36,13 @@ def gate():
 
 
 @pytest.fixture
-async def plugin(kubelet, gate):
-    registration = Registration(kubelet.root, len(SLOTS), gate.admit)
+def told():
+    return []
+
+
+@pytest.fixture
+async def plugin(kubelet, gate, told):
+    registration = Registration(kubelet.root, len(SLOTS), gate.admit, told.append)
     task = asyncio.create_task(registration.run())
     await until(lambda: kubelet.devices and registration.ready)
     yield registration
@@ -71,10 +76,12 @@ async def test_registers_healthy_slots_and_asks_for_the_start_call(plugin, kubel
     assert kubelet.devices == SLOTS
 
 
-async def test_registers_the_same_slots_after_a_kubelet_restart(plugin, kubelet):
+async def test_registers_the_same_slots_after_a_kubelet_restart(plugin, kubelet, told):
     for _ in range(3):
+        assert told[-1] is True
         await kubelet.stop()
         await until(lambda: not plugin.ready)
+        assert told[-1] is False
         await kubelet.start()
         await until(lambda: kubelet.devices == SLOTS and plugin.ready)
 
