@@ -105,4 +105,4 @@ class RoomTable:
 
 
 def _lowest(indices: Column, keys: Column) -> Column:
-    return indices[keys == keys[keys.argmin()]]
+    return indices.compress(keys == keys[keys.argmin()])
