@@ -26,6 +26,7 @@ class Results:
     latencies: list[float] = field(default_factory=list)
     single_writes: dict[str, float] = field(default_factory=dict)
     cpu: Counter[str] = field(default_factory=Counter)
+    trailing_cpu: Counter[str] = field(default_factory=Counter)
     requests: Counter[str] = field(default_factory=Counter)
 
 
@@ -100,12 +101,14 @@ def _measure_burst(contender: Contender, pods: int, kubelets: bool, result: Resu
         rig.stop("nodes")
     requests, cpu = rig.requests(), rig.cpu_seconds()
     names, start, end = timing.burst(contender, pods)
+    cpu_at_end = rig.cpu_seconds()
     result.rates.append(pods / (end - start))
     if isinstance(contender, GpuLease):
         with timing.leases_with(rig, phase="Active") as active:
             result.lease_lags.append(active.last_of(names) - end)
     rig.wait_settled()
-    result.cpu += rig.cpu_seconds() - cpu
+    result.cpu += cpu_at_end - cpu
+    result.trailing_cpu += rig.cpu_seconds() - cpu_at_end
     result.requests += rig.requests() - requests
     if (booked := contender.booked_gib()) != pods * _GIB:
         raise click.ClickException(f"{contender.name} booked {booked:g} GiB for {pods} pods of {_GIB} GiB")
@@ -129,12 +132,13 @@ def _report_method(rig: Rig, contenders: list[Contender], nodes: int, pods: int,
 
 
 def _report_costs(results: dict[Contender, Results], pods: int) -> None:
-    click.echo("\nFor each pod, until the last write that follows from it:")
+    click.echo("\nFor each pod of a burst:")
     for contender, result in results.items():
         cpu = (f"{part} {1000 * seconds / pods:.1f}" for part, seconds in result.cpu.most_common())
         calls = (f"{call} {count / pods:.2f}" for call, count in result.requests.most_common() if count > pods / 50)
-        click.echo(f"  {contender.name}, CPU ms: {', '.join(cpu)}")
-        click.echo(f"  {contender.name}, requests: {', '.join(calls)}")
+        during, after = (1000 * each.total() / pods for each in (result.cpu, result.trailing_cpu))
+        click.echo(f"  {contender.name}, {during:.1f} ms of CPU until the last bind: {', '.join(cpu)}")
+        click.echo(f"  {contender.name}, {after:.1f} ms more until all is quiet, and in all: {', '.join(calls)}")
     click.echo("\nThe API server's mean time for the writes of a single pod, those after its bind included:")
     for contender, result in results.items():
         writes = (f"{call} {1000 * seconds:.1f}" for call, seconds in result.single_writes.items())
