@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 from urllib.parse import urlsplit
 
 import click
@@ -59,14 +60,17 @@ def main(nodes: int, grants_per_node: int, calls: int, holders: bool, seed: int)
         click.echo("Requests mix sizes, percentages, card counts, models and policies. Before each call, the last pod")
         click.echo("is bound and another grant is freed. No scheduler, operator or node agent runs.")
         for layout, scheduler in schedulers.items():
-            _report(layout, scheduler.latencies)
+            _report(layout, scheduler)
         click.echo(f"\nextender: ready in {ready_after:.1f} s, peak memory {rig.peak_mib(EXTENDER):.0f} MiB")
 
 
-def _report(layout: str, by_kind: dict[str, list[float]]) -> None:
+def _report(layout: str, scheduler: "_Scheduler") -> None:
     click.echo(f"\n{layout}\n{'ms':42}{'calls':>6}{'p50':>8}{'p99':>8}{'max':>8}")
-    every_call = [each for latencies in by_kind.values() for each in latencies]
-    for kind, latencies in (*sorted(by_kind.items()), ("all", every_call)):
+    rows = dict(sorted(scheduler.latencies.items()))
+    rows["all filter calls"] = [each for latencies in rows.values() for each in latencies]
+    if scheduler.prioritizing:
+        rows["prioritize, where several nodes passed"] = scheduler.prioritizing
+    for kind, latencies in rows.items():
         figures = "".join(f"{1000 * timing.percentile(latencies, percent):8.2f}" for percent in (50, 99, 100))
         click.echo(f"{kind:42}{len(latencies):6}{figures}")
 
@@ -74,6 +78,7 @@ def _report(layout: str, by_kind: dict[str, list[float]]) -> None:
 class _Scheduler:
     def __init__(self, rig: Rig, nodes: list[str]) -> None:
         self.latencies: dict[str, list[float]] = defaultdict(list)
+        self.prioritizing: list[float] = []
         self._rig, self._nodes = rig, nodes
         self._connection = http.client.HTTPConnection(urlsplit(rig.sandbox.part(EXTENDER).url).netloc, timeout=60)
 
@@ -82,20 +87,23 @@ class _Scheduler:
         name, uid = pod["metadata"]["name"], pod["metadata"]["uid"]
         del pod["metadata"]["managedFields"]
         reply, seconds = self._call("filter", {"Pod": pod, "Nodes": None, "NodeNames": self._nodes})
-        self.latencies[kind if reply.get("NodeNames") else _REFUSED].append(seconds)
-        if fitting := reply.get("NodeNames"):
+        fitting = reply.get("NodeNames") or []
+        self.latencies[kind if fitting else _REFUSED].append(seconds)
+        if len(fitting) > 1:
+            self.prioritizing.append(self._call("prioritize", {"Pod": pod, "Nodes": None, "NodeNames": fitting})[1])
+        if fitting:
             self._call("bind", {"PodName": name, "PodNamespace": NAMESPACE, "PodUID": uid, "Node": fitting[0]})
         else:
             self._rig.api.delete(PODS, name, NAMESPACE)
 
-    def _call(self, verb: str, arguments: Json) -> tuple[Json, float]:
+    def _call(self, verb: str, arguments: Json) -> tuple[Any, float]:
         content = orjson.dumps(arguments)
         start = time.perf_counter()
         self._connection.request("POST", f"/{verb}", content, {"Content-Type": "application/json"})
         response = self._connection.getresponse()
         answer = response.read()
         seconds = time.perf_counter() - start
-        if response.status != 200 or (reply := orjson.loads(answer)).get("Error"):
+        if response.status != 200 or (isinstance(reply := orjson.loads(answer), dict) and reply.get("Error")):
             raise click.ClickException(f"{verb} failed with {response.status}: {answer[:300]!r}")
         return reply, seconds
 
