@@ -13,7 +13,7 @@ from gpulease.rules.names import API_VERSION, REQUEST_PREFIX
 from gpulease.rules.quantities import parse_memory
 from gpulease_sandbox.client import NAMESPACES, SERVICE_ACCOUNTS
 from gpulease_sandbox.follower import Follower
-from gpulease_sandbox.nodes.description import PREFIX, Card, node_object
+from gpulease_sandbox.nodes.description import PREFIX, PROBE_FAILED, Card, node_object
 from tests.support import audit
 from tests.support.objects import HANDLES, Handle, annotations
 from tests.support.waiting import eventually, eventually_equal
@@ -79,6 +79,8 @@ class Scene:
         node = self.create(NODES, body)
         if wait and cards and not play.get("fault"):
             eventually_equal(lambda: len(node.cards), len(cards))
+        elif wait and cards and play["fault"] == PROBE_FAILED:
+            eventually(lambda: node.ledger.status.get("closed"), what="the ledger does not say that the probe failed")
         return node
 
     def pod_body(self, memory=None, *, name=None, namespace=None, labels=None, spec=None, **options):
