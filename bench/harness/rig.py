@@ -12,6 +12,7 @@ from pathlib import Path
 
 import click
 import psutil
+from prometheus_client.samples import Sample
 
 from gpulease.kube.api import QUOTAS, Resource
 from gpulease.kube.errors import Unavailable
@@ -154,21 +155,24 @@ class Rig:
     def requests(self) -> Counter[str]:
         """What the API server has answered so far, watches aside."""
         counts: Counter[str] = Counter()
-        for sample in self.sandbox.samples("apiserver", "apiserver_request_total"):
-            verb, resource, sub, code = (sample.labels[key] for key in ("verb", "resource", "subresource", "code"))
-            if resource and verb != "WATCH":
-                conflict = " (409)" if code == "409" else ""
-                counts[f"{verb} {resource}{sub and '/'}{sub}{conflict}"] += int(sample.value)
+        for call, sample in self._by_call("apiserver_request_total"):
+            counts[call + (" (409)" if sample.labels["code"] == "409" else "")] += int(sample.value)
         return counts
 
     def write_seconds(self) -> Counter[str]:
         """How long the API server has taken over each kind of write so far, admission and etcd included."""
         seconds: Counter[str] = Counter()
-        for sample in self.sandbox.samples("apiserver", "apiserver_request_duration_seconds_sum"):
-            verb, resource, sub = (sample.labels[key] for key in ("verb", "resource", "subresource"))
-            if resource and verb != "WATCH" and _is_write(verb):
-                seconds.update({f"{verb} {resource}{sub and '/'}{sub}": sample.value})
+        for call, sample in self._by_call("apiserver_request_duration_seconds_sum"):
+            if _is_write(call):
+                seconds.update({call: sample.value})
         return seconds
+
+    def _by_call(self, metric: str) -> Iterator[tuple[str, Sample]]:
+        """An API server metric's samples, each with a name such as `POST pods/binding`. Watches are left out."""
+        for sample in self.sandbox.samples("apiserver", metric):
+            verb, resource, sub = (sample.labels[key] for key in ("verb", "resource", "subresource"))
+            if resource and verb != "WATCH":
+                yield f"{verb} {resource}{sub and '/'}{sub}", sample
 
 
 def _is_write(call: str) -> bool:
