@@ -18,9 +18,9 @@ from bench.harness.contenders import GpuLease
 from bench.harness.population import populate
 from bench.harness.rig import CARDS_PER_NODE, EXTENDER, NAMESPACE, Rig, rig_for
 from gpulease.kube.api import LEDGERS, PODS
-from gpulease.rules.ledger import MAX_GRANTS
-from gpulease.rules.ledger_format import read_ledger, write_ledger
-from gpulease.rules.names import REQUEST_PREFIX, Json
+from gpulease.model.ledger import MAX_GRANTS
+from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.names import REQUEST_PREFIX, Json
 from gpulease_sandbox.plan import Plan
 
 _ORDINARY, _PREFERRING, _REFUSED = "ordinary pods", "with a preference (all nodes that fit)", "fitting nowhere"

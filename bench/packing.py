@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import click
 
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import POD, Card, Holder, Ledger
+from gpulease.model.request import Request
 from gpulease.rules import booking, placement
-from gpulease.rules.ask import Ask
-from gpulease.rules.ledger import POD, Card, Holder, Ledger
-from gpulease.rules.request import Request
 from gpulease.rules.room import Room, room_of
 
 DEMAND = 1.3

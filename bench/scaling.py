@@ -9,7 +9,7 @@ from bench.harness import timing
 from bench.harness.contenders import GpuLease
 from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, EXTENDER, NAMESPACE, Rig, gpu_nodes, progress, rig_for
 from gpulease.kube.api import PODS
-from gpulease.rules.reasons import Reason
+from gpulease.model.reasons import Reason
 from gpulease_sandbox.plan import Plan
 
 _FACTOR = 10

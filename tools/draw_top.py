@@ -14,8 +14,8 @@ from rich.terminal_theme import MONOKAI
 from rich.text import Text
 
 from gpulease.kube.api import LEASES, PODS, QUOTAS
-from gpulease.rules.labels import lease_name
-from gpulease.rules.names import API_VERSION, REQUEST_PREFIX, Json
+from gpulease.model.labels import lease_name
+from gpulease.model.names import API_VERSION, REQUEST_PREFIX, Json
 from gpulease_sandbox import startup
 from gpulease_sandbox.client import NAMESPACES, SERVICE_ACCOUNTS
 from gpulease_sandbox.nodes.description import PREFIX

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, NAMESPACE, Rig
 from gpulease.kube.api import EVENTS, LEASES, LEDGERS, NODES, PODS, Resource
-from gpulease.rules.names import REQUEST_PREFIX, Json
+from gpulease.model.names import REQUEST_PREFIX, Json
 
 DRA_GATE = "DRAConsumableCapacity=true"
 

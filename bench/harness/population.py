@@ -9,10 +9,10 @@ from dataclasses import replace
 from bench.harness.contenders import GpuLease
 from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, NAMESPACE, Rig, progress
 from gpulease.kube.api import LEDGERS, NODES, PODS, Resource
-from gpulease.rules.grant_notes import noting
-from gpulease.rules.ledger import POD, Card, Grant, Holder, Ledger, Share
-from gpulease.rules.ledger_format import read_ledger, write_ledger
-from gpulease.rules.names import API_VERSION, MANAGED_LABEL, REQUEST_PREFIX, Json
+from gpulease.model.grant_notes import noting
+from gpulease.model.ledger import POD, Card, Grant, Holder, Ledger, Share
+from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.names import API_VERSION, MANAGED_LABEL, REQUEST_PREFIX, Json
 from gpulease_sandbox.nodes import description
 
 _MODELS = ("A100-80GB", "H100-80GB")

@@ -16,7 +16,7 @@ from prometheus_client.samples import Sample
 
 from gpulease.kube.api import QUOTAS, Resource
 from gpulease.kube.errors import Unavailable
-from gpulease.rules.names import API_VERSION
+from gpulease.model.names import API_VERSION
 from gpulease_sandbox import startup
 from gpulease_sandbox.client import path_of
 from gpulease_sandbox.plan import NodeGroup, Plan

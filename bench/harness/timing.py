@@ -9,7 +9,7 @@ from itertools import count
 from bench.harness.contenders import Contender
 from bench.harness.rig import Rig
 from gpulease.kube.api import LEASES, PODS, Resource
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 from gpulease_sandbox.follower import Follower
 
 CLIENTS = 16

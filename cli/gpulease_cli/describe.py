@@ -3,12 +3,12 @@
 import re
 from collections.abc import Mapping
 
-from gpulease.rules.lease import Lease
-from gpulease.rules.ledger import POD, Card, Health, Holder, Ledger, Shares
-from gpulease.rules.ledger_format import read_shares
-from gpulease.rules.node import Node
-from gpulease.rules.quantities import format_mib
-from gpulease.rules.request import Request
+from gpulease.model.lease import Lease
+from gpulease.model.ledger import POD, Card, Health, Holder, Ledger, Shares
+from gpulease.model.ledger_format import read_shares
+from gpulease.model.node import Node
+from gpulease.model.quantities import format_mib
+from gpulease.model.request import Request
 from gpulease_cli.words import counted, listed
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpulease.kube.api import LEASES, LEDGERS, NODES
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.ledger import Holder, Ledger, Scope
-from gpulease.rules.ledger_format import read_ledger
-from gpulease.rules.node import Node
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.ledger import Holder, Ledger, Scope
+from gpulease.model.ledger_format import read_ledger
+from gpulease.model.node import Node
 from gpulease_cli.describe import condition, holder_name
 from gpulease_cli.maintenance import change_spec, holders_in, ledger_of, scope_name, scope_of, state_of, widened
 from gpulease_cli.reading import if_allowed, load, named, until

@@ -3,12 +3,12 @@
 import time
 
 from gpulease.kube.api import LEASES, LEDGERS, PODS
-from gpulease.rules.lease import Lease
-from gpulease.rules.ledger import LEASE, Holder
-from gpulease.rules.ledger_format import read_ledger
-from gpulease.rules.pod import MANAGED_PODS, Pod
-from gpulease.rules.quantities import format_duration
-from gpulease.rules.times import format_time
+from gpulease.model.lease import Lease
+from gpulease.model.ledger import LEASE, Holder
+from gpulease.model.ledger_format import read_ledger
+from gpulease.model.pod import MANAGED_PODS, Pod
+from gpulease.model.quantities import format_duration
+from gpulease.model.times import format_time
 from gpulease_cli.lookup import look_up
 from gpulease_cli.reading import if_allowed, load, named, until
 from gpulease_cli.session import Failure, Session

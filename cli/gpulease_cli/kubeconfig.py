@@ -11,8 +11,8 @@ from typing import NamedTuple
 import yaml
 
 from gpulease.kube.errors import NoCredentials
-from gpulease.rules.quantities import quoted
-from gpulease_cli.options import Invocation
+from gpulease.model.quantities import quoted
+from gpulease_cli.invocation import Invocation
 from gpulease_cli.words import listed
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")

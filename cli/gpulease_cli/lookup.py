@@ -5,11 +5,11 @@ import re
 from typing import NamedTuple
 
 from gpulease.kube.api import LEASES, PODS
-from gpulease.rules.labels import safe_label
-from gpulease.rules.lease import Lease
-from gpulease.rules.ledger import POD, Holder
-from gpulease.rules.names import POD_LABEL, Json
-from gpulease.rules.quantities import quoted
+from gpulease.model.labels import safe_label
+from gpulease.model.lease import Lease
+from gpulease.model.ledger import POD, Holder
+from gpulease.model.names import POD_LABEL, Json
+from gpulease.model.quantities import quoted
 from gpulease_cli.reading import find, if_allowed, load
 from gpulease_cli.session import Failure, Session
 from gpulease_cli.words import listed

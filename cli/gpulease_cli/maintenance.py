@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import Conflict
-from gpulease.rules.ledger import Grant, Ledger, Scope
-from gpulease.rules.ledger_format import read_ledger
-from gpulease.rules.names import Json
-from gpulease.rules.quantities import quoted
-from gpulease.rules.times import format_optional
+from gpulease.model.ledger import Grant, Ledger, Scope
+from gpulease.model.ledger_format import read_ledger
+from gpulease.model.names import Json
+from gpulease.model.quantities import quoted
+from gpulease.model.times import format_optional
 from gpulease_cli.describe import card_trouble
 from gpulease_cli.lookup import checked_name, did_you_mean
 from gpulease_cli.reading import find, load

@@ -3,22 +3,17 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
 from click.shell_completion import CompletionItem
+
+from gpulease_cli.invocation import Invocation
 
 SHARED_FLAGS = ("-A", "--all-namespaces")
 SHARED_OPTIONS = ("-n", "--namespace", "--context", "--kubeconfig", "-o", "--output")
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
-
-
-class Invocation(NamedTuple):
-    kubeconfig: Path | None = None
-    context: str | None = None
-    namespace: str | None = None  # unset: the context's
-    output: str | None = None  # unset: text
 
 
 def completing(kind: str) -> Callable[[click.Context, click.Parameter, str], list[CompletionItem]]:
@@ -56,7 +51,7 @@ class Duration(click.ParamType[int]):
     name = "duration"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        from gpulease.rules.quantities import parse_duration
+        from gpulease.model.quantities import parse_duration
 
         try:
             return value if isinstance(value, int) else parse_duration(value)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 from gpulease.kube.api import Api, Resource
 from gpulease.kube.cache import Cache, T
 from gpulease.kube.errors import Forbidden, NotFound
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 from gpulease_cli.session import is_unknown_resource
 
 R = TypeVar("R")

@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 
 from gpulease.kube.api import LEASES
 from gpulease.kube.errors import Conflict
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.ledger import LEASE
-from gpulease.rules.ledger_format import present
-from gpulease.rules.names import API_VERSION, REQUEST_PREFIX, Json
-from gpulease.rules.parsing import KEYS, request_from_spec, spec_of, spec_warnings
-from gpulease.rules.quantities import quoted
-from gpulease.rules.reasons import HOPELESS
-from gpulease.rules.request import InvalidRequest
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.ledger import LEASE
+from gpulease.model.ledger_format import present
+from gpulease.model.names import API_VERSION, REQUEST_PREFIX, Json
+from gpulease.model.parsing import KEYS, request_from_spec, spec_of, spec_warnings
+from gpulease.model.quantities import quoted
+from gpulease.model.reasons import HOPELESS
+from gpulease.model.request import InvalidRequest
 from gpulease_cli.describe import granted, wish
 from gpulease_cli.lookup import checked_name
 from gpulease_cli.reading import load, named, until

@@ -13,9 +13,9 @@ import click
 
 from gpulease.kube.client import HttpApi, connect
 from gpulease.kube.errors import ApiError, NoCredentials, NotFound
-from gpulease.rules.quantities import quoted
+from gpulease.model.quantities import quoted
+from gpulease_cli.invocation import Invocation
 from gpulease_cli.kubeconfig import context_and_namespace
-from gpulease_cli.options import Invocation
 from gpulease_cli.terminal import Terminal
 from gpulease_cli.words import one_line, program
 

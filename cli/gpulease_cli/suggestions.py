@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable
 import click
 
 from gpulease.kube.api import LEASES, LEDGERS, Resource
-from gpulease.rules.lease import Lease
-from gpulease.rules.ledger_format import read_ledger
+from gpulease.model.lease import Lease
+from gpulease.model.ledger_format import read_ledger
+from gpulease_cli.invocation import Invocation
 from gpulease_cli.kubeconfig import read_contexts
-from gpulease_cli.options import Invocation
 from gpulease_cli.session import Session, opened
 
 _NAMESPACES = Resource("", "v1", "namespaces", False)

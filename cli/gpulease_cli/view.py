@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from gpulease.kube.api import LEASES, LEDGERS, NODES, PODS, PRIORITY_CLASSES, QUOTAS, Api
 from gpulease.kube.cache import Cache
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.ledger import Holder, Ledger
-from gpulease.rules.ledger_format import read_ledger
-from gpulease.rules.names import Json
-from gpulease.rules.node import Node
-from gpulease.rules.pod import MANAGED_PODS, Pod
-from gpulease.rules.quota import Quota
-from gpulease.rules.reasons import Reason, explain_scheduler_message
-from gpulease.rules.request import Request
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.ledger import Holder, Ledger
+from gpulease.model.ledger_format import read_ledger
+from gpulease.model.names import Json
+from gpulease.model.node import Node
+from gpulease.model.pod import MANAGED_PODS, Pod
+from gpulease.model.quota import Quota
+from gpulease.model.reasons import Reason, explain_scheduler_message
+from gpulease.model.request import Request
 from gpulease_cli.reading import if_allowed, load
 
 

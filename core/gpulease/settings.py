@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from gpulease.rules.names import Json
-from gpulease.rules.quantities import parse_duration
+from gpulease.model.names import Json
+from gpulease.model.quantities import parse_duration
 
 
 class InvalidSettings(ValueError):

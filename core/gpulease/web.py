@@ -12,7 +12,7 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from starlette.requests import ClientDisconnect
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 from gpulease.service import running
 
 # Go keeps an idle connection for 90 s, and does not repeat a POST that meets one closing.

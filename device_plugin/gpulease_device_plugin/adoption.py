@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field, replace
 
 from gpulease.kube.api import LEASES, PODS, Api, pages
-from gpulease.rules import names
-from gpulease.rules.grant_notes import noted_grant
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.ledger import Grant, Holder, Ledger, Refusal, per_card
-from gpulease.rules.ledger_format import read_shares
-from gpulease.rules.pod import Pod
+from gpulease.model import names
+from gpulease.model.grant_notes import noted_grant
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.ledger import Grant, Holder, Ledger, Refusal, per_card
+from gpulease.model.ledger_format import read_shares
+from gpulease.model.pod import Pod
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from dataclasses import replace
 from gpulease.alarm import Alarm
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import ApiError, Conflict
-from gpulease.rules.ledger import Ledger
-from gpulease.rules.names import API_VERSION, NVIDIA_RESOURCE
-from gpulease.rules.times import Clock
+from gpulease.model.ledger import Ledger
+from gpulease.model.names import API_VERSION, NVIDIA_RESOURCE
+from gpulease.model.times import Clock
 from gpulease.settings import Settings
 from gpulease_device_plugin.adoption import Claims, holds_grant, needs_grant, read_claims, with_adopted
 from gpulease_device_plugin.gate import Gate

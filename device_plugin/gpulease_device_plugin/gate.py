@@ -4,10 +4,10 @@ import asyncio
 
 from gpulease.kube.errors import ApiError
 from gpulease.kube.shared_read import SharedRead
-from gpulease.rules.ledger import Ledger
-from gpulease.rules.names import SLOT_RESOURCE
-from gpulease.rules.pod import Pod
-from gpulease.rules.times import Clock
+from gpulease.model.ledger import Ledger
+from gpulease.model.names import SLOT_RESOURCE
+from gpulease.model.pod import Pod
+from gpulease.model.times import Clock
 from gpulease.settings import Settings
 from gpulease_device_plugin.adoption import holds_grant, needs_grant
 from gpulease_device_plugin.serial import LoadingOrder

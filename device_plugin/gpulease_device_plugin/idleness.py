@@ -3,7 +3,7 @@
 from collections.abc import Set as AbstractSet
 from dataclasses import replace
 
-from gpulease.rules.ledger import Grant, Ledger
+from gpulease.model.ledger import Grant, Ledger
 from gpulease_device_plugin.usage import Readings, pods_of
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpulease.rules.ledger import Card, Health, Ledger
+from gpulease.model.ledger import Card, Health, Ledger
 from gpulease_device_plugin.machine import CardReading
 
 

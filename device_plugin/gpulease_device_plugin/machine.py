@@ -5,7 +5,7 @@ from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from gpulease.rules.ledger import Health
+from gpulease.model.ledger import Health
 
 
 class ProbeFailed(Exception):

@@ -1,7 +1,7 @@
 """Finding the grants that may go: the pod is gone or finished, and no process of it is left."""
 
-from gpulease.rules.ledger import POD, Grant, Ledger
-from gpulease.rules.pod import same_pod
+from gpulease.model.ledger import POD, Grant, Ledger
+from gpulease.model.pod import same_pod
 from gpulease_device_plugin.machine import Machine
 from gpulease_device_plugin.watch import NodeWatch
 

@@ -7,8 +7,8 @@ past the gate and not yet Ready, and the ones that came to the gate before it.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gpulease.rules.ledger import Ledger
-from gpulease.rules.pod import Pod
+from gpulease.model.ledger import Ledger
+from gpulease.model.pod import Pod
 from gpulease.settings import Settings
 
 # The kubelet asks again within seconds. A pod that stays away for this long has lost its place.

@@ -7,7 +7,7 @@ written when they have changed notably.
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from gpulease.rules.ledger import POD, Card, Grant, Ledger, Share
+from gpulease.model.ledger import POD, Card, Grant, Ledger, Share
 from gpulease_device_plugin.machine import CardReading
 
 # Display servers and the driver's own bookkeeping; the default margin covers this much.

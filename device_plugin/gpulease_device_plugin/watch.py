@@ -6,9 +6,9 @@ from collections.abc import Callable
 from gpulease.kube.api import LEDGERS, NODES, PODS, Api
 from gpulease.kube.cache import Cache, Index
 from gpulease.kube.cas import StatusWriter
-from gpulease.rules.ledger_format import read_ledger, write_ledger
-from gpulease.rules.node import Node
-from gpulease.rules.pod import Pod
+from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.node import Node
+from gpulease.model.pod import Pod
 
 
 class NodeWatch:

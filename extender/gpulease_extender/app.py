@@ -10,7 +10,7 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from gpulease import metrics
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 from gpulease.web import json_response, read_json
 from gpulease_extender.extender import Extender
 from gpulease_extender.wire import Malformed

@@ -8,13 +8,13 @@ from dataclasses import replace
 from gpulease.kube.api import LEASES
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import NotFound
+from gpulease.model.ask import Ask
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.ledger import Holder, Shares
+from gpulease.model.reasons import Reason, Refused
 from gpulease.protocol.grant import HolderChanged, attempt
 from gpulease.protocol.holders import PodState
 from gpulease.rules import placement
-from gpulease.rules.ask import Ask
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.ledger import Holder, Shares
-from gpulease.rules.reasons import Reason, Refused
 from gpulease.scheduling.rooms import Rooms
 
 _FRESH_ATTEMPTS = 2

@@ -8,14 +8,14 @@ from gpulease import metrics
 from gpulease.kube.api import Api
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import Holder
+from gpulease.model.names import Json
+from gpulease.model.pod import Pod, has_soft_preferences
+from gpulease.model.reasons import REFUSALS, TEXT_PREFIX, Reason, Refused, failure_text
+from gpulease.model.times import Clock
 from gpulease.rules import placement
-from gpulease.rules.ask import Ask
-from gpulease.rules.ledger import Holder
-from gpulease.rules.names import Json
 from gpulease.rules.nomination import quota_allows
-from gpulease.rules.pod import Pod, has_soft_preferences
-from gpulease.rules.reasons import REFUSALS, TEXT_PREFIX, Reason, Refused, failure_text
-from gpulease.rules.times import Clock
 from gpulease.rules.victims import room_without
 from gpulease.scheduling.scheduler import Scheduler
 from gpulease.settings import Settings

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from gpulease.kube.api import PODS
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError, Conflict, NotFound
+from gpulease.model.ledger import Holder
+from gpulease.model.names import GRANT_WAKE
 from gpulease.protocol import ids
-from gpulease.rules.ledger import Holder
-from gpulease.rules.names import GRANT_WAKE
 
 log = logging.getLogger(__name__)
 

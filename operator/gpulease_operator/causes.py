@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpulease.rules.ledger import Grant, Health, Holder, Ledger, Nomination
-from gpulease.rules.node import Node
-from gpulease.rules.quantities import format_mib
-from gpulease.rules.reasons import Reason
-from gpulease.rules.times import format_time
+from gpulease.model.ledger import Grant, Health, Holder, Ledger, Nomination
+from gpulease.model.node import Node
+from gpulease.model.quantities import format_mib
+from gpulease.model.reasons import Reason
+from gpulease.model.times import format_time
 from gpulease.settings import Settings
 
 PREEMPTIONS = (Reason.PREEMPTED, Reason.YIELDED)

@@ -9,8 +9,8 @@ from typing import Any
 from gpulease.kube.api import Api
 from gpulease.kube.cache import Cache
 from gpulease.kube.errors import ApiError
-from gpulease.rules.ledger import POD, Holder
-from gpulease.rules.times import Clock
+from gpulease.model.ledger import POD, Holder
+from gpulease.model.times import Clock
 from gpulease.scheduling.scheduler import Scheduler
 from gpulease.settings import Settings
 from gpulease_operator.events import Events

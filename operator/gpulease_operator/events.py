@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from gpulease.kube.api import EVENTS, Api
 from gpulease.kube.errors import ApiError, Conflict, Throttled, Unavailable
-from gpulease.rules import lease_status
-from gpulease.rules.labels import digest, suffixed_name
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.ledger import LEASE
-from gpulease.rules.names import API_VERSION, Json
-from gpulease.rules.reasons import HOPELESS, Reason
-from gpulease.rules.times import Clock, format_time
+from gpulease.model import lease_status
+from gpulease.model.labels import digest, suffixed_name
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.ledger import LEASE
+from gpulease.model.names import API_VERSION, Json
+from gpulease.model.reasons import HOPELESS, Reason
+from gpulease.model.times import Clock, format_time
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import contextlib
 
 from gpulease.kube.api import PODS, Api
 from gpulease.kube.errors import ApiError, Conflict, NotFound, Throttled, Unavailable
-from gpulease.rules.pod import Pod
+from gpulease.model.pod import Pod
 
 
 async def evict(api: Api, pod: Pod, *, dry_run: bool = False) -> str:

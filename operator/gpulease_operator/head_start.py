@@ -4,9 +4,9 @@ So a reservation that has waited leaves new room, for a moment, to any pod that 
 Whether that pod can use the node only kube-scheduler knows, which is why the moment is short.
 """
 
-from gpulease.rules.ask import Ask
+from gpulease.model.ask import Ask
+from gpulease.model.reasons import Reason, explain_scheduler_message
 from gpulease.rules.nomination import is_ripe
-from gpulease.rules.reasons import Reason, explain_scheduler_message
 from gpulease_operator.view import View
 
 _HEAD_START = 5.0

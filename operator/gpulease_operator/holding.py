@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from gpulease.rules import lease_status
-from gpulease.rules.lease import Lease
-from gpulease.rules.ledger import POD, Grant, Ledger, Nomination
-from gpulease.rules.names import Json
+from gpulease.model import lease_status
+from gpulease.model.lease import Lease
+from gpulease.model.ledger import POD, Grant, Ledger, Nomination
+from gpulease.model.names import Json
+from gpulease.model.reasons import Reason
+from gpulease.model.times import format_time, optional_time
 from gpulease.rules.nomination import is_ripe
-from gpulease.rules.reasons import Reason
-from gpulease.rules.times import format_time, optional_time
 from gpulease_operator import causes
 from gpulease_operator.causes import Cause, Facts
 from gpulease_operator.view import View

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gpulease.rules.lease import Phase
-from gpulease.rules.ledger import Health, Ledger
+from gpulease.model.lease import Phase
+from gpulease.model.ledger import Health, Ledger
 from gpulease_operator.view import View
 
 _MIB = 2**20

@@ -5,12 +5,12 @@ import math
 from dataclasses import dataclass, replace
 
 from gpulease.kube.errors import NotFound
-from gpulease.rules.ask import Ask
-from gpulease.rules.lease import Lease
-from gpulease.rules.ledger import Holder, Ledger, Nomination, NominationReason
-from gpulease.rules.names import Json
+from gpulease.model.ask import Ask
+from gpulease.model.lease import Lease
+from gpulease.model.ledger import Holder, Ledger, Nomination, NominationReason
+from gpulease.model.names import Json
+from gpulease.model.reasons import Reason
 from gpulease.rules.nomination import can_succeed, is_ripe, quota_allows
-from gpulease.rules.reasons import Reason
 from gpulease.scheduling.standing import Standings
 from gpulease_operator.eviction import evict
 from gpulease_operator.view import View

@@ -5,16 +5,16 @@ import math
 from dataclasses import replace
 
 from gpulease.kube.errors import Forbidden
+from gpulease.model import lease_status
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.lease_status import EVICTION_BLOCKED
+from gpulease.model.ledger import Holder
+from gpulease.model.names import Json
+from gpulease.model.pod import Pod
+from gpulease.model.reasons import Reason, explain_scheduler_message
+from gpulease.model.times import format_time
 from gpulease.protocol.holders import PodState
 from gpulease.protocol.undo import settle
-from gpulease.rules import lease_status
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.lease_status import EVICTION_BLOCKED
-from gpulease.rules.ledger import Holder
-from gpulease.rules.names import Json
-from gpulease.rules.pod import Pod
-from gpulease.rules.reasons import Reason, explain_scheduler_message
-from gpulease.rules.times import format_time
 from gpulease_operator import eviction, holding
 from gpulease_operator.causes import PREEMPTIONS, Cause
 from gpulease_operator.events import OWN_DOING

@@ -9,8 +9,8 @@ import math
 from dataclasses import replace
 
 from gpulease.kube.errors import NotFound
-from gpulease.rules.ledger import POD, Grant, Ledger
-from gpulease.rules.quota import Quota
+from gpulease.model.ledger import POD, Grant, Ledger
+from gpulease.model.quota import Quota
 from gpulease_operator.view import View
 
 # A charge without a grant most likely means that the ledger's watch is behind the quota's.

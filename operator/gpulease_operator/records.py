@@ -5,12 +5,12 @@ import contextlib
 from gpulease import metrics
 from gpulease.kube.api import LEASES
 from gpulease.kube.errors import Conflict, NotFound
-from gpulease.rules.labels import lease_name, safe_label
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.ledger import LEASE
-from gpulease.rules.names import API_VERSION, POD_LABEL, Json
-from gpulease.rules.parsing import spec_of
-from gpulease.rules.pod import Pod
+from gpulease.model.labels import lease_name, safe_label
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.ledger import LEASE
+from gpulease.model.names import API_VERSION, POD_LABEL, Json
+from gpulease.model.parsing import spec_of
+from gpulease.model.pod import Pod
 from gpulease_operator.events import OWN_DOING, Events
 from gpulease_operator.view import View
 

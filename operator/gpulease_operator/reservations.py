@@ -6,17 +6,17 @@ remove it once it is empty.
 
 import math
 
+from gpulease.model import lease_status
+from gpulease.model.ask import Ask
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.lease_status import EVICTION_BLOCKED
+from gpulease.model.ledger import Grant, Holder, Ledger
+from gpulease.model.names import Json
+from gpulease.model.quantities import quoted
+from gpulease.model.reasons import Reason, sentence
 from gpulease.protocol import undo
 from gpulease.protocol.grant import attempt
 from gpulease.protocol.holders import ReservationState
-from gpulease.rules import lease_status
-from gpulease.rules.ask import Ask
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.lease_status import EVICTION_BLOCKED
-from gpulease.rules.ledger import Grant, Holder, Ledger
-from gpulease.rules.names import Json
-from gpulease.rules.quantities import quoted
-from gpulease.rules.reasons import Reason, sentence
 from gpulease.scheduling.scheduler import Decision, Scheduler
 from gpulease_operator import holding
 from gpulease_operator.causes import Cause, is_victim, ledger_shows

@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Iterable
 
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.ledger import LEASE, Grant, Holder, Ledger
-from gpulease.rules.node import Node
-from gpulease.rules.pod import Pod
-from gpulease.rules.quota import Quota
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.ledger import LEASE, Grant, Holder, Ledger
+from gpulease.model.node import Node
+from gpulease.model.pod import Pod
+from gpulease.model.quota import Quota
 from gpulease_operator.view import View
 from gpulease_operator.work import WorkQueue
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from gpulease.kube.api import LEASES, PRIORITY_CLASSES, Api
 from gpulease.kube.cache import Cache, Index
 from gpulease.kube.cluster import Cluster
-from gpulease.rules.ask import Ask
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.ledger import POD, Grant, Holder, Ledger
-from gpulease.rules.names import Json
-from gpulease.rules.times import Clock
+from gpulease.model.ask import Ask
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.ledger import POD, Grant, Holder, Ledger
+from gpulease.model.names import Json
+from gpulease.model.times import Clock
 from gpulease.settings import Settings
 
 

@@ -14,8 +14,8 @@ from collections.abc import Awaitable, Callable, Hashable
 from typing import Generic, TypeVar
 
 from gpulease.kube.errors import ApiError, Conflict, NotFound
-from gpulease.rules.reasons import Refused
-from gpulease.rules.times import Clock
+from gpulease.model.reasons import Refused
+from gpulease.model.times import Clock
 
 log = logging.getLogger(__name__)
 

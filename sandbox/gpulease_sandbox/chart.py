@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 from gpulease_sandbox.bundled import bundled
 from gpulease_sandbox.errors import SandboxError
 from gpulease_sandbox.plan import Plan

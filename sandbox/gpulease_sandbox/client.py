@@ -12,7 +12,7 @@ import orjson
 
 from gpulease.kube.api import Resource
 from gpulease.kube.errors import NotFound, Unavailable, error_for
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 from gpulease_sandbox.credentials import Login
 
 NAMESPACES = Resource("", "v1", "namespaces", False)

@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from gpulease.kube.api import LEASES, PODS
-from gpulease.rules.lease import Phase
-from gpulease.rules.reasons import Reason
+from gpulease.model.lease import Phase
+from gpulease.model.reasons import Reason
 from gpulease_sandbox import startup
 from gpulease_sandbox.bundled import bundled
 from gpulease_sandbox.errors import SandboxError

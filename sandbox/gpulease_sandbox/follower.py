@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from gpulease.kube.api import Resource
 from gpulease.kube.errors import ApiError, Expired
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 from gpulease_sandbox.client import Client, path_of
 
 OnChange = Callable[[Json | None, Json | None], None]

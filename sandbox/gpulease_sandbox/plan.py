@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpulease.rules.quantities import MAX_MEMORY_MIB, quoted
+from gpulease.model.quantities import MAX_MEMORY_MIB, quoted
 from gpulease_sandbox.errors import SandboxError
 from gpulease_sandbox.programs import DEFAULT_KUBERNETES
 

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from gpulease.kube.errors import ApiError
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 from gpulease.settings import Settings
 from gpulease_sandbox.chart import NAMESPACE
 from gpulease_sandbox.client import SERVICE_ACCOUNTS, Client

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from gpulease.kube.api import LEDGERS, NODES, PODS
-from gpulease.rules.names import MANAGED_LABEL, REQUEST_PREFIX
+from gpulease.model.names import MANAGED_LABEL, REQUEST_PREFIX
 from gpulease_sandbox import control_plane, credentials, services, supervisor
 from gpulease_sandbox.chart import AGENT_USER, NAMESPACE, Chart
 from gpulease_sandbox.client import SERVICE_ACCOUNTS

@@ -6,7 +6,7 @@ import pytest
 
 from gpulease.kube.api import LEASES, PODS, QUOTAS
 from gpulease.kube.errors import ApiError, Forbidden
-from gpulease.rules.names import API_VERSION, GRANT_ID, MANAGED_LABEL, NODE_LABEL, SLOT_RESOURCE
+from gpulease.model.names import API_VERSION, GRANT_ID, MANAGED_LABEL, NODE_LABEL, SLOT_RESOURCE
 from tests.support.cli import grant_role
 
 SIZES = {

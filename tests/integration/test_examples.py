@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gpulease.kube.api import LEASES, PODS, QUOTAS
-from gpulease.rules.names import GRANT_MEMORY_FRACTION
+from gpulease.model.names import GRANT_MEMORY_FRACTION
 from tests.support.scene import DEPLOYMENTS, JOBS
 from tests.support.waiting import consistently, eventually
 

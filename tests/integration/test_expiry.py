@@ -7,7 +7,7 @@ import pytest
 
 from gpulease.kube.api import LEASES, Resource
 from gpulease.kube.errors import ApiError
-from gpulease.rules.times import parse_time
+from gpulease.model.times import parse_time
 from tests.support.calls import BINDING, LEASE_WRITE
 from tests.support.waiting import consistently, eventually, eventually_equal
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpulease.rules.names import GRANT_FENCE
+from gpulease.model.names import GRANT_FENCE
 from tests.support.calls import BINDING, GRANT_PATCH, LEDGER_WRITE, POD_READ, QUOTA_WRITE
 from tests.support.waiting import consistently, eventually, eventually_equal
 

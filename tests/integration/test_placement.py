@@ -3,8 +3,8 @@
 import pytest
 
 from gpulease.kube.api import PODS
-from gpulease.rules.labels import safe_label
-from gpulease.rules.names import GRANT_MEMORY_FRACTION, GRANT_NODE, NODE_LABEL
+from gpulease.model.labels import safe_label
+from gpulease.model.names import GRANT_MEMORY_FRACTION, GRANT_NODE, NODE_LABEL
 from tests.support.calls import matching
 from tests.support.waiting import eventually
 

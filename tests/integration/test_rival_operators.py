@@ -1,6 +1,6 @@
 """An operator that is behind, in its cache or on its clock, takes back nothing that another has recorded."""
 
-from gpulease.rules.reasons import Reason
+from gpulease.model.reasons import Reason
 from tests.support.calls import LEASE_WRITE, POD_READ
 from tests.support.waiting import eventually
 

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from gpulease.kube.api import LEDGERS, PODS
-from gpulease.rules.labels import safe_label
-from gpulease.rules.names import NODE_LABEL
+from gpulease.model.labels import safe_label
+from gpulease.model.names import NODE_LABEL
 from gpulease_sandbox.sandbox import Sandbox
 from tests.support.cluster import KUBERNETES
 from tests.support.waiting import eventually, eventually_equal

@@ -4,7 +4,7 @@ import pytest
 
 from gpulease.kube.api import PODS
 from gpulease.kube.errors import ApiError
-from gpulease.rules.names import SLOT_RESOURCE, TRANSLATE_LABEL
+from gpulease.model.names import SLOT_RESOURCE, TRANSLATE_LABEL
 from gpulease_sandbox.client import path_of
 
 A100 = 40960

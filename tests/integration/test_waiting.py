@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from gpulease.rules.names import GRANT_WAKE
+from gpulease.model.names import GRANT_WAKE
 from tests.support.calls import matching
 from tests.support.cluster import EXTENDERS
 from tests.support.waiting import consistently, eventually

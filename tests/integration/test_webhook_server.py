@@ -11,7 +11,7 @@ import pytest
 from gpulease.kube.api import PODS, SECRETS
 from gpulease.kube.client import connect
 from gpulease.kube.errors import ApiError
-from gpulease.rules.names import MANAGED_LABEL
+from gpulease.model.names import MANAGED_LABEL
 from gpulease_sandbox.chart import NAMESPACE
 from gpulease_webhook.app import MAX_BODY_BYTES
 from gpulease_webhook.certificates import LIFETIME, OVERLAP, RENEW_BEFORE, from_secret_data

@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from gpulease.kube.api import NODES, PODS
-from gpulease.rules.ledger import Health
-from gpulease.rules.times import format_time
+from gpulease.model.ledger import Health
+from gpulease.model.times import format_time
 from gpulease_device_plugin.agent import NodeAgent
 from gpulease_device_plugin.gate import GateClosed
 from gpulease_device_plugin.machine import CardReading, PodUse, ProbeFailed

@@ -1,9 +1,9 @@
 """Takes one safeguard out of the real code, to show that the simulation notices."""
 
 from gpulease.kube import cluster
+from gpulease.model.quota import Quota
 from gpulease.protocol import undo
 from gpulease.protocol.holders import PodState, ReservationState
-from gpulease.rules.quota import Quota
 from gpulease_device_plugin import watch
 from tests.simulation.host import Host
 

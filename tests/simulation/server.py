@@ -10,7 +10,7 @@ import orjson
 
 from gpulease.kube.api import BUDGETS, PODS, Listing, Resource
 from gpulease.kube.errors import ApiError, Conflict, DisruptionBlocked, NotFound
-from gpulease.rules.times import format_time
+from gpulease.model.times import format_time
 from tests.simulation.books import finished
 from tests.simulation.loop import clock
 

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 
 from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, NODES, PODS, PRIORITY_CLASSES, QUOTAS
-from gpulease.rules.request import InvalidRequest
-from gpulease.rules.times import format_time
+from gpulease.model.request import InvalidRequest
+from gpulease.model.times import format_time
 from gpulease_webhook.leases import admit_update
 from tests.simulation import books
 from tests.simulation.loop import clock

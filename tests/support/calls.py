@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpulease.rules.names import GRANT_FENCE, GRANT_ID
+from gpulease.model.names import GRANT_FENCE, GRANT_ID
 
 _WRITES = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
 

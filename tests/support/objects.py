@@ -3,9 +3,9 @@
 import time
 
 from gpulease.kube.api import EVENTS, LEASES, LEDGERS, NODES, PODS, QUOTAS
-from gpulease.rules.labels import lease_name
-from gpulease.rules.names import GRANT_DEVICES, GRANT_ID, GRANT_MEMORY_MIB
-from gpulease.rules.times import format_time
+from gpulease.model.labels import lease_name
+from gpulease.model.names import GRANT_DEVICES, GRANT_ID, GRANT_MEMORY_MIB
+from gpulease.model.times import format_time
 from gpulease_sandbox.nodes.description import PREFIX, card_uuid
 from tests.support import audit
 from tests.support.waiting import eventually

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, NODES, PODS, PRIORITY_CLASSES, QUOTAS, Resource
 from gpulease.kube.errors import Conflict, Forbidden, NotFound
-from gpulease.rules.names import API_VERSION, REQUEST_PREFIX
-from gpulease.rules.quantities import parse_memory
+from gpulease.model.names import API_VERSION, REQUEST_PREFIX
+from gpulease.model.quantities import parse_memory
 from gpulease_sandbox.client import NAMESPACES, SERVICE_ACCOUNTS
 from gpulease_sandbox.follower import Follower
 from gpulease_sandbox.nodes.description import PREFIX, PROBE_FAILED, Card, node_object

@@ -2,10 +2,10 @@
 
 from string import ascii_lowercase
 
-from gpulease.rules.ask import Ask
-from gpulease.rules.ledger import LEASE, POD, Card, Grant, Holder, Ledger, Nomination, Share
-from gpulease.rules.pod import Pod
-from gpulease.rules.request import Request
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import LEASE, POD, Card, Grant, Holder, Ledger, Nomination, Share
+from gpulease.model.pod import Pod
+from gpulease.model.request import Request
 
 GI = 1024
 

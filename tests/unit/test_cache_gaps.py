@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from gpulease.kube.api import LEDGERS, Listing
 from gpulease.kube.cache import Cache
-from gpulease.rules.ledger_format import read_ledger
+from gpulease.model.ledger_format import read_ledger
 
 
 def body(name, version):

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from gpulease.rules.labels import lease_name, safe_label
-from gpulease.rules.ledger import Health, Scope
-from gpulease.rules.node import Node
-from gpulease.rules.reasons import Reason, explain_scheduler_message, failure_text
+from gpulease.model.labels import lease_name, safe_label
+from gpulease.model.ledger import Health, Scope
+from gpulease.model.node import Node
+from gpulease.model.reasons import Reason, explain_scheduler_message, failure_text
 from gpulease.settings import Settings
 from gpulease_operator.causes import Facts, judge
 from tests.unit.builders import grant, ledger, nomination, reservation

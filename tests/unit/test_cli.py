@@ -10,8 +10,8 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpulease.rules.ledger import LEASE, POD, Card, Grant, Holder, Ledger, Share
-from gpulease.rules.quantities import parse_memory
+from gpulease.model.ledger import LEASE, POD, Card, Grant, Holder, Ledger, Share
+from gpulease.model.quantities import parse_memory
 from gpulease_cli.doctor.audit import Books, mismatches
 from gpulease_cli.main import SUBCOMMANDS, cli
 from gpulease_cli.top.picture import CardPicture, Holding, NodePicture, Picture, Waiter

@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from gpulease.rules import names
-from gpulease.rules.parsing import KEYS, request_from_annotations
-from gpulease.rules.quantities import parse_memory
-from gpulease.rules.reasons import Reason
-from gpulease.rules.request import InvalidRequest
+from gpulease.model import names
+from gpulease.model.parsing import KEYS, request_from_annotations
+from gpulease.model.quantities import parse_memory
+from gpulease.model.reasons import Reason
+from gpulease.model.request import InvalidRequest
 from gpulease_webhook import dialects
 from gpulease_webhook.containers import VARIABLES
 from tools.render_reference import REFERENCE, ROOT, render_reference

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 
+from gpulease.model.grant_notes import noted_grant, noting
+from gpulease.model.ledger import MAX_GRANTS, Health, Refusal, Scope, per_card
+from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.names import GRANT_MEMORY_FRACTION, GRANT_VISIBLE_DEVICES
+from gpulease.model.quota import Quota
+from gpulease.model.reasons import Reason, Refused
 from gpulease.rules.booking import book, explainer, refusal, room_for
-from gpulease.rules.grant_notes import noted_grant, noting
-from gpulease.rules.ledger import MAX_GRANTS, Health, Refusal, Scope, per_card
-from gpulease.rules.ledger_format import read_ledger, write_ledger
-from gpulease.rules.names import GRANT_MEMORY_FRACTION, GRANT_VISIBLE_DEVICES
-from gpulease.rules.quota import MAX_CHARGES, UNLIMITED, Quota, headroom
-from gpulease.rules.reasons import Reason, Refused
+from gpulease.rules.quota import MAX_CHARGES, UNLIMITED, charge, headroom
 from tests.unit.builders import GI, ask, grant, holder, ledger, nomination, pod_body, reservation
 
 
@@ -153,6 +154,6 @@ def test_quotas(quotas, gib, expected):
 
 
 def test_a_charge_counts_once_and_is_checked_even_if_a_sweep_added_it():
-    assert quota(8).charged("x", 6 * GI).charged("x", 6 * GI).used_mib == 6 * GI
+    assert charge(charge(quota(8), "x", 6 * GI), "x", 6 * GI).used_mib == 6 * GI
     with pytest.raises(Refused):
-        quota(8, {"x": 6 * GI, "y": 6 * GI}).charged("y", 6 * GI)
+        charge(quota(8, {"x": 6 * GI, "y": 6 * GI}), "y", 6 * GI)

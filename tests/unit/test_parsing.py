@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpulease.rules.parsing import (
+from gpulease.model.parsing import (
     KEYS,
     annotation_warnings,
     has_request,
@@ -11,7 +11,7 @@ from gpulease.rules.parsing import (
     spec_of,
     spec_warnings,
 )
-from gpulease.rules.request import InvalidRequest, Policy, Request
+from gpulease.model.request import InvalidRequest, Policy, Request
 
 quick = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import pytest
 
-from gpulease.rules import cpu, placement
+from gpulease.model import cpu
+from gpulease.model.ledger import MAX_GRANTS, POD, Card, Grant, Holder, Ledger, Scope, Share
+from gpulease.model.reasons import Reason
+from gpulease.model.request import Policy, Request
+from gpulease.rules import placement
 from gpulease.rules.booking import explainer
-from gpulease.rules.ledger import MAX_GRANTS, POD, Card, Grant, Holder, Ledger, Scope, Share
 from gpulease.rules.quota import Headroom
-from gpulease.rules.reasons import Reason
-from gpulease.rules.request import Policy, Request
 from gpulease.rules.room import Room, room_of
 from gpulease.rules.room_table import RoomTable
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpulease.rules.quantities import (
+from gpulease.model.quantities import (
     MAX_DURATION,
     MAX_MEMORY_MIB,
     format_duration,
@@ -12,7 +12,7 @@ from gpulease.rules.quantities import (
     parse_duration,
     parse_memory,
 )
-from gpulease.rules.request import InvalidRequest
+from gpulease.model.request import InvalidRequest
 
 quick = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 

@@ -5,9 +5,10 @@ import random
 
 import pytest
 
+from gpulease.model.budgets import Budget
+from gpulease.model.ledger import NominationReason, Scope
 from gpulease.rules import placement
-from gpulease.rules.budgets import Budget, spent_by_evicting
-from gpulease.rules.ledger import NominationReason, Scope
+from gpulease.rules.disruption import spent_by_evicting
 from gpulease.rules.nomination import can_succeed, quota_allows
 from gpulease.rules.quota import Headroom
 from gpulease.rules.victims import Standing, may_displace, plan, room_without

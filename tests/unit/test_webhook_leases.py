@@ -2,8 +2,8 @@ import copy
 
 import pytest
 
-from gpulease.rules.request import InvalidRequest
-from gpulease.rules.times import format_time
+from gpulease.model.request import InvalidRequest
+from gpulease.model.times import format_time
 from gpulease.settings import Settings
 from gpulease_webhook.leases import admit_reservation, admit_update
 

@@ -8,7 +8,7 @@ import pytest
 from gpulease.kube.api import QUOTAS
 from gpulease.kube.cache import Cache
 from gpulease.kube.cas import StatusWriter
-from gpulease.rules.quota import Quota
+from gpulease.model.quota import Quota
 from tests.simulation.loop import VirtualLoop
 
 

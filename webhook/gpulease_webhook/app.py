@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from fastapi import FastAPI, HTTPException, Request, Response
 
-from gpulease.rules.times import Clock
+from gpulease.model.times import Clock
 from gpulease.settings import Settings
 from gpulease.web import json_response, read_json
 from gpulease_webhook import metrics

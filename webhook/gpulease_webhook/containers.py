@@ -1,9 +1,9 @@
 """Which of a pod's containers see the GPUs, and what each container is given."""
 
-from gpulease.rules import names
-from gpulease.rules.names import Json
-from gpulease.rules.quantities import quoted
-from gpulease.rules.request import InvalidRequest
+from gpulease.model import names
+from gpulease.model.names import Json
+from gpulease.model.quantities import quoted
+from gpulease.model.request import InvalidRequest
 
 DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 MESH_PROXIES = frozenset(

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from fractions import Fraction
 
-from gpulease.rules.names import NVIDIA_RESOURCE
-from gpulease.rules.quantities import MAX_MEMORY_MIB, quoted
-from gpulease.rules.request import InvalidRequest
+from gpulease.model.names import NVIDIA_RESOURCE
+from gpulease.model.quantities import MAX_MEMORY_MIB, quoted
+from gpulease.model.request import InvalidRequest
 from gpulease.settings import Settings
 
 _COUNTS = (NVIDIA_RESOURCE, "volcano.sh/vgpu-number", "gpu-fraction-num-devices")

@@ -1,11 +1,11 @@
 """Admission of reservations and renewals. The webhook's clock, not the client's, says when a renewal happened."""
 
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.names import Json
-from gpulease.rules.parsing import request_from_spec, spec_warnings
-from gpulease.rules.quantities import format_duration
-from gpulease.rules.request import InvalidRequest
-from gpulease.rules.times import format_time, parse_time
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.names import Json
+from gpulease.model.parsing import request_from_spec, spec_warnings
+from gpulease.model.quantities import format_duration
+from gpulease.model.request import InvalidRequest
+from gpulease.model.times import format_time, parse_time
 from gpulease.settings import Settings
 from gpulease_webhook.tolerations import add_tolerations
 

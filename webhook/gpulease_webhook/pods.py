@@ -1,10 +1,10 @@
 """Admission of a new pod. Running it again on its own result changes nothing."""
 
-from gpulease.rules import names
-from gpulease.rules.names import Json
-from gpulease.rules.parsing import KEYS, annotation_warnings, has_request, request_from_annotations
-from gpulease.rules.quantities import quoted
-from gpulease.rules.request import InvalidRequest
+from gpulease.model import names
+from gpulease.model.names import Json
+from gpulease.model.parsing import KEYS, annotation_warnings, has_request, request_from_annotations
+from gpulease.model.quantities import quoted
+from gpulease.model.request import InvalidRequest
 from gpulease.settings import Settings
 from gpulease_webhook.containers import equip_containers
 from gpulease_webhook.tolerations import add_tolerations

@@ -7,8 +7,8 @@ from typing import Any
 
 import orjson
 
-from gpulease.rules.names import Json
-from gpulease.rules.request import InvalidRequest
+from gpulease.model.names import Json
+from gpulease.model.request import InvalidRequest
 
 
 class MalformedReview(ValueError):

@@ -1,6 +1,6 @@
 """The chart's tolerations, which let pods and reservations onto tainted GPU nodes."""
 
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 
 
 def add_tolerations(spec: Json, wanted: list[Json]) -> None:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from gpulease.rules.names import NVIDIA_RESOURCE, REQUEST_PREFIX, TRANSLATE_LABEL, Json
-from gpulease.rules.parsing import request_from_annotations
-from gpulease.rules.quantities import format_mib, quoted
-from gpulease.rules.request import InvalidRequest
+from gpulease.model.names import NVIDIA_RESOURCE, REQUEST_PREFIX, TRANSLATE_LABEL, Json
+from gpulease.model.parsing import request_from_annotations
+from gpulease.model.quantities import format_mib, quoted
+from gpulease.model.request import InvalidRequest
 from gpulease.settings import Settings
 from gpulease_webhook import dialects
 from gpulease_webhook.containers import all_containers, is_sidecar, remove_resource, resources_of

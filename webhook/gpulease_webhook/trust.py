@@ -18,7 +18,7 @@ from typing import NamedTuple
 from gpulease.kube.api import SECRETS, Api, Resource
 from gpulease.kube.cache import Cache
 from gpulease.kube.errors import ApiError, Conflict, NotFound
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 from gpulease.service import running
 from gpulease_webhook.certificates import Identity, ca_bundle, from_secret_data, renewed, to_secret_data
 

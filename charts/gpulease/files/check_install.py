@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from gpulease.kube.api import LEASES, PODS, Api
 from gpulease.kube.client import connect
 from gpulease.kube.errors import ApiError
-from gpulease.rules.names import MANAGED_LABEL, POD_LABEL, Json
+from gpulease.model.names import MANAGED_LABEL, POD_LABEL, Json
 
 NAMESPACE = os.environ["NAMESPACE"]
 PATIENCE_SECONDS = 90

@@ -2,7 +2,8 @@
 
 import click
 
-from gpulease_cli.options import Duration, Invocation, all_namespaces_option, cluster_options, completing
+from gpulease_cli.invocation import Invocation
+from gpulease_cli.options import Duration, all_namespaces_option, cluster_options, completing
 
 
 @click.command()

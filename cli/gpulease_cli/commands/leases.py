@@ -2,7 +2,8 @@
 
 import click
 
-from gpulease_cli.options import Invocation, cluster_options, completing, timeout_option
+from gpulease_cli.invocation import Invocation
+from gpulease_cli.options import cluster_options, completing, timeout_option
 
 
 @click.command()

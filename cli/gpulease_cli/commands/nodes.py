@@ -2,7 +2,8 @@
 
 import click
 
-from gpulease_cli.options import Duration, Invocation, cluster_options, completing, timeout_option
+from gpulease_cli.invocation import Invocation
+from gpulease_cli.options import Duration, cluster_options, completing, timeout_option
 
 _node_argument = click.argument("node", shell_complete=completing("nodes"))
 _gpu_option = click.option(

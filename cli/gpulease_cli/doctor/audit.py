@@ -10,12 +10,12 @@ from collections.abc import AsyncIterator, Collection, Iterator
 from typing import NamedTuple
 
 from gpulease.kube.api import LEASES, LEDGERS, PODS, QUOTAS, Api
-from gpulease.rules.lease import Lease
-from gpulease.rules.ledger import Grant, Holder, Ledger, per_card
-from gpulease.rules.ledger_format import read_ledger
-from gpulease.rules.pod import MANAGED_PODS, Pod
-from gpulease.rules.quantities import format_mib
-from gpulease.rules.quota import Quota
+from gpulease.model.lease import Lease
+from gpulease.model.ledger import Grant, Holder, Ledger, per_card
+from gpulease.model.ledger_format import read_ledger
+from gpulease.model.pod import MANAGED_PODS, Pod
+from gpulease.model.quantities import format_mib
+from gpulease.model.quota import Quota
 from gpulease_cli.describe import holder_name
 from gpulease_cli.doctor.finding import Finding, Status
 from gpulease_cli.reading import load

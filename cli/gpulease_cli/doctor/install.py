@@ -4,7 +4,7 @@ import json
 from collections.abc import AsyncIterator
 
 from gpulease.kube.api import LEASES, LEDGERS, QUOTAS, Resource
-from gpulease.rules.names import API_VERSION, Json
+from gpulease.model.names import API_VERSION, Json
 from gpulease_cli.doctor.finding import Finding, Status
 from gpulease_cli.reading import find
 from gpulease_cli.session import Session

@@ -3,10 +3,10 @@
 from collections.abc import AsyncIterator, Iterator
 
 from gpulease.kube.api import LEDGERS, NODES
-from gpulease.rules.ledger import Health, Ledger
-from gpulease.rules.ledger_format import read_ledger
-from gpulease.rules.names import ENABLED_LABEL, NVIDIA_RESOURCE
-from gpulease.rules.node import Node
+from gpulease.model.ledger import Health, Ledger
+from gpulease.model.ledger_format import read_ledger
+from gpulease.model.names import ENABLED_LABEL, NVIDIA_RESOURCE
+from gpulease.model.node import Node
 from gpulease_cli.describe import card_trouble
 from gpulease_cli.doctor.finding import Finding, Status
 from gpulease_cli.reading import load

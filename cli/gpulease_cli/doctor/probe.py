@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator
 
 from gpulease.kube.api import LEASES, PODS
 from gpulease.kube.errors import ApiError
-from gpulease.rules.labels import lease_name
-from gpulease.rules.lease import Lease
-from gpulease.rules.names import MANAGED_LABEL, REQUEST_PREFIX, Json
-from gpulease.rules.pod import Pod
-from gpulease.rules.reasons import REFUSALS, failure_text
+from gpulease.model.labels import lease_name
+from gpulease.model.lease import Lease
+from gpulease.model.names import MANAGED_LABEL, REQUEST_PREFIX, Json
+from gpulease.model.pod import Pod
+from gpulease.model.reasons import REFUSALS, failure_text
 from gpulease_cli.describe import scheduler_verdict
 from gpulease_cli.doctor.finding import Finding, Status
 from gpulease_cli.reading import load, named, until

@@ -5,11 +5,11 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.ledger import Card, Grant, Holder, Ledger, Share, per_card
-from gpulease.rules.quota import Quota
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.ledger import Card, Grant, Holder, Ledger, Share, per_card
+from gpulease.model.quota import Quota
+from gpulease.model.times import format_optional, format_time
 from gpulease.rules.room import nominated_ahead, room_of
-from gpulease.rules.times import format_optional, format_time
 from gpulease_cli.describe import card_trouble, condition, node_trouble, shares_of, wish
 from gpulease_cli.view import Queued, View
 

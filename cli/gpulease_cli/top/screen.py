@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from gpulease.rules.ledger import POD
-from gpulease.rules.reasons import HOPELESS
-from gpulease.rules.times import optional_time, parse_time
+from gpulease.model.ledger import POD
+from gpulease.model.reasons import HOPELESS
+from gpulease.model.times import optional_time, parse_time
 from gpulease_cli.terminal import Part, line, table
 from gpulease_cli.top.picture import CardPicture, Holding, NodePicture, Picture, QuotaPicture
 from gpulease_cli.words import counted, size, span

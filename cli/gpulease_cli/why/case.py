@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpulease.rules.ask import Ask
+from gpulease.model.ask import Ask
 from gpulease_cli.session import Session
 from gpulease_cli.view import View
 from gpulease_cli.why.survey import Survey

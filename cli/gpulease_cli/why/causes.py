@@ -4,13 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
+from gpulease.model.lease import Phase
+from gpulease.model.ledger import MAX_GRANTS, total_mib
+from gpulease.model.names import ENABLED_LABEL
+from gpulease.model.quantities import format_mib
+from gpulease.model.reasons import Reason
 from gpulease.rules import placement
-from gpulease.rules.lease import Phase
-from gpulease.rules.ledger import MAX_GRANTS, total_mib
-from gpulease.rules.names import ENABLED_LABEL
-from gpulease.rules.quantities import format_mib
 from gpulease.rules.quota import MAX_CHARGES, headroom
-from gpulease.rules.reasons import Reason
 from gpulease_cli.describe import card_trouble, granted, shares_of
 from gpulease_cli.why.case import MOST_NODES, Case
 from gpulease_cli.why.explanation import Explanation

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from rich.text import Text
 
-from gpulease.rules.lease import Phase
-from gpulease.rules.ledger import POD, Holder
-from gpulease.rules.reasons import HOPELESS
+from gpulease.model.lease import Phase
+from gpulease.model.ledger import POD, Holder
+from gpulease.model.reasons import HOPELESS
 from gpulease_cli.terminal import line
 
 

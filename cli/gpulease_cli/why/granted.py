@@ -1,11 +1,11 @@
 """A lease that was granted: what it holds, what keeps its pod from starting, or why it ended."""
 
-from gpulease.rules import names
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.names import Json
-from gpulease.rules.pod import Pod
-from gpulease.rules.quantities import format_mib
-from gpulease.rules.reasons import Reason
+from gpulease.model import names
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.names import Json
+from gpulease.model.pod import Pod
+from gpulease.model.quantities import format_mib
+from gpulease.model.reasons import Reason
 from gpulease_cli.describe import condition, granted, shares_of
 from gpulease_cli.session import Session
 from gpulease_cli.view import View

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from gpulease.model.ledger import Grant, Scope
+from gpulease.model.quantities import format_mib
+from gpulease.model.reasons import Reason
 from gpulease.rules import booking, placement
-from gpulease.rules.ledger import Grant, Scope
-from gpulease.rules.quantities import format_mib
-from gpulease.rules.reasons import Reason
 from gpulease.rules.room import CardRoom, nominations_ahead
 from gpulease_cli.describe import holder_name
 from gpulease_cli.why.case import MOST_NODES, Case

@@ -2,10 +2,10 @@
 
 import time
 
-from gpulease.rules import names
-from gpulease.rules.lease import Phase
-from gpulease.rules.parsing import has_request
-from gpulease.rules.pod import Pod
+from gpulease.model import names
+from gpulease.model.lease import Phase
+from gpulease.model.parsing import has_request
+from gpulease.model.pod import Pod
 from gpulease_cli.lookup import Subject, look_up, pod_of
 from gpulease_cli.session import Session
 from gpulease_cli.terminal import line

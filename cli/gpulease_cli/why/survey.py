@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import Ledger
+from gpulease.model.reasons import Reason, nearest
 from gpulease.rules import booking, placement
-from gpulease.rules.ask import Ask
-from gpulease.rules.ledger import Ledger
 from gpulease.rules.quota import UNLIMITED, Headroom, headroom
-from gpulease.rules.reasons import Reason, nearest
 from gpulease.rules.room import Room
 from gpulease_cli.describe import node_trouble
 from gpulease_cli.view import View

@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from gpulease.rules.ask import Ask
-from gpulease.rules.labels import selects
-from gpulease.rules.lease import Lease
-from gpulease.rules.ledger import Holder
-from gpulease.rules.names import Json
-from gpulease.rules.node import Node
-from gpulease.rules.pod import Pod
-from gpulease.rules.reasons import Reason, explain_scheduler_message
+from gpulease.model.ask import Ask
+from gpulease.model.labels import selects
+from gpulease.model.lease import Lease
+from gpulease.model.ledger import Holder
+from gpulease.model.names import Json
+from gpulease.model.node import Node
+from gpulease.model.pod import Pod
+from gpulease.model.reasons import Reason, explain_scheduler_message
 
 
 @dataclass(frozen=True)

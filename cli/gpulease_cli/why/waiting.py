@@ -1,10 +1,10 @@
 """Why a request waits: the cause that is nearest to success, and the nodes that it could not use."""
 
-from gpulease.rules.ask import Ask
-from gpulease.rules.lease import Phase
-from gpulease.rules.ledger import POD, NominationReason, total_mib
-from gpulease.rules.quantities import format_mib
-from gpulease.rules.reasons import REFUSALS, Reason, sentence
+from gpulease.model.ask import Ask
+from gpulease.model.lease import Phase
+from gpulease.model.ledger import POD, NominationReason, total_mib
+from gpulease.model.quantities import format_mib
+from gpulease.model.reasons import REFUSALS, Reason, sentence
 from gpulease_cli.describe import condition, holder_name, scheduler_verdict, wish
 from gpulease_cli.session import Session
 from gpulease_cli.view import View

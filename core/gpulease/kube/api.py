@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 from urllib.parse import quote
 
-from gpulease.rules.names import GROUP, VERSION, Json
+from gpulease.model.names import GROUP, VERSION, Json
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from typing import Generic, Protocol, TypeVar
 
 from gpulease.kube.api import Api, Resource, pages
 from gpulease.kube.errors import ApiError, Expired, NotFound
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 from gpulease import metrics
 from gpulease.kube.cache import Cache, Versioned
 from gpulease.kube.errors import Conflict, NotFound
-from gpulease.rules.names import Json
-from gpulease.rules.reasons import Refused
+from gpulease.model.names import Json
+from gpulease.model.reasons import Refused
 
 T = TypeVar("T", bound=Versioned)
 Edit = Callable[[T], T]

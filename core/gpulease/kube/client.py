@@ -16,7 +16,7 @@ from kubernetes.aio.client.rest import RESTClientObject
 
 from gpulease.kube.api import Listing, Resource
 from gpulease.kube.errors import NoCredentials, Throttled, Unavailable, error_for
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 from gpulease.settings import Settings
 
 # Well under kube-scheduler's 30 s for a whole bind.

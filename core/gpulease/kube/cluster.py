@@ -6,13 +6,14 @@ from typing import Any
 from gpulease.kube.api import BUDGETS, LEDGERS, NODES, PODS, QUOTAS, Api
 from gpulease.kube.cache import Cache, Index
 from gpulease.kube.cas import StatusWriter
-from gpulease.rules.budgets import Budget
-from gpulease.rules.ledger import Holder, Ledger, Nomination
-from gpulease.rules.ledger_format import read_ledger, write_ledger
-from gpulease.rules.node import Node
-from gpulease.rules.pod import MANAGED_PODS, Pod, same_pod
-from gpulease.rules.quota import Headroom, Quota, headroom
-from gpulease.rules.times import Clock
+from gpulease.model.budgets import Budget
+from gpulease.model.ledger import Holder, Ledger, Nomination
+from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.node import Node
+from gpulease.model.pod import MANAGED_PODS, Pod, same_pod
+from gpulease.model.quota import Quota
+from gpulease.model.times import Clock
+from gpulease.rules.quota import Headroom, headroom
 from gpulease.settings import Settings
 
 

@@ -1,6 +1,6 @@
 """What a call to the API server can raise. The types hide the HTTP library and say whether a write may have landed."""
 
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 
 
 class ApiError(Exception):

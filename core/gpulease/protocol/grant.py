@@ -10,13 +10,14 @@ from collections.abc import Callable
 from gpulease import metrics
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError, Conflict, NotFound, Unavailable
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import Grant, Ledger, Shares
+from gpulease.model.quota import Quota
+from gpulease.model.reasons import Reason, Refused
 from gpulease.protocol import ids, undo
 from gpulease.protocol.holders import HolderState
-from gpulease.rules.ask import Ask
 from gpulease.rules.booking import book
-from gpulease.rules.ledger import Grant, Ledger, Shares
-from gpulease.rules.quota import UNLIMITED, Quota
-from gpulease.rules.reasons import Reason, Refused
+from gpulease.rules.quota import UNLIMITED, charge
 
 
 class HolderChanged(Conflict):
@@ -81,7 +82,7 @@ async def _charge(cluster: Cluster, grant: Grant, charged: list[Quota]) -> None:
         charged.append(quota)  # before the write, whose reply may be lost
         with contextlib.suppress(NotFound):
             await cluster.quota_writer.change(
-                quota.name, quota.namespace, lambda live: live.charged(grant.id, grant.memory_mib)
+                quota.name, quota.namespace, lambda live: charge(live, grant.id, grant.memory_mib)
             )
 
 

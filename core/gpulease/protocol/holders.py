@@ -5,13 +5,13 @@ from typing import Protocol
 from gpulease.kube.api import LEASES, PODS
 from gpulease.kube.cache import Cache
 from gpulease.kube.cluster import Cluster
+from gpulease.model.grant_notes import fencing, noting
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.lease_status import granted_status
+from gpulease.model.ledger import Grant, Ledger
+from gpulease.model.names import Json
+from gpulease.model.pod import Pod
 from gpulease.protocol import ids
-from gpulease.rules.grant_notes import fencing, noting
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.lease_status import granted_status
-from gpulease.rules.ledger import Grant, Ledger
-from gpulease.rules.names import Json
-from gpulease.rules.pod import Pod
 
 
 class HolderState(Protocol):

@@ -7,9 +7,9 @@ from enum import Enum, auto
 from gpulease import metrics
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError, Conflict, NotFound
+from gpulease.model.ledger import POD, Grant
+from gpulease.model.quota import Quota
 from gpulease.protocol.holders import HolderState
-from gpulease.rules.ledger import POD, Grant
-from gpulease.rules.quota import Quota
 
 log = logging.getLogger(__name__)
 

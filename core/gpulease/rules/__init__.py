@@ -1,1 +1,1 @@
-"""Pure rules: no I/O and no clock."""
+"""The decisions, each in one place, as pure functions of the model: no I/O and no clock."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Collection
 
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import Grant, Ledger, Share, Shares
+from gpulease.model.reasons import Reason, Refused
+from gpulease.model.request import Request
 from gpulease.rules import placement
-from gpulease.rules.ask import Ask
-from gpulease.rules.ledger import Grant, Ledger, Share, Shares
 from gpulease.rules.quota import UNLIMITED, Headroom
-from gpulease.rules.reasons import Reason, Refused
-from gpulease.rules.request import Request
 from gpulease.rules.room import Room, nominated_ahead, open_reservation, room_inside, room_of
 
 

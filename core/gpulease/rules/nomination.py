@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import Grant, Ledger, Nomination, NominationReason, Shares, total_mib
 from gpulease.rules import placement
-from gpulease.rules.ask import Ask
 from gpulease.rules.booking import room_for
-from gpulease.rules.ledger import Grant, Ledger, Nomination, NominationReason, Shares, total_mib
 from gpulease.rules.quota import Headroom
 from gpulease.rules.room import Room, nominations_ahead
 from gpulease.rules.victims import Standing, may_displace, room_without

@@ -6,10 +6,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 
-from gpulease.rules import cpu
-from gpulease.rules.ledger import Share, Shares
-from gpulease.rules.reasons import Reason
-from gpulease.rules.request import Policy, Request
+from gpulease.model import cpu
+from gpulease.model.ledger import Share, Shares
+from gpulease.model.reasons import Reason
+from gpulease.model.request import Policy, Request
 from gpulease.rules.room import CardRoom, Room
 
 # Lower is better; None where the request does not fit.

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from sys import intern
 from typing import NamedTuple
 
-from gpulease.rules import cpu
-from gpulease.rules.ledger import MAX_GRANTS, Grant, Ledger, Nomination, Share, per_card
+from gpulease.model import cpu
+from gpulease.model.ledger import MAX_GRANTS, Grant, Ledger, Nomination, Share, per_card
 
 
 class CardRoom(NamedTuple):

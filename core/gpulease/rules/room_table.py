@@ -11,8 +11,9 @@ from itertools import compress, repeat
 import numpy as np
 from numpy.typing import NDArray
 
-from gpulease.rules import cpu, placement
-from gpulease.rules.request import Policy, Request
+from gpulease.model import cpu
+from gpulease.model.request import Policy, Request
+from gpulease.rules import placement
 from gpulease.rules.room import Room
 
 Column = NDArray[np.int64]

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import Grant, Ledger, Share, Shares, per_card
+from gpulease.model.request import Request
 from gpulease.rules import placement
-from gpulease.rules.ask import Ask
 from gpulease.rules.booking import room_for
-from gpulease.rules.ledger import Grant, Ledger, Share, Shares, per_card
-from gpulease.rules.request import Request
 from gpulease.rules.room import CardRoom, Room
 
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from gpulease import metrics
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import POD, Holder, Ledger, Nomination, NominationReason, Shares, total_mib
+from gpulease.model.reasons import Reason
 from gpulease.protocol import ids
 from gpulease.rules import victims
-from gpulease.rules.ask import Ask
-from gpulease.rules.ledger import POD, Holder, Ledger, Nomination, NominationReason, Shares, total_mib
 from gpulease.rules.nomination import is_ripe, nearest_room, quota_allows, with_nomination
 from gpulease.rules.quota import UNLIMITED, Headroom
-from gpulease.rules.reasons import Reason
 from gpulease.rules.victims import Plan
 from gpulease.scheduling.rooms import Rooms
 from gpulease.scheduling.standing import Standings

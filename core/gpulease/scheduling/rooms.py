@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from gpulease.kube.cluster import Cluster
-from gpulease.rules.ask import Ask
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import Ledger, Share, Shares, total_mib
+from gpulease.model.node import Node
 from gpulease.rules.booking import room_for
-from gpulease.rules.ledger import Ledger, Share, Shares, total_mib
-from gpulease.rules.node import Node
 from gpulease.rules.quota import UNLIMITED, Headroom
 from gpulease.rules.room import Room, room_of
 from gpulease.rules.room_table import RoomTable, Survey

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 from gpulease.alarm import Alarm
 from gpulease.kube.cluster import Cluster
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import Holder
+from gpulease.model.reasons import Reason, nearest
 from gpulease.rules import placement
-from gpulease.rules.ask import Ask
 from gpulease.rules.booking import explainer
-from gpulease.rules.ledger import Holder
 from gpulease.rules.quota import Headroom
-from gpulease.rules.reasons import Reason, nearest
 from gpulease.rules.room import Room
 from gpulease.rules.room_table import Survey
 from gpulease.scheduling.nominator import Nominator

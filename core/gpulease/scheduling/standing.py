@@ -3,11 +3,11 @@
 from collections import Counter
 
 from gpulease.kube.cluster import Cluster
-from gpulease.rules.ask import Ask
-from gpulease.rules.budgets import spent_by_evicting
-from gpulease.rules.ledger import POD, Grant, Ledger
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import POD, Grant, Ledger
+from gpulease.model.pod import Pod
+from gpulease.rules.disruption import spent_by_evicting
 from gpulease.rules.nomination import doomed_ahead
-from gpulease.rules.pod import Pod
 from gpulease.rules.victims import Standing
 
 # A pod whose processes outlive its grace period by this much is stuck, and nobody should wait for it.

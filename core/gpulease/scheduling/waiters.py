@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
-from gpulease.rules.ask import Ask
-from gpulease.rules.reasons import Reason
+from gpulease.model.ask import Ask
+from gpulease.model.reasons import Reason
 
 
 class Offer:

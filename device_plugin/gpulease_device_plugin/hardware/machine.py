@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pynvml
 
-from gpulease.rules.ledger import Health
+from gpulease.model.ledger import Health
 from gpulease.settings import Settings
 from gpulease_device_plugin import metrics
 from gpulease_device_plugin.hardware.nvml import CardFacts, Driver

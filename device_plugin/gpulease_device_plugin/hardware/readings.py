@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from gpulease.rules.ledger import Health
+from gpulease.model.ledger import Health
 from gpulease.settings import Settings
 from gpulease_device_plugin.hardware.nvml import CardFacts, GpuProcess
 from gpulease_device_plugin.machine import CardReading, PodUse

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import grpc
 
-from gpulease.rules.names import SLOT_RESOURCE
+from gpulease.model.names import SLOT_RESOURCE
 from gpulease_device_plugin import metrics
 from gpulease_device_plugin.kubelet import wire
 from gpulease_device_plugin.kubelet.service import OPTIONS, Admit, SlotService

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 from gpulease_device_plugin import metrics
 from gpulease_device_plugin.gate import GateClosed
 from gpulease_device_plugin.kubelet import wire

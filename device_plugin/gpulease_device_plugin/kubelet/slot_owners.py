@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from gpulease.rules.names import SLOT_RESOURCE
+from gpulease.model.names import SLOT_RESOURCE
 from gpulease_device_plugin.kubelet import wire
 
 PodName = tuple[str, str]  # namespace, name

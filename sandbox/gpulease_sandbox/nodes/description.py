@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from gpulease.rules.labels import safe_label
-from gpulease.rules.names import ENABLED_LABEL, SLOT_RESOURCE, Json
-from gpulease.rules.quantities import parse_memory, quoted
-from gpulease.rules.times import format_time
+from gpulease.model.labels import safe_label
+from gpulease.model.names import ENABLED_LABEL, SLOT_RESOURCE, Json
+from gpulease.model.quantities import parse_memory, quoted
+from gpulease.model.times import format_time
 
 PREFIX = "sandbox.gpulease.io/"
 CARDS = PREFIX + "cards"

@@ -5,8 +5,8 @@ import logging
 import time
 
 from gpulease.kube.api import NODES
-from gpulease.rules.names import SLOT_RESOURCE, Json
-from gpulease.rules.times import format_time
+from gpulease.model.names import SLOT_RESOURCE, Json
+from gpulease.model.times import format_time
 from gpulease_sandbox.nodes.description import CARDS, OFFLINE, Description, node_resources, ready_condition
 from gpulease_sandbox.nodes.host import Host
 from gpulease_sandbox.nodes.pod_runner import PodRunner

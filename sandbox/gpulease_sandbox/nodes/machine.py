@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
 
-from gpulease.rules.ledger import Health
+from gpulease.model.ledger import Health
 from gpulease_device_plugin.machine import CardReading, PodUse, ProbeFailed
 from gpulease_sandbox.nodes.description import PROBE_FAILED, Card, Description, card_uuid
 from gpulease_sandbox.nodes.workload import Workload

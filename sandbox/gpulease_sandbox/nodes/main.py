@@ -9,7 +9,7 @@ import click
 from gpulease.kube.api import NODES, PODS, Api
 from gpulease.kube.cache import Cache
 from gpulease.kube.client import connect
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 from gpulease.service import EXISTING_FILE, health_options, run, serve_health, service_options
 from gpulease.settings import Settings
 from gpulease_device_plugin.watch import NodeWatch

@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 
 from gpulease.kube.api import PODS
-from gpulease.rules.names import GRANT_DEVICES, GRANT_MEMORY_MIB, SLOT_RESOURCE, Json
-from gpulease.rules.times import parse_time
+from gpulease.model.names import GRANT_DEVICES, GRANT_MEMORY_MIB, SLOT_RESOURCE, Json
+from gpulease.model.times import parse_time
 from gpulease_device_plugin.gate import GateClosed
 from gpulease_sandbox.nodes import pod_status
 from gpulease_sandbox.nodes.host import Host

@@ -3,8 +3,8 @@
 import time
 from dataclasses import dataclass
 
-from gpulease.rules.names import Json
-from gpulease.rules.times import format_time
+from gpulease.model.names import Json
+from gpulease.model.times import format_time
 
 _OWN_CONDITIONS = ("Initialized", "ContainersReady", "Ready")
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gpulease.rules.names import Json
-from gpulease.rules.quantities import Memory, parse_duration, parse_memory, quoted
+from gpulease.model.names import Json
+from gpulease.model.quantities import Memory, parse_duration, parse_memory, quoted
 from gpulease_sandbox.nodes.description import PREFIX
 
 

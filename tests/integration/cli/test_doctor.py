@@ -3,7 +3,7 @@ import json
 import pytest
 
 from gpulease.kube.api import PODS, Resource
-from gpulease.rules.names import NVIDIA_RESOURCE
+from gpulease.model.names import NVIDIA_RESOURCE
 from tests.support.scene import DEPLOYMENTS
 from tests.support.waiting import eventually
 

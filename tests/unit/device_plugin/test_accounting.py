@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpulease.rules.ledger import Health
+from gpulease.model.ledger import Health
 from gpulease.settings import Settings
 from gpulease_device_plugin.adoption import Claims, with_adopted
 from gpulease_device_plugin.idleness import Idleness

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from gpulease.rules.ledger import Health
+from gpulease.model.ledger import Health
 from gpulease.settings import Settings
 from gpulease_device_plugin.hardware.machine import NvmlMachine
 from gpulease_device_plugin.hardware.xids import QUIET_PERIOD

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Mapping
 
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
 

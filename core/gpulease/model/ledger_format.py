@@ -2,7 +2,7 @@
 
 from sys import intern
 
-from gpulease.rules.ledger import (
+from gpulease.model.ledger import (
     Card,
     Grant,
     Health,
@@ -15,8 +15,8 @@ from gpulease.rules.ledger import (
     Share,
     Shares,
 )
-from gpulease.rules.names import API_VERSION, Json
-from gpulease.rules.times import format_optional, format_time, optional_time, parse_time
+from gpulease.model.names import API_VERSION, Json
+from gpulease.model.times import format_optional, format_time, optional_time, parse_time
 
 
 def present(**fields: object) -> Json:

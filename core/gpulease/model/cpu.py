@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from gpulease.rules.names import Json
+from gpulease.model.names import Json
 
 _MILLI = {"m": 1, "": 1000, "k": 1_000_000}
 

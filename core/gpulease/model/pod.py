@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from sys import intern
 
-from gpulease.rules import cpu, names
-from gpulease.rules.ask import Ask
-from gpulease.rules.ledger import POD, Holder
-from gpulease.rules.names import Json
-from gpulease.rules.parsing import request_from_annotations
-from gpulease.rules.request import InvalidRequest, Request
-from gpulease.rules.times import optional_time
+from gpulease.model import cpu, names
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import POD, Holder
+from gpulease.model.names import Json
+from gpulease.model.parsing import request_from_annotations
+from gpulease.model.request import InvalidRequest, Request
+from gpulease.model.times import optional_time
 
 MANAGED_PODS = f"{names.MANAGED_LABEL}=true"
 

@@ -1,11 +1,11 @@
 """A grant as its pod's annotations tell it: for the container's variables, the start gate and adoption."""
 
-from gpulease.rules import names
-from gpulease.rules.labels import safe_label
-from gpulease.rules.ledger import Grant, Ledger, Share
-from gpulease.rules.names import Json
-from gpulease.rules.pod import Pod
-from gpulease.rules.times import format_time, optional_time
+from gpulease.model import names
+from gpulease.model.labels import safe_label
+from gpulease.model.ledger import Grant, Ledger, Share
+from gpulease.model.names import Json
+from gpulease.model.pod import Pod
+from gpulease.model.times import format_time, optional_time
 
 _KEYS = (
     names.GRANT_ID,

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from gpulease.rules.ledger import Holder
-from gpulease.rules.request import Request
+from gpulease.model.ledger import Holder
+from gpulease.model.request import Request
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
-from gpulease.rules.ledger import LEASE, POD, Holder
-from gpulease.rules.names import API_VERSION, Json
-from gpulease.rules.parsing import request_from_spec
-from gpulease.rules.request import InvalidRequest, Request
-from gpulease.rules.times import optional_time
+from gpulease.model.ledger import LEASE, POD, Holder
+from gpulease.model.names import API_VERSION, Json
+from gpulease.model.parsing import request_from_spec
+from gpulease.model.request import InvalidRequest, Request
+from gpulease.model.times import optional_time
 
 
 class Phase(StrEnum):

@@ -6,7 +6,7 @@ import unicodedata
 from fractions import Fraction
 from typing import NamedTuple
 
-from gpulease.rules.request import InvalidRequest
+from gpulease.model.request import InvalidRequest
 
 MIB = 1 << 20
 MAX_MEMORY_MIB = 1 << 20

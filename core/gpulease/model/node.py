@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from gpulease.rules import cpu, names
-from gpulease.rules.names import Json
-from gpulease.rules.times import optional_time
+from gpulease.model import cpu, names
+from gpulease.model.names import Json
+from gpulease.model.times import optional_time
 
 _CORDON_TAINT = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 

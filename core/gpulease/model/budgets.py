@@ -1,11 +1,8 @@
-"""PodDisruptionBudgets, as far as it takes to foresee what the API server will say to an eviction."""
+"""The part of a PodDisruptionBudget that gpulease needs."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gpulease.rules.labels import selects
-from gpulease.rules.names import Json
-from gpulease.rules.pod import Pod
+from gpulease.model.names import Json
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,13 +31,3 @@ class Budget:
     @property
     def key(self) -> str:
         return f"{self.namespace}/{self.name}"
-
-
-def spent_by_evicting(pod: Pod, budgets: Iterable[Budget]) -> list[Budget] | None:
-    """The budget that the eviction would spend, if any. None if the pod cannot be evicted at all."""
-    if pod.leaving or pod.phase == "Pending":
-        return []
-    covering = [budget for budget in budgets if selects(budget.selector, pod.labels)]
-    if len(covering) > 1:
-        return None
-    return [budget for budget in covering if pod.ready or not budget.spares_unready]

@@ -1,12 +1,12 @@
 """A GPULease's status in each phase. Every function starts from the stored status, so an idle pass changes nothing."""
 
-from gpulease.rules.lease import Lease, Phase
-from gpulease.rules.ledger import Grant
-from gpulease.rules.ledger_format import present, write_shares
-from gpulease.rules.names import Json
-from gpulease.rules.quantities import format_mib
-from gpulease.rules.reasons import Reason
-from gpulease.rules.times import format_optional, format_time
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.ledger import Grant
+from gpulease.model.ledger_format import present, write_shares
+from gpulease.model.names import Json
+from gpulease.model.quantities import format_mib
+from gpulease.model.reasons import Reason
+from gpulease.model.times import format_optional, format_time
 
 GRANTED = "Granted"
 EXPIRING = "Expiring"

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpulease.rules.names import REQUEST_PREFIX, Json
-from gpulease.rules.quantities import format_duration, format_mib, parse_duration, parse_memory, quoted
-from gpulease.rules.request import InvalidRequest, Policy, Request
+from gpulease.model.names import REQUEST_PREFIX, Json
+from gpulease.model.quantities import format_duration, format_mib, parse_duration, parse_memory, quoted
+from gpulease.model.request import InvalidRequest, Policy, Request
 
 MAX_GPUS = 64
 MAX_LIST_ITEMS = 64

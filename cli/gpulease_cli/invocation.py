@@ -1,0 +1,11 @@
+"""The options that every command shares, once parsed."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Invocation(NamedTuple):
+    kubeconfig: Path | None = None
+    context: str | None = None
+    namespace: str | None = None  # unset: the context's
+    output: str | None = None  # unset: text

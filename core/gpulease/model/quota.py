@@ -1,0 +1,70 @@
+"""A namespace's limits. Charges are kept by grant id, so a repeated charge or refund changes nothing."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import cached_property
+
+from gpulease.model.names import API_VERSION, Json
+
+_BYTES = {"": 2**20, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "Pi": 2**50, "M": 10**6, "G": 10**9, "T": 10**12}
+
+
+def _limit_mib(written: str | int | None) -> float:
+    """The CRD admits only these forms; anything else allows nothing."""
+    if written is None:
+        return math.inf
+    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)(Mi|Gi|Ti|Pi|M|G|T|)", str(written))
+    return math.ceil(Fraction(match[1]) * _BYTES[match[2]] / 2**20) if match else 0
+
+
+@dataclass(frozen=True)
+class Quota:
+    namespace: str
+    name: str
+    uid: str = ""
+    version: int = 0
+    memory_mib: float = math.inf
+    leases: float = math.inf
+    charges: Mapping[str, int] = field(default_factory=dict)
+    swept: bool = False  # until then, the charges do not cover the grants that were there first
+
+    @classmethod
+    def from_json(cls, body: Json) -> "Quota":
+        metadata, spec, status = body["metadata"], body.get("spec") or {}, body.get("status") or {}
+        return cls(
+            namespace=metadata["namespace"],
+            name=metadata["name"],
+            uid=metadata["uid"],
+            version=int(metadata["resourceVersion"]),
+            memory_mib=_limit_mib(spec.get("memory")),
+            leases=spec.get("leases", math.inf),
+            charges=status.get("charges") or {},
+            swept=status.get("swept", False),
+        )
+
+    def to_json(self) -> Json:
+        """The body of a status write, conditional on the version that was read."""
+        identity = {"namespace": self.namespace, "name": self.name, "uid": self.uid}
+        return {
+            "apiVersion": API_VERSION,
+            "kind": "GPUQuota",
+            "metadata": {**identity, "resourceVersion": str(self.version)},
+            "status": {
+                "usedMiB": self.used_mib,
+                "usedLeases": len(self.charges),
+                "charges": self.charges,
+                "swept": self.swept,
+            },
+        }
+
+    @cached_property
+    def used_mib(self) -> int:
+        return sum(self.charges.values())
+
+    def refunded(self, grant_ids: Collection[str]) -> "Quota":
+        if not any(grant_id in self.charges for grant_id in grant_ids):
+            return self
+        return replace(self, charges={key: mib for key, mib in self.charges.items() if key not in grant_ids})
