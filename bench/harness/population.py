@@ -9,7 +9,7 @@ from dataclasses import replace
 from bench.harness.contenders import GpuLease
 from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, NAMESPACE, Rig, progress
 from gpulease.kube.api import LEDGERS, NODES, PODS, Resource
-from gpulease.model.grant_notes import noting
+from gpulease.model.grant_annotations import to_annotations
 from gpulease.model.ledger import POD, Card, Grant, Holder, Ledger, Share
 from gpulease.model.ledger_format import read_ledger, write_ledger
 from gpulease.model.names import API_VERSION, MANAGED_LABEL, REQUEST_PREFIX, Json
@@ -64,7 +64,7 @@ def _publish(rig: Rig, ledger: Ledger, template: Json | None) -> None:
 
 
 def _with_pod(rig: Rig, grant: Grant, ledger: Ledger, template: Json) -> Grant:
-    notes = noting(grant, ledger, "")
+    notes = to_annotations(grant, ledger, "")
     annotations = {key: value for key, value in notes["annotations"].items() if value}
     metadata = {
         "name": grant.holder.name,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from gpulease.kube.api import LEASES, PODS, Api, pages
 from gpulease.model import names
-from gpulease.model.grant_notes import noted_grant
+from gpulease.model.grant_annotations import from_annotations
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Grant, Holder, Ledger, Refusal, per_card
 from gpulease.model.ledger_format import read_shares
@@ -34,12 +34,12 @@ async def read_claims(api: Api, node: str, *, reservations: bool) -> Claims:
     if reservations:
         async for listing in pages(api, LEASES, labels=f"!{names.POD_LABEL}"):
             leases = map(Lease.from_json, listing.items)
-            held_here = (lease for lease in leases if lease.is_reservation and lease.holding and lease.node == node)
+            held_here = (lease for lease in leases if lease.is_reservation and lease.has_grant and lease.node == node)
             claims.reservations.extend(map(_reservation_grant, held_here))
     async for listing in pages(api, PODS, fields=f"spec.nodeName={node}"):
         for body in listing.items:
             if needs_grant(pod := Pod.from_json(body)):
-                claims.pods.append((pod.holder, noted_grant(body)))
+                claims.pods.append((pod.holder, from_annotations(body)))
     return claims
 
 

@@ -8,13 +8,13 @@ import time
 from collections.abc import Set as AbstractSet
 from dataclasses import replace
 
-from gpulease.alarm import Alarm
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import ApiError, Conflict
 from gpulease.model.ledger import Ledger
 from gpulease.model.names import API_VERSION, NVIDIA_RESOURCE
 from gpulease.model.times import Clock
 from gpulease.settings import Settings
+from gpulease.wakeup import Wakeup
 from gpulease_device_plugin.adoption import Claims, holds_grant, needs_grant, read_claims, with_adopted
 from gpulease_device_plugin.gate import Gate
 from gpulease_device_plugin.idleness import Idleness
@@ -44,29 +44,29 @@ class NodeAgent:
         self.gate = Gate(watch, node, settings, clock)
         self.ready = False
         self._watch, self._node, self._machine, self._settings, self._clock = watch, node, machine, settings, clock
-        self._alarm = Alarm()
+        self._wakeup = Wakeup()
         self._departures = Departures(watch, machine)
         self._idleness = Idleness()
         self._readings: Readings = {}
         self._probe_error = ""
         self._registered = True
         self._probed_at = self._next_probe = -math.inf
-        self._in_order: tuple[Ledger, Readings] | None = None  # the last pair that called for no write
+        self._last_unchanged: tuple[Ledger, Readings] | None = None  # the last pair that called for no write
         self._figures_due = math.inf
         self._written_at = -math.inf
 
-    def poke(self) -> None:
+    def probe_soon(self) -> None:
         """Probe soon."""
         self._next_probe = min(self._next_probe, self._probed_at + _QUICKEST_PROBES)
-        self._alarm.ring()
+        self._wakeup.set()
 
     def set_registered(self, registered: bool) -> None:
         """A kubelet that comes back fails, for good, the GPU pods that were bound to it while it was away."""
         self._registered = registered
-        self._alarm.ring()
+        self._wakeup.set()
 
     async def run(self) -> None:
-        self._watch.listeners[self._node] = self._alarm.ring
+        self._watch.listeners[self._node] = self._wakeup.set
         await self._watch.synced()
         last_error = ""
         while True:
@@ -77,9 +77,9 @@ class NodeAgent:
                 last_error, pause = str(error), _RETRY
             else:
                 last_error, now = "", self._clock()
-                pause = min(self._next_probe - now, self._departures.next_look(now))
+                pause = min(self._next_probe - now, self._departures.poll_interval(now))
             await asyncio.sleep(_REST)
-            await self._alarm.wait(min(pause, self._settings.probe_interval) - _REST)
+            await self._wakeup.wait(min(pause, self._settings.probe_interval) - _REST)
 
     async def close(self) -> None:
         """Stop new grants. Call it once `run` has ended."""
@@ -101,8 +101,8 @@ class NodeAgent:
             released = set()
         claims = await self._claims(ledger)
         closed = self._why_closed()
-        news = probing and (self._in_order != (ledger, self._readings) or self._idleness.is_counting)
-        if news or claims or released or closed != ledger.closed or self._has_stale_refusals(ledger):
+        readings_changed = probing and (self._last_unchanged != (ledger, self._readings) or self._idleness.is_counting)
+        if readings_changed or claims or released or closed != ledger.closed or self._has_stale_refusals(ledger):
             try:
                 await self._write(ledger, closed, released, claims)
             except ApiError:
@@ -135,7 +135,7 @@ class NodeAgent:
             await self._watch.ledger_writer.change(self._node, None, edit)
             self._written_at, self._figures_due = now, math.inf
         elif self._figures_due == math.inf:
-            self._in_order = seen, readings
+            self._last_unchanged = seen, readings
 
     def _figures_are_due(self, ledger: Ledger, now: float) -> bool:
         if with_figures(ledger, self._readings) == ledger:

@@ -23,8 +23,8 @@ class Departures:
     async def released(self, ledger: Ledger, now: float) -> set[str]:
         """The ids of grants to remove. Processes are listed after the pods are read, so none can start unseen."""
         grants = [grant for grant in ledger.grants if grant.holder.kind == POD]
-        first_look = now if self._ask_at is None else now + _BINDING_TIME
-        self._ask_at = {grant.holder.uid: (self._ask_at or {}).get(grant.holder.uid, first_look) for grant in grants}
+        first_read_at = now if self._ask_at is None else now + _BINDING_TIME
+        self._ask_at = {grant.holder.uid: (self._ask_at or {}).get(grant.holder.uid, first_read_at) for grant in grants}
         self._over_since = {uid: since for uid, since in self._over_since.items() if uid in self._ask_at}
         for grant in grants:
             if grant.holder.uid not in self._over_since and await self._is_over(grant, self._ask_at, now):
@@ -34,7 +34,7 @@ class Departures:
         stopped = self._over_since.keys() - await self._machine.live_pods()
         return {grant.id for grant in grants if grant.holder.uid in stopped}
 
-    def next_look(self, now: float) -> float:
+    def poll_interval(self, now: float) -> float:
         """In how many seconds to call `released` again, even if nothing changes."""
         if self._over_since:
             return min(max((now - max(self._over_since.values())) / 4, _QUICKEST_POLL), _SLOWEST_POLL)

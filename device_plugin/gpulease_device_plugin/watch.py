@@ -27,9 +27,9 @@ class NodeWatch:
         self.pods_on = Index(self.pods, lambda pod: pod.node, lambda pod: pod.uid)
         self.ledger_writer = StatusWriter(self.ledgers, write_ledger)
         self.listeners: dict[str, Callable[[], None]] = {}  # by node
-        self.nodes.listen(lambda old, new: self._tell(*(each.name for each in (old, new) if each)))
-        self.ledgers.listen(lambda old, new: self._tell(*(each.name for each in (old, new) if each)))
-        self.pods.listen(lambda old, new: self._tell(*(each.node for each in (old, new) if each)))
+        self.nodes.listen(lambda old, new: self._notify(*(each.name for each in (old, new) if each)))
+        self.ledgers.listen(lambda old, new: self._notify(*(each.name for each in (old, new) if each)))
+        self.pods.listen(lambda old, new: self._notify(*(each.node for each in (old, new) if each)))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -40,7 +40,7 @@ class NodeWatch:
         for cache in (self.nodes, self.ledgers, self.pods):
             await cache.synced.wait()
 
-    def _tell(self, *nodes: str) -> None:
+    def _notify(self, *nodes: str) -> None:
         for node in nodes:
             if listener := self.listeners.get(node):
                 listener()

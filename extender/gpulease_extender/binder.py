@@ -42,28 +42,28 @@ async def bind(cluster: Cluster, rooms: Rooms, holder: Holder, node: str) -> Non
         if ask.request.lease:
             ask = replace(ask, reservation_id=await _reservation_id(cluster, holder.namespace, ask.request.lease, node))
         try:
-            prefer = _hold(cluster, rooms, ask, node)
-            await attempt(cluster, PodState(cluster, pod), ask, node, prefer, lambda: rooms.release(holder.uid))
+            prefer = _assume(cluster, rooms, ask, node)
+            await attempt(cluster, PodState(cluster, pod), ask, node, prefer, lambda: rooms.forget(holder.uid))
             return
         except HolderChanged:
             if not attempts_left:
                 raise
-        _hold(cluster, rooms, ask, node)
+        _assume(cluster, rooms, ask, node)
         await asyncio.sleep(random.uniform(0.01, 0.05))  # a rival attempt for the same pod gets to finish
         pod = await cluster.read_pod(holder)
 
 
-def _hold(cluster: Cluster, rooms: Rooms, ask: Ask, node: str) -> Shares:
-    """Hold the room on this node until the bind ends, wherever filter had expected the pod."""
-    hold = rooms.holds.get(ask.holder.uid)
-    if hold and hold.node == node:
-        hold.lapses_at = math.inf
-        return hold.devices
-    rooms.release(ask.holder.uid)
+def _assume(cluster: Cluster, rooms: Rooms, ask: Ask, node: str) -> Shares:
+    """Assume the room on this node until the bind ends, wherever filter had expected the pod."""
+    assumption = rooms.assumptions.get(ask.holder.uid)
+    if assumption and assumption.node == node:
+        assumption.expires_at = math.inf
+        return assumption.devices
+    rooms.forget(ask.holder.uid)
     own = cluster.nominations.get(ask.holder.uid, {}).get(node)
     prefer = [share.uuid for share in own.devices] if own else []
     if devices := placement.choose(ask.request, rooms.of(ask, [node])[0], prefer=prefer):
-        rooms.hold(ask, node, devices, math.inf)
+        rooms.assume(ask, node, devices, math.inf)
     return devices
 
 

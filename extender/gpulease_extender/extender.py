@@ -86,7 +86,7 @@ class Extender:
             log.info("did not bind %r/%r to %r: %s", holder.namespace, holder.name, node, error)
             return {"Error": str(error) if isinstance(error, Refused) else TEXT_PREFIX + str(error)}
         finally:
-            self.scheduler.rooms.release(holder.uid)
+            self.scheduler.rooms.forget(holder.uid)
         return {"Error": ""}
 
     def preempt(self, args: Json) -> Json:
@@ -109,14 +109,14 @@ class Extender:
         return bool(devices) and quota_allows(ask, devices, charged, self.scheduler.rooms.headroom(ask))
 
     def _scores(self, ask: Ask, offered: list[str]) -> dict[str, int]:
-        """Of the nodes that fit; lower is better. The pod's own hold is not in its way."""
+        """Of the nodes that fit; lower is better. The pod's own assumption is not in its way."""
         rooms = self.scheduler.rooms
-        hold = rooms.holds.get(ask.holder.uid)
-        rooms.release(ask.holder.uid)
+        assumption = rooms.assumptions.get(ask.holder.uid)
+        rooms.forget(ask.holder.uid)
         score = placement.scorer(ask.request, rooms.headroom(ask).budget_mib, ask.cpu_milli)
         scores = {room.node: value for room in rooms.of(ask, offered) if (value := score(room)) is not None}
-        if hold:
-            rooms.hold(ask, hold.node, hold.devices, hold.lapses_at)
+        if assumption:
+            rooms.assume(ask, assumption.node, assumption.devices, assumption.expires_at)
         return scores
 
     def _refusing(self, args: Json, refusals: dict[str, Reason]) -> Json:

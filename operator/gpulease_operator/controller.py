@@ -13,15 +13,15 @@ from gpulease.model.ledger import POD, Holder
 from gpulease.model.times import Clock
 from gpulease.scheduling.scheduler import Scheduler
 from gpulease.settings import Settings
+from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.events import Events
+from gpulease_operator.lease_writer import LeaseWriter
 from gpulease_operator.ledgers import LedgerSweep
 from gpulease_operator.nominations import Nominations
 from gpulease_operator.pods import PodLeases
 from gpulease_operator.quotas import QuotaSweep
-from gpulease_operator.records import Records
 from gpulease_operator.reservations import Reservations
 from gpulease_operator.triggers import Bursts, Triggers
-from gpulease_operator.view import View
 from gpulease_operator.work import WorkQueue
 
 log = logging.getLogger(__name__)
@@ -34,25 +34,25 @@ _MOST_SWEEPS_PER_LIST = 5
 
 class Operator:
     def __init__(self, api: Api, settings: Settings, clock: Clock = time.time) -> None:
-        view = self.view = View(api, settings, clock)
+        cluster = self.cluster = OperatorCluster(api, settings, clock)
         self.ready = False
         self._events = Events(api, clock)
-        self._holders: WorkQueue[Holder] = WorkQueue(self._reconcile, clock, Bursts(view).is_on)
-        self._scheduler = Scheduler(view, lambda ask: self._holders.add(ask.holder), self._is_queued)
-        records = Records(view, self._events)
-        nominations = Nominations(view, self._scheduler.nominator.standings)
-        self._pods = PodLeases(view, records, nominations)
-        self._reservations = Reservations(view, records, nominations, self._scheduler)
-        self._quotas = WorkQueue(QuotaSweep(view).reconcile, clock)
-        self._ledgers = WorkQueue(LedgerSweep(view).reconcile, clock)
-        self._triggers = Triggers(view, self._holders, self._quotas, self._ledgers)
+        self._holders: WorkQueue[Holder] = WorkQueue(self._reconcile, clock, Bursts(cluster).in_progress)
+        self._scheduler = Scheduler(cluster, lambda ask: self._holders.add(ask.holder), self._is_queued)
+        lease_writer = LeaseWriter(cluster, self._events)
+        nominations = Nominations(cluster, self._scheduler.nominator.evictability_index)
+        self._pods = PodLeases(cluster, lease_writer, nominations)
+        self._reservations = Reservations(cluster, lease_writer, nominations, self._scheduler)
+        self._quotas = WorkQueue(QuotaSweep(cluster).reconcile, clock)
+        self._ledgers = WorkQueue(LedgerSweep(cluster).reconcile, clock)
+        self._triggers = Triggers(cluster, self._holders, self._quotas, self._ledgers)
 
-    async def run(self, fed: tuple[Cache[Any], ...] = ()) -> None:
-        """The caches in `fed` get their events from the caller, and are only listed from here."""
+    async def run(self, watched_by_kopf: tuple[Cache[Any], ...] = ()) -> None:
+        """The caches in `watched_by_kopf` get their events from the caller, and are only listed from here."""
         async with asyncio.TaskGroup() as group:
-            for cache in self.view.caches:
-                group.create_task(self._keep_listing(cache) if cache in fed else cache.run())
-            await self.view.synced()
+            for cache in self.cluster.caches:
+                group.create_task(self._keep_listing(cache) if cache in watched_by_kopf else cache.run())
+            await self.cluster.synced()
             self._reservations.enqueue_pending()
             loops: list[Coroutine[Any, Any, None]] = [self._scheduler.run(), self._events.run(), self._keep_sweeping()]
             for loop in (*loops, self._holders.run(), self._quotas.run(), self._ledgers.run()):
@@ -63,25 +63,25 @@ class Operator:
         return await (self._pods if holder.kind == POD else self._reservations).reconcile(holder)
 
     def _is_queued(self, holder: Holder) -> bool:
-        return holder.kind != POD and self.view.waiting_ask(holder) is not None
+        return holder.kind != POD and self.cluster.waiting_ask(holder) is not None
 
     async def _keep_sweeping(self) -> None:
         """A write can land after its rollback, so no event marks the moment at which a charge goes stale."""
         while True:
             for _ in range(_SWEEPS_PER_RESYNC):
-                for namespace in self.view.quotas_in.groups:
+                for namespace in self.cluster.quotas_in.groups:
                     self._quotas.add(namespace)
-                await asyncio.sleep(self.view.settings.sweep_interval)
-            self._triggers.everything()
+                await asyncio.sleep(self.cluster.settings.sweep_interval)
+            self._triggers.resync()
 
     async def _keep_listing(self, cache: Cache[Any]) -> None:
         """kopf reports no deletion that falls into a gap of its watch. A long list is repeated less often."""
         while True:
-            started = self.view.clock()
+            started = self.cluster.clock()
             try:
                 await cache.relist()
-                interval = self.view.settings.sweep_interval
-                pause = min(max(interval, 20 * (self.view.clock() - started)), _MOST_SWEEPS_PER_LIST * interval)
+                interval = self.cluster.settings.sweep_interval
+                pause = min(max(interval, 20 * (self.cluster.clock() - started)), _MOST_SWEEPS_PER_LIST * interval)
             except ApiError as error:
                 log.warning("list of %s: %s", cache.resource.plural, error)
                 pause = 1.0

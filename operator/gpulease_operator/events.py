@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _BACKLOG = 10_000
 _TRIES = 6
 _WARNINGS = (lease_status.EXPIRING, lease_status.OVER_BUDGET, lease_status.EVICTION_BLOCKED)
-OWN_DOING = (Reason.POD_DELETED, Reason.POD_SUCCEEDED, Reason.POD_FAILED)
+ENDED_BY_POD = (Reason.POD_DELETED, Reason.POD_SUCCEEDED, Reason.POD_FAILED)
 
 
 class Notice(NamedTuple):
@@ -36,7 +36,7 @@ class Notice(NamedTuple):
 def notices(lease: Lease) -> Iterator[Notice]:
     """What there is to say of a lease as it stands. kube-scheduler speaks for a pod that waits or is placed."""
     message = lease.status.get("message", "")
-    if lease.phase is Phase.REVOKING and lease.reason not in OWN_DOING:
+    if lease.phase is Phase.REVOKING and lease.reason not in ENDED_BY_POD:
         yield Notice(lease.reason, lease.status.get("revokedAt", ""), message)
     elif lease.is_reservation and lease.phase is Phase.ACTIVE:
         yield Notice(lease.reason, lease.grant_id, message, warning=False)

@@ -28,11 +28,11 @@ def registry_for(api: HttpApi, caches: tuple[Cache[Any], ...]) -> kopf.OperatorR
         return kopf.AiohttpSession(server=api.configuration.host, aiohttp_session=session)
 
     for cache in caches:
-        _feed(registry, cache)
+        _forward_events(registry, cache)
     return registry
 
 
-def _feed(registry: kopf.OperatorRegistry, cache: Cache[Any]) -> None:
+def _forward_events(registry: kopf.OperatorRegistry, cache: Cache[Any]) -> None:
     resource = cache.resource
 
     @kopf.on.event(resource.group, resource.version, resource.plural, id=resource.plural, registry=registry)

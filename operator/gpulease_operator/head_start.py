@@ -6,36 +6,36 @@ Whether that pod can use the node only kube-scheduler knows, which is why the mo
 
 from gpulease.model.ask import Ask
 from gpulease.model.reasons import Reason, explain_scheduler_message
-from gpulease.rules.nomination import is_ripe
-from gpulease_operator.view import View
+from gpulease.rules.nomination import fits_now
+from gpulease_operator.cluster import OperatorCluster
 
 _HEAD_START = 5.0
 _SHORT_OF_ROOM = (Reason.WAITING_FOR_MEMORY, Reason.WAITING_FOR_COMPUTE, Reason.WAITING_FOR_QUOTA)
 
 
 class HeadStarts:
-    def __init__(self, view: View) -> None:
-        self._view = view
+    def __init__(self, cluster: OperatorCluster) -> None:
+        self._cluster = cluster
         self._since: dict[str, float] = {}  # by the reservation's UID
 
     def is_owed(self, ask: Ask, node: str) -> bool:
-        now = self._view.clock()
+        now = self._cluster.clock()
         return now < self._since.setdefault(ask.holder.uid, now) + _HEAD_START and self._pod_is_ahead(ask, node)
 
     def forget(self, uid: str) -> None:
         self._since.pop(uid, None)
 
     def _pod_is_ahead(self, ask: Ask, node: str) -> bool:
-        view, ledger = self._view, self._view.ledgers.items[node]
-        for pod in view.pods.values():
+        cluster, ledger = self._cluster, self._cluster.ledgers.items[node]
+        for pod in cluster.pods.values():
             rival = pod.ask if pod.waiting else None
             if rival is None or rival.turn >= ask.turn or rival.request.lease:
                 continue
-            affordable = view.headroom(pod.namespace).refusal(rival.request.memory_mib or 1) is None
+            affordable = cluster.headroom(pod.namespace).refusal(rival.request.memory_mib or 1) is None
             if (
                 affordable
                 and explain_scheduler_message(pod.scheduler_message)[0] in _SHORT_OF_ROOM
-                and is_ripe(rival, ledger)
+                and fits_now(rival, ledger)
             ):
                 return True
         return False

@@ -31,10 +31,10 @@ async def _serve(kubeconfig: Path | None, settings: Settings, health_host: str, 
     stop, watching = stop_signal(), asyncio.Event()
     async with connect(kubeconfig, settings) as api:
         operator = Operator(api, settings)
-        prometheus_client.REGISTRY.register(ClusterCollector(operator.view))
-        fed = operator.view.leases, operator.view.quotas
-        registry = registry_for(api, fed)
-        loops = asyncio.create_task(operator.run(fed))
+        prometheus_client.REGISTRY.register(ClusterCollector(operator.cluster))
+        watched_by_kopf = operator.cluster.leases, operator.cluster.quotas
+        registry = registry_for(api, watched_by_kopf)
+        loops = asyncio.create_task(operator.run(watched_by_kopf))
         loops.add_done_callback(lambda _: stop.set())
 
         @kopf.on.cleanup(registry=registry)
@@ -43,7 +43,7 @@ async def _serve(kubeconfig: Path | None, settings: Settings, health_host: str, 
 
         async with serve_health(health_host, health_port, lambda: operator.ready and watching.is_set()):
             # kopf looks for the CRDs only once, so it starts when they have been listed.
-            waits = [asyncio.create_task(operator.view.synced()), asyncio.create_task(stop.wait())]
+            waits = [asyncio.create_task(operator.cluster.synced()), asyncio.create_task(stop.wait())]
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             if not stop.is_set():
                 await kopf.operator(

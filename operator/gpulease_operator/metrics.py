@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from gpulease.model.lease import Phase
 from gpulease.model.ledger import Health, Ledger
-from gpulease_operator.view import View
+from gpulease_operator.cluster import OperatorCluster
 
 _MIB = 2**20
 _CARD = ("node", "uuid", "model")
@@ -39,11 +39,11 @@ Sample = tuple[str, tuple[str, ...], float]
 class Chargeback:
     """Granted memory times time, by namespace. It is added up at every change, so no grant is too short to count."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, cluster: OperatorCluster) -> None:
         self.booked_mib: Counter[str] = Counter()
-        self._clock = view.clock
+        self._clock = cluster.clock
         self._mib_seconds: dict[str, tuple[float, float]] = {}  # the sum, and up to when
-        view.ledgers.listen(self._ledger_changed)
+        cluster.ledgers.listen(self._ledger_changed)
 
     def mib_seconds(self, namespace: str) -> float:
         now = self._clock()
@@ -63,15 +63,15 @@ class Chargeback:
 
 
 class ClusterCollector(Collector):
-    def __init__(self, view: View) -> None:
-        self._view = view
-        self._chargeback = Chargeback(view)
+    def __init__(self, cluster: OperatorCluster) -> None:
+        self._cluster = cluster
+        self._chargeback = Chargeback(cluster)
 
     def describe(self) -> list[Metric]:
         return [*_empty_gauges().values(), _empty_counter()]
 
     def collect(self) -> Iterator[Metric]:
-        if not self._view.ready:
+        if not self._cluster.ready:
             return
         gauges, counter = _empty_gauges(), _empty_counter()
         for name, labels, value in (*self._cards(), *self._quotas(), *self._namespaces()):
@@ -81,7 +81,7 @@ class ClusterCollector(Collector):
         yield from (*gauges.values(), counter)
 
     def _cards(self) -> Iterator[Sample]:
-        for ledger in self._view.ledgers.values():
+        for ledger in self._cluster.ledgers.values():
             yield "gpulease_ledger_closed", (ledger.name,), bool(ledger.closed)
             for card in ledger.cards:
                 labels = ledger.name, card.uuid, card.model
@@ -93,7 +93,7 @@ class ClusterCollector(Collector):
                     yield "gpulease_gpu_used_bytes", labels, card.used_mib * _MIB
 
     def _quotas(self) -> Iterator[Sample]:
-        for quota in self._view.quotas.values():
+        for quota in self._cluster.quotas.values():
             labels = quota.namespace, quota.name
             yield "gpulease_quota_used_bytes", labels, quota.used_mib * _MIB
             yield "gpulease_quota_used_leases", labels, len(quota.charges)
@@ -103,14 +103,14 @@ class ClusterCollector(Collector):
                 yield "gpulease_quota_limit_leases", labels, quota.leases
 
     def _namespaces(self) -> Iterator[Sample]:
-        view, now = self._view, self._view.clock()
-        pending = [lease for lease in view.leases.values() if lease.phase is Phase.PENDING and lease.reason]
+        cluster, now = self._cluster, self._cluster.clock()
+        pending = [lease for lease in cluster.leases.values() if lease.phase is Phase.PENDING and lease.reason]
         for labels, count in Counter((lease.namespace, lease.reason) for lease in pending).items():
             yield "gpulease_waiters", labels, count
         newest_first = sorted(pending, key=lambda lease: -lease.created_at)
         for namespace, created_at in {lease.namespace: lease.created_at for lease in newest_first}.items():
             yield "gpulease_longest_wait_seconds", (namespace,), max(now - created_at, 0)
-        over = Counter(grant.holder.namespace for _, grant in view.bookings.values() if grant.over_since is not None)
+        over = Counter(grant.holder.namespace for _, grant in cluster.bookings.values() if grant.over_since is not None)
         for namespace, mib in self._chargeback.booked_mib.items():
             yield "gpulease_namespace_booked_bytes", (namespace,), mib * _MIB
             yield "gpulease_over_budget_leases", (namespace,), over[namespace]

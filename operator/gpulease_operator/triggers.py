@@ -8,7 +8,7 @@ from gpulease.model.ledger import LEASE, Grant, Holder, Ledger
 from gpulease.model.node import Node
 from gpulease.model.pod import Pod
 from gpulease.model.quota import Quota
-from gpulease_operator.view import View
+from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.work import WorkQueue
 
 # This many pods created or bound within this many seconds are a burst.
@@ -19,12 +19,12 @@ _SWEEP_GATHER = 0.05
 
 
 class Bursts:
-    def __init__(self, view: View) -> None:
-        self._clock = view.clock
+    def __init__(self, cluster: OperatorCluster) -> None:
+        self._clock = cluster.clock
         self._times: deque[float] = deque(maxlen=_BURST_PODS)
-        view.pods.listen(self._pod_changed)
+        cluster.pods.listen(self._pod_changed)
 
-    def is_on(self) -> bool:
+    def in_progress(self) -> bool:
         return len(self._times) == _BURST_PODS and self._clock() - self._times[0] < _BURST_TIME
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
@@ -33,60 +33,65 @@ class Bursts:
 
 
 class Triggers:
-    def __init__(self, view: View, holders: WorkQueue[Holder], quotas: WorkQueue[str], ledgers: WorkQueue[str]) -> None:
-        self._view, self._holders, self._quotas, self._ledgers = view, holders, quotas, ledgers
+    def __init__(
+        self, cluster: OperatorCluster, holders: WorkQueue[Holder], quotas: WorkQueue[str], ledgers: WorkQueue[str]
+    ) -> None:
+        self._cluster, self._holders, self._quotas, self._ledgers = cluster, holders, quotas, ledgers
         self._pending: dict[Holder, None] = {}  # reservations
-        view.pods.listen(self._pod_changed)
-        view.leases.listen(self._lease_changed)
-        view.ledgers.listen(self._ledger_changed)
-        view.nodes.listen(self._node_changed)
-        view.quotas.listen(self._quota_changed)
-        view.priority_classes.listen(lambda old, new: self._urge(self._pending))
+        cluster.pods.listen(self._pod_changed)
+        cluster.leases.listen(self._lease_changed)
+        cluster.ledgers.listen(self._ledger_changed)
+        cluster.nodes.listen(self._node_changed)
+        cluster.quotas.listen(self._quota_changed)
+        cluster.priority_classes.listen(lambda old, new: self._enqueue(self._pending))
 
-    def everything(self) -> None:
-        view = self._view
-        pods, leases = (pod.holder for pod in view.pods.values()), (lease.holder for lease in view.leases.values())
-        for holder in (*pods, *leases, *(booking.grant.holder for booking in view.bookings.values())):
-            self._holders.trail(holder)
-        for ledger in view.ledgers.values():
-            self._urge(nomination.holder for nomination in ledger.nominations)
+    def resync(self) -> None:
+        cluster = self._cluster
+        pods, leases = (
+            (pod.holder for pod in cluster.pods.values()),
+            (lease.holder for lease in cluster.leases.values()),
+        )
+        for holder in (*pods, *leases, *(booking.grant.holder for booking in cluster.bookings.values())):
+            self._holders.add_deferred(holder)
+        for ledger in cluster.ledgers.values():
+            self._enqueue(nomination.holder for nomination in ledger.nominations)
 
-    def _urge(self, holders: Iterable[Holder]) -> None:
+    def _enqueue(self, holders: Iterable[Holder]) -> None:
         for holder in holders:
             self._holders.add(holder)
 
-    def _touch(self, holder: Holder) -> None:
-        urgent = holder.kind == LEASE or holder.uid in self._view.nominations
-        (self._holders.add if urgent else self._holders.trail)(holder)
+    def _enqueue_by_urgency(self, holder: Holder) -> None:
+        urgent = holder.kind == LEASE or holder.uid in self._cluster.nominations
+        (self._holders.add if urgent else self._holders.add_deferred)(holder)
 
     def _sweep(self, namespace: str) -> None:
-        if namespace in self._view.quotas_in.groups:
-            self._quotas.add_at(namespace, self._view.clock() + _SWEEP_GATHER)
+        if namespace in self._cluster.quotas_in.groups:
+            self._quotas.add_at(namespace, self._cluster.clock() + _SWEEP_GATHER)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         for pod in filter(None, (old, new)):
-            self._touch(pod.holder)
+            self._enqueue_by_urgency(pod.holder)
         if old and (new is None or (new.uid, new.deleting, new.finished) != (old.uid, old.deleting, old.finished)):
             self._sweep(old.namespace)
-            self._urge_reservation_of(old.holder)
-            if old.node and self._view.is_down(old.node):
+            self._enqueue_reservation_of(old.holder)
+            if old.node and self._cluster.is_down(old.node):
                 self._holders.add(old.holder)
 
     def _lease_changed(self, old: Lease | None, new: Lease | None) -> None:
         if old:
             self._pending.pop(old.holder, None)
-            self._touch(old.holder)
+            self._enqueue_by_urgency(old.holder)
         if new:
-            self._touch(new.holder)
-            self._urge_reservation_of(new.holder)
+            self._enqueue_by_urgency(new.holder)
+            self._enqueue_reservation_of(new.holder)
             if new.is_reservation and new.phase is Phase.PENDING:
                 self._pending[new.holder] = None
-            if (pin := new.status.get("nomination")) and (ledger := self._view.ledgers.get(pin["node"])):
-                self._urge_victims(ledger, ledger)
+            if (pin := new.status.get("nomination")) and (ledger := self._cluster.ledgers.get(pin["node"])):
+                self._enqueue_victims(ledger, ledger)
 
-    def _urge_reservation_of(self, holder: Holder) -> None:
-        for _, grant in self._view.bookings_of(holder):
-            if outer := self._view.bookings.get(grant.reservation):
+    def _enqueue_reservation_of(self, holder: Holder) -> None:
+        for _, grant in self._cluster.bookings_of(holder):
+            if outer := self._cluster.bookings.get(grant.reservation):
                 self._holders.add(outer.grant.holder)
 
     def _ledger_changed(self, old: Ledger | None, new: Ledger | None) -> None:
@@ -94,63 +99,65 @@ class Triggers:
         before, after = old or Ledger(name), new or Ledger(name)
         if old is None or new is None:
             self._ledgers.add(name)
-            if len(self._view.ledgers.items) <= 1:
-                self._urge(self._pending)
-        if _troubles(before) != _troubles(after):
-            self._urge(grant.holder for grant in (*before.grants, *after.grants))
-            self._urge(refusal.holder for refusal in after.refusals)
+            if len(self._cluster.ledgers.items) <= 1:
+                self._enqueue(self._pending)
+        if _card_wide_causes(before) != _card_wide_causes(after):
+            self._enqueue(grant.holder for grant in (*before.grants, *after.grants))
+            self._enqueue(refusal.holder for refusal in after.refusals)
         for ledger in (before, after):
-            self._urge(nomination.holder for nomination in ledger.nominations)
-            self._urge_victims(ledger, after)
+            self._enqueue(nomination.holder for nomination in ledger.nominations)
+            self._enqueue_victims(ledger, after)
         known = {grant.id: grant for grant in before.grants}
         for grant in after.grants:
             if (earlier := known.pop(grant.id, None)) != grant:
                 self._grant_changed(earlier, grant, after)
         for grant in known.values():
-            self._touch(grant.holder)
+            self._enqueue_by_urgency(grant.holder)
             self._sweep(grant.holder.namespace)
             if outer := after.grant(grant.reservation):
                 self._holders.add(outer.holder)
 
-    def _urge_victims(self, naming: Ledger, current: Ledger) -> None:
+    def _enqueue_victims(self, naming: Ledger, current: Ledger) -> None:
         victims = {victim for nomination in naming.nominations for victim in nomination.victims}
-        self._urge(grant.holder for grant in current.grants if grant.id in victims or grant.reservation in victims)
+        self._enqueue(grant.holder for grant in current.grants if grant.id in victims or grant.reservation in victims)
 
     def _grant_changed(self, old: Grant | None, new: Grant, ledger: Ledger) -> None:
-        self._touch(new.holder)
+        self._enqueue_by_urgency(new.holder)
         if new.expires_at is not None:
-            warning = min(self._view.settings.expiry_warning, (new.expires_at - new.granted_at) / 2)
+            warning = min(self._cluster.settings.expiry_warning, (new.expires_at - new.granted_at) / 2)
             self._holders.add_at(new.holder, new.expires_at - warning)
         if new.over_since != (old and old.over_since):
             self._holders.add(new.holder)
         if new.closing != (old.closing if old else ""):
-            self._urge(inner.holder for inner in ledger.inside(new.id))
+            self._enqueue(inner.holder for inner in ledger.inside(new.id))
         if new.stranded != bool(old and old.stranded):
             self._sweep(new.holder.namespace)
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         name = next(node.name for node in (new, old) if node)
         if old is None or new is None or (old.labels, old.taints) != (new.labels, new.taints):
-            self._urge(self._pending)
+            self._enqueue(self._pending)
         if old is None or new is None or (old.down_since, old.usable) != (new.down_since, new.usable):
             self._ledgers.add(name)
-            if self._view.ready:
-                self._urge_all_on(name)
+            if self._cluster.ready:
+                self._enqueue_all_on(name)
 
-    def _urge_all_on(self, node: str) -> None:
-        ledger = self._view.ledgers.get(node)
+    def _enqueue_all_on(self, node: str) -> None:
+        ledger = self._cluster.ledgers.get(node)
         if ledger and ledger.cards:
-            self._urge(each.holder for each in ledger.grants)
-            self._urge(each.holder for each in ledger.nominations)
+            self._enqueue(each.holder for each in ledger.grants)
+            self._enqueue(each.holder for each in ledger.nominations)
         else:  # its holders are in no ledger
-            self._urge(pod.holder for pod in self._view.pods.values() if pod.node == node)
-            self._urge(lease.holder for lease in self._view.leases.values() if lease.holding and lease.node == node)
+            self._enqueue(pod.holder for pod in self._cluster.pods.values() if pod.node == node)
+            self._enqueue(
+                lease.holder for lease in self._cluster.leases.values() if lease.has_grant and lease.node == node
+            )
 
     def _quota_changed(self, old: Quota | None, new: Quota | None) -> None:
         if new and not new.swept:
             self._quotas.add(new.namespace)
 
 
-def _troubles(ledger: Ledger) -> object:
+def _card_wide_causes(ledger: Ledger) -> object:
     """What can end the holders of a whole card or node."""
     return ledger.drain, ledger.refusals, [(card.uuid, card.health) for card in ledger.cards]

@@ -1,7 +1,7 @@
 """A queue of things to reconcile. One key is worked on by one task at a time, and a failure is tried again.
 
-Urgent keys go at once. The others only keep records current, so they trail while pods pour in: the API server's time
-is better spent on binding them.
+Urgent keys go at once. The others only keep leases current, so they are deferred during a burst of pods: the API
+server's time is better spent on binding them.
 """
 
 import asyncio
@@ -21,10 +21,10 @@ log = logging.getLogger(__name__)
 
 K = TypeVar("K", bound=Hashable)
 
-LONGEST_TRAIL = 60.0
+LONGEST_DEFERRAL = 60.0
 
 _URGENT_WORKERS = 8
-_TRAILING_WORKERS = 6
+_DEFERRED_WORKERS = 6
 _GATHER = 0.2  # long enough for a pod to be bound, so that its lease is written once
 _FIRST_RETRY = 0.05
 _LONGEST_RETRY = 5.0
@@ -38,9 +38,9 @@ class WorkQueue(Generic[K]):
         self._reconcile, self._clock, self._busy = reconcile, clock, busy
         self._urgent: set[K] = set()
         self._urgent_order: asyncio.Queue[K] = asyncio.Queue()
-        self._trailing: dict[K, float] = {}  # since when
-        self._trailing_order: list[tuple[float, int, K]] = []
-        self._has_trailing = asyncio.Event()
+        self._deferred: dict[K, float] = {}  # since when
+        self._deferred_order: list[tuple[float, int, K]] = []
+        self._has_deferred = asyncio.Event()
         self._sequence = itertools.count()
         self._running: dict[K, bool] = {}  # whether it was asked for again meanwhile
         self._timers: dict[K, tuple[float, asyncio.TimerHandle]] = {}
@@ -51,13 +51,13 @@ class WorkQueue(Generic[K]):
             self._urgent.add(key)
             self._urgent_order.put_nowait(key)
 
-    def trail(self, key: K) -> None:
-        if key not in self._trailing:
-            now = self._trailing[key] = self._clock()
+    def add_deferred(self, key: K) -> None:
+        if key not in self._deferred:
+            now = self._deferred[key] = self._clock()
             # Replicas take a backlog in different orders, so that each finds half of it done.
-            rank = now + random.uniform(0, min(len(self._trailing) / 20, 20))
-            heapq.heappush(self._trailing_order, (rank, next(self._sequence), key))
-            self._has_trailing.set()
+            rank = now + random.uniform(0, min(len(self._deferred) / 20, 20))
+            heapq.heappush(self._deferred_order, (rank, next(self._sequence), key))
+            self._has_deferred.set()
 
     def add_at(self, key: K, at: float) -> None:
         """The earliest time wins."""
@@ -69,7 +69,7 @@ class WorkQueue(Generic[K]):
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as group:
-                for work in [self._work_urgent] * _URGENT_WORKERS + [self._work_trailing] * _TRAILING_WORKERS:
+                for work in [self._work_urgent] * _URGENT_WORKERS + [self._work_deferred] * _DEFERRED_WORKERS:
                     group.create_task(work())
         finally:
             for key in list(self._timers):
@@ -89,21 +89,21 @@ class WorkQueue(Generic[K]):
             self._urgent.remove(key)
             await self._work_on(key)
 
-    async def _work_trailing(self) -> None:
+    async def _work_deferred(self) -> None:
         while True:
-            if not self._trailing_order:
-                self._has_trailing.clear()
-                await self._has_trailing.wait()
+            if not self._deferred_order:
+                self._has_deferred.clear()
+                await self._has_deferred.wait()
                 continue
-            key = self._trailing_order[0][2]
-            waited = self._clock() - self._trailing[key]
+            key = self._deferred_order[0][2]
+            waited = self._clock() - self._deferred[key]
             if 0 <= waited < _GATHER:
                 await asyncio.sleep(_GATHER - waited + 0.001)
-            elif waited < LONGEST_TRAIL and self._busy():
+            elif waited < LONGEST_DEFERRAL and self._busy():
                 await asyncio.sleep(_GATHER)
             else:
-                heapq.heappop(self._trailing_order)
-                del self._trailing[key]
+                heapq.heappop(self._deferred_order)
+                del self._deferred[key]
                 await self._work_on(key)
 
     async def _work_on(self, key: K) -> None:

@@ -15,7 +15,7 @@ from gpulease_sandbox.client import SERVICE_ACCOUNTS
 from gpulease_sandbox.credentials import Login
 from gpulease_sandbox.errors import SandboxError
 from gpulease_sandbox.folder import write_whole
-from gpulease_sandbox.nodes.description import Card, node_object
+from gpulease_sandbox.nodes.description import CardSpec, node_object
 from gpulease_sandbox.part import Part
 from gpulease_sandbox.plan import Plan
 from gpulease_sandbox.programs import PROGRAMS, Say, fetch_kubernetes, say_on_stderr
@@ -129,7 +129,7 @@ class _Startup:
     def _create_nodes(self) -> None:
         slots = self._sandbox.settings.slots
         nodes = [
-            node_object(name, [Card(group.model, group.memory_mib)] * group.gpus, slots)
+            node_object(name, [CardSpec(group.model, group.memory_mib)] * group.gpus, slots)
             for group in self._plan.nodes
             for name in group.node_names
         ]

@@ -107,7 +107,7 @@ def test_a_pod_expires_although_its_namespace_allows_it_no_lease(scene):
 def test_a_pod_that_binds_as_its_reservation_expires_does_not_run_on_uncharged(cluster, proxy, scene):
     node = scene.node("8Gi")
     quota = scene.quota("8Gi")
-    pod = scene.parked_pod(lease="brief", stop_delay="1h")
+    pod = scene.unscheduled_pod(lease="brief", stop_delay="1h")
     reservation = scene.reservation("8Gi", name="brief", ttl="4s").wait_active()
     # Settling the attempt would be the other safe outcome. This test is about the late commit.
     proxy.refuse(lambda call: call.verb == "patch", by="operator", status=500)
@@ -126,7 +126,7 @@ def test_a_pod_that_binds_as_its_reservation_expires_does_not_run_on_uncharged(c
 
 def test_nothing_binds_into_an_expired_reservation_while_the_operator_is_down(cluster, scene):
     node = scene.node("8Gi")
-    pod = scene.parked_pod(lease="brief")
+    pod = scene.unscheduled_pod(lease="brief")
     reservation = scene.reservation("8Gi", name="brief", ttl="4s").wait_active()
     cluster.stop("operator")
     sleep_until(deadline(reservation))

@@ -38,7 +38,7 @@ def assert_holds_alone(pod, node, quota):
 @each_write
 @pytest.mark.parametrize("status", [403, 500])
 def test_a_failed_write_is_rolled_back_by_the_extender_itself(cluster, proxy, scene, node, quota, write, status):
-    pod = scene.parked_pod("6Gi")
+    pod = scene.unscheduled_pod("6Gi")
     # The operator may read, but not clean up.
     proxy.refuse(lambda call: LEDGER_WRITE(call) or QUOTA_WRITE(call), by="operator")
     with proxy.refuse(WRITES[write], by="extender", status=status):
@@ -64,7 +64,7 @@ def test_a_lost_reply_leaks_nothing(proxy, scene, node, quota, write):
 
 
 def test_a_binding_whose_reply_was_lost_keeps_its_grant(cluster, proxy, scene, node, quota):
-    pod = scene.parked_pod("6Gi")
+    pod = scene.unscheduled_pod("6Gi")
     proxy.lose_reply(BINDING)
     assert cluster.extenders[0].bind(pod, node) == ""
     assert [grant["id"] for grant in node.grants] == [pod.grant_id]
@@ -72,7 +72,7 @@ def test_a_binding_whose_reply_was_lost_keeps_its_grant(cluster, proxy, scene, n
 
 
 def test_a_grant_stays_while_its_pod_cannot_be_read(cluster, proxy, scene, node, quota, background):
-    pod = scene.parked_pod("6Gi")
+    pod = scene.unscheduled_pod("6Gi")
     with proxy.stall(BINDING) as late:
         reply = background(cluster.extenders[0].bind, pod, node)
         late.wait()
@@ -99,7 +99,7 @@ def test_an_extender_killed_after_a_write_leaks_nothing(cluster, proxy, scene, n
 
 @pytest.mark.parametrize("write", ["quota", "annotations", "binding"])
 def test_a_stalled_attempt_cannot_bind_after_it_was_settled(cluster, proxy, scene, node, quota, background, write):
-    pod = scene.parked_pod("6Gi")
+    pod = scene.unscheduled_pod("6Gi")
     stall = proxy.stall(WRITES[write], by="extender-1", times=1)
     reply = background(cluster.extenders[1].bind, pod, node)
     stall.wait()
@@ -112,7 +112,7 @@ def test_a_stalled_attempt_cannot_bind_after_it_was_settled(cluster, proxy, scen
 
 
 def test_a_ledger_write_that_lands_after_its_senders_death_is_swept(cluster, proxy, scene, node, background):
-    pod = scene.parked_pod("6Gi")
+    pod = scene.unscheduled_pod("6Gi")
     stall = proxy.stall(LEDGER_WRITE, by="extender-1")
     background(cluster.extenders[1].bind, pod, node)
     stall.wait()
@@ -134,7 +134,7 @@ def test_a_grant_without_a_charge_is_swept(scene, node, quota):
 
 
 def test_a_pod_that_changes_under_an_attempt_gets_a_fresh_one(cluster, proxy, scene, node, quota, background):
-    pod = scene.parked_pod("6Gi")
+    pod = scene.unscheduled_pod("6Gi")
     with proxy.stall(BINDING, times=1) as stall:
         reply = background(cluster.extenders[0].bind, pod, node)
         stall.wait()
@@ -146,7 +146,7 @@ def test_a_pod_that_changes_under_an_attempt_gets_a_fresh_one(cluster, proxy, sc
 
 
 def test_sigterm_lets_a_bind_finish(cluster, proxy, scene, node, quota, background):
-    pod = scene.parked_pod("6Gi")
+    pod = scene.unscheduled_pod("6Gi")
     cluster.stop("operator")
     with proxy.stall(GRANT_PATCH, times=1) as stall:
         reply = background(cluster.extenders[1].bind, pod, node)

@@ -87,7 +87,7 @@ def test_a_node_that_is_not_known_to_have_room_admits_nothing(cluster, scene, st
         node.cordon(0)
     elif state == "used by the host":
         node.play(host_uses="0=6Gi")
-    pod = scene.parked_pod("4Gi")
+    pod = scene.unscheduled_pod("4Gi")
     eventually(lambda: cluster.extenders[1].filter(pod, node)["NodeNames"] == [])
     assert cluster.extenders[1].bind(pod, node).startswith("gpulease: ")
     assert not pod.node
@@ -102,9 +102,9 @@ def test_a_node_that_still_serves_nvidias_resource_grants_nothing_and_says_why(s
     scene.pod("4Gi").wait_pending("GPUsUnavailable")
 
 
-def test_filter_holds_the_room_that_it_promised(cluster, scene):
+def test_filter_assumes_the_room_that_it_promised(cluster, scene):
     node = scene.node("8Gi")
-    first, second = scene.parked_pods(2, "6Gi")
+    first, second = scene.unscheduled_pods(2, "6Gi")
     extender = cluster.extenders[1]
     assert [extender.filter(pod, node)["NodeNames"] for pod in (first, first, second)] == [[node.name], [node.name], []]
     first.delete()
@@ -113,14 +113,14 @@ def test_filter_holds_the_room_that_it_promised(cluster, scene):
 
 def test_filter_answers_whole_nodes_with_whole_nodes(cluster, scene):
     small, large = scene.node("4Gi"), scene.node("8Gi")
-    arguments = {"Pod": scene.parked_pod("6Gi").get(), "Nodes": {"items": [small.get(), large.get()]}}
+    arguments = {"Pod": scene.unscheduled_pod("6Gi").get(), "Nodes": {"items": [small.get(), large.get()]}}
     reply = cluster.extenders[1].post("filter", json=arguments).json()
     assert [each["metadata"]["name"] for each in reply["Nodes"]["items"]] == [large.name]
 
 
 def test_an_extender_is_not_ready_until_its_caches_are(cluster, proxy, scene):
     node = scene.node("8Gi")
-    pod = scene.parked_pod("6Gi")
+    pod = scene.unscheduled_pod("6Gi")
     with proxy.refuse(matching("list", "gpuquotas"), by="extender-1", status=500) as refusal:
         cluster.kill("extender-1")
         refusal.wait(4)

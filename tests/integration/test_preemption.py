@@ -181,7 +181,7 @@ def test_a_restart_in_mid_preemption_loses_no_waiter_and_doubles_no_victim(clust
 def test_of_two_nominations_for_one_request_only_one_evicts(cluster, scene):
     nodes = [scene.node("8Gi") for _ in range(2)]
     holders = [scene.running_pod("8Gi", on=node, **SLOW) for node in nodes]
-    preemptor = scene.parked_pod("8Gi", priority=10)
+    preemptor = scene.unscheduled_pod("8Gi", priority=10)
     cluster.stop("operator")
     for index, node in enumerate(nodes):
         nomination = {
@@ -239,7 +239,7 @@ def test_kube_scheduler_preempts_for_cpu_only_where_the_gpu_would_do(cluster, sc
     scene.running_pod("8Gi", priority=20, on=hopeless)
     spared = scene.running_pod(priority=1, cpu=2, on=hopeless)
     victim = scene.running_pod("8Gi", priority=5, cpu=2, on=helpful)
-    parked = scene.parked_pod("8Gi", priority=10)
+    parked = scene.unscheduled_pod("8Gi", priority=10)
     assert cluster.extenders[1].preempt(parked, {hopeless: [spared], helpful: [victim]}) == {helpful.name}
     assert scene.running_pod("8Gi", priority=10, cpu=2).node == helpful.name
     assert stopped([spared, victim]) == [victim]

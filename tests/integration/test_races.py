@@ -21,14 +21,14 @@ def race(cluster, pods, nodes):
 @pytest.mark.parametrize("rivals", [2, 20])
 def test_one_wins_a_card_with_room_for_one(cluster, scene, rivals):
     node = scene.node("8Gi")
-    (winner,) = race(cluster, scene.parked_pods(rivals, "6Gi"), [node])
+    (winner,) = race(cluster, scene.unscheduled_pods(rivals, "6Gi"), [node])
     assert node.holders == [winner.name]
     scene.assert_books_right()
 
 
 def test_the_loser_of_two_writes_from_one_version_decides_again(cluster, proxy, scene):
     node = scene.node("8Gi")
-    pods = scene.parked_pods(2, "6Gi")
+    pods = scene.unscheduled_pods(2, "6Gi")
     stall = proxy.stall(LEDGER_WRITE, by="extender", times=2)
 
     def let_both_land():
@@ -44,7 +44,7 @@ def test_the_loser_of_two_writes_from_one_version_decides_again(cluster, proxy, 
 def test_one_wins_a_quota_with_room_for_one(cluster, scene, limits):
     nodes = [scene.node("80Gi", "80Gi") for _ in range(2)]
     quotas = [scene.quota(**limit) for limit in limits]
-    (winner,) = race(cluster, scene.parked_pods(20, "6Gi"), nodes)
+    (winner,) = race(cluster, scene.unscheduled_pods(20, "6Gi"), nodes)
     scene.assert_books_right()
     assert [quota.charges for quota in quotas] == [{winner.grant_id: 6144}] * len(limits)
 
@@ -52,7 +52,7 @@ def test_one_wins_a_quota_with_room_for_one(cluster, scene, limits):
 def test_all_win_where_there_is_room_for_all(cluster, scene):
     node = scene.node("60Gi", "60Gi")
     quota = scene.quota("120Gi")
-    assert len(race(cluster, scene.parked_pods(20, "6Gi"), [node])) == 20
+    assert len(race(cluster, scene.unscheduled_pods(20, "6Gi"), [node])) == 20
     assert node.booked_mib == quota.used_mib == 120 * 1024
 
 
@@ -69,7 +69,7 @@ def test_one_of_twenty_runs_through_kube_scheduler(scene):
 def test_a_pod_bound_to_two_nodes_at_once_keeps_one_grant(cluster, scene):
     nodes = scene.node("8Gi"), scene.node("8Gi")
     quota = scene.quota("16Gi")
-    pod = scene.parked_pod("6Gi")
+    pod = scene.unscheduled_pod("6Gi")
     errors = at_once(*(partial(each.bind, pod, node) for each, node in zip(cluster.extenders, nodes, strict=True)))
     assert sorted(map(bool, errors)) == [False, True]
     scene.assert_books_right()
@@ -78,7 +78,7 @@ def test_a_pod_bound_to_two_nodes_at_once_keeps_one_grant(cluster, scene):
 
 def test_a_repeated_bind_grants_nothing_more(cluster, scene):
     node = scene.node("16Gi")
-    pod = scene.parked_pod("6Gi")
+    pod = scene.unscheduled_pod("6Gi")
     assert [extender.bind(pod, node) for extender in cluster.extenders * 2] == [""] * 4
     assert node.holders == [pod.name]
 
@@ -87,7 +87,7 @@ def test_a_repeated_bind_grants_nothing_more(cluster, scene):
 def test_a_request_that_does_not_fit_leaves_no_trace(cluster, proxy, scene, memory, text):
     node = scene.node("16Gi")
     quota = scene.quota("8Gi")
-    pod = scene.parked_pod(memory)
+    pod = scene.unscheduled_pod(memory)
     versions = [each.get()["metadata"]["resourceVersion"] for each in (node.ledger, quota, pod)]
     proxy.forget_calls()
     assert text in cluster.extenders[1].bind(pod, node)

@@ -126,7 +126,7 @@ def test_a_deleted_ledger_is_rebuilt_with_its_holders(scene):
 
 def test_a_pod_bound_past_the_extender_never_starts_and_is_evicted(scene):
     node = scene.node("8Gi")
-    pod = scene.parked_pod("4Gi")
+    pod = scene.unscheduled_pod("4Gi")
     binding = {"metadata": {"namespace": pod.namespace, "name": pod.name}, "target": {"name": node.name}}
     scene.api.create(PODS, binding, sub="binding")
     pod.lease.wait_phase("Ended", "GrantLost")

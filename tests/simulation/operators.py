@@ -11,14 +11,17 @@ from tests.simulation.world import Service
 def start_operator(world, name):
     def build(api, clock):
         operator = Operator(api, world.settings, clock)
-        fed = operator.view.leases, operator.view.quotas
-        return operator, [operator.run(fed), *(_feed(api, cache, operator.view) for cache in fed)]
+        watched_by_kopf = operator.cluster.leases, operator.cluster.quotas
+        return operator, [
+            operator.run(watched_by_kopf),
+            *(_forward_events(api, cache, operator.cluster) for cache in watched_by_kopf),
+        ]
 
     Service(world, name, build)
 
 
-async def _feed(api, cache, view):
-    await view.synced()
+async def _forward_events(api, cache, cluster):
+    await cluster.synced()
     while True:
         with contextlib.suppress(ApiError):
             listing = await api.list(cache.resource)

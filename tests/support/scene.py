@@ -13,7 +13,7 @@ from gpulease.model.names import API_VERSION, REQUEST_PREFIX
 from gpulease.model.quantities import parse_memory
 from gpulease_sandbox.client import NAMESPACES, SERVICE_ACCOUNTS
 from gpulease_sandbox.follower import Follower
-from gpulease_sandbox.nodes.description import PREFIX, PROBE_FAILED, Card, node_object
+from gpulease_sandbox.nodes.description import PREFIX, PROBE_FAILED, CardSpec, node_object
 from tests.support import audit
 from tests.support.objects import HANDLES, Handle, annotations
 from tests.support.waiting import eventually, eventually_equal
@@ -69,7 +69,7 @@ class Scene:
     def node(self, *cards, model="A100", name=None, labels=None, taints=(), cpu=None, wait=True, **play):
         """A card is "8Gi" or ("T4", "16Gi"). Returns once they are in the ledger. `play` is as for `Node.play`."""
         cards = [(model, card) if isinstance(card, str) else card for card in cards]
-        cards = [Card(each, parse_memory(size).mib) for each, size in cards]
+        cards = [CardSpec(each, parse_memory(size).mib) for each, size in cards]
         body = node_object(name or self._name(f"{self.id}-node"), cards, self.cluster.settings.slots)
         body["metadata"]["labels"] |= self.selector | (labels or {})
         body["metadata"]["annotations"] |= annotations(PREFIX, play)
@@ -112,13 +112,13 @@ class Scene:
     def running_pod(self, memory=None, **options):
         return self.pod(memory, **options).wait_running()
 
-    def parked_pods(self, count, memory=None, **options):
+    def unscheduled_pods(self, count, memory=None, **options):
         """kube-scheduler finds no node for these and leaves them alone, so the test can call the extenders itself."""
         pods = self.pods(count, memory, spec={"nodeSelector": {SCENE_LABEL: "nowhere"}}, **options)
         return [pod.wait_unschedulable() for pod in pods]
 
-    def parked_pod(self, memory=None, **options):
-        return self.parked_pods(1, memory, **options)[0]
+    def unscheduled_pod(self, memory=None, **options):
+        return self.unscheduled_pods(1, memory, **options)[0]
 
     def deployment(self, replicas, memory=None, **options):
         name = self._name("app")

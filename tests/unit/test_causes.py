@@ -69,10 +69,10 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("changes", "reason", "force_at", "next_look"), CASES.values(), ids=CASES)
-def test_causes(changes, reason, force_at, next_look):
-    cause, looks_again = judge(replace(CALM, **changes), NOW)
-    assert (cause and cause.reason, cause and cause.force_at, looks_again) == (reason, force_at, next_look)
+@pytest.mark.parametrize(("changes", "reason", "force_at", "requeue_at"), CASES.values(), ids=CASES)
+def test_causes(changes, reason, force_at, requeue_at):
+    cause, found_requeue_at = judge(replace(CALM, **changes), NOW)
+    assert (cause and cause.reason, cause and cause.force_at, found_requeue_at) == (reason, force_at, requeue_at)
 
 
 def message(*parts):

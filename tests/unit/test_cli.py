@@ -14,7 +14,7 @@ from gpulease.model.ledger import LEASE, POD, Card, Grant, Holder, Ledger, Share
 from gpulease.model.quantities import parse_memory
 from gpulease_cli.doctor.audit import Books, mismatches
 from gpulease_cli.main import SUBCOMMANDS, cli
-from gpulease_cli.top.picture import CardPicture, Holding, NodePicture, Picture, Waiter
+from gpulease_cli.top.picture import CardPicture, HolderPicture, NodePicture, Picture, WaiterPicture
 from gpulease_cli.top.screen import BAR_WIDTH, Screen, bar_cells
 from gpulease_cli.words import printable, size, span
 
@@ -105,9 +105,11 @@ def test_a_bar_keeps_its_width_and_hides_nothing(amounts, whole):
 
 @pytest.mark.parametrize("height", [15, 24, 80, 120])
 def test_the_queue_stays_in_sight_on_a_short_screen(height):
-    holder = Holding(POD, "ns", "holder", 1024, None, None, 0, None, None, None, None, False, False)
+    holder = HolderPicture(POD, "ns", "holder", 1024, None, None, 0, None, None, None, None, False, False)
     cards = [CardPicture(f"GPU-{index}", 1024, [holder], index, "T4", 8192) for index in range(40)]
-    queue = [Waiter(POD, "ns", f"waiter-{n}", "1Gi", 0, "2030-01-01T00:00:00Z", "Scheduling", "") for n in range(50)]
+    queue = [
+        WaiterPicture(POD, "ns", f"waiter-{n}", "1Gi", 0, "2030-01-01T00:00:00Z", "Scheduling", "") for n in range(50)
+    ]
     picture = Picture(None, True, [NodePicture("node", None, cards)], [], queue)
     lines = [each.plain for each in Screen(0).lines(picture, height)]
     assert len(lines) <= height and any("waiter-0" in each for each in lines)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpulease.model.grant_notes import noted_grant, noting
+from gpulease.model.grant_annotations import from_annotations, to_annotations
 from gpulease.model.ledger import MAX_GRANTS, Health, Refusal, Scope, per_card
 from gpulease.model.ledger_format import read_ledger, write_ledger
 from gpulease.model.names import GRANT_MEMORY_FRACTION, GRANT_VISIBLE_DEVICES
@@ -128,11 +128,11 @@ def test_a_ledger_reads_back_as_it_was_written():
 )
 def test_a_grant_reads_back_from_its_pods_annotations(gib, fraction):
     granted = grant("p", gib, "ab", granted_at=5.0)
-    notes = noting(granted, ledger([80, 80]), "vendor/gpu=")["annotations"]
+    notes = to_annotations(granted, ledger([80, 80]), "vendor/gpu=")["annotations"]
     assert (notes[GRANT_MEMORY_FRACTION], notes[GRANT_VISIBLE_DEVICES]) == (fraction, "vendor/gpu=a,vendor/gpu=b")
     written = {key: value for key, value in notes.items() if value}
-    assert noted_grant(pod_body("p", annotations=written)) == granted
-    assert noted_grant(pod_body("p", annotations=written, node="another")) is None
+    assert from_annotations(pod_body("p", annotations=written)) == granted
+    assert from_annotations(pod_body("p", annotations=written, node="another")) is None
 
 
 QUOTAS = {

@@ -190,17 +190,19 @@ def test_the_table_ranks_and_groups_rooms_as_the_rules_do(seed):
     names = [f"node-{number}" for number in range(30)]
     for plain, room, budget, cpu_milli in random_cases(seed):
         room.node = rng.choice(names)
-        table.put(room, usual=rng.random() < 0.9)
+        table.put(room, fast_path=rng.random() < 0.9)
         rooms[room.node] = room
         if rng.random() < 0.2:
             table.remove(gone := rng.choice(names))
             rooms.pop(gone, None)
         particulars = ({}, {}, {"compute": 101}, {"gpus": 9}, {"models": ("A10",)}, {"uuids": ("g1",)})
         wanted, offered = replace(plain, **rng.choice(particulars)), rng.sample(names, rng.randrange(30))
-        survey = table.survey(wanted, offered, budget, cpu_milli)
-        usual = [rooms.get(name, Room(name)) for name in offered if name not in survey.unusual]
+        scan = table.scan(wanted, offered, budget, cpu_milli)
+        fast_path = [rooms.get(name, Room(name)) for name in offered if name not in scan.slow_path]
         score, explain = placement.scorer(wanted, budget), explainer(wanted, Headroom(budget))
-        assert survey.fitting == [each.node for each in usual if score(each) is not None]
-        assert rooms.get(survey.best) is placement.best(wanted, usual, budget, cpu_milli)
-        kinds = dict(zip(offered, survey.kinds.tolist(), strict=True))
-        assert len({(kinds[each.node], explain(each)) for each in usual}) == len({kinds[each.node] for each in usual})
+        assert scan.fitting == [each.node for each in fast_path if score(each) is not None]
+        assert rooms.get(scan.best) is placement.best(wanted, fast_path, budget, cpu_milli)
+        kinds = dict(zip(offered, scan.kinds.tolist(), strict=True))
+        assert len({(kinds[each.node], explain(each)) for each in fast_path}) == len(
+            {kinds[each.node] for each in fast_path}
+        )

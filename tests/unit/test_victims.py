@@ -11,12 +11,12 @@ from gpulease.rules import placement
 from gpulease.rules.disruption import spent_by_evicting
 from gpulease.rules.nomination import can_succeed, quota_allows
 from gpulease.rules.quota import Headroom
-from gpulease.rules.victims import Standing, may_displace, plan, room_without
+from gpulease.rules.victims import Evictability, may_displace, plan, room_without
 from tests.unit.builders import GI, ask, grant, ledger, nomination, pod, reservation, shares
 
 
-def victims(books, asking, **standing):
-    found = plan(asking, books, Standing(**standing))
+def victims(books, asking, **evictability):
+    found = plan(asking, books, Evictability(**evictability))
     return found and sorted(each.id for each in found.victims)
 
 
@@ -96,7 +96,7 @@ def test_the_victims_are_as_few_as_a_search_of_all_sets_finds(seed, gpus):
     candidates = [each.id for each in books.grants if may_displace(asking.priority, each)]
     sets = (each for size in range(len(candidates) + 1) for each in itertools.combinations(candidates, size))
     fewest = next((each for each in sets if placement.choose(asking.request, room_without(asking, books, each))), None)
-    found = plan(asking, books, Standing())
+    found = plan(asking, books, Evictability())
     assert (found and len(found.victims)) == (None if fewest is None else len(fewest))
     if found:
         chosen, cards = {each.id for each in found.victims}, {share.uuid for share in found.devices}
@@ -112,15 +112,15 @@ NOMINATIONS = {
     "a higher priority took the room": (PREEMPTING, [grant("x", 4), grant("y", 4, priority=20)], {}, False),
     "its victim woke up": (PREEMPTING, [grant("x", 8, priority=10)], {}, False),
     "its victim woke up too late": (PREEMPTING, [grant("x", 8, priority=10)], {"leaving": {"x"}}, True),
-    "its victim is stuck": (PREEMPTING, [grant("x", 8)], {"immovable": {"x"}}, False),
+    "its victim is stuck": (PREEMPTING, [grant("x", 8)], {"unevictable": {"x"}}, False),
     "a starving one waits for anybody": (STARVING, [grant("y", 8, priority=20)], {}, True),
 }
 
 
-@pytest.mark.parametrize(("made", "grants", "standing", "expected"), NOMINATIONS.values(), ids=NOMINATIONS)
-def test_whether_a_nomination_can_succeed(made, grants, standing, expected):
+@pytest.mark.parametrize(("made", "grants", "evictability", "expected"), NOMINATIONS.values(), ids=NOMINATIONS)
+def test_whether_a_nomination_can_succeed(made, grants, evictability, expected):
     books = ledger([8], *grants, nominations=(made,))
-    assert can_succeed(made, ask(8, **HIGH), books, Standing(**standing)) == expected
+    assert can_succeed(made, ask(8, **HIGH), books, Evictability(**evictability)) == expected
 
 
 @pytest.mark.parametrize(("namespace", "expected"), [("team", True), ("another", False)])

@@ -53,7 +53,7 @@ class Kind(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Ask:
+class ForeignRequest:
     kind: Kind
     cards: int
     amount: Fraction  # of each card, in MiB or percent
@@ -64,7 +64,7 @@ def is_foreign(resource: str) -> bool:
     return resource.startswith(RESOURCE_PREFIXES) or resource in UNSUPPORTED_RESOURCES
 
 
-def read_ask(written: dict[str, str], settings: Settings) -> Ask | None:
+def read_request(written: dict[str, str], settings: Settings) -> ForeignRequest | None:
     """None where it asks for no GPU, as charts do with a limit of 0."""
     mib_per_unit = {
         "nvidia.com/gpumem": settings.hami_memory_unit_mib,
@@ -81,16 +81,16 @@ def read_ask(written: dict[str, str], settings: Settings) -> Ask | None:
     size = _only_one(numbers, *mib_per_unit, *_PERCENT_PER_UNIT)
     cards, cores = int(numbers[count]) if count else 1, int(numbers[compute]) if compute else 0
     if size is None:
-        return Ask(Kind.WHOLE, cards, Fraction(0), cores)
+        return ForeignRequest(Kind.WHOLE, cards, Fraction(0), cores)
     if size in _PERCENT_PER_UNIT:
-        return Ask(Kind.PERCENT, cards, numbers[size] * _PERCENT_PER_UNIT[size], cores)
+        return ForeignRequest(Kind.PERCENT, cards, numbers[size] * _PERCENT_PER_UNIT[size], cores)
     mib = math.ceil(numbers[size] * mib_per_unit[size])
     if mib > MAX_MEMORY_MIB:
         raise InvalidRequest(
             f"{size}: {quoted(written[size])} is more than 1 TiB; "
             f"write a plain number, which counts units of {mib_per_unit[size]} MiB"
         )
-    return Ask(Kind.MIB, cards, Fraction(mib), cores)
+    return ForeignRequest(Kind.MIB, cards, Fraction(mib), cores)
 
 
 def _number(key: str, text: str) -> Fraction:

@@ -10,7 +10,7 @@ from gpulease.model.request import InvalidRequest
 from gpulease.settings import Settings
 from gpulease_webhook import dialects
 from gpulease_webhook.containers import all_containers, is_sidecar, remove_resource, resources_of
-from gpulease_webhook.dialects import Ask, Kind
+from gpulease_webhook.dialects import ForeignRequest, Kind
 
 
 def translate(pod: Json, settings: Settings) -> list[str]:
@@ -41,7 +41,7 @@ def absorb_whole_cards(pod: Json, settings: Settings) -> list[str]:
     return _write(pod, sources, _container_keys(pod["spec"], asks)) + _sharing_warnings(asks) if asks else []
 
 
-def _take_resources(spec: Json, settings: Settings) -> tuple[list[str], dict[str, Ask]]:
+def _take_resources(spec: Json, settings: Settings) -> tuple[list[str], dict[str, ForeignRequest]]:
     """Removes the foreign resources. Returns their names, and what each container asked for."""
     sources: set[str] = set()
     asks = {}
@@ -49,13 +49,13 @@ def _take_resources(spec: Json, settings: Settings) -> tuple[list[str], dict[str
         written = {name: str(amount) for name, amount in resources_of(container).items() if dialects.is_foreign(name)}
         for name in written:
             remove_resource(container, name)
-        if written and (ask := dialects.read_ask(written, settings)):
+        if written and (ask := dialects.read_request(written, settings)):
             asks[container["name"]] = ask
             sources.update(written)
     return sorted(sources), asks
 
 
-def _container_keys(spec: Json, asks: dict[str, Ask]) -> dict[str, str]:
+def _container_keys(spec: Json, asks: dict[str, ForeignRequest]) -> dict[str, str]:
     if not asks:
         return {}
     by_kind = {ask.kind: name for name, ask in asks.items()}
@@ -63,7 +63,7 @@ def _container_keys(spec: Json, asks: dict[str, Ask]) -> dict[str, str]:
         mixed = " and ".join(f"{quoted(name)} asks for {kind}" for kind, name in by_kind.items())
         raise InvalidRequest(f"container {mixed}; a pod gets one grant, so ask in the same way in each container")
     totals = [_together(running) for running in _stages(spec, asks) if running]
-    peak = Ask(
+    peak = ForeignRequest(
         totals[0].kind,
         cards=max(total.cards for total in totals),
         amount=max(total.amount for total in totals),
@@ -72,9 +72,9 @@ def _container_keys(spec: Json, asks: dict[str, Ask]) -> dict[str, str]:
     return _keys(peak) | {"containers": ",".join(asks)}
 
 
-def _stages(spec: Json, asks: dict[str, Ask]) -> Iterator[list[Ask]]:
+def _stages(spec: Json, asks: dict[str, ForeignRequest]) -> Iterator[list[ForeignRequest]]:
     """What runs at one time: each init container beside the sidecars before it, then everything that stays."""
-    staying: list[Ask] = []
+    staying: list[ForeignRequest] = []
     for container in spec.get("initContainers", ()):
         if ask := asks.get(container["name"]):
             if is_sidecar(container):
@@ -84,13 +84,13 @@ def _stages(spec: Json, asks: dict[str, Ask]) -> Iterator[list[Ask]]:
     yield staying + [asks[each["name"]] for each in spec.get("containers") or () if each["name"] in asks]
 
 
-def _together(asks: list[Ask]) -> Ask:
+def _together(asks: list[ForeignRequest]) -> ForeignRequest:
     """Whole cards add up to more cards; shares add up to a larger share of the same cards."""
     first = asks[0]
     cards, compute = [ask.cards for ask in asks], [ask.compute for ask in asks]
     if first.kind is Kind.WHOLE:
-        return Ask(first.kind, sum(cards), first.amount, max(compute))
-    return Ask(first.kind, max(cards), sum((ask.amount for ask in asks[1:]), first.amount), sum(compute))
+        return ForeignRequest(first.kind, sum(cards), first.amount, max(compute))
+    return ForeignRequest(first.kind, max(cards), sum((ask.amount for ask in asks[1:]), first.amount), sum(compute))
 
 
 def _annotation_keys(sizes: dict[str, str], limits: list[str], settings: Settings) -> dict[str, str]:
@@ -98,13 +98,13 @@ def _annotation_keys(sizes: dict[str, str], limits: list[str], settings: Setting
         raise InvalidRequest(
             f"the annotation {next(iter(sizes))} and the limit {limits[0]} both size the pod; keep one"
         )
-    ask = dialects.read_ask(sizes, settings)
+    ask = dialects.read_request(sizes, settings)
     if ask is None or ask.kind is Kind.WHOLE:
         raise InvalidRequest("gpu-fraction-num-devices gives no size; add gpu-fraction or gpu-memory")
     return _keys(ask)
 
 
-def _keys(ask: Ask) -> dict[str, str]:
+def _keys(ask: ForeignRequest) -> dict[str, str]:
     keys = {}
     if ask.kind is Kind.MIB:
         keys["memory"] = format_mib(int(ask.amount))
@@ -142,7 +142,7 @@ def _refuse_unsupported(annotations: dict[str, str]) -> None:
             raise InvalidRequest(f"gpulease cannot honour the annotation {key}; remove it, or use another namespace")
 
 
-def _sharing_warnings(asks: dict[str, Ask]) -> list[str]:
+def _sharing_warnings(asks: dict[str, ForeignRequest]) -> list[str]:
     if len(asks) < 2:
         return []
     return ["the pod's GPU containers share one grant, and each of them sees all of its cards"]

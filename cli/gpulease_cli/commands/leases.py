@@ -55,10 +55,10 @@ def reserve(
 @cluster_options
 def renew(invocation: Invocation, name: str) -> None:
     """Start the ttl of a reservation or of a pod's lease again. One that has expired cannot be renewed."""
-    from gpulease_cli import holding
+    from gpulease_cli import renew_release
     from gpulease_cli.session import run
 
-    run(invocation, lambda session: holding.renew(session, name))
+    run(invocation, lambda session: renew_release.renew(session, name))
 
 
 @click.command()
@@ -69,7 +69,10 @@ def renew(invocation: Invocation, name: str) -> None:
 @cluster_options
 def release(invocation: Invocation, name: str, delete_pod: bool, wait: bool, timeout: int) -> None:
     """Give a reservation back. Pods inside it are evicted, and the memory is free once they have stopped."""
-    from gpulease_cli import holding
+    from gpulease_cli import renew_release
     from gpulease_cli.session import run
 
-    run(invocation, lambda session: holding.release(session, name, delete_pod=delete_pod, wait=wait, timeout=timeout))
+    run(
+        invocation,
+        lambda session: renew_release.release(session, name, delete_pod=delete_pod, wait=wait, timeout=timeout),
+    )

@@ -66,7 +66,7 @@ def mismatches(books: Books) -> Iterator[Finding]:
         yield from _leaks(ledger, holders)
     booked = {(ledger.name, grant.id, grant.holder) for ledger in books.ledgers for grant in ledger.grants}
     for holder, each in holders.items():
-        holding = bool(each.node) and not each.deleting if isinstance(each, Pod) else each.holding
+        holding = bool(each.node) and not each.deleting if isinstance(each, Pod) else each.has_grant
         if holding and (each.node, each.grant_id, holder) not in booked:
             fix = "the node's plugin adopts it if it fits; otherwise the operator evicts it"
             yield _fault(f"{holder_name(holder)} is on {each.node}, whose ledger has no grant for it", fix)

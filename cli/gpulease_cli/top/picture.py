@@ -17,7 +17,7 @@ _LOWEST_PRIORITY = -(2**31)
 
 
 @dataclass(frozen=True)
-class Holding:
+class HolderPicture:
     kind: str
     namespace: str
     name: str
@@ -39,7 +39,7 @@ class CardPicture:
 
     uuid: str
     booked_mib: int
-    holders: list[Holding]
+    holders: list[HolderPicture]
     index: int | None = None
     model: str | None = None
     memory_mib: int | None = None
@@ -68,7 +68,7 @@ class QuotaPicture:
 
 
 @dataclass(frozen=True)
-class Waiter:
+class WaiterPicture:
     kind: str
     namespace: str
     name: str
@@ -85,7 +85,7 @@ class Picture:
     whole_cards: bool
     nodes: list[NodePicture]
     quotas: list[QuotaPicture]
-    queue: list[Waiter]
+    queue: list[WaiterPicture]
 
 
 def picture_of(view: View, only_nodes: Collection[str] = ()) -> Picture:
@@ -122,7 +122,7 @@ def _node(ledger: Ledger, view: View, leases: Mapping[Holder, Lease]) -> NodePic
         return CardPicture(
             uuid=card.uuid,
             booked_mib=ledger.booked.get(card.uuid, (0, 0))[0],
-            holders=[_holding(grant, share, ledger, leases.get(grant.holder)) for grant, share in shares],
+            holders=[_holder(grant, share, ledger, leases.get(grant.holder)) for grant, share in shares],
             index=card.index,
             model=card.model,
             memory_mib=card.memory_mib,
@@ -136,10 +136,10 @@ def _node(ledger: Ledger, view: View, leases: Mapping[Holder, Lease]) -> NodePic
     return NodePicture(ledger.name, trouble or None, [card_picture(card) for card in ledger.cards])
 
 
-def _holding(grant: Grant, share: Share, ledger: Ledger, lease: Lease | None) -> Holding:
+def _holder(grant: Grant, share: Share, ledger: Ledger, lease: Lease | None) -> HolderPicture:
     outer = ledger.grant(grant.reservation)
     revoked = lease.reason if lease and lease.phase in (Phase.REVOKING, Phase.ENDED) else ""
-    return Holding(
+    return HolderPicture(
         kind=grant.holder.kind,
         namespace=grant.holder.namespace,
         name=grant.holder.name,
@@ -160,24 +160,24 @@ def _nodes_from_leases(leases: Iterable[Lease]) -> list[NodePicture]:
     def reservation_first(lease: Lease) -> tuple[str, bool, str]:
         return lease.status.get("reservation") or lease.name, not lease.is_reservation, lease.name
 
-    nodes: dict[str, dict[str, list[Holding]]] = {}
-    for lease in sorted((lease for lease in leases if lease.holding), key=reservation_first):
+    nodes: dict[str, dict[str, list[HolderPicture]]] = {}
+    for lease in sorted((lease for lease in leases if lease.has_grant), key=reservation_first):
         for share in shares_of(lease):
-            nodes.setdefault(lease.node, {}).setdefault(share.uuid, []).append(_own_holding(lease, share))
+            nodes.setdefault(lease.node, {}).setdefault(share.uuid, []).append(_own_holder(lease, share))
     return [
         NodePicture(name, None, [_own_card(uuid, holders) for uuid, holders in cards.items()])
         for name, cards in nodes.items()
     ]
 
 
-def _own_card(uuid: str, holders: list[Holding]) -> CardPicture:
+def _own_card(uuid: str, holders: list[HolderPicture]) -> CardPicture:
     outer = [holder for holder in holders if not holder.reservation]
     used = [holder.used_mib for holder in outer if holder.used_mib is not None]
     return CardPicture(uuid, sum(holder.memory_mib for holder in outer), holders, used_mib=sum(used) if used else None)
 
 
-def _own_holding(lease: Lease, share: Share) -> Holding:
-    return Holding(
+def _own_holder(lease: Lease, share: Share) -> HolderPicture:
+    return HolderPicture(
         kind=lease.holder.kind,
         namespace=lease.namespace,
         name=lease.holder.name,
@@ -199,8 +199,8 @@ def _quota(quota: Quota) -> QuotaPicture:
     return QuotaPicture(quota.namespace, quota.name, quota.used_mib, memory, len(quota.charges), leases)
 
 
-def _waiter(queued: Queued) -> Waiter:
-    return Waiter(
+def _waiter(queued: Queued) -> WaiterPicture:
+    return WaiterPicture(
         kind=queued.holder.kind,
         namespace=queued.holder.namespace,
         name=queued.holder.name,

@@ -11,7 +11,7 @@ from gpulease.model.ledger import POD
 from gpulease.model.reasons import HOPELESS
 from gpulease.model.times import optional_time, parse_time
 from gpulease_cli.terminal import Part, line, table
-from gpulease_cli.top.picture import CardPicture, Holding, NodePicture, Picture, QuotaPicture
+from gpulease_cli.top.picture import CardPicture, HolderPicture, NodePicture, Picture, QuotaPicture
 from gpulease_cli.words import counted, size, span
 
 BAR_WIDTH = 32
@@ -116,7 +116,7 @@ class Screen:
                 _joined(list(self._notes(holder))),
             ]
 
-    def _notes(self, holder: Holding) -> Iterator[Part]:
+    def _notes(self, holder: HolderPicture) -> Iterator[Part]:
         if holder.kind != POD:
             yield "reservation", "cyan"
         if holder.priority:

@@ -48,7 +48,7 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
     charged = [
         lease
         for lease in case.view.leases.values()
-        if lease.namespace == namespace and lease.holding and not lease.status.get("reservation")
+        if lease.namespace == namespace and lease.has_grant and not lease.status.get("reservation")
     ]
     if charged and reason is Reason.WAITING_FOR_QUOTA:
         sized = sorted(((total_mib(shares_of(lease)), lease.holder.name) for lease in charged), reverse=True)
@@ -61,7 +61,7 @@ def _unavailable(answer: Explanation, reason: Reason, case: Case) -> None:
     for verdict in verdicts[:MOST_NODES]:
         ledger, causes = verdict.ledger, dict[str, list[str]]()
         for closed in verdict.room.closed_cards:
-            if placement.could_hold(case.ask.request, closed) and (card := ledger.card(closed.uuid)):
+            if placement.fits_when_empty(case.ask.request, closed) and (card := ledger.card(closed.uuid)):
                 cause = card_trouble(ledger, card) or verdict.trouble or "its reservation is ending"
                 causes.setdefault(cause, []).append(str(card.index))
         answer.details += [f"{ledger.name}, GPU {listed(cards, 8)}: {cause}." for cause, cards in causes.items()]

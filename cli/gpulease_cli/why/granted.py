@@ -51,7 +51,7 @@ def _active(session: Session, lease: Lease, view: View, now: float) -> Explanati
         pods = [
             each.holder.name
             for each in view.leases.values()
-            if each.holding and (each.namespace, each.status.get("reservation")) == (lease.namespace, lease.name)
+            if each.has_grant and (each.namespace, each.status.get("reservation")) == (lease.namespace, lease.name)
         ]
         answer.details.append(f"Inside it: {listed(sorted(pods), 8) or 'no pod'}.")
     if lease.deadline is not None and lease.deadline > now:

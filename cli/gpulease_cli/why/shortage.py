@@ -55,7 +55,7 @@ def _candidate(verdict: Verdict, case: Case) -> _Candidate:
     def missing(card: CardRoom) -> tuple[int, int]:
         return max(0, placement.need_mib(request, card) - card.free_mib), -card.free_compute
 
-    suitable = sorted((card for card in verdict.room.cards if placement.could_hold(request, card)), key=missing)
+    suitable = sorted((card for card in verdict.room.cards if placement.fits_when_empty(request, card)), key=missing)
     cards = suitable[: placement.card_count(request, verdict.room)]
     return _Candidate(sum(missing(card)[0] for card in cards), verdict, cards)
 

@@ -1,4 +1,4 @@
-"""Every node judged as the filter judges it. Only the extender's short-lived holds are missing."""
+"""Every node judged as the filter judges it. Only the extender's short-lived assumptions are missing."""
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple

@@ -56,11 +56,11 @@ class Wait:
 
 
 def _matches(term: Json, node: Node) -> bool:
-    on_labels = all(_holds(each, node.labels) for each in term.get("matchExpressions") or ())
+    on_labels = all(_matches_expression(each, node.labels) for each in term.get("matchExpressions") or ())
     return on_labels and selects({"matchExpressions": term.get("matchFields")}, {"metadata.name": node.name})
 
 
-def _holds(expression: Json, labels: Mapping[str, str]) -> bool:
+def _matches_expression(expression: Json, labels: Mapping[str, str]) -> bool:
     if expression["operator"] not in ("Gt", "Lt"):
         return selects({"matchExpressions": [expression]}, labels)
     try:

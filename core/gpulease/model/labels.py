@@ -37,10 +37,10 @@ def selects(selector: Json | None, labels: Mapping[str, str]) -> bool:
         return False
     if any(labels.get(key) != value for key, value in (selector.get("matchLabels") or {}).items()):
         return False
-    return all(_holds(expression, labels) for expression in selector.get("matchExpressions") or ())
+    return all(_matches_expression(expression, labels) for expression in selector.get("matchExpressions") or ())
 
 
-def _holds(expression: Json, labels: Mapping[str, str]) -> bool:
+def _matches_expression(expression: Json, labels: Mapping[str, str]) -> bool:
     key, operator = str(expression["key"]), str(expression["operator"])
     if operator in ("Exists", "DoesNotExist"):
         return (key in labels) == (operator == "Exists")

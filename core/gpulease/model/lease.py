@@ -83,11 +83,11 @@ class Lease:
         return str(self.status.get("grantId", ""))
 
     @property
-    def holding(self) -> bool:
+    def has_grant(self) -> bool:
         return self.phase in (Phase.ACTIVE, Phase.REVOKING)
 
     def committed(self, grant_id: str) -> bool:
-        return self.holding and self.grant_id == grant_id
+        return self.has_grant and self.grant_id == grant_id
 
     def time(self, field: str) -> float | None:
         return optional_time(self.status.get(field))

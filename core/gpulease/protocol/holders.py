@@ -5,7 +5,7 @@ from typing import Protocol
 from gpulease.kube.api import LEASES, PODS
 from gpulease.kube.cache import Cache
 from gpulease.kube.cluster import Cluster
-from gpulease.model.grant_notes import fencing, noting
+from gpulease.model.grant_annotations import fence_annotations, to_annotations
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.lease_status import granted_status
 from gpulease.model.ledger import Grant, Ledger
@@ -47,7 +47,7 @@ class PodState:
         return None if pod is None or pod.finished else PodState(self._cluster, pod)
 
     async def prepare(self, grant: Grant, ledger: Ledger) -> "PodState":
-        noted = await self._patch(noting(grant, ledger, self._cluster.settings.device_name_prefix))
+        noted = await self._patch(to_annotations(grant, ledger, self._cluster.settings.device_name_prefix))
         return PodState(self._cluster, noted)
 
     async def commit(self, grant: Grant, node: str) -> None:
@@ -60,7 +60,7 @@ class PodState:
         await self._cluster.api.create(PODS, binding, sub="binding")
 
     async def fence(self) -> None:
-        await self._patch(fencing(ids.new_id()))
+        await self._patch(fence_annotations(ids.new_id()))
 
     def names(self, grant_id: str) -> bool:
         return self._pod.grant_id == grant_id
@@ -82,7 +82,7 @@ class ReservationState:
 
     @property
     def committed_to(self) -> str | None:
-        return self._lease.grant_id if self._lease.holding else None
+        return self._lease.grant_id if self._lease.has_grant else None
 
     async def read_again(self) -> "ReservationState | None":
         lease = await self._leases.read(self._lease.name, self._lease.namespace)

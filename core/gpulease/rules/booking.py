@@ -12,14 +12,14 @@ from gpulease.rules.room import Room, nominated_ahead, open_reservation, room_in
 
 
 def room_for(
-    ask: Ask, ledger: Ledger, holds: Collection[Share] = (), *, usable: bool = True, cpu_milli: int = 0
+    ask: Ask, ledger: Ledger, assumed: Collection[Share] = (), *, usable: bool = True, cpu_milli: int = 0
 ) -> Room:
     """The room that this request may use on this node."""
     if ask.request.lease is None:
-        claims = [*holds, *nominated_ahead(ledger, ask.holder.uid, ask.priority)]
+        claims = [*assumed, *nominated_ahead(ledger, ask.holder.uid, ask.priority)]
         return room_of(ledger, claims, usable=usable, cpu_milli=cpu_milli)
     reservation = open_reservation(ledger, ask.holder.namespace, ask.request.lease, ask.reservation_id)
-    return room_inside(ledger, reservation, holds, usable=usable) if reservation else Room(ledger.name)
+    return room_inside(ledger, reservation, assumed, usable=usable) if reservation else Room(ledger.name)
 
 
 def refusal(request: Request, room: Room, left: Headroom) -> Reason:

@@ -9,7 +9,7 @@ from gpulease.rules import placement
 from gpulease.rules.booking import room_for
 from gpulease.rules.quota import Headroom
 from gpulease.rules.room import Room, nominations_ahead
-from gpulease.rules.victims import Standing, may_displace, room_without
+from gpulease.rules.victims import Evictability, may_displace, room_without
 
 
 def with_nomination(ledger: Ledger, nomination: Nomination) -> Ledger:
@@ -17,7 +17,7 @@ def with_nomination(ledger: Ledger, nomination: Nomination) -> Ledger:
     return replace(ledger, nominations=(*others, nomination))
 
 
-def doomed_ahead(ledger: Ledger, ask: Ask) -> set[str]:
+def victims_ahead(ledger: Ledger, ask: Ask) -> set[str]:
     """The victims of the nominations that a request gives way to. Their room counts as taken, so they count as gone."""
     return {victim for each in nominations_ahead(ledger, ask.holder.uid, ask.priority) for victim in each.victims}
 
@@ -31,25 +31,27 @@ def quota_allows(ask: Ask, devices: Shares, ending: Iterable[Grant], left: Headr
 def nearest_room(ask: Ask, room: Room) -> tuple[int, Shares] | None:
     """The cards on which a starving request lacks the least, and how many MiB it lacks."""
     request, count = ask.request, placement.card_count(ask.request, room)
-    suitable = (card for card in room.cards if placement.could_hold(request, card))
+    suitable = (card for card in room.cards if placement.fits_when_empty(request, card))
     lacking = sorted((max(placement.need_mib(request, card) - card.free_mib, 0), card) for card in suitable)[:count]
     if len(lacking) < count:
         return None
     return sum(mib for mib, _ in lacking), placement.shares_on(request, (card for _, card in lacking))
 
 
-def is_ripe(ask: Ask, ledger: Ledger) -> bool:
+def fits_now(ask: Ask, ledger: Ledger) -> bool:
     """Whether the nominee fits on this node already."""
     return bool(placement.choose(ask.request, room_for(ask, ledger)))
 
 
-def can_succeed(nomination: Nomination, ask: Ask, ledger: Ledger, standing: Standing) -> bool:
+def can_succeed(nomination: Nomination, ask: Ask, ledger: Ledger, evictability: Evictability) -> bool:
     if nomination.reason is NominationReason.STARVATION:
         return _has_room(room_without(ask, ledger, {grant.id for grant in ledger.grants}), nomination.devices)
-    to_evict = [grant for grant in map(ledger.grant, nomination.victims) if grant and grant.id not in standing.leaving]
-    if any(grant.id in standing.immovable or not may_displace(ask.priority, grant) for grant in to_evict):
+    to_evict = [
+        grant for grant in map(ledger.grant, nomination.victims) if grant and grant.id not in evictability.leaving
+    ]
+    if any(grant.id in evictability.unevictable or not may_displace(ask.priority, grant) for grant in to_evict):
         return False
-    gone: Collection[str] = {*standing.leaving, *nomination.victims}
+    gone: Collection[str] = {*evictability.leaving, *nomination.victims}
     return _has_room(room_without(ask, ledger, gone), nomination.devices)
 
 

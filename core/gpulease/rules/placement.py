@@ -68,7 +68,7 @@ def card_count(request: Request, room: Room) -> int:
     return request.gpus or 1
 
 
-def could_hold(request: Request, card: CardRoom) -> bool:
+def fits_when_empty(request: Request, card: CardRoom) -> bool:
     """Whether the card would do if it were empty."""
     return allows(request, card) and need_mib(request, card) <= card.size_mib and request.compute <= card.size_compute
 
@@ -178,14 +178,16 @@ def best(request: Request, rooms: Iterable[Room], budget_mib: float = math.inf, 
 def smallest_mib(request: Request, room: Room) -> int | None:
     """The least that the request could ever take here, or None if it never could."""
     count = card_count(request, room)
-    needs = sorted(need_mib(request, card) for card in (*room.cards, *room.closed_cards) if could_hold(request, card))
+    needs = sorted(
+        need_mib(request, card) for card in (*room.cards, *room.closed_cards) if fits_when_empty(request, card)
+    )
     return sum(needs[:count]) if len(needs) >= count else None
 
 
 def why_not(request: Request, room: Room) -> Reason:
     """Why a request does not fit in this room, quotas aside."""
     count = card_count(request, room)
-    suitable = [card for card in room.cards if could_hold(request, card)]
+    suitable = [card for card in room.cards if fits_when_empty(request, card)]
     if len(suitable) >= count:
         if room.full:
             return Reason.TOO_MANY_GRANTS

@@ -61,7 +61,7 @@ class Room:
 
 
 def room_of(ledger: Ledger, claims: Iterable[Share] = (), *, usable: bool = True, cpu_milli: int = 0) -> Room:
-    """The node's room, less `claims`: holds and nominations."""
+    """The node's room, less `claims`: assumptions and nominations."""
     claimed = per_card(claims)
     cards: tuple[list[CardRoom], list[CardRoom]] = [], []
     for card in ledger.cards:

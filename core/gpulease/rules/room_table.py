@@ -1,6 +1,6 @@
 """The rooms of a whole cluster as columns, so that filter can look at thousands of nodes in a millisecond or two.
 
-It answers for the usual rooms only: those whose cards are all open and alike. It ranks them as `placement.scorer`
+It answers for the common rooms only: those whose cards are all open and alike. It ranks them as `placement.scorer`
 does, and hands the others back to be judged one by one.
 """
 
@@ -19,16 +19,16 @@ from gpulease.rules.room import Room
 Column = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 
-# Kind 0, in row 0, stands for every node that has no row. The kinds of usual rooms follow this one.
-_UNUSUAL = 1
+# Kind 0, in row 0, stands for every node that has no row. The kinds of the fast path's rooms follow this one.
+_SLOW_PATH = 1
 _NEVER = 1 << 40  # MiB
 
 
 @dataclass(frozen=True)
-class Survey:
+class Scan:
     nodes: Sequence[str]
-    best: str  # of the usual ones; empty if the request fits on none of them
-    unusual: list[str]
+    best: str  # of those on the fast path; empty if the request fits on none of them
+    slow_path: list[str]
     kinds: Column  # nodes of one kind refuse a request for one reason
     fits: Mask
 
@@ -51,12 +51,12 @@ class RoomTable:
         self._figures: Column = np.zeros((4, 1), np.int64)
         self._frees: Column = np.full((1, 1), -_NEVER, np.int64)  # a column for each room, rising, padded at the start
 
-    def put(self, room: Room, *, usual: bool = True) -> None:
+    def put(self, room: Room, *, fast_path: bool = True) -> None:
         if room.node not in self._rows:
             self._rows[room.node] = self._spare_rows.pop() if self._spare_rows else len(self._rows) + 1
-        row, kind = self._rows[room.node], _UNUSUAL
+        row, kind = self._rows[room.node], _SLOW_PATH
         self._make_space(row + 1, len(room.frees))
-        if usual and room.kind and not room.closed_cards:
+        if fast_path and room.kind and not room.closed_cards:
             kind, _ = self._kinds.setdefault(room.kind, (len(self._kinds) + 2, room))
             self._frees[:, row] = [*repeat(-_NEVER, len(self._frees) - len(room.frees)), *room.frees]
         self._figures[:, row] = kind, room.least_compute, room.cpu_per_gib, room.free_mib
@@ -65,21 +65,21 @@ class RoomTable:
         if row := self._rows.pop(node, 0):
             self._spare_rows.append(row)
 
-    def survey(self, request: Request, nodes: Sequence[str], budget_mib: float, cpu_milli: int) -> Survey:
+    def scan(self, request: Request, nodes: Sequence[str], budget_mib: float, cpu_milli: int) -> Scan:
         rows = np.fromiter(map(self._rows.get, nodes, repeat(0)), np.int64, len(nodes))
         kinds, least_compute, cpu_per_gib, free_mib = self._figures.take(rows, axis=1)
         if request.lease or placement.named_uuids(request):
-            kinds[rows > 0] = _UNUSUAL
+            kinds[rows > 0] = _SLOW_PATH
         elif request.compute:
-            kinds[(rows > 0) & (least_compute < request.compute)] = _UNUSUAL
+            kinds[(rows > 0) & (least_compute < request.compute)] = _SLOW_PATH
         count = request.gpus or 1
         needs = self._needs(request, budget_mib)
         need = np.array(needs)[kinds]
         fits = self._frees[-min(count, len(self._frees))][rows] >= need
-        unusual = [nodes[index] for index in (kinds == _UNUSUAL).nonzero()[0].tolist()]
+        slow_path = [nodes[index] for index in (kinds == _SLOW_PATH).nonzero()[0].tolist()]
         (left,) = fits.nonzero()
         if not len(left):
-            return Survey(nodes, "", unusual, kinds, fits)
+            return Scan(nodes, "", slow_path, kinds, fits)
         need, frees = need[left], self._frees.take(rows[left], axis=1)
         if request.policy is Policy.SPREAD:
             left = _lowest(left, need * count - frees[-count:].sum(axis=0))
@@ -90,7 +90,7 @@ class RoomTable:
             wanted_cpu = np.array([cpu.per_gib(cpu_milli, each * count) for each in needs])[kinds[left]]
             left = _lowest(left, np.where(cpu_per_gib[left] >= wanted_cpu, cpu_per_gib[left], _NEVER))
             left = _lowest(left, free_mib[left])
-        return Survey(nodes, nodes[left[0]], unusual, kinds, fits)
+        return Scan(nodes, nodes[left[0]], slow_path, kinds, fits)
 
     def _needs(self, request: Request, budget_mib: float) -> list[int]:
         """What the request takes of each card, by kind."""

@@ -14,17 +14,17 @@ from gpulease.rules.room import CardRoom, Room
 
 
 @dataclass(frozen=True)
-class Standing:
+class Evictability:
     """What a ledger alone does not tell of its outer grants, by id."""
 
     leaving: Collection[str] = ()  # their memory comes back without our doing
-    immovable: Collection[str] = ()  # no eviction would free them
+    unevictable: Collection[str] = ()  # no eviction would free them
     spends: Mapping[str, Sequence[str]] = field(default_factory=dict)  # a disruption budget for each pod to evict
     allowed: Mapping[str, int] = field(default_factory=dict)  # evictions left, by budget
 
 
 @dataclass(frozen=True)
-class Plan:
+class PreemptionPlan:
     node: str
     devices: Shares
     victims: tuple[Grant, ...]
@@ -48,33 +48,39 @@ def _cost(victims: Collection[Grant]) -> tuple[Any, ...]:
     return len(victims), sorted(map(_order, victims), reverse=True)
 
 
-def room_without(ask: Ask, ledger: Ledger, gone: Collection[str], holds: Collection[Share] = ()) -> Room:
+def room_without(ask: Ask, ledger: Ledger, gone: Collection[str], assumed: Collection[Share] = ()) -> Room:
     staying = tuple(grant for grant in ledger.grants if grant.id not in gone and grant.reservation not in gone)
-    return room_for(ask, replace(ledger, grants=staying), holds)
+    return room_for(ask, replace(ledger, grants=staying), assumed)
 
 
-def plan(ask: Ask, ledger: Ledger, standing: Standing, holds: Collection[Share] = ()) -> Plan | None:
+def plan(
+    ask: Ask, ledger: Ledger, evictability: Evictability, assumed: Collection[Share] = ()
+) -> PreemptionPlan | None:
     """Exactly the fewest victims for memory on one card. Several cards are chosen greedily, from each first card."""
-    request, room = ask.request, room_without(ask, ledger, standing.leaving, holds)
-    cards = [card for card in room.cards if placement.could_hold(request, card)]
+    request, room = ask.request, room_without(ask, ledger, evictability.leaving, assumed)
+    cards = [card for card in room.cards if placement.fits_when_empty(request, card)]
     count = placement.card_count(request, room)
     if room.full or len(cards) < count:
         return None
     candidates = [
         grant
         for grant in ledger.outer_grants
-        if may_displace(ask.priority, grant) and grant.id not in standing.leaving and grant.id not in standing.immovable
+        if may_displace(ask.priority, grant)
+        and grant.id not in evictability.leaving
+        and grant.id not in evictability.unevictable
     ]
-    search = _Search(request, sorted(candidates, key=_order), standing)
+    search = _Search(request, sorted(candidates, key=_order), evictability)
     spanning = count > 1 and any(len(grant.devices) > 1 for grant in candidates)
     found = [search.clear(cards, count, first) for first in (cards if spanning else [None])]
-    plans = [Plan(ledger.name, placement.shares_on(request, each[0]), tuple(each[1])) for each in found if each]
+    plans = [
+        PreemptionPlan(ledger.name, placement.shares_on(request, each[0]), tuple(each[1])) for each in found if each
+    ]
     return min(plans, key=lambda each: each.cost, default=None)
 
 
 class _Search:
-    def __init__(self, request: Request, candidates: list[Grant], standing: Standing) -> None:
-        self._request, self._standing = request, standing
+    def __init__(self, request: Request, candidates: list[Grant], evictability: Evictability) -> None:
+        self._request, self._evictability = request, evictability
         self._on_card: dict[str, list[tuple[Grant, Share]]] = {}
         for grant in candidates:
             for share in grant.devices:
@@ -134,8 +140,8 @@ class _Search:
         return victims
 
     def _within_budgets(self, victims: Iterable[Grant]) -> bool:
-        spent = Counter(budget for grant in victims for budget in self._standing.spends.get(grant.id, ()))
-        return all(times <= self._standing.allowed[budget] for budget, times in spent.items())
+        spent = Counter(budget for grant in victims for budget in self._evictability.spends.get(grant.id, ()))
+        return all(times <= self._evictability.allowed[budget] for budget, times in spent.items())
 
 
 def _cover(short: int, pool: list[tuple[Grant, int]]) -> list[Grant] | None:

@@ -16,12 +16,12 @@ from gpulease.model.ledger import POD, Holder, Ledger, Nomination, NominationRea
 from gpulease.model.reasons import Reason
 from gpulease.protocol import ids
 from gpulease.rules import victims
-from gpulease.rules.nomination import is_ripe, nearest_room, quota_allows, with_nomination
+from gpulease.rules.nomination import fits_now, nearest_room, quota_allows, with_nomination
 from gpulease.rules.quota import UNLIMITED, Headroom
-from gpulease.rules.victims import Plan
+from gpulease.rules.victims import PreemptionPlan
+from gpulease.scheduling.evictability import EvictabilityIndex
 from gpulease.scheduling.rooms import Rooms
-from gpulease.scheduling.standing import Standings
-from gpulease.scheduling.waiters import Shape, Waiter
+from gpulease.scheduling.waiters import EquivalenceClass, Waiter
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +40,11 @@ class _Backoff:
 
 class Nominator:
     def __init__(self, cluster: Cluster, rooms: Rooms, is_waiting: Callable[[Holder], bool]) -> None:
-        self.standings = Standings(cluster)
+        self.evictability_index = EvictabilityIndex(cluster)
         self._cluster, self._rooms, self._is_waiting = cluster, rooms, is_waiting
         self._backoffs: dict[str, _Backoff] = {}  # by holder UID
         self._writing_for = ""
-        cluster.ledgers.listen(self._notice_lapses)
+        cluster.ledgers.listen(self._back_off_on_lapse)
 
     def preempts_for(self, uid: str) -> bool:
         nominations = self._cluster.nominations.get(uid, {}).values()
@@ -62,35 +62,42 @@ class Nominator:
         cluster, now = self._cluster, self._cluster.clock()
         ledgers = cluster.ledgers.values() if cluster.settings.preemption else ()
         cheapest_first = sorted((ledger.preemptible_from, ledger.name) for ledger in ledgers if ledger.grants)
-        without_plan: set[Shape] = set()
-        fed = {waiter.shape for waiter in waiters if waiter.ask.holder.uid in cluster.nominations}
+        without_plan: set[EquivalenceClass] = set()
+        nominated_classes = {waiter.equivalents for waiter in waiters if waiter.ask.holder.uid in cluster.nominations}
         for waiter in waiters:
             ask, uid = waiter.ask, waiter.ask.holder.uid
             backoff = self._backoffs.get(uid) or _Backoff()
             if ask.request.lease or waiter.reason not in (*_SHORT_OF_ROOM, Reason.WAITING_FOR_QUOTA):
                 continue
-            hopeful = bool(cheapest_first) and cheapest_first[0][0] <= ask.priority and waiter.shape not in without_plan
+            hopeful = (
+                bool(cheapest_first) and cheapest_first[0][0] <= ask.priority and waiter.equivalents not in without_plan
+            )
             if hopeful and ask.may_preempt and now >= backoff.preempt_from and self._may_nominate(ask):
                 nodes = [node for lowest, node in cheapest_first if lowest <= ask.priority]
                 if await self._preempt(waiter, nodes):
                     continue
-                without_plan.add(waiter.shape)
+                without_plan.add(waiter.equivalents)
             starving = now >= max(ask.created_at + cluster.settings.starvation_after, backoff.starve_from)
-            if starving and waiter.shape not in fed and waiter.reason in _SHORT_OF_ROOM and self._may_nominate(ask):
-                fed.add(waiter.shape)
-                await self._feed(waiter)
+            if (
+                starving
+                and waiter.equivalents not in nominated_classes
+                and waiter.reason in _SHORT_OF_ROOM
+                and self._may_nominate(ask)
+            ):
+                nominated_classes.add(waiter.equivalents)
+                await self._nominate_starving(waiter)
 
     def _may_nominate(self, ask: Ask) -> bool:
         uid = ask.holder.uid
-        return not self.preempts_for(uid) and uid not in self._rooms.holds and self._is_waiting(ask.holder)
+        return not self.preempts_for(uid) and uid not in self._rooms.assumptions and self._is_waiting(ask.holder)
 
     async def _preempt(self, waiter: Waiter, nodes: list[str]) -> bool:
-        ask, offered = waiter.ask, waiter.shape.offer.members
+        ask, offered = waiter.ask, waiter.equivalents.node_set.members
         if not (nodes := [node for node in nodes if node in offered]):
             return False
         left, plans = self._headroom(ask), []
         # Room that leaving pods are about to free costs no victim, whatever their priority.
-        for node in dict.fromkeys([*(node for node in self.standings.deleting_on if node in offered), *nodes]):
+        for node in dict.fromkeys([*(node for node in self.evictability_index.deleting_on if node in offered), *nodes]):
             if (ledger := self._cluster.ledgers.get(node)) and (plan := self._plan(ask, ledger, left)):
                 plans.append(plan)
                 if len(plans) >= _ENOUGH_PLANS:
@@ -110,7 +117,7 @@ class Nominator:
         await self._write(ask, best.node, nominate)
         return True
 
-    def _plan(self, ask: Ask, ledger: Ledger, left: Headroom) -> Plan | None:
+    def _plan(self, ask: Ask, ledger: Ledger, left: Headroom) -> PreemptionPlan | None:
         if not self._cluster.usable(ledger.name):
             return None
         plan = self._plan_on(ask, ledger, left)
@@ -124,19 +131,21 @@ class Nominator:
                 return plan
         return None
 
-    def _plan_on(self, ask: Ask, ledger: Ledger, left: Headroom) -> Plan | None:
-        standing = self.standings.of(ledger, ask)
-        plan = victims.plan(ask, ledger, standing, self._rooms.held(ledger))
-        if plan is None or (not plan.victims and is_ripe(ask, ledger)):
+    def _plan_on(self, ask: Ask, ledger: Ledger, left: Headroom) -> PreemptionPlan | None:
+        evictability = self.evictability_index.of(ledger, ask)
+        plan = victims.plan(ask, ledger, evictability, self._rooms.assumed_on(ledger))
+        if plan is None or (not plan.victims and fits_now(ask, ledger)):
             return None
-        leaving = (grant for grant in ledger.outer_grants if grant.id in standing.leaving)
-        charged = (grant for grant in leaving if grant.holder.kind != POD or self.standings.pods_under(ledger, grant))
+        leaving = (grant for grant in ledger.outer_grants if grant.id in evictability.leaving)
+        charged = (
+            grant for grant in leaving if grant.holder.kind != POD or self.evictability_index.pods_under(ledger, grant)
+        )
         return plan if quota_allows(ask, plan.devices, [*plan.victims, *charged], left) else None
 
-    async def _feed(self, waiter: Waiter) -> None:
+    async def _nominate_starving(self, waiter: Waiter) -> None:
         """Keep the cards that are nearest to having room. A node keeps room for one starving request at a time."""
         ask, left, options = waiter.ask, self._headroom(waiter.ask), []
-        for room in self._rooms.of(ask, waiter.shape.offer.nodes):
+        for room in self._rooms.of(ask, waiter.equivalents.node_set.nodes):
             ledger = self._cluster.ledgers.get(room.node)
             found = nearest_room(ask, room) if ledger and not ledger.nominations else None
             if found and quota_allows(ask, found[1], (), left):
@@ -190,7 +199,7 @@ class Nominator:
         finally:
             self._writing_for = ""
 
-    def _notice_lapses(self, old: Ledger | None, new: Ledger | None) -> None:
+    def _back_off_on_lapse(self, old: Ledger | None, new: Ledger | None) -> None:
         now = self._cluster.clock()
         for nomination in old.nominations if old else ():
             uid = nomination.holder.uid

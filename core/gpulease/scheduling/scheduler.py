@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from gpulease.alarm import Alarm
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Holder
@@ -14,24 +13,25 @@ from gpulease.rules import placement
 from gpulease.rules.booking import explainer
 from gpulease.rules.quota import Headroom
 from gpulease.rules.room import Room
-from gpulease.rules.room_table import Survey
+from gpulease.rules.room_table import Scan
 from gpulease.scheduling.nominator import Nominator
 from gpulease.scheduling.rooms import Rooms
-from gpulease.scheduling.waiters import Shape, Waiter, Waiters
+from gpulease.scheduling.waiters import EquivalenceClass, Waiter, Waiters
+from gpulease.wakeup import Wakeup
 
 # From a filter call to its bind, or from a wake-up to its filter call, behind a long queue in kube-scheduler.
-HOLD_TIME = 15.0
+ASSUMPTION_TTL = 15.0
 
 _TICK = 1.0
 # A request that was refused just now needs no second look at its reason.
 _REASON_AGE = 2.0
 # The pod cache may lag behind kube-scheduler's, but not by this much.
-_GHOST_AGE = 60.0
+_POD_CACHE_LAG = 60.0
 
 
 @dataclass(frozen=True)
 class Decision:
-    node: str = ""  # the best one, on which the room is now held
+    node: str = ""  # the best one, on which the room is now assumed
     fitting: list[str] = field(default_factory=list)  # all that would do, if they were asked for
     refusals: dict[str, Reason] = field(default_factory=dict)  # by node, if there is none
     reason: Reason | None = None
@@ -47,32 +47,32 @@ class Scheduler:
         self._changed_nodes: dict[str, None] = {}
         self._due = False
         self._reasons_stale = False
-        self._serving = Alarm()
-        self._reviewing = Alarm()
+        self._serving = Wakeup()
+        self._reviewing = Wakeup()
         cluster.quotas.listen(self._something_changed)
-        cluster.budgets.listen(self._reviewing.ring)
+        cluster.budgets.listen(self._reviewing.set)
 
     def place(self, ask: Ask, offered: Sequence[str], *, all_fitting: bool = False) -> Decision:
         """No I/O. Waiters are served first, so that a newcomer cannot take the room that they waited for."""
         uid, now = ask.holder.uid, self._cluster.clock()
         self._serve()
-        self.rooms.release(uid)
+        self.rooms.forget(uid)
         left = self.rooms.headroom(ask)
-        survey = self.rooms.survey(ask, offered, left.budget_mib)
-        unusual = self.rooms.of(ask, survey.unusual)
-        if node := self._hold_best(ask, [*self.rooms.of(ask, filter(None, [survey.best])), *unusual], left):
+        scan = self.rooms.scan(ask, offered, left.budget_mib)
+        slow_path = self.rooms.of(ask, scan.slow_path)
+        if node := self._assume_best(ask, [*self.rooms.of(ask, filter(None, [scan.best])), *slow_path], left):
             self.waiters.remove(uid)
             if not all_fitting:
                 return Decision(node)
             score = placement.scorer(ask.request, left.budget_mib)
-            return Decision(node, [*survey.fitting, *(room.node for room in unusual if score(room) is not None)])
-        refusals = self._refusals(ask, survey, left)
+            return Decision(node, [*scan.fitting, *(room.node for room in slow_path if score(room) is not None)])
+        refusals = self._refusals(ask, scan, left)
         reason, known = nearest(set(refusals.values())), self.waiters.get(uid)
-        if known is None and not self._make_place_for(ask):
+        if known is None and not self._make_queue_space(ask):
             return Decision(refusals=dict.fromkeys(offered, Reason.TOO_MANY_WAITERS), reason=Reason.TOO_MANY_WAITERS)
         self.waiters.add(ask, offered, reason, left.budget_mib, now)
         if known is None or known.reason is not reason:
-            self._reviewing.ring()
+            self._reviewing.set()
         return Decision(refusals=refusals, reason=reason)
 
     def enqueue(self, ask: Ask, offered: Sequence[str]) -> None:
@@ -83,7 +83,7 @@ class Scheduler:
 
     def forget(self, uid: str) -> None:
         self.waiters.remove(uid)
-        self.rooms.release(uid)
+        self.rooms.forget(uid)
         self.nominator.forget(uid)
 
     async def run(self) -> None:
@@ -93,22 +93,22 @@ class Scheduler:
             group.create_task(self._keep_serving())
             group.create_task(self._keep_reviewing())
 
-    def _refusals(self, ask: Ask, survey: Survey, left: Headroom) -> dict[str, Reason]:
-        explain, samples = explainer(ask.request, left), survey.samples
+    def _refusals(self, ask: Ask, scan: Scan, left: Headroom) -> dict[str, Reason]:
+        explain, samples = explainer(ask.request, left), scan.samples
         by_kind = dict(zip(samples, map(explain, self.rooms.of(ask, samples.values())), strict=True))
-        refusals = dict(zip(survey.nodes, map(by_kind.__getitem__, survey.kinds.tolist()), strict=True))
-        refusals.update((room.node, explain(room)) for room in self.rooms.of(ask, survey.unusual))
+        refusals = dict(zip(scan.nodes, map(by_kind.__getitem__, scan.kinds.tolist()), strict=True))
+        refusals.update((room.node, explain(room)) for room in self.rooms.of(ask, scan.slow_path))
         return refusals
 
-    def _make_place_for(self, ask: Ask) -> bool:
+    def _make_queue_space(self, ask: Ask) -> bool:
         if len(self.waiters) < self._cluster.settings.max_waiters:
             return True
         if not self.waiters or self.waiters.last.ask.priority >= ask.priority:
             return False
-        self._dismiss(self.waiters.last)
+        self._wake_waiter(self.waiters.last)
         return True
 
-    def _hold_best(self, ask: Ask, rooms: list[Room], left: Headroom) -> str:
+    def _assume_best(self, ask: Ask, rooms: list[Room], left: Headroom) -> str:
         """A nominee takes the room that was made for it, if it can."""
         request, own = ask.request, self._cluster.nominations.get(ask.holder.uid)
         budget_mib = left.budget_mib
@@ -117,11 +117,11 @@ class Scheduler:
         if not (room := room or placement.best(request, rooms, budget_mib, ask.cpu_milli)):
             return ""
         devices = placement.choose(request, room, budget_mib, prefer)
-        self.rooms.hold(ask, room.node, devices, self._cluster.clock() + HOLD_TIME)
+        self.rooms.assume(ask, room.node, devices, self._cluster.clock() + ASSUMPTION_TTL)
         return room.node
 
     def _room_changed(self, node: str) -> None:
-        self._serving.ring()  # also without waiters, so that the next filter call finds the room worked out
+        self._serving.set()  # also without waiters, so that the next filter call finds the room worked out
         if self.waiters:
             self._changed_nodes[node] = None
             self._something_changed()
@@ -129,13 +129,13 @@ class Scheduler:
     def _something_changed(self, *_: object) -> None:
         if self.waiters:
             self._due = self._reasons_stale = True
-            self._serving.ring()
-            self._reviewing.ring()
+            self._serving.set()
+            self._reviewing.set()
 
     async def _keep_serving(self) -> None:
         while True:
             await self._serving.wait(_TICK)
-            self.rooms.release_lapsed(self._cluster.clock())
+            self.rooms.forget_expired(self._cluster.clock())
             self.rooms.refresh()
             self._serve()
 
@@ -143,23 +143,23 @@ class Scheduler:
         if not self._due:
             return
         changed, self._changed_nodes, self._due = list(self._changed_nodes), {}, False
-        nodes_to_try: dict[Shape, list[str]] = {}
-        full: set[Shape] = set()
+        nodes_to_try: dict[EquivalenceClass, list[str]] = {}
+        full: set[EquivalenceClass] = set()
         for waiter in self.waiters:
-            ask, shape = waiter.ask, waiter.shape
-            if shape in full and ask.holder.uid not in self._cluster.nominations:
+            ask, equivalents = waiter.ask, waiter.equivalents
+            if equivalents in full and ask.holder.uid not in self._cluster.nominations:
                 continue
             left = self.rooms.headroom(ask)
-            if shape not in nodes_to_try:
-                nodes_to_try[shape] = _worth_trying(waiter, changed, left)
+            if equivalents not in nodes_to_try:
+                nodes_to_try[equivalents] = _worth_trying(waiter, changed, left)
             affordable = left.budget_mib >= (ask.request.memory_mib or 1)
-            if affordable and self._hold_best(ask, self.rooms.of(ask, nodes_to_try[shape]), left):
-                self._dismiss(waiter)
+            if affordable and self._assume_best(ask, self.rooms.of(ask, nodes_to_try[equivalents]), left):
+                self._wake_waiter(waiter)
             else:
-                shape.lowest_budget_mib = min(shape.lowest_budget_mib, left.budget_mib)
-                full.add(shape)
+                equivalents.lowest_budget_mib = min(equivalents.lowest_budget_mib, left.budget_mib)
+                full.add(equivalents)
 
-    def _dismiss(self, waiter: Waiter) -> None:
+    def _wake_waiter(self, waiter: Waiter) -> None:
         self.waiters.remove(waiter.ask.holder.uid)
         self._wake(waiter.ask)
 
@@ -177,32 +177,34 @@ class Scheduler:
     async def _review_reasons(self) -> None:
         """Wake those whose stated reason no longer holds, so that they are told the true one."""
         stale, self._reasons_stale = self._reasons_stale, False
-        reasons: dict[Shape, Reason] = {}
+        reasons: dict[EquivalenceClass, Reason] = {}
         now = self._cluster.clock()
         for waiter in self.waiters:
             ask, age = waiter.ask, now - waiter.refused_at
             if self.waiters.get(ask.holder.uid) is not waiter:
                 continue
-            if age > _GHOST_AGE and not self._is_waiting(ask.holder):
+            if age > _POD_CACHE_LAG and not self._is_waiting(ask.holder):
                 self.forget(ask.holder.uid)
             elif stale and age < _REASON_AGE:
                 self._reasons_stale = True
             elif stale:
-                if waiter.shape not in reasons:
+                if waiter.equivalents not in reasons:
                     explain = explainer(ask.request, self.rooms.headroom(ask))
-                    reasons[waiter.shape] = nearest(set(map(explain, self.rooms.of(ask, waiter.shape.offer.nodes))))
+                    reasons[waiter.equivalents] = nearest(
+                        set(map(explain, self.rooms.of(ask, waiter.equivalents.node_set.nodes)))
+                    )
                     await asyncio.sleep(0)
                 own_view = ask.holder.uid in self._cluster.nominations
-                changed = reasons[waiter.shape] is not waiter.reason and not own_view
+                changed = reasons[waiter.equivalents] is not waiter.reason and not own_view
                 if changed and self.waiters.get(ask.holder.uid) is waiter:
-                    self._dismiss(waiter)
+                    self._wake_waiter(waiter)
 
 
 def _worth_trying(waiter: Waiter, changed: list[str], left: Headroom) -> list[str]:
     """The nodes that changed; or all, if a quota that may have stood in the way has more room now."""
-    shape, request = waiter.shape, waiter.ask.request
+    equivalents, request = waiter.equivalents, waiter.ask.request
     most_mib = (request.memory_mib or math.inf) * (request.gpus or 1)
-    if shape.lowest_budget_mib < min(most_mib, left.budget_mib):
-        shape.lowest_budget_mib = left.budget_mib
-        return shape.offer.nodes
-    return [node for node in changed if node in shape.offer.members]
+    if equivalents.lowest_budget_mib < min(most_mib, left.budget_mib):
+        equivalents.lowest_budget_mib = left.budget_mib
+        return equivalents.node_set.nodes
+    return [node for node in changed if node in equivalents.node_set.members]

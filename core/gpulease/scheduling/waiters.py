@@ -12,7 +12,7 @@ from gpulease.model.ask import Ask
 from gpulease.model.reasons import Reason
 
 
-class Offer:
+class NodeSet:
     """The nodes that a request could use. Equal offers are one object, since thousands may wait for the same nodes."""
 
     def __init__(self, nodes: frozenset[str]) -> None:
@@ -21,17 +21,17 @@ class Offer:
 
 
 @dataclass(eq=False)
-class Shape:
+class EquivalenceClass:
     """What waiters have in common that get the same answer. If one of them does not fit, the others are skipped."""
 
-    offer: Offer
+    node_set: NodeSet
     lowest_budget_mib: float = math.inf  # the tightest that the quotas have been since all nodes were last tried
 
 
 @dataclass(slots=True)
 class Waiter:
     ask: Ask
-    shape: Shape
+    equivalents: EquivalenceClass
     reason: Reason
     refused_at: float
     arrival: int  # creation times are whole seconds, so this orders those of one second
@@ -46,8 +46,8 @@ class Waiters:
         self._by_uid: dict[str, Waiter] = {}
         self._in_turn: list[Waiter] = []
         self._arrivals = itertools.count()
-        self._offers: WeakValueDictionary[int, Offer] = WeakValueDictionary()
-        self._shapes: WeakValueDictionary[tuple[Any, ...], Shape] = WeakValueDictionary()
+        self._node_sets: WeakValueDictionary[int, NodeSet] = WeakValueDictionary()
+        self._classes: WeakValueDictionary[tuple[Any, ...], EquivalenceClass] = WeakValueDictionary()
 
     def __len__(self) -> int:
         return len(self._in_turn)
@@ -63,13 +63,13 @@ class Waiters:
         return self._in_turn[-1]
 
     def add(self, ask: Ask, nodes: Iterable[str], reason: Reason, budget_mib: float, now: float) -> None:
-        offer = self._offer(frozenset(nodes))
-        key = offer, ask.request, ask.priority, ask.may_preempt, ask.holder.namespace
-        shape = self._shapes.setdefault(key, Shape(offer))
-        shape.lowest_budget_mib = min(shape.lowest_budget_mib, budget_mib)
+        node_set = self._node_set(frozenset(nodes))
+        key = node_set, ask.request, ask.priority, ask.may_preempt, ask.holder.namespace
+        equivalents = self._classes.setdefault(key, EquivalenceClass(node_set))
+        equivalents.lowest_budget_mib = min(equivalents.lowest_budget_mib, budget_mib)
         known = self.remove(ask.holder.uid)
         arrival = known.arrival if known else next(self._arrivals)
-        waiter = self._by_uid[ask.holder.uid] = Waiter(ask, shape, reason, now, arrival)
+        waiter = self._by_uid[ask.holder.uid] = Waiter(ask, equivalents, reason, now, arrival)
         insort(self._in_turn, waiter, key=_turn)
 
     def remove(self, uid: str) -> Waiter | None:
@@ -77,8 +77,8 @@ class Waiters:
             del self._in_turn[bisect_left(self._in_turn, _turn(waiter), key=_turn)]
         return waiter
 
-    def _offer(self, nodes: frozenset[str]) -> Offer:
-        offer = self._offers.get(hash(nodes))
-        if offer is None or offer.members != nodes:
-            offer = self._offers[hash(nodes)] = Offer(nodes)
-        return offer
+    def _node_set(self, nodes: frozenset[str]) -> NodeSet:
+        node_set = self._node_sets.get(hash(nodes))
+        if node_set is None or node_set.members != nodes:
+            node_set = self._node_sets[hash(nodes)] = NodeSet(nodes)
+        return node_set

@@ -19,7 +19,7 @@ _UNSUPPORTED = (
 
 
 @dataclass(frozen=True, slots=True)
-class Memory:
+class MemoryInfo:
     total_mib: int
     reserved_mib: int
     used_mib: int
@@ -39,7 +39,7 @@ class CardFacts:
     uuid: str
     model: str
     mig: bool = False
-    memory: Memory | None = None
+    memory: MemoryInfo | None = None
     processes: tuple[GpuProcess, ...] | None = None
     busy_pids: frozenset[int] | None = None  # those that did any work since the last reading
     needs_recovery: bool = False
@@ -139,14 +139,14 @@ def _mig_enabled(handle: Any) -> bool:
     return bool(current == pynvml.NVML_DEVICE_MIG_ENABLE)
 
 
-def _memory(handle: Any) -> Memory | None:
+def _memory(handle: Any) -> MemoryInfo | None:
     """An old driver does not tell its reserve, which then counts as used."""
     info = _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
     info = info or _optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
     if info is None or not info.total:
         return None
     reserved = getattr(info, "reserved", 0)
-    return Memory(info.total // MIB, _mib_up(reserved), _mib_up(max(0, info.total - reserved - info.free)))
+    return MemoryInfo(info.total // MIB, _mib_up(reserved), _mib_up(max(0, info.total - reserved - info.free)))
 
 
 def _processes(handle: Any) -> tuple[GpuProcess, ...] | None:

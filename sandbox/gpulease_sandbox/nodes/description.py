@@ -22,14 +22,14 @@ NO_PLUGIN = "no-plugin"
 
 
 @dataclass(frozen=True)
-class Card:
+class CardSpec:
     model: str
     memory_mib: int
 
 
 @dataclass(frozen=True)
 class Description:
-    cards: Sequence[Card] = ()
+    cards: Sequence[CardSpec] = ()
     fault: str = ""
     failed_cards: frozenset[int] = frozenset()
     host_uses_mib: dict[int, int] = field(default_factory=dict)  # by card index
@@ -57,7 +57,7 @@ def card_uuid(node: str, index: int) -> str:
     return f"GPU-{uuid.UUID(bytes=hashlib.sha256(f'{node}/{index}'.encode()).digest()[:16])}"
 
 
-def node_object(name: str, cards: Sequence[Card], slots: int) -> Json:
+def node_object(name: str, cards: Sequence[CardSpec], slots: int) -> Json:
     labels = {"kubernetes.io/hostname": safe_label(name), "kubernetes.io/os": "linux"}
     if cards:
         labels[ENABLED_LABEL] = "true"
@@ -96,8 +96,8 @@ def _host_mib(text: str) -> int:
     return mib
 
 
-def _cards(text: str) -> list[Card]:
+def _cards(text: str) -> list[CardSpec]:
     try:
-        return [Card(str(card["model"]), int(card["memoryMiB"])) for card in json.loads(text)]
+        return [CardSpec(str(card["model"]), int(card["memoryMiB"])) for card in json.loads(text)]
     except (ValueError, TypeError, KeyError) as error:
         raise ValueError(f'{CARDS} must be a list like [{{"model": "T4", "memoryMiB": 15360}}]') from error

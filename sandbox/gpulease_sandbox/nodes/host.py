@@ -45,11 +45,11 @@ class Host:
             self._agent = None
             for task in self._agent_tasks:
                 task.cancel()
-        self.poke()
+        self.probe_soon()
 
-    def poke(self) -> None:
+    def probe_soon(self) -> None:
         if self._agent:
-            self._agent.poke()
+            self._agent.probe_soon()
 
     async def admit(self, namespace: str, name: str) -> None:
         """Pass the start gate, or raise GateClosed."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from gpulease.model.ledger import Health
 from gpulease_device_plugin.machine import CardReading, PodUse, ProbeFailed
-from gpulease_sandbox.nodes.description import PROBE_FAILED, Card, Description, card_uuid
+from gpulease_sandbox.nodes.description import PROBE_FAILED, CardSpec, Description, card_uuid
 from gpulease_sandbox.nodes.workload import Workload
 
 
@@ -43,7 +43,7 @@ class SimulatedMachine:
     def _read_all(self) -> Sequence[CardReading]:
         return [self._read(index, card) for index, card in enumerate(self.description.cards)]
 
-    def _read(self, index: int, card: Card) -> CardReading:
+    def _read(self, index: int, card: CardSpec) -> CardReading:
         uuid = card_uuid(self._node, index)
         identity = uuid, index, card.model, card.memory_mib, card.memory_mib
         if index in self.description.failed_cards:
@@ -64,7 +64,7 @@ def _is_on(processes: Processes, uuid: str, index: int) -> bool:
     return index == 0 and processes.workload.uses is not None
 
 
-def _used_mib(processes: Processes, uuid: str, card: Card) -> int:
+def _used_mib(processes: Processes, uuid: str, card: CardSpec) -> int:
     uses = processes.workload.uses
     if uses is None:
         return processes.granted_mib[uuid]

@@ -90,7 +90,7 @@ class PodRunner:
             return
         if workload != self._workload:
             self._processes.workload = workload
-            self._host.poke()
+            self._host.probe_soon()
 
     async def _play(self) -> None:
         if self._workload.start_delay and not (self._processes.running or self._restarts):
@@ -112,7 +112,7 @@ class PodRunner:
             await self._report(pod_status.waiting("CreateContainerConfigError", refusal, self._restarts))
             await asyncio.sleep(_GATE_RETRY)
         self._processes.running, self._since = True, time.time()
-        self._host.poke()
+        self._host.probe_soon()
 
     async def _ask_gate(self) -> str:
         try:
@@ -133,7 +133,7 @@ class PodRunner:
     async def _back_off(self) -> None:
         self._processes.running = False
         self._restarts += 1
-        self._host.poke()
+        self._host.probe_soon()
         await self._report(pod_status.waiting("CrashLoopBackOff", "the container exited", self._restarts))
         await asyncio.sleep(min(2.0 * self._restarts, _MAX_CRASH_BACKOFF))
 
@@ -151,7 +151,7 @@ class PodRunner:
 
     def _exit(self) -> None:
         if self._host.machine.processes.pop(self._uid, None):
-            self._host.poke()
+            self._host.probe_soon()
 
     async def _sleep_until(self, moment: Callable[[], float]) -> None:
         """The moment is worked out again whenever the pod changes."""

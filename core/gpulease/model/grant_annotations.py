@@ -19,7 +19,7 @@ _KEYS = (
 )
 
 
-def noting(grant: Grant, ledger: Ledger, device_prefix: str) -> Json:
+def to_annotations(grant: Grant, ledger: Ledger, device_prefix: str) -> Json:
     """The metadata of the merge patch that names a grant on its pod."""
     annotations = {
         names.GRANT_ID: grant.id,
@@ -34,12 +34,12 @@ def noting(grant: Grant, ledger: Ledger, device_prefix: str) -> Json:
     return {"annotations": annotations, "labels": {names.NODE_LABEL: safe_label(ledger.name)}}
 
 
-def fencing(fence: str) -> Json:
+def fence_annotations(fence: str) -> Json:
     """The metadata of a merge patch that clears a pod's grant and, with a new `fence`, is sure to change the pod."""
     return {"annotations": {**dict.fromkeys(_KEYS), names.GRANT_FENCE: fence}, "labels": {names.NODE_LABEL: None}}
 
 
-def noted_grant(body: Json) -> Grant | None:
+def from_annotations(body: Json) -> Grant | None:
     """The grant that a bound pod's annotations name, if they are whole and are about its node."""
     pod, notes = Pod.from_json(body), body["metadata"].get("annotations") or {}
     if pod.request is None or not pod.grant_id or notes.get(names.GRANT_NODE) != pod.node:

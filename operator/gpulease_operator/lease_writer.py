@@ -11,17 +11,17 @@ from gpulease.model.ledger import LEASE
 from gpulease.model.names import API_VERSION, POD_LABEL, Json
 from gpulease.model.parsing import spec_of
 from gpulease.model.pod import Pod
-from gpulease_operator.events import OWN_DOING, Events
-from gpulease_operator.view import View
+from gpulease_operator.cluster import OperatorCluster
+from gpulease_operator.events import ENDED_BY_POD, Events
 
 
-class Records:
-    def __init__(self, view: View, events: Events) -> None:
-        self._view, self.events = view, events
+class LeaseWriter:
+    def __init__(self, cluster: OperatorCluster, events: Events) -> None:
+        self._cluster, self.events = cluster, events
 
     def draft(self, pod: Pod) -> Json:
         name = lease_name(pod.name, pod.uid)
-        while taken := self._view.leases.get(name, pod.namespace):
+        while taken := self._cluster.leases.get(name, pod.namespace):
             name = lease_name(pod.name, pod.uid + taken.uid)  # by a reservation, which must not shield the pod
         return {
             "apiVersion": API_VERSION,
@@ -33,25 +33,25 @@ class Records:
     async def create(self, pod: Pod) -> Lease:
         body = self.draft(pod)
         try:
-            return self._view.leases.observe(await self._view.api.create(LEASES, body))
+            return self._cluster.leases.observe(await self._cluster.api.create(LEASES, body))
         except Conflict:
-            await self._view.leases.read(body["metadata"]["name"], pod.namespace)
+            await self._cluster.leases.read(body["metadata"]["name"], pod.namespace)
             raise
 
     async def write(self, lease: Lease, status: Json) -> Lease:
         if status == lease.status or not lease.version:  # without a version, it could not be created
             return lease
         try:
-            body = await self._view.api.replace(LEASES, lease.with_status(status), sub="status")
+            body = await self._cluster.api.replace(LEASES, lease.with_status(status), sub="status")
         except (Conflict, NotFound):
-            await self._view.leases.read(lease.name, lease.namespace)
+            await self._cluster.leases.read(lease.name, lease.namespace)
             raise
-        written = self._view.leases.observe(body)
-        if written.phase is Phase.REVOKING and lease.phase is not Phase.REVOKING and written.reason not in OWN_DOING:
+        written = self._cluster.leases.observe(body)
+        if written.phase is Phase.REVOKING and lease.phase is not Phase.REVOKING and written.reason not in ENDED_BY_POD:
             metrics.REVOCATIONS.labels(written.reason).inc()
         self.events.announce(lease, written)
         return written
 
     async def delete(self, lease: Lease) -> None:
         with contextlib.suppress(NotFound):
-            await self._view.api.delete(LEASES, lease.name, lease.namespace, uid=lease.uid)
+            await self._cluster.api.delete(LEASES, lease.name, lease.namespace, uid=lease.uid)

@@ -9,58 +9,58 @@ from gpulease.model.ledger import POD, Grant, Ledger, Nomination
 from gpulease.model.names import Json
 from gpulease.model.reasons import Reason
 from gpulease.model.times import format_time, optional_time
-from gpulease.rules.nomination import is_ripe
+from gpulease.rules.nomination import fits_now
 from gpulease_operator import causes
 from gpulease_operator.causes import Cause, Facts
-from gpulease_operator.view import View
+from gpulease_operator.cluster import OperatorCluster
 
 
 @dataclass(frozen=True)
-class Holding:
+class Assessment:
     status: Json  # as it is without any cause
     grant: Grant | None
     cause: Cause | None
     preemptor: Nomination | None
-    next_look: float
+    requeue_at: float
 
 
-def assess(view: View, lease: Lease, node: str, grant_id: str) -> Holding:
-    now, ledger = view.clock(), view.ledgers.get(node)
+def assess(cluster: OperatorCluster, lease: Lease, node: str, grant_id: str) -> Assessment:
+    now, ledger = cluster.clock(), cluster.ledgers.get(node)
     grant = ledger.grant(grant_id) if ledger else None
     if grant and grant.holder != lease.holder:
         grant = None
     status = lease_status.granted_status(lease, grant, node, now) if grant else _without_grant(lease, node, now)
     deadline = optional_time(status.get("expiresAt"))
-    preemptor = _preemptor(view, ledger, grant.reservation or grant.id) if ledger and grant else None
+    preemptor = _preemptor(cluster, ledger, grant.reservation or grant.id) if ledger and grant else None
     revoked_at = lease.time("revokedAt") or now
     facts = Facts(
-        lease.holder, node, view.nodes.get(node), ledger, grant, deadline, preemptor, revoked_at, view.settings
+        lease.holder, node, cluster.nodes.get(node), ledger, grant, deadline, preemptor, revoked_at, cluster.settings
     )
     # A replica whose clock is behind must not reprieve what another has revoked on time.
-    cause, next_look = causes.judge(facts, max(now, revoked_at))
+    cause, requeue_at = causes.judge(facts, max(now, revoked_at))
 
     ttl = lease.request.ttl if lease.request else None
-    warn_at = deadline - min(view.settings.expiry_warning, ttl / 2) if deadline and ttl else math.inf
+    warn_at = deadline - min(cluster.settings.expiry_warning, ttl / 2) if deadline and ttl else math.inf
     warning = f"It expires at {format_time(deadline)} unless it is renewed." if deadline and now >= warn_at else ""
     status = lease_status.with_warning(lease, status, lease_status.EXPIRING, warning, now)
     if grant:
         status = lease_status.with_warning(lease, status, lease_status.OVER_BUDGET, causes.overuse(grant), now)
-    return Holding(status, grant, cause, preemptor, min(next_look, warn_at if warn_at > now else math.inf))
+    return Assessment(status, grant, cause, preemptor, min(requeue_at, warn_at if warn_at > now else math.inf))
 
 
-async def confirm(view: View, node: str, holding: Holding) -> None:
+async def confirm(cluster: OperatorCluster, node: str, assessed: Assessment) -> None:
     """Before anybody is evicted or reprieved, the caches are brought up to live reads of what the verdict rests on."""
-    await view.nodes.read(node)
-    ledger = await view.ledgers.read(node)
-    if ledger and holding.grant:
+    await cluster.nodes.read(node)
+    ledger = await cluster.ledgers.read(node)
+    if ledger and assessed.grant:
         for nomination in ledger.nominations:
-            if (holding.grant.reservation or holding.grant.id) in nomination.victims:
-                await view.read_lease(nomination.holder)
+            if (assessed.grant.reservation or assessed.grant.id) in nomination.victims:
+                await cluster.read_lease(nomination.holder)
                 if nomination.holder.kind == POD:
-                    await view.read_pod(nomination.holder)
+                    await cluster.read_pod(nomination.holder)
 
 
-async def mirror_deadline(view: View, lease: Lease, node: str, grant: Grant | None) -> None:
+async def mirror_deadline(cluster: OperatorCluster, lease: Lease, node: str, grant: Grant | None) -> None:
     """A renewal is copied to the ledger, where it outlives the lease and is there for all to see."""
     deadline = lease.deadline
     if grant is None or deadline is None or lease.grant_id != grant.id or deadline <= (grant.expires_at or 0) + 0.01:
@@ -70,12 +70,12 @@ async def mirror_deadline(view: View, lease: Lease, node: str, grant: Grant | No
         live = ledger.grant(grant.id)
         return ledger.changed(grant.id, expires_at=max(deadline, live.expires_at or 0)) if live else ledger
 
-    await view.ledger_writer.change(node, None, extend)
+    await cluster.ledger_writer.change(node, None, extend)
 
 
-async def strand(view: View, node: str, grant: Grant) -> None:
+async def strand(cluster: OperatorCluster, node: str, grant: Grant) -> None:
     """Its holder was told to stop and its node cannot answer. The memory stays booked, and the quota comes back."""
-    await view.ledger_writer.change(node, None, lambda ledger: ledger.changed(grant.id, stranded=True))
+    await cluster.ledger_writer.change(node, None, lambda ledger: ledger.changed(grant.id, stranded=True))
 
 
 def _without_grant(lease: Lease, node: str, now: float) -> Json:
@@ -85,12 +85,12 @@ def _without_grant(lease: Lease, node: str, now: float) -> Json:
     return {**lease.status, "expiresAt": format_time(lease.deadline)} if lease.deadline else lease.status
 
 
-def _preemptor(view: View, ledger: Ledger, grant_id: str) -> Nomination | None:
+def _preemptor(cluster: OperatorCluster, ledger: Ledger, grant_id: str) -> Nomination | None:
     """Only the one nomination that its request's lease names may evict, and only while it is needed."""
     for nomination in ledger.nominations:
-        if grant_id in nomination.victims and not view.bookings_of(nomination.holder):
-            ask, lease = view.waiting_ask(nomination.holder), view.lease(nomination.holder)
+        if grant_id in nomination.victims and not cluster.bookings_of(nomination.holder):
+            ask, lease = cluster.waiting_ask(nomination.holder), cluster.lease(nomination.holder)
             pinned = lease is not None and lease.status.get("nomination", {}).get("id") == nomination.id
-            if ask and pinned and not is_ripe(ask, ledger):
+            if ask and pinned and not fits_now(ask, ledger):
                 return nomination
     return None

@@ -7,14 +7,14 @@ from gpulease.model.ask import Ask
 from gpulease.model.ledger import POD, Grant, Ledger
 from gpulease.model.pod import Pod
 from gpulease.rules.disruption import spent_by_evicting
-from gpulease.rules.nomination import doomed_ahead
-from gpulease.rules.victims import Standing
+from gpulease.rules.nomination import victims_ahead
+from gpulease.rules.victims import Evictability
 
 # A pod whose processes outlive its grace period by this much is stuck, and nobody should wait for it.
 _OVERDUE = 120.0
 
 
-class Standings:
+class EvictabilityIndex:
     def __init__(self, cluster: Cluster) -> None:
         self.deleting_on: Counter[str] = Counter()  # pods, by node
         self._cluster = cluster
@@ -22,25 +22,27 @@ class Standings:
         cluster.pods.listen(self._count_deleting)
         cluster.ledgers.listen(self._forget_removed)
 
-    def of(self, ledger: Ledger, ask: Ask) -> Standing:
-        now, doomed = self._cluster.clock(), doomed_ahead(ledger, ask)
-        leaving, immovable, allowed = set(), set(), {}
+    def of(self, ledger: Ledger, ask: Ask) -> Evictability:
+        now, already_victims = self._cluster.clock(), victims_ahead(ledger, ask)
+        leaving, unevictable, allowed = set(), set(), {}
         spends: dict[str, list[str]] = {}
         for grant in ledger.outer_grants:
             stop_times = [self._stop_by(ledger, each, now) for each in _pod_grants(ledger, grant)]
             if any(at is not None and now > at + _OVERDUE for at in stop_times):
-                immovable.add(grant.id)
-            elif grant.id in doomed or (None not in stop_times and (grant.holder.kind == POD or grant.closing)):
+                unevictable.add(grant.id)
+            elif grant.id in already_victims or (
+                None not in stop_times and (grant.holder.kind == POD or grant.closing)
+            ):
                 leaving.add(grant.id)
             elif budgets := self._cluster.budgets_in[grant.holder.namespace]:
                 for pod in self.pods_under(ledger, grant):
                     spent = spent_by_evicting(pod, budgets)
                     if spent is None:
-                        immovable.add(grant.id)
+                        unevictable.add(grant.id)
                     for budget in spent or ():
                         spends.setdefault(grant.id, []).append(budget.key)
                         allowed[budget.key] = budget.allowed
-        return Standing(leaving, immovable, spends, allowed)
+        return Evictability(leaving, unevictable, spends, allowed)
 
     def pods_under(self, ledger: Ledger, grant: Grant) -> list[Pod]:
         """The unfinished pods that an end of this grant would have to stop."""

@@ -35,7 +35,7 @@ class Booking(NamedTuple):
     grant: Grant
 
 
-class View(Cluster):
+class OperatorCluster(Cluster):
     def __init__(self, api: Api, settings: Settings, clock: Clock) -> None:
         super().__init__(api, settings, clock)
         self.leases = Cache(api, LEASES, Lease.from_json)
