@@ -5,6 +5,7 @@ of the GPUs, and place each once, with no departures. Pods without a GPU are kep
 """
 
 import csv
+import math
 import random
 import statistics
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ from gpulease.model.ledger import POD, Card, Holder, Ledger
 from gpulease.model.request import Request
 from gpulease.rules import booking, placement
 from gpulease.rules.room import Room, room_of
+from gpulease.rules.room_table import RoomTable
 
 DEMAND = 1.3
 NODE_LIST = "openb_node_list_gpu_node.csv"
@@ -78,15 +80,19 @@ def allocated(pods: Sequence[TracePod], sizes: Sequence[TraceNode], seed: int) -
     for number, size in enumerate(sizes):
         cards = tuple(Card(f"GPU-{number}-{index}", index, "trace", CARD_MIB) for index in range(size.gpu))
         nodes[str(number)] = _Node(size, Ledger(str(number), cards=cards), size.cpu_milli, size.memory_mib)
-    gpus = sum(size.gpu for size in sizes)
+    gpus, table = sum(size.gpu for size in sizes), RoomTable()
+    for node in nodes.values():
+        table.put(node.room)
     for number, pod in enumerate(arrivals(pods, gpus, seed)):
         if not pod.num_gpu * pod.gpu_milli:
             continue
         # kube-scheduler offers the nodes with enough CPU and RAM, filter names the best, and bind books the cards.
         cpu_milli, memory_mib = pod.cpu_milli, pod.memory_mib
-        offered = [n.room for n in nodes.values() if n.free_cpu_milli >= cpu_milli and n.free_memory_mib >= memory_mib]
-        if room := placement.best(pod.request, offered, cpu_milli=cpu_milli):
+        offered = [key for key, n in nodes.items() if n.free_cpu_milli >= cpu_milli and n.free_memory_mib >= memory_mib]
+        shortlist = (nodes[key].room for key in table.scan(pod.request, offered, math.inf, cpu_milli).shortlist)
+        if room := placement.best(pod.request, shortlist, cpu_milli=cpu_milli):
             nodes[room.node].take(pod, str(number))
+            table.put(nodes[room.node].room)
     return 100 * sum(grant.memory_mib for node in nodes.values() for grant in node.ledger.grants) / (gpus * CARD_MIB)
 
 

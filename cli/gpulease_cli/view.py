@@ -6,33 +6,27 @@ from typing import Any, NamedTuple
 
 from gpulease.kube.api import LEASES, LEDGERS, NODES, PODS, PRIORITY_CLASSES, QUOTAS, Api
 from gpulease.kube.cache import Cache
+from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Holder, Ledger
 from gpulease.model.ledger_format import read_ledger
-from gpulease.model.names import Json
 from gpulease.model.node import Node
 from gpulease.model.pod import MANAGED_PODS, Pod
+from gpulease.model.priority_class import PriorityClass
 from gpulease.model.quota import Quota
-from gpulease.model.reasons import Reason, explain_scheduler_message
+from gpulease.model.reasons import Reason
 from gpulease.model.request import Request
+from gpulease.model.scheduler_message import explain_scheduler_message
+from gpulease.rules.queue import queue_key, reservation_ask
+from gpulease.rules.quota import accounts
 from gpulease_cli.reading import if_allowed, load
-
-
-class PriorityClass(NamedTuple):
-    version: int
-    value: int
-    default: bool
-
-    @classmethod
-    def from_json(cls, body: Json) -> "PriorityClass":
-        return cls(int(body["metadata"]["resourceVersion"]), body["value"], body.get("globalDefault", False))
 
 
 class Queued(NamedTuple):
     holder: Holder
     request: Request | None
     priority: int
-    since: float
+    created_at: float
     reason: str
     message: str
 
@@ -69,14 +63,14 @@ class View:
     def node_map(self) -> dict[str, Node] | None:
         return self.nodes.items if self.nodes else None
 
-    def quotas_in(self, namespace: str) -> list[Quota]:
-        return [quota for quota in self.quotas.values() if quota.namespace == namespace] if self.quotas else []
+    def accounts(self, ask: Ask) -> list[Quota]:
+        return accounts(ask, self.quotas.values() if self.quotas else ())
 
     def queue(self) -> list[Queued]:
-        """In turn. Pods are taken from the pods themselves where possible, since their leases trail them."""
+        """In queue order. Pods are taken from the pods themselves where possible, since their leases may lag."""
         pending = {lease.holder: lease for lease in self.leases.values() if lease.phase is Phase.PENDING}
         queue = [
-            Queued(holder, lease.request, self.priority_of(lease), lease.created_at, *_recorded(lease))
+            Queued(holder, lease.request, self._priority_of(lease), lease.created_at, *_recorded(lease))
             for holder, lease in pending.items()
             if lease.is_reservation or self.unbound_pods is None
         ]
@@ -85,14 +79,17 @@ class View:
                 lease = pending.get(pod.holder)
                 why = _recorded(lease) if lease else explain_scheduler_message(pod.scheduler_message)
                 queue.append(Queued(pod.holder, pod.request, pod.priority, pod.created_at, *why))
-        return sorted(queue, key=lambda each: (-each.priority, each.since, each.holder.name))
+        return sorted(queue, key=lambda each: (queue_key(each), each.holder.name))
 
-    def priority_of(self, lease: Lease) -> int:
-        if self.classes is None or not lease.is_reservation:
-            return 0
-        if name := lease.spec.get("priorityClassName"):
-            return chosen.value if (chosen := self.classes.get(name)) else 0
-        return min((each.value for each in self.classes.values() if each.default), default=0)
+    def ask_of(self, lease: Lease) -> Ask | None:
+        """Where the class cannot be looked up, the priority is the one that the operator has recorded."""
+        if lease.is_reservation and self.classes and (ask := reservation_ask(lease, self.classes.items)):
+            return ask
+        recorded = lease.status.get("priority", 0)
+        return Ask(lease.holder, lease.request, recorded, lease.created_at) if lease.request else None
+
+    def _priority_of(self, lease: Lease) -> int:
+        return ask.priority if (ask := self.ask_of(lease)) else 0
 
 
 def _recorded(lease: Lease) -> tuple[str, str]:

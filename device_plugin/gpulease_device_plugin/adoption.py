@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from gpulease.kube.api import LEASES, PODS, Api, pages
 from gpulease.model import names
 from gpulease.model.grant_annotations import from_annotations
-from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import Grant, Holder, Ledger, Refusal, per_card
-from gpulease.model.ledger_format import read_shares
+from gpulease.model.lease import Lease
+from gpulease.model.lease_status import recorded_grant
+from gpulease.model.ledger import Grant, Holder, Ledger, Refusal
 from gpulease.model.pod import Pod
+from gpulease.rules.room import misfit, room_inside, room_of
 
 
 @dataclass(frozen=True)
@@ -35,25 +36,12 @@ async def read_claims(api: Api, node: str, *, reservations: bool) -> Claims:
         async for listing in pages(api, LEASES, labels=f"!{names.POD_LABEL}"):
             leases = map(Lease.from_json, listing.items)
             held_here = (lease for lease in leases if lease.is_reservation and lease.has_grant and lease.node == node)
-            claims.reservations.extend(map(_reservation_grant, held_here))
+            claims.reservations.extend(map(recorded_grant, held_here))
     async for listing in pages(api, PODS, fields=f"spec.nodeName={node}"):
         for body in listing.items:
             if needs_grant(pod := Pod.from_json(body)):
                 claims.pods.append((pod.holder, from_annotations(body)))
     return claims
-
-
-def _reservation_grant(lease: Lease) -> Grant:
-    return Grant(
-        id=lease.grant_id,
-        holder=lease.holder,
-        devices=read_shares(lease.status.get("devices") or []),
-        granted_at=lease.time("grantedAt") or lease.created_at,
-        priority=lease.status.get("priority", 0),
-        expires_at=lease.deadline,
-        yield_after=lease.request.yield_when_idle if lease.request else None,
-        closing=lease.reason if lease.phase is Phase.REVOKING else "",
-    )
 
 
 def with_adopted(ledger: Ledger, claims: Claims) -> Ledger:
@@ -80,15 +68,10 @@ def _objection(ledger: Ledger, grant: Grant) -> str:
         outer = ledger.grant(grant.reservation)
         if outer is None or outer.holder.namespace != grant.holder.namespace:
             return "its reservation is gone"
-        sizes = {share.uuid: share.memory_mib for share in outer.devices}
-        neighbours = ledger.inside(outer.id)
+        room = room_inside(ledger, outer)
     else:
-        sizes = {card.uuid: card.memory_mib for card in ledger.cards}
-        neighbours = ledger.outer_grants
-    wanted = per_card(share for each in (*neighbours, grant) for share in each.devices)
-    for share in grant.devices:
-        if share.uuid not in sizes:
-            return f"the node has no card {share.uuid}"
-        if wanted[share.uuid][0] > sizes[share.uuid] or wanted[share.uuid][1] > 100:
-            return f"card {share.uuid} has no room for it"
-    return ""
+        room = room_of(replace(ledger, cards=tuple(replace(card, unaccounted_mib=0) for card in ledger.cards)))
+    if (uuid := misfit(room.all_cards, grant.devices)) is None:
+        return ""
+    known = any(card.uuid == uuid for card in room.all_cards)
+    return f"card {uuid} has no room for it" if known else f"the node has no card {uuid}"

@@ -28,7 +28,7 @@ async def bind(cluster: Cluster, rooms: Rooms, holder: Holder, node: str) -> Non
     """Raises CannotBind, Refused or an ApiError."""
     # A stale version is safe, as the attempt then fails. It is only wasteful, so a pod that has waited is read live.
     pod = cluster.pod(holder)
-    if pod is None or pod.scheduler_message or pod.grant_id or not pod.waiting:
+    if pod is None or pod.refused or pod.grant_id or not pod.waiting:
         pod = await cluster.read_pod(holder)
     for attempts_left in reversed(range(_FRESH_ATTEMPTS + 1)):
         if pod is None or pod.leaving:

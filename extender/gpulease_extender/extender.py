@@ -16,6 +16,7 @@ from gpulease.model.reasons import REFUSALS, TEXT_PREFIX, Reason, Refused, failu
 from gpulease.model.times import Clock
 from gpulease.rules import placement
 from gpulease.rules.nomination import quota_allows
+from gpulease.rules.queue import queue_key
 from gpulease.rules.victims import room_without
 from gpulease.scheduling.scheduler import Scheduler
 from gpulease.settings import Settings
@@ -48,7 +49,7 @@ class Extender:
             self.ready = True
             # Whom an earlier process refused is not known, so all of them ask again.
             asks = [pod.ask for pod in self.cluster.pods.values() if pod.waiting]
-            for ask in sorted(filter(None, asks), key=lambda ask: ask.turn):
+            for ask in sorted(filter(None, asks), key=queue_key):
                 self._waker.wake(ask.holder)
 
     def filter(self, args: Json) -> Json:
@@ -57,19 +58,19 @@ class Extender:
             return _NOT_READY
         if (ask := pod.ask) is None:
             return self._refusing(args, dict.fromkeys(offered, Reason.INVALID_REQUEST))
-        decision = self.scheduler.place(ask, offered, all_fitting=_prefers(args))
+        placed = self.scheduler.place(ask, offered, all_fitting=_prefers(args))
         self._waker.cancel(pod.uid)
-        if not decision.node:
-            return self._refusing(args, decision.refusals)
-        if decision.node in self.cluster.nominations.get(pod.uid, ()):
-            return wire.passing(args, [decision.node])
-        if not decision.fitting and self.cluster.nodes.items[decision.node].discouraged:
-            return wire.passing(args, list(self._scores(ask, offered)))
-        return wire.passing(args, decision.fitting or [decision.node])
+        if not placed.node:
+            return self._refusing(args, placed.refusals)
+        if placed.node in self.cluster.nominations.get(pod.uid, ()):
+            return wire.passing(args, [placed.node])
+        if not placed.fitting and self.cluster.nodes.items[placed.node].discouraged:
+            return wire.passing(args, list(self.scheduler.rooms.scores(ask, offered)))
+        return wire.passing(args, placed.fitting or [placed.node])
 
     def prioritize(self, args: Json) -> list[Json]:
         ask, offered = wire.pod_in(args).ask, wire.offered_in(args)
-        scores = self._scores(ask, offered) if ask and self.ready else {}
+        scores = self.scheduler.rooms.scores(ask, offered) if ask and self.ready else {}
         # Evenly by rank. The top score stays well below what kube-scheduler gives a preferred affinity.
         ranks = {score: rank for rank, score in enumerate(sorted(set(scores.values())))}
         points = {score: (_TOP_SCORE * (len(ranks) - rank)) // len(ranks) for score, rank in ranks.items()}
@@ -105,19 +106,7 @@ class Extender:
             return False
         ending = [grant for grant in ledger.grants if grant.holder.uid in uids]
         devices = placement.choose(ask.request, room_without(ask, ledger, {grant.id for grant in ending}))
-        charged = (grant for grant in ending if not grant.reservation)
-        return bool(devices) and quota_allows(ask, devices, charged, self.scheduler.rooms.headroom(ask))
-
-    def _scores(self, ask: Ask, offered: list[str]) -> dict[str, int]:
-        """Of the nodes that fit; lower is better. The pod's own assumption is not in its way."""
-        rooms = self.scheduler.rooms
-        assumption = rooms.assumptions.get(ask.holder.uid)
-        rooms.forget(ask.holder.uid)
-        score = placement.scorer(ask.request, rooms.headroom(ask).budget_mib, ask.cpu_milli)
-        scores = {room.node: value for room in rooms.of(ask, offered) if (value := score(room)) is not None}
-        if assumption:
-            rooms.assume(ask, assumption.node, assumption.devices, assumption.expires_at)
-        return scores
+        return bool(devices) and quota_allows(ask, devices, ending, self.scheduler.rooms.headroom(ask))
 
     def _refusing(self, args: Json, refusals: dict[str, Reason]) -> Json:
         """As unresolvable, since kube-scheduler's own preemption cannot see GPU memory."""

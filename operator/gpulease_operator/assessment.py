@@ -9,7 +9,8 @@ from gpulease.model.ledger import POD, Grant, Ledger, Nomination
 from gpulease.model.names import Json
 from gpulease.model.reasons import Reason
 from gpulease.model.times import format_time, optional_time
-from gpulease.rules.nomination import fits_now
+from gpulease.rules.booking import fits_now
+from gpulease.rules.expiry import warning_time
 from gpulease_operator import causes
 from gpulease_operator.causes import Cause, Facts
 from gpulease_operator.cluster import OperatorCluster
@@ -40,7 +41,7 @@ def assess(cluster: OperatorCluster, lease: Lease, node: str, grant_id: str) -> 
     cause, requeue_at = causes.judge(facts, max(now, revoked_at))
 
     ttl = lease.request.ttl if lease.request else None
-    warn_at = deadline - min(cluster.settings.expiry_warning, ttl / 2) if deadline and ttl else math.inf
+    warn_at = warning_time(deadline, ttl, cluster.settings.expiry_warning) if deadline and ttl else math.inf
     warning = f"It expires at {format_time(deadline)} unless it is renewed." if deadline and now >= warn_at else ""
     status = lease_status.with_warning(lease, status, lease_status.EXPIRING, warning, now)
     if grant:

@@ -9,6 +9,7 @@ from gpulease.model.node import Node
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import Reason
 from gpulease.model.times import format_time
+from gpulease.rules.victims import displacement_reason
 from gpulease.settings import Settings
 
 PREEMPTIONS = (Reason.PREEMPTED, Reason.YIELDED)
@@ -120,10 +121,11 @@ def _preempted(facts: Facts) -> Iterator[Cause]:
         return
     # Another namespace's names are not for this lease's owner to read.
     who = rival.holder.name if rival.holder.namespace == grant.holder.namespace else "a request of another namespace"
-    if grant.priority < rival.priority:
-        yield Cause(Reason.PREEMPTED, f"Preempted for {who}, of priority {rival.priority} against {grant.priority}.")
-    elif grant.idle_since is not None:
-        yield Cause(Reason.YIELDED, f"Yielded to {who}, having been idle since {format_time(int(grant.idle_since))}.")
+    reason = displacement_reason(rival.priority, grant)
+    if reason is Reason.PREEMPTED:
+        yield Cause(reason, f"Preempted for {who}, of priority {rival.priority} against {grant.priority}.")
+    elif reason:
+        yield Cause(reason, f"Yielded to {who}, having been idle since {format_time(int(grant.idle_since or 0))}.")
 
 
 _CHECKS = (

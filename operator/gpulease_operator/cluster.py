@@ -1,6 +1,5 @@
 """What the operator watches: the cluster, the leases and the priority classes, indexed by holder."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpulease.kube.api import LEASES, PRIORITY_CLASSES, Api
@@ -9,25 +8,10 @@ from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import POD, Grant, Holder, Ledger
-from gpulease.model.names import Json
+from gpulease.model.priority_class import PriorityClass
 from gpulease.model.times import Clock
+from gpulease.rules.queue import reservation_ask
 from gpulease.settings import Settings
-
-
-@dataclass(frozen=True, slots=True)
-class PriorityClass:
-    version: int
-    value: int
-    default: bool
-    may_preempt: bool
-
-    @classmethod
-    def from_json(cls, body: Json) -> "PriorityClass":
-        version, may_preempt = int(body["metadata"]["resourceVersion"]), body.get("preemptionPolicy") != "Never"
-        return cls(version, body.get("value", 0), body.get("globalDefault", False), may_preempt)
-
-
-_NO_CLASS = PriorityClass(0, 0, True, True)
 
 
 class Booking(NamedTuple):
@@ -73,17 +57,7 @@ class OperatorCluster(Cluster):
             pod = self.pod(holder)
             return pod.ask if pod and pod.waiting else None
         lease = self.lease(holder)
-        if lease is None or lease.phase is not Phase.PENDING or lease.request is None:
-            return None
-        if (rank := self._priority_class(lease)) is None:
-            return None
-        return Ask(holder, lease.request, rank.value, lease.created_at, rank.may_preempt)
-
-    def _priority_class(self, lease: Lease) -> PriorityClass | None:
-        if name := lease.spec.get("priorityClassName"):
-            return self.priority_classes.get(name)
-        defaults = (each for each in self.priority_classes.values() if each.default)
-        return min(defaults, key=lambda each: each.value, default=_NO_CLASS)
+        return reservation_ask(lease, self.priority_classes.items) if lease and lease.phase is Phase.PENDING else None
 
     def _index_grants(self, old: Ledger | None, new: Ledger | None) -> None:
         for grant in old.grants if old else ():

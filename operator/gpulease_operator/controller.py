@@ -40,7 +40,7 @@ class Operator:
         self._holders: WorkQueue[Holder] = WorkQueue(self._reconcile, clock, Bursts(cluster).in_progress)
         self._scheduler = Scheduler(cluster, lambda ask: self._holders.add(ask.holder), self._is_queued)
         lease_writer = LeaseWriter(cluster, self._events)
-        nominations = Nominations(cluster, self._scheduler.nominator.evictability_index)
+        nominations = Nominations(cluster, self._scheduler.nominator.planner.evictability)
         self._pods = PodLeases(cluster, lease_writer, nominations)
         self._reservations = Reservations(cluster, lease_writer, nominations, self._scheduler)
         self._quotas = WorkQueue(QuotaSweep(cluster).reconcile, clock)

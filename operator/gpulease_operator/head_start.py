@@ -4,13 +4,20 @@ So a reservation that has waited leaves new room, for a moment, to any pod that 
 Whether that pod can use the node only kube-scheduler knows, which is why the moment is short.
 """
 
+from collections.abc import Iterable
+
 from gpulease.model.ask import Ask
-from gpulease.model.reasons import Reason, explain_scheduler_message
-from gpulease.rules.nomination import fits_now
+from gpulease.model.ledger import Ledger
+from gpulease.model.node import Node
+from gpulease.model.pod import Pod
+from gpulease.model.quota import Quota
+from gpulease.rules import placement
+from gpulease.rules.booking import room_for
+from gpulease.rules.queue import queue_key
+from gpulease.rules.quota import accounts, headroom
 from gpulease_operator.cluster import OperatorCluster
 
 _HEAD_START = 5.0
-_SHORT_OF_ROOM = (Reason.WAITING_FOR_MEMORY, Reason.WAITING_FOR_COMPUTE, Reason.WAITING_FOR_QUOTA)
 
 
 class HeadStarts:
@@ -25,17 +32,18 @@ class HeadStarts:
     def forget(self, uid: str) -> None:
         self._since.pop(uid, None)
 
-    def _pod_is_ahead(self, ask: Ask, node: str) -> bool:
-        cluster, ledger = self._cluster, self._cluster.ledgers.items[node]
-        for pod in cluster.pods.values():
-            rival = pod.ask if pod.waiting else None
-            if rival is None or rival.turn >= ask.turn or rival.request.lease:
-                continue
-            affordable = cluster.headroom(pod.namespace).refusal(rival.request.memory_mib or 1) is None
-            if (
-                affordable
-                and explain_scheduler_message(pod.scheduler_message)[0] in _SHORT_OF_ROOM
-                and fits_now(rival, ledger)
-            ):
-                return True
+    def _pod_is_ahead(self, ask: Ask, node_name: str) -> bool:
+        cluster = self._cluster
+        node, ledger = cluster.nodes.items[node_name], cluster.ledgers.items[node_name]
+        refused = (pod for pod in cluster.pods.values() if pod.refused and pod.waiting)
+        return any(goes_first(pod, ask, node, ledger, cluster.quotas_in[pod.namespace]) for pod in refused)
+
+
+def goes_first(pod: Pod, reservation: Ask, node: Node, ledger: Ledger, quotas: Iterable[Quota]) -> bool:
+    """Whether a waiting pod is ahead of the reservation in the queue, and could take room on this node now."""
+    ask = pod.ask
+    if ask is None or ask.request.lease or queue_key(ask) >= queue_key(reservation):
         return False
+    if not node.admits(pod.node_selector or {}, pod.tolerations or ()):
+        return False
+    return bool(placement.choose(ask.request, room_for(ask, ledger), headroom(accounts(ask, quotas)).budget_mib))

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from gpulease.model.lease import Phase
 from gpulease.model.ledger import Health, Ledger
+from gpulease.rules.quota import is_charged
 from gpulease_operator.cluster import OperatorCluster
 
 _MIB = 2**20
@@ -56,7 +57,7 @@ class Chargeback:
         change: Counter[str] = Counter()
         for ledger, sign in ((old, -1), (new, 1)):
             for grant in ledger.outer_grants if ledger else ():
-                change[grant.holder.namespace] += 0 if grant.stranded else sign * grant.memory_mib
+                change[grant.holder.namespace] += sign * grant.memory_mib if is_charged(grant) else 0
         for namespace, mib in change.items():
             self.mib_seconds(namespace)
             self.booked_mib[namespace] += mib

@@ -10,7 +10,8 @@ from gpulease.model.lease import Lease
 from gpulease.model.ledger import Holder, Ledger, Nomination, NominationReason
 from gpulease.model.names import Json
 from gpulease.model.reasons import Reason
-from gpulease.rules.nomination import can_succeed, fits_now, quota_allows
+from gpulease.rules.booking import fits_now
+from gpulease.rules.nomination import can_succeed, quota_allows
 from gpulease.scheduling.evictability import EvictabilityIndex
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.eviction import evict
@@ -101,7 +102,7 @@ class Nominations:
         cluster, evictability = self._cluster, self._evictability_index.of(ledger, ask)
         if not cluster.usable(ledger.name) or not can_succeed(nomination, ask, ledger, evictability):
             return False
-        left = cluster.headroom(ask.holder.namespace)
+        left = cluster.headroom(ask)
         if nomination.reason is NominationReason.STARVATION:
             fresh = cluster.clock() < nomination.created_at + cluster.settings.starvation_hold
             return fresh and quota_allows(ask, nomination.devices, (), left)

@@ -11,7 +11,8 @@ from gpulease.model.lease_status import EVICTION_BLOCKED
 from gpulease.model.ledger import Holder
 from gpulease.model.names import Json
 from gpulease.model.pod import Pod
-from gpulease.model.reasons import Reason, explain_scheduler_message
+from gpulease.model.reasons import Reason
+from gpulease.model.scheduler_message import explain_scheduler_message
 from gpulease.model.times import format_time
 from gpulease.protocol.holders import PodState
 from gpulease.protocol.undo import settle

@@ -17,7 +17,7 @@ from gpulease.model.reasons import Reason, sentence
 from gpulease.protocol import undo
 from gpulease.protocol.grant import attempt
 from gpulease.protocol.holders import ReservationState
-from gpulease.scheduling.scheduler import Decision, Scheduler
+from gpulease.scheduling.scheduler import Placement, Scheduler
 from gpulease_operator import assessment
 from gpulease_operator.causes import Cause, is_victim, ledger_shows
 from gpulease_operator.cluster import OperatorCluster
@@ -95,17 +95,17 @@ class Reservations:
             await self._lease_writer.write(lease, status)
             return math.inf
         offered = self._offered(lease)
-        decision = self._scheduler.place(ask, offered)
-        if decision.node:
-            if lease.reason and self._head_starts.is_owed(ask, decision.node):
+        placed = self._scheduler.place(ask, offered)
+        if placed.node:
+            if lease.reason and self._head_starts.is_owed(ask, placed.node):
                 return cluster.clock() + _HEAD_START_RETRY
-            await self._grant(lease, ask, decision.node)
+            await self._grant(lease, ask, placed.node)
             return math.inf
         self._head_starts.forget(ask.holder.uid)
-        queue_full = decision.reason is Reason.TOO_MANY_WAITERS
+        queue_full = placed.reason is Reason.TOO_MANY_WAITERS
         choice = await self._nominations.choose(ask, lease)
         if not (queue_full and lease.status):  # another replica's queue may have taken it
-            reason, message = choice.explain(*self._explain(decision, offered))
+            reason, message = choice.explain(*self._explain(placed, offered))
             await self._lease_writer.write(
                 lease, lease_status.pending_status(lease, reason, message, cluster.clock(), ask.priority, choice.pin)
             )
@@ -116,8 +116,8 @@ class Reservations:
         selector, tolerations = lease.spec.get("nodeSelector") or {}, lease.spec.get("tolerations") or ()
         return [node.name for node in self._cluster.nodes.values() if node.admits(selector, tolerations)]
 
-    def _explain(self, decision: Decision, offered: list[str]) -> tuple[Reason, str]:
-        reason = decision.reason or Reason.NO_GPUS
+    def _explain(self, placed: Placement, offered: list[str]) -> tuple[Reason, str]:
+        reason = placed.reason or Reason.NO_GPUS
         if reason is not Reason.NO_GPUS:
             return reason, sentence(reason)
         if self._cluster.ledgers.items.keys() - offered:

@@ -8,6 +8,7 @@ from gpulease.model.ledger import LEASE, Grant, Holder, Ledger
 from gpulease.model.node import Node
 from gpulease.model.pod import Pod
 from gpulease.model.quota import Quota
+from gpulease.rules.expiry import warning_time
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.work import WorkQueue
 
@@ -124,8 +125,9 @@ class Triggers:
     def _grant_changed(self, old: Grant | None, new: Grant, ledger: Ledger) -> None:
         self._enqueue_by_urgency(new.holder)
         if new.expires_at is not None:
-            warning = min(self._cluster.settings.expiry_warning, (new.expires_at - new.granted_at) / 2)
-            self._holders.add_at(new.holder, new.expires_at - warning)
+            # After a renewal this is more than the ttl, so the reconcile comes early and sets the exact time itself.
+            ttl = new.expires_at - new.granted_at
+            self._holders.add_at(new.holder, warning_time(new.expires_at, ttl, self._cluster.settings.expiry_warning))
         if new.over_since != (old and old.over_since):
             self._holders.add(new.holder)
         if new.closing != (old.closing if old else ""):

@@ -8,7 +8,8 @@ import pytest
 from gpulease.model.labels import lease_name, safe_label
 from gpulease.model.ledger import Health, Scope
 from gpulease.model.node import Node
-from gpulease.model.reasons import Reason, explain_scheduler_message, failure_text
+from gpulease.model.reasons import Reason, failure_text
+from gpulease.model.scheduler_message import explain_scheduler_message
 from gpulease.settings import Settings
 from gpulease_operator.causes import Facts, judge
 from tests.unit.builders import grant, ledger, nomination, reservation

@@ -2,7 +2,6 @@
 
 import math
 import random
-from copy import copy
 from dataclasses import replace
 
 import pytest
@@ -12,7 +11,7 @@ from gpulease.model.ledger import MAX_GRANTS, POD, Card, Grant, Holder, Ledger, 
 from gpulease.model.reasons import Reason
 from gpulease.model.request import Policy, Request
 from gpulease.rules import placement
-from gpulease.rules.booking import explainer
+from gpulease.rules.booking import explainer, refusal
 from gpulease.rules.quota import Headroom
 from gpulease.rules.room import Room, room_of
 from gpulease.rules.room_table import RoomTable
@@ -168,25 +167,47 @@ def test_a_request_is_placed_exactly_when_it_fits(seed):
         assert len(chosen) == (count if fits else 0)
         assert chosen.items() <= fitting.items()
         assert sum(chosen.values()) <= budget
-        assert (placement.scorer(wanted, budget)(room) is not None) == fits
+        assert (placement.score(wanted, room, budget) is not None) == fits
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_the_shortcuts_score_as_the_general_rule_does(seed):
+def test_the_shortcut_explains_as_the_general_rule_does(seed):
     rng = random.Random(seed)
-    for plain, room, budget, cpu_milli in random_cases(seed):
+    for plain, room, budget, _ in random_cases(seed):
         wanted = replace(plain, compute=rng.choice((0, 100, 101)), models=rng.choice(((), ("T4",), ("A10",))))
         wanted = replace(wanted, **rng.choice(({}, {"uuids": ("G1", "g7")}, {"exclude_uuids": ("g2",)})))
-        score, explain = placement.scorer(wanted, budget, cpu_milli), explainer(wanted, Headroom(budget))
-        unlike = copy(room)
-        unlike.kind = ""
-        assert score(room) == score(unlike)
-        assert score(room) is not None or explain(room) == explain(unlike)
+        if not placement.choose(wanted, room, budget):
+            assert explainer(wanted, Headroom(budget))(room) == refusal(wanted, room, Headroom(budget))
+
+
+FAST, SLOW = "fast", "slow"
+PATHS = {
+    "alike cards": (Request(1), node(9, 16384), FAST),
+    "whole cards": (Request(gpus=2), node(16384, 16384), FAST),
+    "a percentage": (Request(memory_percent=50), node(16384), FAST),
+    "spread": (Request(1, policy=SPREAD), node(9), FAST),
+    "a model": (Request(1, models=("T4",)), node(9), FAST),
+    "compute that every card has": (Request(1, compute=40), node(9, card(9, compute=60)), FAST),
+    "compute that one card lacks": (Request(1, compute=41), node(9, card(9, compute=60)), SLOW),
+    "cards of two sizes": (Request(1), node(9, card(9, 8192)), SLOW),
+    "cards of two models": (Request(1), node(9, card(9, model="A10")), SLOW),
+    "a cordoned card": (Request(1), node(9, 9, cordon=("g0",)), SLOW),
+    "a named card": (Request(1, uuids=("g0",)), node(9), SLOW),
+    "inside a reservation": (Request(1, lease="r"), node(9), SLOW),
+}
+
+
+@pytest.mark.parametrize(("wanted", "room", "path"), PATHS.values(), ids=PATHS)
+def test_which_rooms_the_fast_path_judges(wanted, room, path):
+    table = RoomTable()
+    table.put(room)
+    scan = table.scan(wanted, ["node"], math.inf, 0)
+    assert (scan.fitting, scan.slow_path) == ((["node"], []) if path == FAST else ([], ["node"]))
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_table_ranks_and_groups_rooms_as_the_rules_do(seed):
-    rng, table, rooms = random.Random(seed), RoomTable(), {}
+    rng, table, rooms, compared = random.Random(seed), RoomTable(), {}, 0
     names = [f"node-{number}" for number in range(30)]
     for plain, room, budget, cpu_milli in random_cases(seed):
         room.node = rng.choice(names)
@@ -198,11 +219,11 @@ def test_the_table_ranks_and_groups_rooms_as_the_rules_do(seed):
         particulars = ({}, {}, {"compute": 101}, {"gpus": 9}, {"models": ("A10",)}, {"uuids": ("g1",)})
         wanted, offered = replace(plain, **rng.choice(particulars)), rng.sample(names, rng.randrange(30))
         scan = table.scan(wanted, offered, budget, cpu_milli)
-        fast_path = [rooms.get(name, Room(name)) for name in offered if name not in scan.slow_path]
-        score, explain = placement.scorer(wanted, budget), explainer(wanted, Headroom(budget))
-        assert scan.fitting == [each.node for each in fast_path if score(each) is not None]
-        assert rooms.get(scan.best) is placement.best(wanted, fast_path, budget, cpu_milli)
-        kinds = dict(zip(offered, scan.kinds.tolist(), strict=True))
-        assert len({(kinds[each.node], explain(each)) for each in fast_path}) == len(
-            {kinds[each.node] for each in fast_path}
-        )
+        fast = [rooms.get(name, Room(name)) for name in offered if name not in scan.slow_path]
+        scores = {each.node: score for each in fast if (score := placement.score(wanted, each, budget, cpu_milli))}
+        assert (scan.fitting, scan.scores) == (list(scores), scores)
+        assert rooms.get(scan.best) is placement.best(wanted, fast, budget, cpu_milli)
+        kinds, explain = dict(zip(offered, scan.kinds.tolist(), strict=True)), explainer(wanted, Headroom(budget))
+        assert len({(kinds[each.node], explain(each)) for each in fast}) == len({kinds[each.node] for each in fast})
+        compared += len(scores)
+    assert compared > 100, "the fast path judged too few rooms for this test to mean anything"

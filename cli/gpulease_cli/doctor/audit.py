@@ -16,6 +16,7 @@ from gpulease.model.ledger_format import read_ledger
 from gpulease.model.pod import MANAGED_PODS, Pod
 from gpulease.model.quantities import format_mib
 from gpulease.model.quota import Quota
+from gpulease.rules.quota import is_charged
 from gpulease_cli.describe import holder_name
 from gpulease_cli.doctor.finding import Finding, Status
 from gpulease_cli.reading import load
@@ -116,7 +117,7 @@ def _charges(quota: Quota, grants: list[Grant], holders: dict[Holder, Pod | Leas
     for grant_id in sorted(quota.charges.keys() - {grant.id for grant in grants}):
         yield _fault(f"{name} charges {format_mib(quota.charges[grant_id])} for no grant ({grant_id})", _OPERATOR)
     for grant in grants:
-        if grant.holder in holders and not grant.stranded and quota.charges.get(grant.id) != grant.memory_mib:
+        if grant.holder in holders and is_charged(grant) and quota.charges.get(grant.id) != grant.memory_mib:
             held = f"{format_mib(grant.memory_mib)} of {holder_name(grant.holder)}"
             yield _fault(f"{name} does not charge the {held}", _OPERATOR)
     if quota.used_mib > quota.memory_mib or len(quota.charges) > quota.leases:

@@ -9,7 +9,8 @@ from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Card, Grant, Holder, Ledger, Share, per_card
 from gpulease.model.quota import Quota
 from gpulease.model.times import format_optional, format_time
-from gpulease.rules.room import nominated_ahead, room_of
+from gpulease.rules.queue import nominated_ahead
+from gpulease.rules.room import room_of
 from gpulease_cli.describe import card_trouble, condition, node_trouble, shares_of, wish
 from gpulease_cli.view import Queued, View
 
@@ -110,7 +111,7 @@ def _natural_order(node: NodePicture) -> str:
 
 def _node(ledger: Ledger, view: View, leases: Mapping[Holder, Lease]) -> NodePicture:
     trouble = node_trouble(ledger, view.node_map)
-    plain = {card.uuid: card.free_mib for room in [room_of(ledger)] for card in (*room.cards, *room.closed_cards)}
+    plain = {card.uuid: card.free_mib for room in [room_of(ledger)] for card in room.all_cards}
     nominated = per_card(nominated_ahead(ledger, "", _LOWEST_PRIORITY))
     shown = [grant for grant in ledger.outer_grants if view.namespace in (None, grant.holder.namespace)]
     grants = [each for outer in shown for each in (outer, *ledger.inside(outer.id))]
@@ -206,7 +207,7 @@ def _waiter(queued: Queued) -> WaiterPicture:
         name=queued.holder.name,
         request=wish(queued.request) if queued.request else "invalid",
         priority=queued.priority,
-        since=format_time(queued.since),
+        since=format_time(queued.created_at),
         reason=queued.reason,
         message=queued.message,
     )

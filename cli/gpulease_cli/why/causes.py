@@ -27,7 +27,7 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
     request, namespace = case.ask.request, case.ask.holder.namespace
     sizes = (placement.smallest_mib(request, verdict.room) for verdict in case.survey.verdicts)
     need = min(filter(None, sizes), default=(request.memory_mib or 0) * (request.gpus or 1))
-    for quota in case.view.quotas_in(namespace):
+    for quota in case.view.accounts(case.ask):
         name, left = f"The GPUQuota {quota.name}", headroom([quota])
         if not quota.swept:
             answer.details.append(f"{name} is new, and admits nothing until the operator has counted what is held.")
@@ -75,7 +75,7 @@ def _unavailable(answer: Explanation, reason: Reason, case: Case) -> None:
 def _never_fits(answer: Explanation, reason: Reason, case: Case) -> None:
     request, count = case.ask.request, case.ask.request.gpus or 1
     sizes = [
-        sorted(card.size_mib for card in (*room.cards, *room.closed_cards) if placement.allows(request, card))[::-1]
+        sorted(card.size_mib for card in room.all_cards if placement.allows(request, card))[::-1]
         for room in (verdict.room for verdict in case.survey.verdicts)
     ]
     most = max(map(len, sizes), default=0)

@@ -8,7 +8,9 @@ from gpulease.model.ledger import Grant, Scope
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import Reason
 from gpulease.rules import booking, placement
-from gpulease.rules.room import CardRoom, nominations_ahead
+from gpulease.rules.queue import nominations_ahead
+from gpulease.rules.room import CardRoom
+from gpulease.rules.victims import priority_to_displace
 from gpulease_cli.describe import holder_name
 from gpulease_cli.why.case import MOST_NODES, Case
 from gpulease_cli.why.explanation import Explanation
@@ -24,13 +26,13 @@ class _Candidate(NamedTuple):
 
 def explain_shortage(answer: Explanation, reason: Reason, case: Case) -> None:
     request = case.ask.request
-    candidates = [_candidate(verdict, case) for verdict in case.survey.refused_for(reason)]
+    candidates = list(_candidates(case.survey.refused_for(reason), case))
     if not candidates:
         answer.fixes.append("Ask for less, or use a higher PriorityClass. Otherwise it starts when room comes free.")
         return
     candidates.sort(key=lambda candidate: candidate.missing_mib)
     for candidate in candidates[:MOST_NODES]:
-        for card in [card for card in candidate.cards if not _fits(card, case)][:2]:
+        for card in [card for card in candidate.cards if any(placement.shortfall(request, card))][:2]:
             answer.details += _card_lines(candidate.verdict, card, case)
     if len(candidates) > MOST_NODES:
         answer.details.append(f"It is no nearer on {counted(len(candidates) - MOST_NODES, 'other node')}.")
@@ -49,20 +51,10 @@ def explain_shortage(answer: Explanation, reason: Reason, case: Case) -> None:
     answer.fixes.append("Do nothing: it starts by itself when room comes free.")
 
 
-def _candidate(verdict: Verdict, case: Case) -> _Candidate:
-    request = case.ask.request
-
-    def missing(card: CardRoom) -> tuple[int, int]:
-        return max(0, placement.need_mib(request, card) - card.free_mib), -card.free_compute
-
-    suitable = sorted((card for card in verdict.room.cards if placement.fits_when_empty(request, card)), key=missing)
-    cards = suitable[: placement.card_count(request, verdict.room)]
-    return _Candidate(sum(missing(card)[0] for card in cards), verdict, cards)
-
-
-def _fits(card: CardRoom, case: Case) -> bool:
-    request = case.ask.request
-    return placement.need_mib(request, card) <= card.free_mib and request.compute <= max(0, card.free_compute)
+def _candidates(verdicts: list[Verdict], case: Case) -> Iterator[_Candidate]:
+    for verdict in verdicts:
+        if nearest := placement.nearest_cards(case.ask.request, verdict.room):
+            yield _Candidate(nearest[0], verdict, nearest[1])
 
 
 def _largest_fit(verdict: Verdict, case: Case) -> int:
@@ -83,7 +75,7 @@ def _card_lines(verdict: Verdict, card: CardRoom, case: Case) -> Iterator[str]:
     ledger, request = verdict.ledger, case.ask.request
     free, need = max(0, card.free_mib), placement.need_mib(request, card)
     place = f"{ledger.name}, GPU {card.index}" + (f", inside {request.lease}" if request.lease else "")
-    if need > free:
+    if placement.shortfall(request, card)[0]:
         room = f"{format_mib(free)} of {format_mib(card.size_mib)}" if free else f"none of {format_mib(card.size_mib)}"
         yield f"{place}: {room} is free, {format_mib(need - free)} too little."
     else:
@@ -106,7 +98,7 @@ def _last_to_go(verdict: Verdict, in_order: list[Grant], case: Case) -> Grant | 
     ledger = verdict.ledger
     for grant in in_order:
         ledger = replace(ledger, grants=tuple(each for each in ledger.grants if each is not grant))
-        if placement.choose(case.ask.request, booking.room_for(case.ask, ledger)):
+        if booking.fits_now(case.ask, ledger):
             return grant
     return None
 
@@ -118,19 +110,16 @@ def _expiry_that_helps(verdict: Verdict, case: Case) -> tuple[float, str] | None
 
 
 def _priority_fix(candidates: list[_Candidate], case: Case) -> list[str]:
-    lasts = (_last_to_go(each.verdict, sorted(_rivals(each.verdict), key=_priority), case) for each in candidates)
-    to_beat = min((grant.priority for grant in lasts if grant), default=None)
-    if to_beat is None:
+    verdicts = [each.verdict for each in candidates]
+    lasts = (_last_to_go(each, sorted(_rivals(each), key=priority_to_displace), case) for each in verdicts)
+    needed = min(map(priority_to_displace, filter(None, lasts)), default=None)
+    if needed is None:
         return []
-    if to_beat >= case.ask.priority:
-        return [f"Use a PriorityClass above {to_beat} to preempt holders; it has {case.ask.priority}."]
+    if case.ask.priority < needed:
+        return [f"Use a PriorityClass above {needed - 1} to preempt holders; it has {case.ask.priority}."]
     if not case.ask.may_preempt:
         return ["Use a PriorityClass without preemptionPolicy: Never; the holders have a lower priority."]
     return ["It outranks the holders. If none is evicted, preemption is off or a PodDisruptionBudget protects them."]
-
-
-def _priority(grant: Grant) -> int:
-    return grant.priority
 
 
 def _fits_if_uncordoned(verdict: Verdict, case: Case) -> bool:

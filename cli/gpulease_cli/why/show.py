@@ -53,7 +53,7 @@ def explain(session: Session, subject: Subject, view: View, now: float) -> Expla
             return explain_unrecorded(session, body)
     assert lease is not None
     if lease.phase is Phase.PENDING:
-        return explain_wait(session, Wait.of_lease(lease, view.priority_of(lease)), view, now)
+        return explain_wait(session, Wait.of_lease(lease, view.ask_of(lease)), view, now)
     return explain_granted(session, lease, body, view, now)
 
 

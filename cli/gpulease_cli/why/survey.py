@@ -7,7 +7,7 @@ from gpulease.model.ask import Ask
 from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import Reason, nearest
 from gpulease.rules import booking, placement
-from gpulease.rules.quota import UNLIMITED, Headroom, headroom
+from gpulease.rules.quota import Headroom, headroom
 from gpulease.rules.room import Room
 from gpulease_cli.describe import node_trouble
 from gpulease_cli.view import View
@@ -37,8 +37,7 @@ class Survey:
 
 
 def survey(wait: Wait, ask: Ask, view: View) -> Survey:
-    # A reservation has paid for its pods already.
-    result = Survey(UNLIMITED if ask.request.lease else headroom(view.quotas_in(ask.holder.namespace)))
+    result = Survey(headroom(view.accounts(ask)))
     for ledger in sorted(view.ledgers.values() if view.ledgers else (), key=lambda ledger: ledger.name):
         node = view.nodes.get(ledger.name) if view.nodes else None
         usable = node.usable if node else view.nodes is None

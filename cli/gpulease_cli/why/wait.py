@@ -10,7 +10,8 @@ from gpulease.model.ledger import Holder
 from gpulease.model.names import Json
 from gpulease.model.node import Node
 from gpulease.model.pod import Pod
-from gpulease.model.reasons import Reason, explain_scheduler_message
+from gpulease.model.reasons import Reason
+from gpulease.model.scheduler_message import explain_scheduler_message
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,7 @@ class Wait:
         return cls(pod.holder, pod.created_at, pod.ask, body["spec"], reason, message, pod.scheduler_message)
 
     @classmethod
-    def of_lease(cls, lease: Lease, priority: int) -> "Wait":
-        ask = Ask(lease.holder, lease.request, priority, lease.created_at) if lease.request else None
+    def of_lease(cls, lease: Lease, ask: Ask | None) -> "Wait":
         message = lease.request_error or lease.status.get("message", "")
         return cls(lease.holder, lease.created_at, ask, lease.spec, lease.reason or Reason.SCHEDULING, message)
 

@@ -6,6 +6,7 @@ from typing import Any
 from gpulease.kube.api import BUDGETS, LEDGERS, NODES, PODS, QUOTAS, Api
 from gpulease.kube.cache import Cache, Index
 from gpulease.kube.cas import StatusWriter
+from gpulease.model.ask import Ask
 from gpulease.model.budgets import Budget
 from gpulease.model.ledger import Holder, Ledger, Nomination
 from gpulease.model.ledger_format import read_ledger, write_ledger
@@ -13,7 +14,7 @@ from gpulease.model.node import Node
 from gpulease.model.pod import MANAGED_PODS, Pod, same_pod
 from gpulease.model.quota import Quota
 from gpulease.model.times import Clock
-from gpulease.rules.quota import Headroom, headroom
+from gpulease.rules.quota import Headroom, accounts, headroom
 from gpulease.settings import Settings
 
 
@@ -56,8 +57,11 @@ class Cluster:
         known = self.nodes.get(node)
         return known is not None and known.usable
 
-    def headroom(self, namespace: str) -> Headroom:
-        return headroom(self.quotas_in[namespace])
+    def accounts(self, ask: Ask) -> list[Quota]:
+        return accounts(ask, self.quotas_in[ask.holder.namespace])
+
+    def headroom(self, ask: Ask) -> Headroom:
+        return headroom(self.accounts(ask))
 
     def _index_nominations(self, old: Ledger | None, new: Ledger | None) -> None:
         if old:

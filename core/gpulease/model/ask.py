@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpulease.model.ledger import Holder
+from gpulease.model.ledger import Grant, Holder, Shares
 from gpulease.model.request import Request
 
 
@@ -16,7 +16,15 @@ class Ask:
     cpu_milli: int = 0
     reservation_id: str = ""  # the grant that the lease of `request.lease` holds, where that is known
 
-    @property
-    def turn(self) -> tuple[int, float]:
-        """The queue's order: by priority, then age."""
-        return -self.priority, self.created_at
+    def grant(self, grant_id: str, devices: Shares, granted_at: float, reservation: str = "") -> Grant:
+        """The one place where a request's terms become a grant's, whether the grant is new or is being adopted."""
+        return Grant(
+            id=grant_id,
+            holder=self.holder,
+            devices=devices,
+            granted_at=granted_at,
+            priority=self.priority,
+            reservation=reservation,
+            expires_at=granted_at + self.request.ttl if self.request.ttl else None,
+            yield_after=self.request.yield_when_idle,
+        )

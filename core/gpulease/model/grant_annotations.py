@@ -41,27 +41,20 @@ def fence_annotations(fence: str) -> Json:
 
 def from_annotations(body: Json) -> Grant | None:
     """The grant that a bound pod's annotations name, if they are whole and are about its node."""
-    pod, notes = Pod.from_json(body), body["metadata"].get("annotations") or {}
-    if pod.request is None or not pod.grant_id or notes.get(names.GRANT_NODE) != pod.node:
+    pod, annotations = Pod.from_json(body), body["metadata"].get("annotations") or {}
+    if (ask := pod.ask) is None or not pod.grant_id or annotations.get(names.GRANT_NODE) != pod.node:
         return None
     try:
-        parts = zip(notes[names.GRANT_DEVICES].split(","), notes[names.GRANT_MEMORY_MIB].split(","), strict=True)
-        devices = tuple(Share(uuid, int(mib), pod.request.compute) for uuid, mib in parts)
-        granted_at = optional_time(notes.get(names.GRANT_TIME)) or pod.created_at
+        parts = zip(
+            annotations[names.GRANT_DEVICES].split(","), annotations[names.GRANT_MEMORY_MIB].split(","), strict=True
+        )
+        devices = tuple(Share(uuid, int(mib), ask.request.compute) for uuid, mib in parts)
+        granted_at = optional_time(annotations.get(names.GRANT_TIME)) or pod.created_at
     except (KeyError, ValueError):
         return None
     if any(share.memory_mib <= 0 for share in devices):
         return None
-    return Grant(
-        id=pod.grant_id,
-        holder=pod.holder,
-        devices=devices,
-        granted_at=granted_at,
-        priority=pod.priority,
-        reservation=notes.get(names.GRANT_RESERVATION, ""),
-        expires_at=granted_at + pod.request.ttl if pod.request.ttl else None,
-        yield_after=pod.request.yield_when_idle,
-    )
+    return ask.grant(pod.grant_id, devices, granted_at, annotations.get(names.GRANT_RESERVATION, ""))
 
 
 def _fraction(grant: Grant, ledger: Ledger) -> str:

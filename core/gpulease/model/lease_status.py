@@ -1,11 +1,15 @@
 """A GPULease's status in each phase. Every function starts from the stored status, so an idle pass changes nothing."""
 
+from dataclasses import replace
+
+from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Grant
-from gpulease.model.ledger_format import present, write_shares
+from gpulease.model.ledger_format import present, read_shares, write_shares
 from gpulease.model.names import Json
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import Reason
+from gpulease.model.request import Request
 from gpulease.model.times import format_optional, format_time
 
 GRANTED = "Granted"
@@ -52,6 +56,14 @@ def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> Json:
     )
     cards = "1 GPU" if len(grant.devices) == 1 else f"each of {len(grant.devices)} GPUs"
     return in_phase(lease, held, Phase.ACTIVE, Reason.GRANTED, f"Holds {held['memory']} on {cards} of {node}.", now)
+
+
+def recorded_grant(lease: Lease) -> Grant:
+    """The grant that `granted_status` wrote, for adopting it into a ledger that has lost it."""
+    ask = Ask(lease.holder, lease.request or Request(), lease.status.get("priority", 0))
+    devices, granted_at = read_shares(lease.status.get("devices") or []), lease.time("grantedAt") or lease.created_at
+    closing = lease.reason if lease.phase is Phase.REVOKING else ""
+    return replace(ask.grant(lease.grant_id, devices, granted_at), expires_at=lease.deadline, closing=closing)
 
 
 def revoking_status(lease: Lease, held: Json, reason: Reason, message: str, now: float) -> Json:

@@ -45,6 +45,9 @@ class Holder:
     name: str
     uid: str
 
+    def __str__(self) -> str:
+        return f"{self.kind}/{self.namespace}/{self.name}"
+
 
 @dataclass(frozen=True, slots=True)
 class Share:
@@ -159,11 +162,6 @@ class Ledger:
     @cached_property
     def holder_uids(self) -> frozenset[str]:
         return frozenset(grant.holder.uid for grant in self.grants)
-
-    @cached_property
-    def preemptible_from(self) -> float:
-        """The lowest priority of a request that could displace something here."""
-        return min((grant.priority + (grant.idle_since is None) for grant in self.outer_grants), default=float("inf"))
 
     def card(self, uuid: str) -> Card | None:
         return next((card for card in self.cards if card.uuid == uuid), None)

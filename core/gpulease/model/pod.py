@@ -1,6 +1,6 @@
 """The part of a Pod that gpulease needs. A cache may hold 100,000 of these."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from sys import intern
@@ -34,7 +34,10 @@ class Pod:
     ready: bool
     started_at: float | None
     stopped_at: float | None
-    scheduler_message: str
+    refused: bool  # kube-scheduler has tried it, and could not bind it
+    scheduler_message: str  # for display only
+    node_selector: Mapping[str, str] | None  # this and the tolerations are kept only until it is bound
+    tolerations: Sequence[Json] | None
     holds_nvidia_gpu: bool
 
     @classmethod
@@ -45,6 +48,7 @@ class Pod:
         request, request_error = _parse_request(written)
         conditions = {condition["type"]: condition for condition in status.get("conditions") or ()}
         containers = (*(spec.get("containers") or ()), *(spec.get("initContainers") or ()))
+        scheduled, node = conditions.get("PodScheduled", {}), intern(spec.get("nodeName") or "")
         return cls(
             holder=Holder(POD, intern(metadata["namespace"]), metadata["name"], metadata["uid"]),
             version=int(metadata.get("resourceVersion") or 0),
@@ -55,14 +59,17 @@ class Pod:
             may_preempt=spec.get("preemptionPolicy") != "Never",
             cpu_milli=cpu.requested_milli(spec),
             created_at=optional_time(metadata.get("creationTimestamp")) or 0.0,
-            node=intern(spec.get("nodeName") or ""),
+            node=node,
             grant_id=annotations.get(names.GRANT_ID, ""),
             phase=intern(status.get("phase") or "Pending"),
             stop_by=optional_time(metadata.get("deletionTimestamp")),
             ready=conditions.get("Ready", {}).get("status") == "True",
             started_at=_latest(status, "running", "startedAt"),
             stopped_at=_latest(status, "terminated", "finishedAt"),
-            scheduler_message=intern(conditions.get("PodScheduled", {}).get("message", "")),
+            refused=scheduled.get("status") == "False" and scheduled.get("reason") != "SchedulingGated",
+            scheduler_message=intern(scheduled.get("message", "")),
+            node_selector=None if node else spec.get("nodeSelector"),
+            tolerations=None if node else spec.get("tolerations"),
             holds_nvidia_gpu=any(_limits_nvidia_gpu(container) for container in containers),
         )
 

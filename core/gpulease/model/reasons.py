@@ -3,7 +3,6 @@
 The extender's failure texts are constant, because kube-scheduler retries a pod at once when its text changes.
 """
 
-import re
 from enum import StrEnum
 
 
@@ -75,7 +74,6 @@ HOPELESS = frozenset(
         Reason.INVALID_REQUEST,
     }
 )
-_SHORT_OF_OTHER_RESOURCES = re.compile(r"Insufficient (?!gpulease\.io/slot)|Too many pods")
 
 
 class Refused(Exception):
@@ -95,19 +93,3 @@ def nearest(reasons: set[Reason]) -> Reason:
 def sentence(reason: Reason) -> str:
     text = REFUSALS[reason]
     return f"{text[0].upper()}{text[1:]}."
-
-
-def explain_scheduler_message(message: str) -> tuple[Reason, str]:
-    """A waiting pod's reason and message, from its PodScheduled condition."""
-    if not message:
-        return Reason.SCHEDULING, "Waiting for kube-scheduler."
-    # What follows says that kube-scheduler's own preemption cannot help, which is always so for GPU memory.
-    message = re.split(r" (?:no new claims to deallocate, )?preemption: ", message)[0]
-    ours = {reason for reason in REFUSALS if failure_text(reason) in message}
-    if not ours:
-        return Reason.UNSCHEDULABLE, message
-    reason = nearest(ours)
-    about_nodes = _RANK[reason] >= _RANK[Reason.WAITING_FOR_RESERVATION]
-    if about_nodes and _SHORT_OF_OTHER_RESOURCES.search(message):
-        return Reason.UNSCHEDULABLE, message  # the right node may be one that the extender was never offered
-    return reason, sentence(reason)

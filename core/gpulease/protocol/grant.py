@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Callable
 
 from gpulease import metrics
+from gpulease.decision_log import log_decision
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError, Conflict, NotFound, Unavailable
 from gpulease.model.ask import Ask
@@ -17,7 +18,7 @@ from gpulease.model.reasons import Reason, Refused
 from gpulease.protocol import ids, undo
 from gpulease.protocol.holders import HolderState
 from gpulease.rules.booking import book
-from gpulease.rules.quota import UNLIMITED, charge
+from gpulease.rules.quota import charge
 
 
 class HolderChanged(Conflict):
@@ -36,12 +37,11 @@ async def attempt(
     grant, ledger = await _book(cluster, ask, node, prefer)
     charged: list[Quota] = []
     try:
-        if not grant.reservation:
-            await _charge(cluster, grant, charged)
+        await _charge(cluster, ask, grant, charged)
         on_charged()
         prepared = await _prepare(holder, grant, ledger)
-    except (Refused, ApiError):
-        await undo.roll_back(cluster, node, grant.id, charged)
+    except (Refused, ApiError) as error:
+        await undo.roll_back(cluster, node, grant.id, ask.holder, charged, error)
         raise
     try:
         await prepared.commit(grant, node)
@@ -50,6 +50,8 @@ async def attempt(
             raise
     except ApiError as refusal:
         await _after_refusal(cluster, node, grant, prepared, charged, refusal)
+    devices = ",".join(f"{share.uuid}:{share.memory_mib}Mi" for share in grant.devices)
+    log_decision("grant", ask.holder, node, Reason.GRANTED, id=grant.id, devices=devices, inside=grant.reservation)
     metrics.GRANTS.labels(ask.holder.kind).inc()
     metrics.WAIT_SECONDS.observe(max(cluster.clock() - ask.created_at, 0))
     return grant
@@ -60,15 +62,15 @@ async def _book(cluster: Cluster, ask: Ask, node: str, prefer: Shares) -> tuple[
         raise Refused(Reason.GPUS_UNAVAILABLE)
     grant_id, now = ids.new_id(), round(cluster.clock(), 3)
     # Looking at the quotas first keeps a request that they refuse out of the ledger altogether.
-    left = UNLIMITED if ask.request.lease else cluster.headroom(ask.holder.namespace)
+    left = cluster.headroom(ask)
     try:
         ledger = await cluster.ledger_writer.change(
             node, None, lambda live: book(live, ask, grant_id, now, left, prefer)
         )
     except NotFound:
         raise Refused(Reason.NO_GPUS) from None
-    except Unavailable:
-        await undo.roll_back(cluster, node, grant_id, ())
+    except Unavailable as error:
+        await undo.roll_back(cluster, node, grant_id, ask.holder, (), error)
         raise
     grant = ledger.grant(grant_id)
     if grant is None:
@@ -76,9 +78,8 @@ async def _book(cluster: Cluster, ask: Ask, node: str, prefer: Shares) -> tuple[
     return grant, ledger
 
 
-async def _charge(cluster: Cluster, grant: Grant, charged: list[Quota]) -> None:
-    """In name order, so that two attempts cannot each take one quota and both lose."""
-    for quota in sorted(cluster.quotas_in[grant.holder.namespace], key=lambda each: each.name):
+async def _charge(cluster: Cluster, ask: Ask, grant: Grant, charged: list[Quota]) -> None:
+    for quota in cluster.accounts(ask):
         charged.append(quota)  # before the write, whose reply may be lost
         with contextlib.suppress(NotFound):
             await cluster.quota_writer.change(
@@ -98,7 +99,7 @@ async def _after_refusal(
 ) -> None:
     """Returns only if the holder turns out to be committed under this id after all."""
     if not isinstance(refusal, Conflict):
-        await undo.roll_back(cluster, node, grant.id, charged)
+        await undo.roll_back(cluster, node, grant.id, grant.holder, charged, refusal)
         await _wipe(holder, grant)
         raise refusal
     live = await holder.read_again()
@@ -106,7 +107,7 @@ async def _after_refusal(
         await undo.settle(cluster, node, grant, holder)
         raise refusal
     if live.committed_to != grant.id:
-        await undo.roll_back(cluster, node, grant.id, charged)
+        await undo.roll_back(cluster, node, grant.id, grant.holder, charged, refusal)
         await _wipe(live, grant)
         raise HolderChanged(refusal.status, refusal.message) from refusal
 

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from enum import Enum, auto
 
 from gpulease import metrics
+from gpulease.decision_log import log_decision
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError, Conflict, NotFound
-from gpulease.model.ledger import POD, Grant
+from gpulease.model.ledger import POD, Grant, Holder
 from gpulease.model.quota import Quota
+from gpulease.model.reasons import Refused
 from gpulease.protocol.holders import HolderState
 
 log = logging.getLogger(__name__)
@@ -17,17 +19,23 @@ _FENCE_TRIES = 3
 
 
 class Settled(Enum):
+    """What a live read of the holder has made of a grant."""
+
     COMMITTED = auto()
     REMOVED = auto()  # or closed, if it is a reservation with pods inside
     LEFT_TO_NODE = auto()
 
 
-async def roll_back(cluster: Cluster, node: str, grant_id: str, charged: Iterable[Quota]) -> None:
+async def roll_back(
+    cluster: Cluster, node: str, grant_id: str, holder: Holder, charged: Iterable[Quota], cause: Refused | ApiError
+) -> None:
     """Only for a grant whose commit was never sent, or was refused. What fails here is left to the sweeps."""
     metrics.ROLLBACKS.inc()
+    reason = cause.reason if isinstance(cause, Refused) else type(cause).__name__
+    log_decision("rollback", holder, node, reason, id=grant_id, message=str(cause))
     await _refund(cluster, grant_id, charged)
     try:
-        await remove(cluster, node, grant_id)
+        await _remove(cluster, node, grant_id)
     except ApiError as error:
         log.warning("grant %s stays on %s until it is settled: %s", grant_id, node, error)
 
@@ -47,17 +55,18 @@ async def settle(cluster: Cluster, node: str, grant: Grant, holder: HolderState)
         except (Conflict, NotFound):
             if not tries_left:
                 raise
-    if await remove(cluster, node, grant.id):
+    if await _remove(cluster, node, grant.id):
         metrics.SETTLED.inc()
+        log_decision("settle", grant.holder, node, "NotCommitted" if live else "HolderEnded", id=grant.id)
         quotas = cluster.quotas_in[grant.holder.namespace]
         await _refund(cluster, grant.id, (quota for quota in quotas if grant.id in quota.charges))
     return Settled.REMOVED
 
 
-async def remove(cluster: Cluster, node: str, grant_id: str, reason: str = "Released") -> bool:
+async def _remove(cluster: Cluster, node: str, grant_id: str) -> bool:
     """Returns whether the grant is gone. A reservation with pods inside is closed instead."""
     try:
-        ledger = await cluster.ledger_writer.change(node, None, lambda ledger: ledger.without(grant_id, reason))
+        ledger = await cluster.ledger_writer.change(node, None, lambda ledger: ledger.without(grant_id))
     except NotFound:
         return True
     return ledger.grant(grant_id) is None

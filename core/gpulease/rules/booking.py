@@ -3,12 +3,13 @@
 from collections.abc import Callable, Collection
 
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import Grant, Ledger, Share, Shares
+from gpulease.model.ledger import Ledger, Share, Shares
 from gpulease.model.reasons import Reason, Refused
 from gpulease.model.request import Request
 from gpulease.rules import placement
+from gpulease.rules.queue import nominated_ahead
 from gpulease.rules.quota import UNLIMITED, Headroom
-from gpulease.rules.room import Room, nominated_ahead, open_reservation, room_inside, room_of
+from gpulease.rules.room import Room, open_reservation, room_inside, room_of
 
 
 def room_for(
@@ -20,6 +21,11 @@ def room_for(
         return room_of(ledger, claims, usable=usable, cpu_milli=cpu_milli)
     reservation = open_reservation(ledger, ask.holder.namespace, ask.request.lease, ask.reservation_id)
     return room_inside(ledger, reservation, assumed, usable=usable) if reservation else Room(ledger.name)
+
+
+def fits_now(ask: Ask, ledger: Ledger) -> bool:
+    """Whether the node's cards have room for the request as they are, quotas aside."""
+    return bool(placement.choose(ask.request, room_for(ask, ledger)))
 
 
 def refusal(request: Request, room: Room, left: Headroom) -> Reason:
@@ -60,14 +66,4 @@ def book(
     devices = placement.choose(request, room, left.budget_mib, {share.uuid for share in prefer})
     if not devices:
         raise Refused(refusal(request, room, left))
-    grant = Grant(
-        id=grant_id,
-        holder=ask.holder,
-        devices=devices,
-        granted_at=now,
-        priority=ask.priority,
-        reservation=room.reservation,
-        expires_at=now + request.ttl if request.ttl else None,
-        yield_after=request.yield_when_idle,
-    )
-    return ledger.with_grant(grant)
+    return ledger.with_grant(ask.grant(grant_id, devices, now, room.reservation))

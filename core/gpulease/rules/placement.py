@@ -2,9 +2,9 @@
 
 import math
 import re
-from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
+from typing import Any
 
 from gpulease.model import cpu
 from gpulease.model.ledger import Share, Shares
@@ -12,13 +12,12 @@ from gpulease.model.reasons import Reason
 from gpulease.model.request import Policy, Request
 from gpulease.rules.room import CardRoom, Room
 
-# Lower is better; None where the request does not fit.
-Scorer = Callable[[Room], int | None]
+# Compared in order, and lower is better.
+Score = tuple[int, ...]
+# One room's figure, or a numpy column with that of many rooms. The CLI and the plugin should not have to load numpy.
+Figure = Any
 
-# A score's three parts, weighted so that each outranks the next: MiB left on the cards, CPU, MiB free on the node.
-_CPU_WEIGHT = 1 << 28
-_SHORT_OF_CPU = 1 << 28
-_CARD_WEIGHT = 2 * _SHORT_OF_CPU * _CPU_WEIGHT
+_SHORT_OF_CPU = 1 << 40  # ranks after any real CPU per GiB
 
 
 def _words(text: str) -> str:
@@ -73,6 +72,20 @@ def fits_when_empty(request: Request, card: CardRoom) -> bool:
     return allows(request, card) and need_mib(request, card) <= card.size_mib and request.compute <= card.size_compute
 
 
+def shortfall(request: Request, card: CardRoom) -> tuple[int, int]:
+    """How much memory and compute the card lacks for the request."""
+    return card.shortfall(need_mib(request, card), request.compute)
+
+
+def nearest_cards(request: Request, room: Room) -> tuple[int, list[CardRoom]] | None:
+    """The open cards on which the request lacks the least, and how many MiB it lacks there in all."""
+    count = card_count(request, room)
+    nearest = sorted((shortfall(request, card), card) for card in room.cards if fits_when_empty(request, card))[:count]
+    if len(nearest) < count:
+        return None
+    return sum(mib for (mib, _), _ in nearest), [card for _, card in nearest]
+
+
 def _pick(request: Request, room: Room, budget_mib: float, prefer: Collection[str] = ()) -> list[tuple[int, CardRoom]]:
     """The chosen cards with the MiB left on each, or nothing."""
     count = card_count(request, room)
@@ -80,9 +93,9 @@ def _pick(request: Request, room: Room, budget_mib: float, prefer: Collection[st
         return []
     fitting = []
     for card in room.cards:
-        left = card.free_mib - need_mib(request, card)
-        if left >= 0 and (not request.compute or request.compute <= card.free_compute) and allows(request, card):
-            fitting.append((left, card))
+        need = need_mib(request, card)
+        if card.fits(need, request.compute) and allows(request, card):
+            fitting.append((card.free_mib - need, card))
     if len(fitting) < count:
         return []
     if request.policy is Policy.SPREAD:
@@ -119,68 +132,39 @@ def need_on_alike(request: Request, room: Room, budget_mib: float) -> int:
     return need if len(room.cards) >= count and need * count <= budget_mib and allows(request, room.cards[0]) else 0
 
 
-def scorer(request: Request, budget_mib: float = math.inf, cpu_milli: int = 0) -> Scorer:
-    """Spread takes the emptiest cards. Pack takes, in this order:
+def rank(policy: Policy, left_mib: Figure, free_mib: Figure, cpu_has: Figure, cpu_wanted: Figure) -> tuple[Figure, ...]:
+    """The one rule for how good a node is. `left_mib` is what would be left on the chosen cards; CPU is per GiB.
+
+    Spread takes the emptiest cards, then the emptiest node. Pack takes, in this order:
 
     1. the tightest cards;
     2. the node with the least CPU per GiB that still covers the pod's, so that no node's CPU runs out before its cards;
     3. the fullest node, which keeps whole nodes for large requests.
     """
+    if policy is Policy.SPREAD:
+        return -left_mib, -free_mib
+    # Arithmetic in place of an `if`, so that it works on a column too.
+    return left_mib, cpu_has + (_SHORT_OF_CPU - cpu_has) * (cpu_has < cpu_wanted), free_mib
 
-    def node_part(room: Room, taken_mib: int) -> int:
-        covered = room.cpu_per_gib >= cpu.per_gib(cpu_milli, taken_mib)
-        return (room.cpu_per_gib if covered else _SHORT_OF_CPU) * _CPU_WEIGHT + room.free_mib
 
-    def score(room: Room) -> int | None:
-        if not (picks := _pick(request, room, budget_mib)):
-            return None
-        card_part = sum(left for left, _ in picks) * _CARD_WEIGHT
-        if request.policy is Policy.SPREAD:
-            return -card_part - room.free_mib
-        return card_part + node_part(room, _needed_mib(picks))
-
-    count, compute, spread = request.gpus or 1, request.compute, request.policy is Policy.SPREAD
-    named = named_uuids(request)
-    by_kind: dict[
-        str, tuple[int, int]
-    ] = {}  # the MiB that it takes of each such card, and the CPU per GiB that it wants
-
-    def score_alike(room: Room) -> int | None:
-        """The same score from the sorted free sizes alone, since a filter call may offer thousands of nodes."""
-        if not room.kind or (compute and compute > room.least_compute) or (named and named & room.uuids):
-            return score(room)
-        if room.kind not in by_kind:
-            need = need_on_alike(request, room, budget_mib)
-            by_kind[room.kind] = need, cpu.per_gib(cpu_milli, need * count)
-        need, wanted_cpu = by_kind[room.kind]
-        frees = room.frees
-        if not need or frees[-count] < need:
-            return None
-        if spread:
-            return (need * count - sum(frees[-count:])) * _CARD_WEIGHT - room.free_mib
-        first = bisect_left(frees, need)
-        left = frees[first] - need if count == 1 else sum(frees[first : first + count]) - need * count
-        cpu_part = room.cpu_per_gib if room.cpu_per_gib >= wanted_cpu else _SHORT_OF_CPU
-        return left * _CARD_WEIGHT + cpu_part * _CPU_WEIGHT + room.free_mib
-
-    return score_alike
+def score(request: Request, room: Room, budget_mib: float = math.inf, cpu_milli: int = 0) -> Score | None:
+    """None where the request does not fit."""
+    if not (picks := _pick(request, room, budget_mib)):
+        return None
+    left_mib, cpu_wanted = sum(left for left, _ in picks), cpu.per_gib(cpu_milli, _needed_mib(picks))
+    return rank(request.policy, left_mib, room.free_mib, room.cpu_per_gib, cpu_wanted)
 
 
 def best(request: Request, rooms: Iterable[Room], budget_mib: float = math.inf, cpu_milli: int = 0) -> Room | None:
-    score = scorer(request, budget_mib, cpu_milli)
-    lowest, winner = math.inf, None
-    for room in rooms:
-        if (value := score(room)) is not None and value < lowest:
-            lowest, winner = value, room
-    return winner
+    """The first of those with the lowest score."""
+    scored = [(value, room) for room in rooms if (value := score(request, room, budget_mib, cpu_milli))]
+    return min(scored, key=lambda each: each[0])[1] if scored else None
 
 
 def smallest_mib(request: Request, room: Room) -> int | None:
     """The least that the request could ever take here, or None if it never could."""
     count = card_count(request, room)
-    needs = sorted(
-        need_mib(request, card) for card in (*room.cards, *room.closed_cards) if fits_when_empty(request, card)
-    )
+    needs = sorted(need_mib(request, card) for card in room.all_cards if fits_when_empty(request, card))
     return sum(needs[:count]) if len(needs) >= count else None
 
 
@@ -191,11 +175,11 @@ def why_not(request: Request, room: Room) -> Reason:
     if len(suitable) >= count:
         if room.full:
             return Reason.TOO_MANY_GRANTS
-        with_memory = sum(need_mib(request, card) <= card.free_mib for card in suitable)
+        with_memory = sum(not shortfall(request, card)[0] for card in suitable)
         return Reason.WAITING_FOR_COMPUTE if with_memory >= count else Reason.WAITING_FOR_MEMORY
     if smallest_mib(request, room) is not None:
         return Reason.GPUS_UNAVAILABLE
-    cards = (*room.cards, *room.closed_cards)
+    cards = room.all_cards
     if request.lease:
         return Reason.EXCEEDS_RESERVATION if room.reservation else Reason.WAITING_FOR_RESERVATION
     if not cards:

@@ -1,9 +1,11 @@
-"""What a namespace's quotas admit, and charging a grant to one of them."""
+"""Which quotas a request is charged to, what they admit, and the charge itself."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import Grant
 from gpulease.model.quota import Quota
 from gpulease.model.reasons import Reason, Refused
 
@@ -36,6 +38,22 @@ class Headroom:
 
 
 UNLIMITED = Headroom()
+
+
+def is_chargeable(ask: Ask) -> bool:
+    """A pod inside a reservation is not, since the reservation has been charged for that room."""
+    return ask.request.lease is None
+
+
+def is_charged(grant: Grant) -> bool:
+    """Whether it counts against its namespace's quotas while its holder lives."""
+    return not grant.reservation and not grant.stranded
+
+
+def accounts(ask: Ask, quotas: Iterable[Quota]) -> list[Quota]:
+    """The quotas to charge. They are in name order, so that two attempts cannot each take one and both lose."""
+    own = (quota for quota in quotas if quota.namespace == ask.holder.namespace)
+    return sorted(own, key=lambda quota: quota.name) if is_chargeable(ask) else []
 
 
 def headroom(quotas: Iterable[Quota]) -> Headroom:

@@ -6,7 +6,7 @@ from sys import intern
 from typing import NamedTuple
 
 from gpulease.model import cpu
-from gpulease.model.ledger import MAX_GRANTS, Grant, Ledger, Nomination, Share, per_card
+from gpulease.model.ledger import MAX_GRANTS, Grant, Ledger, Share, per_card
 
 
 class CardRoom(NamedTuple):
@@ -18,6 +18,13 @@ class CardRoom(NamedTuple):
     card_mib: int  # what a percentage refers to
     size_mib: int  # the most there could be: the card, or the reservation's part of it
     size_compute: int
+
+    def shortfall(self, memory_mib: int, compute: int) -> tuple[int, int]:
+        """How much memory and compute the card lacks for a share. This is the one rule for what fits."""
+        return max(memory_mib - self.free_mib, 0), compute and max(compute - self.free_compute, 0)
+
+    def fits(self, memory_mib: int, compute: int) -> bool:
+        return self.shortfall(memory_mib, compute) == (0, 0)
 
 
 class Room:
@@ -52,12 +59,23 @@ class Room:
         self.reservation = reservation
         self.frees = array("q", () if full else (card.free_mib for card in self.cards))
         self.free_mib = sum(self.frees)
-        self.cpu_per_gib = cpu.per_gib(cpu_milli, sum(card.card_mib for card in (*self.cards, *self.closed_cards)))
+        self.cpu_per_gib = cpu.per_gib(cpu_milli, sum(card.card_mib for card in self.all_cards))
         self.uuids = frozenset(card.uuid.casefold() for card in self.cards)
         self.least_compute = min((card.free_compute for card in self.cards), default=0)
         # Most nodes have cards of one model and size. What a request makes of such a card is then worked out only once.
         kinds = {(card.model, card.card_mib) for card in self.cards}
         self.kind = intern(repr((*kinds, len(self.cards)))) if len(kinds) == 1 and not (full or reservation) else ""
+
+    @property
+    def all_cards(self) -> tuple[CardRoom, ...]:
+        return *self.cards, *self.closed_cards
+
+
+def misfit(cards: Iterable[CardRoom], shares: Iterable[Share]) -> str | None:
+    """The UUID of the first card that is missing from `cards` or lacks the room for its shares. None if all fit."""
+    by_uuid = {card.uuid: card for card in cards}
+    wanted = per_card(shares).items()
+    return next((uuid for uuid, amounts in wanted if uuid not in by_uuid or not by_uuid[uuid].fits(*amounts)), None)
 
 
 def room_of(ledger: Ledger, claims: Iterable[Share] = (), *, usable: bool = True, cpu_milli: int = 0) -> Room:
@@ -99,21 +117,3 @@ def open_reservation(ledger: Ledger, namespace: str, name: str, grant_id: str = 
         if named and grant_id in ("", grant.id) and not grant.closing:
             return grant
     return None
-
-
-def nominations_ahead(ledger: Ledger, uid: str, priority: int) -> list[Nomination]:
-    """The nominations whose room a request must leave alone.
-
-    Among equal priorities, a nominee gives way only to earlier nominations; otherwise two could block each other.
-    """
-    ahead, passed_own = [], False
-    for nomination in ledger.nominations:
-        if nomination.holder.uid == uid:
-            passed_own = True
-        elif nomination.holder.uid not in ledger.holder_uids and nomination.priority >= priority + passed_own:
-            ahead.append(nomination)
-    return ahead
-
-
-def nominated_ahead(ledger: Ledger, uid: str, priority: int) -> list[Share]:
-    return [share for nomination in nominations_ahead(ledger, uid, priority) for share in nomination.devices]

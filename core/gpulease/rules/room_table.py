@@ -1,12 +1,12 @@
 """The rooms of a whole cluster as columns, so that filter can look at thousands of nodes in a millisecond or two.
 
-It answers for the common rooms only: those whose cards are all open and alike. It ranks them as `placement.scorer`
-does, and hands the others back to be judged one by one.
+This fast path takes the rooms whose cards are all open and alike, and ranks them by `placement.rank`. The others are
+left to the slow path, which judges them one by one.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import compress, repeat
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,6 @@ from gpulease.rules import placement
 from gpulease.rules.room import Room
 
 Column = NDArray[np.int64]
-Mask = NDArray[np.bool_]
 
 # Kind 0, in row 0, stands for every node that has no row. The kinds of the fast path's rooms follow this one.
 _SLOW_PATH = 1
@@ -26,15 +25,37 @@ _NEVER = 1 << 40  # MiB
 
 @dataclass(frozen=True)
 class Scan:
+    """What the fast path makes of one request, on the nodes that were offered."""
+
     nodes: Sequence[str]
-    best: str  # of those on the fast path; empty if the request fits on none of them
-    slow_path: list[str]
-    kinds: Column  # nodes of one kind refuse a request for one reason
-    fits: Mask
+    slow_path: list[str]  # the nodes that it has not judged
+    kinds: Column  # by node; those of one kind refuse a request for one reason
+    fitting_at: Column  # the positions in `nodes` of those that fit
+    keys: tuple[Column, ...]  # their scores, a column for each part
+
+    @property
+    def best(self) -> str:
+        """Empty if none fits."""
+        if not len(self.fitting_at):
+            return ""
+        tied = np.arange(len(self.fitting_at))
+        for key in self.keys:
+            values = key[tied]
+            tied = tied[values == values.min()]
+        return self.nodes[int(self.fitting_at[tied[0]])]
+
+    @property
+    def shortlist(self) -> list[str]:
+        """The nodes among which the best of all is."""
+        return [best, *self.slow_path] if (best := self.best) else self.slow_path
 
     @property
     def fitting(self) -> list[str]:
-        return list(compress(self.nodes, self.fits.tolist()))
+        return list(map(self.nodes.__getitem__, self.fitting_at.tolist()))
+
+    @property
+    def scores(self) -> dict[str, placement.Score]:
+        return dict(zip(self.fitting, zip(*(key.tolist() for key in self.keys), strict=True), strict=True))
 
     @property
     def samples(self) -> dict[int, str]:
@@ -75,22 +96,19 @@ class RoomTable:
         count = request.gpus or 1
         needs = self._needs(request, budget_mib)
         need = np.array(needs)[kinds]
-        fits = self._frees[-min(count, len(self._frees))][rows] >= need
+        (fitting_at,) = (self._frees[-min(count, len(self._frees))][rows] >= need).nonzero()
         slow_path = [nodes[index] for index in (kinds == _SLOW_PATH).nonzero()[0].tolist()]
-        (left,) = fits.nonzero()
-        if not len(left):
-            return Scan(nodes, "", slow_path, kinds, fits)
-        need, frees = need[left], self._frees.take(rows[left], axis=1)
+        if not len(fitting_at):
+            return Scan(nodes, slow_path, kinds, fitting_at, ())
+        need, frees = need[fitting_at], self._frees.take(rows[fitting_at], axis=1)
         if request.policy is Policy.SPREAD:
-            left = _lowest(left, need * count - frees[-count:].sum(axis=0))
-            left = _lowest(left, -free_mib[left])
+            chosen = frees[-count:]
         else:
-            first, columns = (frees < need).sum(axis=0), np.arange(len(left))
-            left = _lowest(left, frees[first + np.arange(count)[:, None], columns].sum(axis=0) - need * count)
-            wanted_cpu = np.array([cpu.per_gib(cpu_milli, each * count) for each in needs])[kinds[left]]
-            left = _lowest(left, np.where(cpu_per_gib[left] >= wanted_cpu, cpu_per_gib[left], _NEVER))
-            left = _lowest(left, free_mib[left])
-        return Scan(nodes, nodes[left[0]], slow_path, kinds, fits)
+            chosen = frees[(frees < need).sum(axis=0) + np.arange(count)[:, None], np.arange(len(fitting_at))]
+        left_mib = chosen.sum(axis=0) - need * count
+        cpu_wanted = np.array([cpu.per_gib(cpu_milli, each * count) for each in needs])[kinds[fitting_at]]
+        keys = placement.rank(request.policy, left_mib, free_mib[fitting_at], cpu_per_gib[fitting_at], cpu_wanted)
+        return Scan(nodes, slow_path, kinds, fitting_at, keys)
 
     def _needs(self, request: Request, budget_mib: float) -> list[int]:
         """What the request takes of each card, by kind."""
@@ -103,7 +121,3 @@ class RoomTable:
             more = width if rows > width else 0
             self._figures = np.pad(self._figures, ((0, 0), (0, more)))
             self._frees = np.pad(self._frees, ((max(cards - height, 0), 0), (0, more)), constant_values=-_NEVER)
-
-
-def _lowest(indices: Column, keys: Column) -> Column:
-    return indices.compress(keys == keys[keys.argmin()])

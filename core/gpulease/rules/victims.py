@@ -7,6 +7,7 @@ from typing import Any
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Grant, Ledger, Share, Shares, per_card
+from gpulease.model.reasons import Reason
 from gpulease.model.request import Request
 from gpulease.rules import placement
 from gpulease.rules.booking import room_for
@@ -34,8 +35,20 @@ class PreemptionPlan:
         return _cost(self.victims)
 
 
+def priority_to_displace(grant: Grant) -> int:
+    """The one rule for who may displace whom: a higher priority may, and an equal one once the holder has yielded."""
+    return grant.priority + (grant.idle_since is None)
+
+
 def may_displace(priority: int, grant: Grant) -> bool:
-    return grant.priority < priority or (grant.priority == priority and grant.idle_since is not None)
+    return priority >= priority_to_displace(grant)
+
+
+def displacement_reason(priority: int, grant: Grant) -> Reason | None:
+    """Why the grant ends for a request of this priority, or None if it need not."""
+    if not may_displace(priority, grant):
+        return None
+    return Reason.PREEMPTED if priority > grant.priority else Reason.YIELDED
 
 
 def _order(grant: Grant) -> tuple[int, float, float]:
@@ -125,17 +138,16 @@ class _Search:
         return self._reprieved([card], both, taken) if by_compute else by_memory
 
     def _shortfall(self, card: CardRoom, victims: Iterable[Grant]) -> tuple[int, int]:
-        freed_mib, freed_compute = per_card(share for grant in victims for share in grant.devices).get(
-            card.uuid, (0, 0)
-        )
-        short_mib = placement.need_mib(self._request, card) - card.free_mib - freed_mib
-        return short_mib, self._request.compute and self._request.compute - card.free_compute - freed_compute
+        freed = per_card(share for grant in victims for share in grant.devices)
+        freed_mib, freed_compute = freed.get(card.uuid, (0, 0))
+        vacated = card._replace(free_mib=card.free_mib + freed_mib, free_compute=card.free_compute + freed_compute)
+        return placement.shortfall(self._request, vacated)
 
     def _reprieved(self, cards: list[CardRoom], victims: list[Grant], taken: Sequence[Grant] = ()) -> list[Grant]:
         """Puts back all that can stay, the most deserving first."""
         for spared in sorted(victims, key=_order, reverse=True):
             rest = [grant for grant in victims if grant is not spared]
-            if all(max(self._shortfall(card, [*taken, *rest])) <= 0 for card in cards):
+            if all(self._shortfall(card, [*taken, *rest]) == (0, 0) for card in cards):
                 victims = rest
         return victims
 

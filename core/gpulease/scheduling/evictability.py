@@ -15,6 +15,8 @@ _OVERDUE = 120.0
 
 
 class EvictabilityIndex:
+    """Gathers a node's `Evictability`, and remembers for how long each departed pod has kept its grant."""
+
     def __init__(self, cluster: Cluster) -> None:
         self.deleting_on: Counter[str] = Counter()  # pods, by node
         self._cluster = cluster
@@ -28,11 +30,10 @@ class EvictabilityIndex:
         spends: dict[str, list[str]] = {}
         for grant in ledger.outer_grants:
             stop_times = [self._stop_by(ledger, each, now) for each in _pod_grants(ledger, grant)]
+            stopping = None not in stop_times and (grant.holder.kind == POD or grant.closing)
             if any(at is not None and now > at + _OVERDUE for at in stop_times):
                 unevictable.add(grant.id)
-            elif grant.id in already_victims or (
-                None not in stop_times and (grant.holder.kind == POD or grant.closing)
-            ):
+            elif grant.id in already_victims or stopping:
                 leaving.add(grant.id)
             elif budgets := self._cluster.budgets_in[grant.holder.namespace]:
                 for pod in self.pods_under(ledger, grant):

@@ -6,41 +6,44 @@ It waits for no victim. The operator evicts, and the room reaches the nominee li
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gpulease import metrics
+from gpulease.decision_log import log_decision
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import POD, Holder, Ledger, Nomination, NominationReason, Shares, total_mib
+from gpulease.model.ledger import Holder, Ledger, Nomination, NominationReason, Shares, total_mib
 from gpulease.model.reasons import Reason
 from gpulease.protocol import ids
-from gpulease.rules import victims
-from gpulease.rules.nomination import fits_now, nearest_room, quota_allows, with_nomination
+from gpulease.rules import placement
+from gpulease.rules.nomination import quota_allows, with_nomination
 from gpulease.rules.quota import UNLIMITED, Headroom
-from gpulease.rules.victims import PreemptionPlan
-from gpulease.scheduling.evictability import EvictabilityIndex
+from gpulease.scheduling.preemption import PreemptionPlanner
 from gpulease.scheduling.rooms import Rooms
 from gpulease.scheduling.waiters import EquivalenceClass, Waiter
 
 log = logging.getLogger(__name__)
 
 _SHORT_OF_ROOM = (Reason.WAITING_FOR_MEMORY, Reason.WAITING_FOR_COMPUTE)
-_ENOUGH_PLANS = 100  # as kube-scheduler's own preemption samples
 _FIRST_BACKOFF = 2.0
 _LONGEST_BACKOFF = 120.0
 
 
 @dataclass
 class _Backoff:
+    """When a waiter may next be nominated for."""
+
     lapses: int = 0
     preempt_from: float = 0.0
     starve_from: float = 0.0
 
 
 class Nominator:
+    """Decides which waiters get a nomination, writes it, and backs off for those whose nomination has lapsed."""
+
     def __init__(self, cluster: Cluster, rooms: Rooms, is_waiting: Callable[[Holder], bool]) -> None:
-        self.evictability_index = EvictabilityIndex(cluster)
+        self.planner = PreemptionPlanner(cluster, rooms)
         self._cluster, self._rooms, self._is_waiting = cluster, rooms, is_waiting
         self._backoffs: dict[str, _Backoff] = {}  # by holder UID
         self._writing_for = ""
@@ -57,58 +60,55 @@ class Nominator:
     def forget(self, uid: str) -> None:
         self._backoffs.pop(uid, None)
 
-    async def consider(self, waiters: Sequence[Waiter]) -> None:
-        """`waiters` come in the order of their turn."""
-        cluster, now = self._cluster, self._cluster.clock()
-        ledgers = cluster.ledgers.values() if cluster.settings.preemption else ()
-        cheapest_first = sorted((ledger.preemptible_from, ledger.name) for ledger in ledgers if ledger.grants)
+    async def nominate(self, waiters: Sequence[Waiter]) -> None:
+        """`waiters` come in queue order. Of equivalent ones, one at a time is nominated for starving."""
+        if not waiters:
+            return
+        cluster = self._cluster
+        cheapest = self.planner.cheapest_nodes() if cluster.settings.preemption else []
         without_plan: set[EquivalenceClass] = set()
-        nominated_classes = {waiter.equivalents for waiter in waiters if waiter.ask.holder.uid in cluster.nominations}
+        with_nominee = {waiter.equivalents for waiter in waiters if waiter.ask.holder.uid in cluster.nominations}
         for waiter in waiters:
-            ask, uid = waiter.ask, waiter.ask.holder.uid
-            backoff = self._backoffs.get(uid) or _Backoff()
-            if ask.request.lease or waiter.reason not in (*_SHORT_OF_ROOM, Reason.WAITING_FOR_QUOTA):
-                continue
-            hopeful = (
-                bool(cheapest_first) and cheapest_first[0][0] <= ask.priority and waiter.equivalents not in without_plan
-            )
-            if hopeful and ask.may_preempt and now >= backoff.preempt_from and self._may_nominate(ask):
-                nodes = [node for lowest, node in cheapest_first if lowest <= ask.priority]
-                if await self._preempt(waiter, nodes):
+            outranks_somebody = bool(cheapest) and cheapest[0][0] <= waiter.ask.priority
+            if outranks_somebody and waiter.equivalents not in without_plan and self._may_preempt(waiter):
+                if await self._nominate_preempting(waiter, cheapest):
                     continue
                 without_plan.add(waiter.equivalents)
-            starving = now >= max(ask.created_at + cluster.settings.starvation_after, backoff.starve_from)
-            if (
-                starving
-                and waiter.equivalents not in nominated_classes
-                and waiter.reason in _SHORT_OF_ROOM
-                and self._may_nominate(ask)
-            ):
-                nominated_classes.add(waiter.equivalents)
+            if waiter.equivalents not in with_nominee and self._is_starving(waiter):
+                with_nominee.add(waiter.equivalents)
                 await self._nominate_starving(waiter)
+
+    def _may_preempt(self, waiter: Waiter) -> bool:
+        """A full quota counts too, since victims of the same namespace make room in it."""
+        ask, backoff = waiter.ask, self._backoffs.get(waiter.ask.holder.uid)
+        if not ask.may_preempt or waiter.reason not in (*_SHORT_OF_ROOM, Reason.WAITING_FOR_QUOTA):
+            return False
+        return (backoff is None or self._cluster.clock() >= backoff.preempt_from) and self._may_nominate(ask)
+
+    def _is_starving(self, waiter: Waiter) -> bool:
+        ask, backoff = waiter.ask, self._backoffs.get(waiter.ask.holder.uid)
+        since = max(ask.created_at + self._cluster.settings.starvation_after, backoff.starve_from if backoff else 0)
+        return self._cluster.clock() >= since and waiter.reason in _SHORT_OF_ROOM and self._may_nominate(ask)
 
     def _may_nominate(self, ask: Ask) -> bool:
         uid = ask.holder.uid
-        return not self.preempts_for(uid) and uid not in self._rooms.assumptions and self._is_waiting(ask.holder)
+        if ask.request.lease or self.preempts_for(uid) or uid in self._rooms.assumptions:
+            return False
+        return self._is_waiting(ask.holder)
 
-    async def _preempt(self, waiter: Waiter, nodes: list[str]) -> bool:
+    async def _nominate_preempting(self, waiter: Waiter, cheapest: list[tuple[int, str]]) -> bool:
+        """Returns whether there was a plan."""
         ask, offered = waiter.ask, waiter.equivalents.node_set.members
-        if not (nodes := [node for node in nodes if node in offered]):
+        if not (nodes := [node for priority, node in cheapest if priority <= ask.priority and node in offered]):
             return False
-        left, plans = self._headroom(ask), []
         # Room that leaving pods are about to free costs no victim, whatever their priority.
-        for node in dict.fromkeys([*(node for node in self.evictability_index.deleting_on if node in offered), *nodes]):
-            if (ledger := self._cluster.ledgers.get(node)) and (plan := self._plan(ask, ledger, left)):
-                plans.append(plan)
-                if len(plans) >= _ENOUGH_PLANS:
-                    break
-            await asyncio.sleep(0)  # filter calls must not queue behind a large cluster
-        if not plans:
+        emptying = (node for node in self.planner.evictability.deleting_on if node in offered)
+        left = self._headroom(ask)
+        if (best := await self.planner.best_plan(ask, dict.fromkeys([*emptying, *nodes]), left)) is None:
             return False
-        best = min(plans, key=lambda plan: plan.cost)
 
         def nominate(ledger: Ledger) -> Nomination | None:
-            plan = self._plan(ask, ledger, left)
+            plan = self.planner.plan(ask, ledger, left)
             if plan is None or len(plan.victims) > len(best.victims):
                 return None
             chosen = tuple(grant.id for grant in plan.victims)
@@ -117,39 +117,15 @@ class Nominator:
         await self._write(ask, best.node, nominate)
         return True
 
-    def _plan(self, ask: Ask, ledger: Ledger, left: Headroom) -> PreemptionPlan | None:
-        if not self._cluster.usable(ledger.name):
-            return None
-        plan = self._plan_on(ask, ledger, left)
-        if plan or left is UNLIMITED or ask.request.memory_mib:
-            return plan
-        # A whole card, or a percentage of one, may be within the quota on the node's smaller cards.
-        for size in sorted({card.memory_mib for card in ledger.cards}, reverse=True)[1:]:
-            larger = (card.uuid for card in ledger.cards if card.memory_mib > size)
-            request = replace(ask.request, exclude_uuids=(*ask.request.exclude_uuids, *larger))
-            if plan := self._plan_on(replace(ask, request=request), ledger, left):
-                return plan
-        return None
-
-    def _plan_on(self, ask: Ask, ledger: Ledger, left: Headroom) -> PreemptionPlan | None:
-        evictability = self.evictability_index.of(ledger, ask)
-        plan = victims.plan(ask, ledger, evictability, self._rooms.assumed_on(ledger))
-        if plan is None or (not plan.victims and fits_now(ask, ledger)):
-            return None
-        leaving = (grant for grant in ledger.outer_grants if grant.id in evictability.leaving)
-        charged = (
-            grant for grant in leaving if grant.holder.kind != POD or self.evictability_index.pods_under(ledger, grant)
-        )
-        return plan if quota_allows(ask, plan.devices, [*plan.victims, *charged], left) else None
-
     async def _nominate_starving(self, waiter: Waiter) -> None:
-        """Keep the cards that are nearest to having room. A node keeps room for one starving request at a time."""
+        """Keeps the cards that are nearest to having room. A node keeps room for one starving request at a time."""
         ask, left, options = waiter.ask, self._headroom(waiter.ask), []
         for room in self._rooms.of(ask, waiter.equivalents.node_set.nodes):
             ledger = self._cluster.ledgers.get(room.node)
-            found = nearest_room(ask, room) if ledger and not ledger.nominations else None
-            if found and quota_allows(ask, found[1], (), left):
-                options.append((found[0], room.node, found[1]))
+            if ledger and not ledger.nominations and (nearest := placement.nearest_cards(ask.request, room)):
+                lacking_mib, devices = nearest[0], placement.shares_on(ask.request, nearest[1])
+                if quota_allows(ask, devices, (), left):
+                    options.append((lacking_mib, room.node, devices))
         if options:
             _, node, devices = min(options, key=lambda option: option[0])
             nomination = self._nomination(ask, devices, NominationReason.STARVATION)
@@ -157,7 +133,7 @@ class Nominator:
         await asyncio.sleep(0)
 
     def _headroom(self, ask: Ask) -> Headroom:
-        """Nominees of the same namespace will be charged too, and their victims there refunded."""
+        """What the quotas leave once the namespace's other nominees are charged, and their victims refunded."""
         left, namespace = self._rooms.headroom(ask), ask.holder.namespace
         for uid, by_node in self._cluster.nominations.items() if left is not UNLIMITED else ():
             node, other = next(iter(by_node.items()))
@@ -196,6 +172,8 @@ class Nominator:
         else:
             if made and ledger.nomination(made[-1].id):
                 metrics.NOMINATIONS.labels(made[-1].reason.value).inc()
+                victims = ",".join(str(grant.holder) for grant in map(ledger.grant, made[-1].victims) if grant)
+                log_decision("nomination", ask.holder, node, made[-1].reason, id=made[-1].id, victims=victims)
         finally:
             self._writing_for = ""
 

@@ -12,14 +12,21 @@ from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Ledger, Share, Shares, total_mib
 from gpulease.model.node import Node
-from gpulease.rules.booking import room_for
-from gpulease.rules.quota import UNLIMITED, Headroom
+from gpulease.model.reasons import Reason
+from gpulease.rules import placement
+from gpulease.rules.booking import explainer, room_for
+from gpulease.rules.quota import UNLIMITED, Headroom, is_chargeable
 from gpulease.rules.room import Room, room_of
 from gpulease.rules.room_table import RoomTable, Scan
+
+# This many rooms are judged one by one sooner than numpy is set to work on them.
+_FEW_NODES = 16
 
 
 @dataclass(slots=True)
 class Assumption:
+    """Room that a request is expected to take, until it is bound or `expires_at` has passed."""
+
     ask: Ask
     node: str
     devices: Shares
@@ -37,13 +44,15 @@ class _ByNode(dict[str, Room]):
 
 
 class Rooms:
+    """What is free on each node, less what this process has assumed. A room is worked out again when it changes."""
+
     def __init__(self, cluster: Cluster, on_change: Callable[[str], None]) -> None:
         """`on_change(node)` is called whenever room may have appeared there."""
         self.assumptions: dict[str, Assumption] = {}  # by holder UID
         self._cluster, self._on_change = cluster, on_change
         self._assumed_on: dict[str, dict[str, Assumption]] = {}  # by node
         self._assumed_in: dict[str, tuple[int, int]] = {}  # MiB and leases, by namespace
-        self._plain = _ByNode()  # as a request sees them that no nomination or reservation concerns
+        self._plain = _ByNode()  # the rooms without regard to nominations and reservations
         self._table = RoomTable()
         self._stale: set[str] = set()
         self._with_nominations: set[str] = set()
@@ -62,6 +71,32 @@ class Rooms:
     def scan(self, ask: Ask, nodes: Sequence[str], budget_mib: float) -> Scan:
         self.refresh()
         return self._table.scan(ask.request, nodes, budget_mib, ask.cpu_milli)
+
+    def shortlist(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> list[Room]:
+        """The rooms among which the best for this request is."""
+        return self.of(ask, self.scan(ask, nodes, left.budget_mib).shortlist if len(nodes) > _FEW_NODES else nodes)
+
+    def refusals(self, ask: Ask, scan: Scan, left: Headroom) -> dict[str, Reason]:
+        """By node, for a request that fits on none of them."""
+        explain, samples = explainer(ask.request, left), scan.samples
+        by_kind = dict(zip(samples, map(explain, self.of(ask, samples.values())), strict=True))
+        refusals = dict(zip(scan.nodes, map(by_kind.__getitem__, scan.kinds.tolist()), strict=True))
+        refusals.update((room.node, explain(room)) for room in self.of(ask, scan.slow_path))
+        return refusals
+
+    def scores(self, ask: Ask, nodes: Sequence[str]) -> dict[str, placement.Score]:
+        """Of the nodes that fit. The request's own assumption is not in its way."""
+        own = self.assumptions.get(ask.holder.uid)
+        self.forget(ask.holder.uid)
+        budget_mib = self.headroom(ask).budget_mib
+        scan = self.scan(ask, nodes, budget_mib)
+        scores = scan.scores
+        for room in self.of(ask, scan.slow_path):
+            if score := placement.score(ask.request, room, budget_mib, ask.cpu_milli):
+                scores[room.node] = score
+        if own:
+            self.assume(ask, own.node, own.devices, own.expires_at)
+        return scores
 
     def refresh(self) -> None:
         while self._stale:
@@ -85,7 +120,7 @@ class Rooms:
 
     def headroom(self, ask: Ask) -> Headroom:
         """What the quotas leave once the assumptions have become charges."""
-        left = UNLIMITED if ask.request.lease else self._cluster.headroom(ask.holder.namespace)
+        left = self._cluster.headroom(ask)
         return left if left is UNLIMITED else left.less(*self._assumed_in.get(ask.holder.namespace, (0, 0)))
 
     def assume(self, ask: Ask, node: str, devices: Shares, expires_at: float) -> None:
@@ -108,7 +143,7 @@ class Rooms:
 
     def _count(self, assumption: Assumption, sign: int) -> None:
         self._stale.add(assumption.node)
-        if assumption.ask.request.lease is None:
+        if is_chargeable(assumption.ask):
             namespace = assumption.ask.holder.namespace
             mib, leases = self._assumed_in.pop(namespace, (0, 0))
             if leases + sign:

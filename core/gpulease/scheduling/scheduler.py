@@ -1,4 +1,8 @@
-"""Places requests, remembers whom it refused, and hands room that appears to the waiters in their turn."""
+"""Places requests, queues those that it refuses, and hands room that appears to the waiters in queue order.
+
+`place` answers one request from the caches. `cycle` looks after all that wait. Neither grants anything: the caller
+takes the node to the grant protocol, and the ledger decides.
+"""
 
 import asyncio
 import math
@@ -11,6 +15,7 @@ from gpulease.model.ledger import Holder
 from gpulease.model.reasons import Reason, nearest
 from gpulease.rules import placement
 from gpulease.rules.booking import explainer
+from gpulease.rules.queue import queue_key
 from gpulease.rules.quota import Headroom
 from gpulease.rules.room import Room
 from gpulease.rules.room_table import Scan
@@ -23,14 +28,19 @@ from gpulease.wakeup import Wakeup
 ASSUMPTION_TTL = 15.0
 
 _TICK = 1.0
-# A request that was refused just now needs no second look at its reason.
+# After a cycle the scheduler rests this many times as long as it has worked, so that filter calls keep the core.
+_REST_FACTOR = 3
+_SHORTEST_REST, _LONGEST_REST = 0.02, 5.0
+# The reason of a request that was refused just now is not checked again yet.
 _REASON_AGE = 2.0
 # The pod cache may lag behind kube-scheduler's, but not by this much.
 _POD_CACHE_LAG = 60.0
 
 
 @dataclass(frozen=True)
-class Decision:
+class Placement:
+    """The answer to one request: a node, or the reasons why there is none."""
+
     node: str = ""  # the best one, on which the room is now assumed
     fitting: list[str] = field(default_factory=list)  # all that would do, if they were asked for
     refusals: dict[str, Reason] = field(default_factory=dict)  # by node, if there is none
@@ -38,78 +48,91 @@ class Decision:
 
 
 class Scheduler:
+    """One queue of requests. The extender has one for pods, and the operator one for reservations."""
+
     def __init__(self, cluster: Cluster, wake: Callable[[Ask], None], is_waiting: Callable[[Holder], bool]) -> None:
         """`wake(ask)` must have `place` called again, once. It must not block."""
         self.waiters = Waiters()
         self.rooms = Rooms(cluster, self._room_changed)
         self.nominator = Nominator(cluster, self.rooms, is_waiting)
         self._cluster, self._wake, self._is_waiting = cluster, wake, is_waiting
-        self._changed_nodes: dict[str, None] = {}
-        self._due = False
+        # Where room may have appeared since waiters were last admitted. None if nothing has changed, not even a quota.
+        self._changed_nodes: dict[str, None] | None = None
         self._reasons_stale = False
-        self._serving = Wakeup()
-        self._reviewing = Wakeup()
-        cluster.quotas.listen(self._something_changed)
-        cluster.budgets.listen(self._reviewing.set)
+        self._admission_due, self._cycle_due = Wakeup(), Wakeup()
+        cluster.quotas.listen(lambda _old, _new: self._room_changed())
+        cluster.budgets.listen(self._cycle_due.set)
 
-    def place(self, ask: Ask, offered: Sequence[str], *, all_fitting: bool = False) -> Decision:
-        """No I/O. Waiters are served first, so that a newcomer cannot take the room that they waited for."""
-        uid, now = ask.holder.uid, self._cluster.clock()
-        self._serve()
-        self.rooms.forget(uid)
+    def place(self, ask: Ask, offered: Sequence[str], *, all_fitting: bool = False) -> Placement:
+        """Assumes room on the best of the offered nodes, or queues the request. No I/O."""
+        self._admit_waiters()  # first, so that a newcomer cannot take the room that they waited for
+        self.rooms.forget(ask.holder.uid)
         left = self.rooms.headroom(ask)
         scan = self.rooms.scan(ask, offered, left.budget_mib)
-        slow_path = self.rooms.of(ask, scan.slow_path)
-        if node := self._assume_best(ask, [*self.rooms.of(ask, filter(None, [scan.best])), *slow_path], left):
-            self.waiters.remove(uid)
-            if not all_fitting:
-                return Decision(node)
-            score = placement.scorer(ask.request, left.budget_mib)
-            return Decision(node, [*scan.fitting, *(room.node for room in slow_path if score(room) is not None)])
-        refusals = self._refusals(ask, scan, left)
-        reason, known = nearest(set(refusals.values())), self.waiters.get(uid)
-        if known is None and not self._make_queue_space(ask):
-            return Decision(refusals=dict.fromkeys(offered, Reason.TOO_MANY_WAITERS), reason=Reason.TOO_MANY_WAITERS)
-        self.waiters.add(ask, offered, reason, left.budget_mib, now)
-        if known is None or known.reason is not reason:
-            self._reviewing.set()
-        return Decision(refusals=refusals, reason=reason)
+        shortlist = self.rooms.of(ask, scan.shortlist)
+        if not (node := self._assume_best(ask, shortlist, left)):
+            return self._refuse(ask, scan, left)
+        self.waiters.remove(ask.holder.uid)
+        if not all_fitting:
+            return Placement(node)
+        others = (room.node for room in shortlist if placement.choose(ask.request, room, left.budget_mib))
+        return Placement(node, list(dict.fromkeys([*scan.fitting, *others])))
 
     def enqueue(self, ask: Ask, offered: Sequence[str]) -> None:
-        """Give a request its turn without an answer, as for those that were waiting before this process started."""
+        """Queues a request without answering it, as for those that were waiting before this process started."""
         if len(self.waiters) < self._cluster.settings.max_waiters:
             self.waiters.add(ask, offered, Reason.SCHEDULING, -math.inf, self._cluster.clock())
-            self._something_changed()
+            self._room_changed()
 
     def forget(self, uid: str) -> None:
         self.waiters.remove(uid)
         self.rooms.forget(uid)
         self.nominator.forget(uid)
 
+    async def cycle(self) -> None:
+        # 1. Drop the assumptions that no bind came for, and the waiters that have gone.
+        self.rooms.forget_expired(self._cluster.clock())
+        self._drop_departed_waiters()
+        # 2. In queue order, assume room for each waiter that fits now, and wake it.
+        self._admit_waiters()
+        # 3. Nominate room for those that may preempt, or that starve.
+        await self.nominator.nominate(list(self.waiters))
+        # 4. Wake those that now wait for another reason than they were told.
+        await self._wake_outdated()
+
     async def run(self) -> None:
         await self._cluster.synced()
         self.rooms.refresh()
         async with asyncio.TaskGroup() as group:
-            group.create_task(self._keep_serving())
-            group.create_task(self._keep_reviewing())
+            group.create_task(self._keep_cycling())
+            group.create_task(self._keep_admitting())
 
-    def _refusals(self, ask: Ask, scan: Scan, left: Headroom) -> dict[str, Reason]:
-        explain, samples = explainer(ask.request, left), scan.samples
-        by_kind = dict(zip(samples, map(explain, self.rooms.of(ask, samples.values())), strict=True))
-        refusals = dict(zip(scan.nodes, map(by_kind.__getitem__, scan.kinds.tolist()), strict=True))
-        refusals.update((room.node, explain(room)) for room in self.rooms.of(ask, scan.slow_path))
-        return refusals
+    async def _keep_cycling(self) -> None:
+        while True:
+            await self._cycle_due.wait(_TICK)
+            started = self._cluster.clock()
+            await self.cycle()
+            worked = self._cluster.clock() - started
+            await asyncio.sleep(min(max(_REST_FACTOR * worked, _SHORTEST_REST), _LONGEST_REST))
 
-    def _make_queue_space(self, ask: Ask) -> bool:
-        if len(self.waiters) < self._cluster.settings.max_waiters:
-            return True
-        if not self.waiters or self.waiters.last.ask.priority >= ask.priority:
-            return False
-        self._wake_waiter(self.waiters.last)
-        return True
+    async def _keep_admitting(self) -> None:
+        """Step 2 again, at every change, since a cycle may be resting or waiting for the API server."""
+        while True:
+            await self._admission_due.wait(_TICK)
+            self.rooms.refresh()  # also without waiters, so that the next filter call finds the rooms worked out
+            self._admit_waiters()
+
+    def _room_changed(self, *nodes: str) -> None:
+        self._admission_due.set()
+        if self.waiters:
+            if self._changed_nodes is None:
+                self._changed_nodes = {}
+            self._changed_nodes.update(dict.fromkeys(nodes))
+            self._reasons_stale = True
+            self._cycle_due.set()
 
     def _assume_best(self, ask: Ask, rooms: list[Room], left: Headroom) -> str:
-        """A nominee takes the room that was made for it, if it can."""
+        """Returns the node, or nothing. A nominee takes the room that was made for it, if it can."""
         request, own = ask.request, self._cluster.nominations.get(ask.holder.uid)
         budget_mib = left.budget_mib
         room = placement.best(request, (room for room in rooms if room.node in own), budget_mib) if own else None
@@ -120,84 +143,79 @@ class Scheduler:
         self.rooms.assume(ask, room.node, devices, self._cluster.clock() + ASSUMPTION_TTL)
         return room.node
 
-    def _room_changed(self, node: str) -> None:
-        self._serving.set()  # also without waiters, so that the next filter call finds the room worked out
-        if self.waiters:
-            self._changed_nodes[node] = None
-            self._something_changed()
+    def _refuse(self, ask: Ask, scan: Scan, left: Headroom) -> Placement:
+        known = self.waiters.get(ask.holder.uid)
+        if known is None and not self._make_queue_space(ask):
+            reason = Reason.TOO_MANY_WAITERS
+            return Placement(refusals=dict.fromkeys(scan.nodes, reason), reason=reason)
+        refusals = self.rooms.refusals(ask, scan, left)
+        reason = nearest(set(refusals.values()))
+        self.waiters.add(ask, scan.nodes, reason, left.budget_mib, self._cluster.clock())
+        if known is None or known.reason is not reason:
+            self._cycle_due.set()
+        return Placement(refusals=refusals, reason=reason)
 
-    def _something_changed(self, *_: object) -> None:
-        if self.waiters:
-            self._due = self._reasons_stale = True
-            self._serving.set()
-            self._reviewing.set()
+    def _make_queue_space(self, ask: Ask) -> bool:
+        """A full queue gives up its last waiter for a request that comes before it."""
+        if len(self.waiters) < self._cluster.settings.max_waiters:
+            return True
+        if not self.waiters or queue_key(self.waiters.last.ask) <= queue_key(ask):
+            return False
+        self._wake_waiter(self.waiters.last)
+        return True
 
-    async def _keep_serving(self) -> None:
-        while True:
-            await self._serving.wait(_TICK)
-            self.rooms.forget_expired(self._cluster.clock())
-            self.rooms.refresh()
-            self._serve()
+    def _drop_departed_waiters(self) -> None:
+        """A pod can be deleted before our cache has shown it, and then no event says that it has gone."""
+        seen_by_now = self._cluster.clock() - _POD_CACHE_LAG
+        for waiter in self.waiters:
+            if waiter.refused_at < seen_by_now and not self._is_waiting(waiter.ask.holder):
+                self.forget(waiter.ask.holder.uid)
 
-    def _serve(self) -> None:
-        if not self._due:
+    def _admit_waiters(self) -> None:
+        if self._changed_nodes is None:
             return
-        changed, self._changed_nodes, self._due = list(self._changed_nodes), {}, False
+        changed, self._changed_nodes = list(self._changed_nodes), None
         nodes_to_try: dict[EquivalenceClass, list[str]] = {}
-        full: set[EquivalenceClass] = set()
+        without_room: set[EquivalenceClass] = set()
         for waiter in self.waiters:
             ask, equivalents = waiter.ask, waiter.equivalents
-            if equivalents in full and ask.holder.uid not in self._cluster.nominations:
+            if equivalents in without_room and ask.holder.uid not in self._cluster.nominations:
                 continue
             left = self.rooms.headroom(ask)
             if equivalents not in nodes_to_try:
                 nodes_to_try[equivalents] = _worth_trying(waiter, changed, left)
             affordable = left.budget_mib >= (ask.request.memory_mib or 1)
-            if affordable and self._assume_best(ask, self.rooms.of(ask, nodes_to_try[equivalents]), left):
+            if affordable and self._assume_best(ask, self.rooms.shortlist(ask, nodes_to_try[equivalents], left), left):
                 self._wake_waiter(waiter)
             else:
                 equivalents.lowest_budget_mib = min(equivalents.lowest_budget_mib, left.budget_mib)
-                full.add(equivalents)
+                without_room.add(equivalents)
+
+    async def _wake_outdated(self) -> None:
+        if not self._reasons_stale:
+            return
+        self._reasons_stale, now = False, self._cluster.clock()
+        reasons: dict[EquivalenceClass, Reason] = {}
+        for waiter in self.waiters:
+            ask, equivalents = waiter.ask, waiter.equivalents
+            if now - waiter.refused_at < _REASON_AGE:
+                self._reasons_stale = True
+                continue
+            if ask.holder.uid in self._cluster.nominations:
+                continue  # it sees other rooms than its equivalents do
+            if equivalents not in reasons:
+                reasons[equivalents] = self._reason_now(waiter)
+                await asyncio.sleep(0)  # filter calls must not queue behind a long list of waiters
+            if reasons[equivalents] is not waiter.reason and self.waiters.get(ask.holder.uid) is waiter:
+                self._wake_waiter(waiter)
+
+    def _reason_now(self, waiter: Waiter) -> Reason:
+        explain = explainer(waiter.ask.request, self.rooms.headroom(waiter.ask))
+        return nearest(set(map(explain, self.rooms.of(waiter.ask, waiter.equivalents.node_set.nodes))))
 
     def _wake_waiter(self, waiter: Waiter) -> None:
         self.waiters.remove(waiter.ask.holder.uid)
         self._wake(waiter.ask)
-
-    async def _keep_reviewing(self) -> None:
-        """The slow work for waiters. It rests three times as long as it has worked."""
-        while True:
-            await self._reviewing.wait(_TICK)
-            if self.waiters:
-                started = self._cluster.clock()
-                self._serve()
-                await self.nominator.consider(list(self.waiters))
-                await self._review_reasons()
-                await asyncio.sleep(min(max(3 * (self._cluster.clock() - started), 0.02), 5.0))
-
-    async def _review_reasons(self) -> None:
-        """Wake those whose stated reason no longer holds, so that they are told the true one."""
-        stale, self._reasons_stale = self._reasons_stale, False
-        reasons: dict[EquivalenceClass, Reason] = {}
-        now = self._cluster.clock()
-        for waiter in self.waiters:
-            ask, age = waiter.ask, now - waiter.refused_at
-            if self.waiters.get(ask.holder.uid) is not waiter:
-                continue
-            if age > _POD_CACHE_LAG and not self._is_waiting(ask.holder):
-                self.forget(ask.holder.uid)
-            elif stale and age < _REASON_AGE:
-                self._reasons_stale = True
-            elif stale:
-                if waiter.equivalents not in reasons:
-                    explain = explainer(ask.request, self.rooms.headroom(ask))
-                    reasons[waiter.equivalents] = nearest(
-                        set(map(explain, self.rooms.of(ask, waiter.equivalents.node_set.nodes)))
-                    )
-                    await asyncio.sleep(0)
-                own_view = ask.holder.uid in self._cluster.nominations
-                changed = reasons[waiter.equivalents] is not waiter.reason and not own_view
-                if changed and self.waiters.get(ask.holder.uid) is waiter:
-                    self._wake_waiter(waiter)
 
 
 def _worth_trying(waiter: Waiter, changed: list[str], left: Headroom) -> list[str]:

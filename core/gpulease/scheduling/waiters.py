@@ -1,4 +1,4 @@
-"""Who was refused, and on which nodes, in the order of their turn."""
+"""Who was refused, and on which nodes, in queue order."""
 
 import itertools
 import math
@@ -10,10 +10,11 @@ from weakref import WeakValueDictionary
 
 from gpulease.model.ask import Ask
 from gpulease.model.reasons import Reason
+from gpulease.rules.queue import queue_key
 
 
 class NodeSet:
-    """The nodes that a request could use. Equal offers are one object, since thousands may wait for the same nodes."""
+    """The nodes that a request could use. Equal sets are one object, since thousands may wait for the same nodes."""
 
     def __init__(self, nodes: frozenset[str]) -> None:
         self.members = nodes
@@ -22,7 +23,7 @@ class NodeSet:
 
 @dataclass(eq=False)
 class EquivalenceClass:
-    """What waiters have in common that get the same answer. If one of them does not fit, the others are skipped."""
+    """Waiters that would get the same answer. If one of them does not fit, the others are not tried."""
 
     node_set: NodeSet
     lowest_budget_mib: float = math.inf  # the tightest that the quotas have been since all nodes were last tried
@@ -30,6 +31,8 @@ class EquivalenceClass:
 
 @dataclass(slots=True)
 class Waiter:
+    """A request that was refused, with the reason that it was told."""
+
     ask: Ask
     equivalents: EquivalenceClass
     reason: Reason
@@ -37,30 +40,32 @@ class Waiter:
     arrival: int  # creation times are whole seconds, so this orders those of one second
 
 
-def _turn(waiter: Waiter) -> tuple[int, float, int]:
-    return *waiter.ask.turn, waiter.arrival
+def _position(waiter: Waiter) -> tuple[tuple[int, float], int]:
+    return queue_key(waiter.ask), waiter.arrival
 
 
 class Waiters:
+    """The queue."""
+
     def __init__(self) -> None:
         self._by_uid: dict[str, Waiter] = {}
-        self._in_turn: list[Waiter] = []
+        self._in_order: list[Waiter] = []
         self._arrivals = itertools.count()
         self._node_sets: WeakValueDictionary[int, NodeSet] = WeakValueDictionary()
         self._classes: WeakValueDictionary[tuple[Any, ...], EquivalenceClass] = WeakValueDictionary()
 
     def __len__(self) -> int:
-        return len(self._in_turn)
+        return len(self._in_order)
 
     def __iter__(self) -> Iterator[Waiter]:
-        return iter(self._in_turn.copy())
+        return iter(self._in_order.copy())
 
     def get(self, uid: str) -> Waiter | None:
         return self._by_uid.get(uid)
 
     @property
     def last(self) -> Waiter:
-        return self._in_turn[-1]
+        return self._in_order[-1]
 
     def add(self, ask: Ask, nodes: Iterable[str], reason: Reason, budget_mib: float, now: float) -> None:
         node_set = self._node_set(frozenset(nodes))
@@ -70,11 +75,11 @@ class Waiters:
         known = self.remove(ask.holder.uid)
         arrival = known.arrival if known else next(self._arrivals)
         waiter = self._by_uid[ask.holder.uid] = Waiter(ask, equivalents, reason, now, arrival)
-        insort(self._in_turn, waiter, key=_turn)
+        insort(self._in_order, waiter, key=_position)
 
     def remove(self, uid: str) -> Waiter | None:
         if waiter := self._by_uid.pop(uid, None):
-            del self._in_turn[bisect_left(self._in_turn, _turn(waiter), key=_turn)]
+            del self._in_order[bisect_left(self._in_order, _position(waiter), key=_position)]
         return waiter
 
     def _node_set(self, nodes: frozenset[str]) -> NodeSet:

@@ -1,0 +1,24 @@
+"""Reads a waiting pod's reason back out of kube-scheduler's English. For display only: nothing schedules on it."""
+
+import re
+
+from gpulease.model.reasons import REFUSALS, Reason, failure_text, nearest, sentence
+
+_SHORT_OF_OTHER_RESOURCES = re.compile(r"Insufficient (?!gpulease\.io/slot)|Too many pods")
+# From here on, a reason says only that the offered nodes were the wrong ones.
+_ABOUT_NODES = list(REFUSALS)[list(REFUSALS).index(Reason.WAITING_FOR_RESERVATION) :]
+
+
+def explain_scheduler_message(message: str) -> tuple[Reason, str]:
+    """A waiting pod's reason and message, from its PodScheduled condition."""
+    if not message:
+        return Reason.SCHEDULING, "Waiting for kube-scheduler."
+    # What follows says that kube-scheduler's own preemption cannot help, which is always so for GPU memory.
+    message = re.split(r" (?:no new claims to deallocate, )?preemption: ", message)[0]
+    ours = {reason for reason in REFUSALS if failure_text(reason) in message}
+    if not ours:
+        return Reason.UNSCHEDULABLE, message
+    reason = nearest(ours)
+    if reason in _ABOUT_NODES and _SHORT_OF_OTHER_RESOURCES.search(message):
+        return Reason.UNSCHEDULABLE, message  # the right node may be one that the extender was never offered
+    return reason, sentence(reason)
