@@ -19,7 +19,7 @@ Readings = Mapping[str, CardReading]  # by UUID
 
 def pods_of(ledger: Ledger, grant: Grant) -> list[str]:
     """The UIDs of the pods that work under a grant."""
-    return [each.holder.uid for each in ((grant,) if grant.holder.kind == POD else ledger.inside(grant.id))]
+    return [each.holder.uid for each in ledger.pod_grants(grant)]
 
 
 def with_verdicts(ledger: Ledger, readings: Readings, now: float) -> Ledger:

@@ -15,12 +15,13 @@ from gpulease.scheduling.scheduler import Scheduler
 from gpulease.settings import Settings
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.events import Events
+from gpulease_operator.executor import Executor
 from gpulease_operator.lease_writer import LeaseWriter
 from gpulease_operator.ledgers import LedgerSweep
 from gpulease_operator.nominations import Nominations
-from gpulease_operator.pods import PodLeases
+from gpulease_operator.pods import PodReconciler
 from gpulease_operator.quotas import QuotaSweep
-from gpulease_operator.reservations import Reservations
+from gpulease_operator.reservations import ReservationReconciler
 from gpulease_operator.triggers import Bursts, Triggers
 from gpulease_operator.work import WorkQueue
 
@@ -40,9 +41,10 @@ class Operator:
         self._holders: WorkQueue[Holder] = WorkQueue(self._reconcile, clock, Bursts(cluster).in_progress)
         self._scheduler = Scheduler(cluster, lambda ask: self._holders.add(ask.holder), self._is_queued)
         lease_writer = LeaseWriter(cluster, self._events)
+        executor = Executor(cluster, self._scheduler.rooms, lease_writer, self._events)
         nominations = Nominations(cluster, self._scheduler.nominator.planner.evictability)
-        self._pods = PodLeases(cluster, lease_writer, nominations)
-        self._reservations = Reservations(cluster, lease_writer, nominations, self._scheduler)
+        self._pods = PodReconciler(cluster, executor, lease_writer, nominations)
+        self._reservations = ReservationReconciler(cluster, executor, self._scheduler, nominations)
         self._quotas = WorkQueue(QuotaSweep(cluster).reconcile, clock)
         self._ledgers = WorkQueue(LedgerSweep(cluster).reconcile, clock)
         self._triggers = Triggers(cluster, self._holders, self._quotas, self._ledgers)

@@ -1,4 +1,4 @@
-"""Every Event that gpulease posts. Each is about a lease, which outlives its pod.
+"""Every Event that gpulease posts. Each is on the lease, which outlives its pod, and on the pod, where its owner looks.
 
 An Event's name follows from what happened, so posting it again, from any replica, makes no second one.
 """
@@ -13,9 +13,9 @@ from gpulease.kube.errors import ApiError, Conflict, Throttled, Unavailable
 from gpulease.model import lease_status
 from gpulease.model.labels import digest, suffixed_name
 from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import LEASE
+from gpulease.model.ledger import LEASE, Holder
 from gpulease.model.names import API_VERSION, Json
-from gpulease.model.reasons import HOPELESS, Reason
+from gpulease.model.reasons import ENDED_BY_POD, HOPELESS, Reason
 from gpulease.model.times import Clock, format_time
 
 log = logging.getLogger(__name__)
@@ -23,10 +23,11 @@ log = logging.getLogger(__name__)
 _BACKLOG = 10_000
 _TRIES = 6
 _WARNINGS = (lease_status.EXPIRING, lease_status.OVER_BUDGET, lease_status.EVICTION_BLOCKED)
-ENDED_BY_POD = (Reason.POD_DELETED, Reason.POD_SUCCEEDED, Reason.POD_FAILED)
 
 
 class Notice(NamedTuple):
+    """One thing to say in an Event."""
+
     reason: str
     occasion: str  # tells two notices of one reason apart
     message: str
@@ -34,11 +35,13 @@ class Notice(NamedTuple):
 
 
 def notices(lease: Lease) -> Iterator[Notice]:
-    """What there is to say of a lease as it stands. kube-scheduler speaks for a pod that waits or is placed."""
+    """What there is to say of a lease as it stands. kube-scheduler already reports a pod that waits or is placed."""
     message = lease.status.get("message", "")
     if lease.phase is Phase.REVOKING and lease.reason not in ENDED_BY_POD:
         yield Notice(lease.reason, lease.status.get("revokedAt", ""), message)
-    elif lease.is_reservation and lease.phase is Phase.ACTIVE:
+    elif pin := lease.status.get("nomination"):
+        yield Notice("Nominated", pin["id"], message, warning=False)
+    if lease.is_reservation and lease.phase is Phase.ACTIVE:
         yield Notice(lease.reason, lease.grant_id, message, warning=False)
     elif lease.is_reservation and lease.phase is Phase.PENDING and lease.reason:
         yield Notice(lease.reason, "", message, warning=lease.reason in (*HOPELESS, Reason.GRANT_LOST))
@@ -51,6 +54,8 @@ def notices(lease: Lease) -> Iterator[Notice]:
 
 
 class Events:
+    """Posts Events in the background, so that a reconcile never waits for one."""
+
     def __init__(self, api: Api, clock: Clock) -> None:
         self._api, self._clock = api, clock
         self._queue: asyncio.Queue[Json] = asyncio.Queue(_BACKLOG)
@@ -70,28 +75,18 @@ class Events:
             await self._send(await self._queue.get())
 
     def _post(self, lease: Lease, notice: Notice) -> None:
-        now = format_time(int(self._clock()))
-        name = suffixed_name(lease.name, digest(f"{lease.uid}/{notice.reason}/{notice.occasion}", 16))
-        subject = {"apiVersion": API_VERSION, "kind": LEASE, "namespace": lease.namespace, "name": lease.name}
-        event = {
-            "apiVersion": "v1",
-            "kind": "Event",
-            "metadata": {"namespace": lease.namespace, "name": name},
-            "involvedObject": {**subject, "uid": lease.uid},
-            "type": "Warning" if notice.warning else "Normal",
-            "reason": notice.reason,
-            "message": notice.message if lease.is_reservation else f"Pod {lease.holder.name}: {notice.message}",
-            "source": {"component": "gpulease-operator"},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
+        itself = Holder(LEASE, lease.namespace, lease.name, lease.uid)
+        if lease.is_reservation:
+            self._enqueue(itself, notice)
+        else:
+            self._enqueue(itself, notice._replace(message=f"Pod {lease.holder.name}: {notice.message}"))
+            self._enqueue(lease.holder, notice)
+
+    def _enqueue(self, subject: Holder, notice: Notice) -> None:
         try:
-            self._queue.put_nowait(event)
+            self._queue.put_nowait(_event(subject, notice, self._clock()))
         except asyncio.QueueFull:
-            log.warning(
-                "dropped the Event %s of %s/%s: too many are queued", notice.reason, lease.namespace, lease.name
-            )
+            log.warning("dropped the Event %s of %s: too many are queued", notice.reason, subject)
 
     async def _send(self, event: Json) -> None:
         for tries in range(_TRIES):
@@ -103,3 +98,22 @@ class Events:
             except ApiError as error:
                 log.log(logging.DEBUG if isinstance(error, Conflict) else logging.INFO, "Event not posted: %s", error)
                 return
+
+
+def _event(subject: Holder, notice: Notice, now: float) -> Json:
+    name = suffixed_name(subject.name, digest(f"{subject.uid}/{notice.reason}/{notice.occasion}", 16))
+    api_version, timestamp = API_VERSION if subject.kind == LEASE else "v1", format_time(int(now))
+    reference = {"kind": subject.kind, "namespace": subject.namespace, "name": subject.name, "uid": subject.uid}
+    return {
+        "apiVersion": "v1",
+        "kind": "Event",
+        "metadata": {"namespace": subject.namespace, "name": name},
+        "involvedObject": {"apiVersion": api_version, **reference},
+        "type": "Warning" if notice.warning else "Normal",
+        "reason": notice.reason,
+        "message": notice.message,
+        "source": {"component": "gpulease-operator"},
+        "firstTimestamp": timestamp,
+        "lastTimestamp": timestamp,
+        "count": 1,
+    }

@@ -2,13 +2,32 @@
 
 import contextlib
 
+from gpulease.decision_log import log_decision
 from gpulease.kube.api import PODS, Api
 from gpulease.kube.errors import ApiError, Conflict, NotFound, Throttled, Unavailable
 from gpulease.model.pod import Pod
+from gpulease.model.reasons import Reason
 
 
-async def evict(api: Api, pod: Pod, *, dry_run: bool = False) -> str:
+async def evict(api: Api, pod: Pod, reason: Reason) -> str:
     """Returns what blocks the eviction, or nothing."""
+    if not (obstacle := await _ask_to_evict(api, pod, dry_run=False)):
+        log_decision("eviction", pod.holder, pod.node, reason, id=pod.grant_id)
+    return obstacle
+
+
+async def is_blocked(api: Api, pod: Pod) -> bool:
+    return bool(await _ask_to_evict(api, pod, dry_run=True))
+
+
+async def delete(api: Api, pod: Pod, reason: Reason) -> None:
+    """In spite of its disruption budget, but with its own grace period."""
+    with contextlib.suppress(NotFound):
+        await api.delete(PODS, pod.name, pod.namespace, uid=pod.uid)
+        log_decision("eviction", pod.holder, pod.node, reason, id=pod.grant_id, forced="true")
+
+
+async def _ask_to_evict(api: Api, pod: Pod, *, dry_run: bool) -> str:
     body = {
         "apiVersion": "policy/v1",
         "kind": "Eviction",
@@ -24,9 +43,3 @@ async def evict(api: Api, pod: Pod, *, dry_run: bool = False) -> str:
     except ApiError as refusal:
         return refusal.message.rstrip(".") + "."
     return ""
-
-
-async def delete(api: Api, pod: Pod) -> None:
-    """Past its disruption budget, but with its own grace period."""
-    with contextlib.suppress(NotFound):
-        await api.delete(PODS, pod.name, pod.namespace, uid=pod.uid)

@@ -1,26 +1,19 @@
-"""One order for two queues. Waiting pods are the extender's, and their way to a grant is longer than a reservation's.
-
-So a reservation that has waited leaves new room, for a moment, to any pod that is ahead of it and would fit there.
-Whether that pod can use the node only kube-scheduler knows, which is why the moment is short.
-"""
-
-from collections.abc import Iterable
+"""Keeps one order across two queues: the extender's, of pods, and the operator's, of reservations."""
 
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import Ledger
-from gpulease.model.node import Node
-from gpulease.model.pod import Pod
-from gpulease.model.quota import Quota
-from gpulease.rules import placement
-from gpulease.rules.booking import room_for
-from gpulease.rules.queue import queue_key
-from gpulease.rules.quota import accounts, headroom
 from gpulease_operator.cluster import OperatorCluster
+from gpulease_operator.decide.head_start import goes_first
 
 _HEAD_START = 5.0
 
 
 class HeadStarts:
+    """A woken pod needs longer to reach its grant than a reservation does, so the reservation would always win.
+
+    A reservation that has waited therefore leaves new room, for a few seconds, to any pod that is ahead of it and would
+    fit there. Only kube-scheduler knows for sure whether the pod can use the node, which is why the time is short.
+    """
+
     def __init__(self, cluster: OperatorCluster) -> None:
         self._cluster = cluster
         self._since: dict[str, float] = {}  # by the reservation's UID
@@ -37,13 +30,3 @@ class HeadStarts:
         node, ledger = cluster.nodes.items[node_name], cluster.ledgers.items[node_name]
         refused = (pod for pod in cluster.pods.values() if pod.refused and pod.waiting)
         return any(goes_first(pod, ask, node, ledger, cluster.quotas_in[pod.namespace]) for pod in refused)
-
-
-def goes_first(pod: Pod, reservation: Ask, node: Node, ledger: Ledger, quotas: Iterable[Quota]) -> bool:
-    """Whether a waiting pod is ahead of the reservation in the queue, and could take room on this node now."""
-    ask = pod.ask
-    if ask is None or ask.request.lease or queue_key(ask) >= queue_key(reservation):
-        return False
-    if not node.admits(pod.node_selector or {}, pod.tolerations or ()):
-        return False
-    return bool(placement.choose(ask.request, room_for(ask, ledger), headroom(accounts(ask, quotas)).budget_mib))

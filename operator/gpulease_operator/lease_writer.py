@@ -11,13 +11,14 @@ from gpulease.model.ledger import LEASE
 from gpulease.model.names import API_VERSION, POD_LABEL, Json
 from gpulease.model.parsing import spec_of
 from gpulease.model.pod import Pod
+from gpulease.model.reasons import ENDED_BY_POD
 from gpulease_operator.cluster import OperatorCluster
-from gpulease_operator.events import ENDED_BY_POD, Events
+from gpulease_operator.events import Events
 
 
 class LeaseWriter:
     def __init__(self, cluster: OperatorCluster, events: Events) -> None:
-        self._cluster, self.events = cluster, events
+        self._cluster, self._events = cluster, events
 
     def draft(self, pod: Pod) -> Json:
         name = lease_name(pod.name, pod.uid)
@@ -39,7 +40,7 @@ class LeaseWriter:
             raise
 
     async def write(self, lease: Lease, status: Json) -> Lease:
-        if status == lease.status or not lease.version:  # without a version, it could not be created
+        if status == lease.status or not lease.is_stored:
             return lease
         try:
             body = await self._cluster.api.replace(LEASES, lease.with_status(status), sub="status")
@@ -49,7 +50,7 @@ class LeaseWriter:
         written = self._cluster.leases.observe(body)
         if written.phase is Phase.REVOKING and lease.phase is not Phase.REVOKING and written.reason not in ENDED_BY_POD:
             metrics.REVOCATIONS.labels(written.reason).inc()
-        self.events.announce(lease, written)
+        self._events.announce(lease, written)
         return written
 
     async def delete(self, lease: Lease) -> None:

@@ -1,28 +1,28 @@
-"""Deletes the ledger of a node that has long been gone. Until then it keeps the books for the node's return."""
+"""Deletes the ledger of a node that has long been gone. `decide.ledger` has the rule."""
 
 import contextlib
-import math
 
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import NotFound
 from gpulease_operator.cluster import OperatorCluster
+from gpulease_operator.decide.ledger import LedgerFacts, decide
 
 
 class LedgerSweep:
+    """Reconciles one node's name: read, decide, apply."""
+
     def __init__(self, cluster: OperatorCluster) -> None:
         self._cluster = cluster
         self._gone_since: dict[str, float] = {}  # a restart only makes the wait longer
 
     async def reconcile(self, node: str) -> float:
-        cluster, now = self._cluster, self._cluster.clock()
-        ledger = cluster.ledgers.get(node)
-        if ledger is None or cluster.nodes.get(node):
-            self._gone_since.pop(node, None)
-            return math.inf
-        delete_at = self._gone_since.setdefault(node, now) + cluster.settings.ledger_retention
-        if now < delete_at:
-            return delete_at
-        if await cluster.nodes.read(node) is None:
+        cluster = self._cluster
+        ledger, has_node = cluster.ledgers.get(node), cluster.nodes.get(node) is not None
+        since, retention = self._gone_since.pop(node, None), cluster.settings.ledger_retention
+        decision = decide(LedgerFacts(ledger is not None, has_node, since, retention, cluster.clock()))
+        if decision.node_gone_since is not None:
+            self._gone_since[node] = decision.node_gone_since
+        if decision.delete and ledger and await cluster.nodes.read(node) is None:
             with contextlib.suppress(NotFound):
                 await cluster.api.delete(LEDGERS, node, uid=ledger.uid, version=ledger.version)
-        return math.inf
+        return decision.requeue_at

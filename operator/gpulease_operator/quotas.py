@@ -1,52 +1,64 @@
-"""The quota sweep: makes a namespace's charges match its live grants.
-
-The quota is read before the ledgers. A grant is written before its charge, so a charge that was read first and has no
-grant in a later, live list has none for good.
-"""
+"""The quota sweep, which makes a namespace's charges match its live grants. `decide.quota` has the rule."""
 
 import contextlib
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from gpulease.kube.errors import NotFound
 from gpulease.model.ledger import POD, Grant, Ledger
 from gpulease.model.quota import Quota
+from gpulease.rules.quota import is_charged
 from gpulease_operator.cluster import OperatorCluster
-
-# A charge without a grant most likely means that the ledger's watch is behind the quota's.
-_WATCH_LAG = 2.0
+from gpulease_operator.decide.quota import QuotaFacts, decide, needs_live_list
 
 
 class QuotaSweep:
+    """Reconciles one namespace: read, decide, apply."""
+
     def __init__(self, cluster: OperatorCluster) -> None:
         self._cluster = cluster
         self._removed: dict[str, set[str]] = {}  # ids of grants that we saw go, by namespace
-        self._orphans: dict[str, dict[str, float]] = {}  # since when a charge has had no grant, by namespace
+        self._orphans: dict[str, Mapping[str, float]] = {}  # by namespace
         cluster.ledgers.listen(self._notice_removals)
 
     async def reconcile(self, namespace: str) -> float:
-        cluster = self._cluster
-        quotas = cluster.quotas_in[namespace]
-        removed, orphans = self._removed.pop(namespace, set()), self._orphans.pop(namespace, {})
+        quotas = self._cluster.quotas_in[namespace]
         if not quotas:
+            self._removed.pop(namespace, None)
+            self._orphans.pop(namespace, None)
             return math.inf
-        now, charged = cluster.clock(), {grant_id for quota in quotas for grant_id in quota.charges}
-        stale = (charged & removed) - cluster.bookings.keys()
-        orphans = {key: orphans.get(key, now) for key in charged - cluster.bookings.keys() - stale}
-        self._orphans[namespace] = orphans
-        if any(not quota.swept for quota in quotas) or any(now >= since + _WATCH_LAG for since in orphans.values()):
-            await cluster.ledgers.relist()
-            claimed, next_sweep = self._claimed(namespace), now + cluster.settings.sweep_interval
-            stale |= orphans.keys() - cluster.bookings.keys() - claimed
-            orphans = self._orphans[namespace] = dict.fromkeys(orphans.keys() & claimed, next_sweep)
-        for grant in self._grants(namespace):
-            if grant.id in charged and await self._has_ended(grant):
-                stale.add(grant.id)
+        corrections = decide(await self._read(namespace, quotas))
+        self._orphans.pop(namespace, None)
+        if corrections.orphans:
+            self._orphans[namespace] = corrections.orphans
         for quota in quotas:
-            await self._correct(quota, stale)
-        if not orphans:
-            del self._orphans[namespace]
-        return min(orphans.values(), default=math.inf) + _WATCH_LAG
+            if corrections.applied(quota, quota) != quota:
+                edit = partial(corrections.applied, judged=quota)
+                with contextlib.suppress(NotFound):
+                    await self._cluster.quota_writer.change(quota.name, namespace, edit)
+        return corrections.requeue_at
+
+    async def _read(self, namespace: str, quotas: Sequence[Quota]) -> QuotaFacts:
+        cluster, grants = self._cluster, self._grants(namespace)
+        removed, orphans = self._removed.pop(namespace, set()), self._orphans.get(namespace, {})
+        facts = QuotaFacts(
+            quotas, _sizes(grants), cluster.clock(), cluster.settings.sweep_interval, removed=removed, orphans=orphans
+        )
+        if needs_live_list(facts):
+            await cluster.ledgers.relist()
+            grants = self._grants(namespace)
+            facts = replace(facts, grants=_sizes(grants), claimed=self._claimed(namespace))
+        ended, committed = set(), set()
+        for grant in grants:
+            lacking = [quota for quota in quotas if quota.swept and grant.id not in quota.charges]
+            # An uncharged grant whose pod our cache lacks is most likely being bound. It is not worth a live read.
+            if len(lacking) < len(quotas) and await self._has_ended(grant):
+                ended.add(grant.id)
+            elif lacking and await self._is_committed_live(grant, lacking):
+                committed.add(grant.id)
+        return replace(facts, ended=ended, committed=committed)
 
     def _grants(self, namespace: str) -> list[Grant]:
         return [grant for _, grant in self._cluster.bookings_in(namespace) if not grant.reservation]
@@ -58,42 +70,27 @@ class QuotaSweep:
         return pod is None or pod.finished
 
     def _claimed(self, namespace: str) -> set[str]:
-        """Grants that live holders are committed to. One that no ledger holds is about to be adopted."""
+        """Grants that live holders are committed to. One that is in no ledger is about to be adopted."""
         cluster = self._cluster
         pods = (pod for pod in cluster.pods.values() if pod.namespace == namespace and pod.node and not pod.leaving)
         leases = (each for each in cluster.leases.values() if each.namespace == namespace and each.is_reservation)
         return {*(pod.grant_id for pod in pods), *(each.grant_id for each in leases if each.has_grant)}
 
-    async def _correct(self, seen: Quota, stale: set[str]) -> None:
-        missing = {}
-        for grant in self._grants(seen.namespace):
-            if grant.id not in seen.charges and await self._lacks_charge(grant, seen):
-                missing[grant.id] = grant.memory_mib
-
-        def edit(quota: Quota) -> Quota:
-            # Additions were checked against this very version. Made later, they could undo a refund.
-            if quota.version == seen.version:
-                quota = replace(quota, charges={**quota.charges, **missing}, swept=True)
-            return quota.refunded(stale)
-
-        if edit(seen) != seen:
-            with contextlib.suppress(NotFound):
-                await self._cluster.quota_writer.change(seen.name, seen.namespace, edit)
-
-    async def _lacks_charge(self, grant: Grant, seen: Quota) -> bool:
-        """An attempt under way charges for itself; doing it here could make two rivals both lose."""
+    async def _is_committed_live(self, grant: Grant, lacking: Sequence[Quota]) -> bool:
+        """Reads a quota, the holder and the ledger, in that order, and stops as soon as the answer is no."""
         cluster, holder = self._cluster, grant.holder
-        if not seen.swept:
-            return not await self._has_ended(grant)
-        if grant.stranded or not self._is_committed(grant) or cluster.quotas.get(seen.name, seen.namespace) is not seen:
+        if not is_charged(grant) or not self._is_committed(grant):
             return False
-        if await cluster.quotas.read(seen.name, seen.namespace) is not seen:
-            return False
+        for quota in lacking:  # most often our cache has only missed the charge
+            if cluster.quotas.get(quota.name, quota.namespace) is not quota:
+                return False
+            if await cluster.quotas.read(quota.name, quota.namespace) is not quota:
+                return False
         await (cluster.read_pod(holder) if holder.kind == POD else cluster.read_lease(holder))
         if booking := cluster.bookings.get(grant.id):
             await cluster.ledgers.read(booking.node)
         booking = cluster.bookings.get(grant.id)
-        return booking is not None and not booking.grant.stranded and self._is_committed(grant)
+        return booking is not None and is_charged(booking.grant) and self._is_committed(grant)
 
     def _is_committed(self, grant: Grant) -> bool:
         if grant.holder.kind == POD:
@@ -107,3 +104,7 @@ class QuotaSweep:
             for grant in old.outer_grants:
                 if grant.id not in self._cluster.bookings and self._cluster.quotas_in[grant.holder.namespace]:
                     self._removed.setdefault(grant.holder.namespace, set()).add(grant.id)
+
+
+def _sizes(grants: Sequence[Grant]) -> dict[str, int]:
+    return {grant.id: grant.memory_mib for grant in grants}

@@ -11,7 +11,7 @@ from gpulease.model.node import Node
 from gpulease.model.reasons import Reason, failure_text
 from gpulease.model.scheduler_message import explain_scheduler_message
 from gpulease.settings import Settings
-from gpulease_operator.causes import Facts, judge
+from gpulease_operator.decide.causes import Facts, judge
 from tests.unit.builders import grant, ledger, nomination, reservation
 
 NEVER = math.inf

@@ -126,4 +126,4 @@ def _fits_if_uncordoned(verdict: Verdict, case: Case) -> bool:
     opened = replace(verdict.ledger, cordon=Scope(), drain=Scope())
     if verdict.trouble or opened == verdict.ledger:
         return False
-    return bool(placement.choose(case.ask.request, booking.room_for(case.ask, opened), case.survey.left.budget_mib))
+    return booking.fits_now(case.ask, opened, case.survey.left.budget_mib)

@@ -50,11 +50,21 @@ class Lease:
             request_error=request_error,
         )
 
+    @classmethod
+    def stand_in(cls, holder: Holder) -> "Lease":
+        """For a holder whose lease is not in the cache. Of a reservation, it is enough to read the real one live."""
+        return cls(holder.namespace, holder.name, holder.uid, 0, 1, 0.0, {}, {}, None, "")
+
     def with_status(self, status: Json) -> Json:
         """The body of a status write, conditional on this version."""
         identity = {"namespace": self.namespace, "name": self.name, "uid": self.uid}
         metadata = {**identity, "resourceVersion": str(self.version)}
         return {"apiVersion": API_VERSION, "kind": LEASE, "metadata": metadata, "spec": self.spec, "status": status}
+
+    @property
+    def is_stored(self) -> bool:
+        """False for a stand-in, such as the lease of a pod in a namespace where none may be created."""
+        return bool(self.version)
 
     @property
     def is_reservation(self) -> bool:

@@ -175,6 +175,10 @@ class Ledger:
     def inside(self, reservation_id: str) -> tuple[Grant, ...]:
         return tuple(grant for grant in self.grants if grant.reservation == reservation_id)
 
+    def pod_grants(self, grant: Grant) -> tuple[Grant, ...]:
+        """The grants of the pods that work under this one: itself, or those inside it."""
+        return (grant,) if grant.holder.kind == POD else self.inside(grant.id)
+
     def accepts(self, card: Card) -> bool:
         """Whether the card is open to new grants."""
         stopped = self.closed or self.cordon.covers(card.uuid) or self.drain.covers(card.uuid)

@@ -74,6 +74,8 @@ HOPELESS = frozenset(
         Reason.INVALID_REQUEST,
     }
 )
+# Endings that are the pod's own doing, and no revocation by gpulease.
+ENDED_BY_POD = (Reason.POD_DELETED, Reason.POD_SUCCEEDED, Reason.POD_FAILED)
 
 
 class Refused(Exception):

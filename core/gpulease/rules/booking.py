@@ -1,5 +1,6 @@
 """Adding a grant to a ledger: the one place that decides whether a card has room."""
 
+import math
 from collections.abc import Callable, Collection
 
 from gpulease.model.ask import Ask
@@ -23,9 +24,9 @@ def room_for(
     return room_inside(ledger, reservation, assumed, usable=usable) if reservation else Room(ledger.name)
 
 
-def fits_now(ask: Ask, ledger: Ledger) -> bool:
-    """Whether the node's cards have room for the request as they are, quotas aside."""
-    return bool(placement.choose(ask.request, room_for(ask, ledger)))
+def fits_now(ask: Ask, ledger: Ledger, budget_mib: float = math.inf) -> bool:
+    """Whether the node's cards, as they are, have room for the request at no more than `budget_mib`."""
+    return bool(placement.choose(ask.request, room_for(ask, ledger), budget_mib))
 
 
 def refusal(request: Request, room: Room, left: Headroom) -> Reason:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Grant, Ledger, Nomination, NominationReason, Shares, total_mib
+from gpulease.rules.booking import fits_now
 from gpulease.rules.queue import nominations_ahead
 from gpulease.rules.quota import Headroom, is_charged
 from gpulease.rules.room import misfit
@@ -25,6 +26,11 @@ def quota_allows(ask: Ask, devices: Shares, ending: Iterable[Grant], left: Headr
     """Whether the request's quotas will admit it once the grants in `ending`, which are still charged, have gone."""
     own = [grant for grant in ending if grant.holder.namespace == ask.holder.namespace and is_charged(grant)]
     return left.less(-sum(grant.memory_mib for grant in own), -len(own)).refusal(total_mib(devices)) is None
+
+
+def nominee_fits(nomination: Nomination, ask: Ask, ledger: Ledger, left: Headroom) -> bool:
+    """Whether the room is there, so that nobody more need stop. A larger card counts only if the quotas allow it."""
+    return fits_now(ask, ledger, max(left.budget_mib, total_mib(nomination.devices)))
 
 
 def can_succeed(nomination: Nomination, ask: Ask, ledger: Ledger, evictability: Evictability) -> bool:

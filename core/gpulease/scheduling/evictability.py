@@ -29,7 +29,7 @@ class EvictabilityIndex:
         leaving, unevictable, allowed = set(), set(), {}
         spends: dict[str, list[str]] = {}
         for grant in ledger.outer_grants:
-            stop_times = [self._stop_by(ledger, each, now) for each in _pod_grants(ledger, grant)]
+            stop_times = [self._stop_by(ledger, each, now) for each in ledger.pod_grants(grant)]
             stopping = None not in stop_times and (grant.holder.kind == POD or grant.closing)
             if any(at is not None and now > at + _OVERDUE for at in stop_times):
                 unevictable.add(grant.id)
@@ -47,7 +47,7 @@ class EvictabilityIndex:
 
     def pods_under(self, ledger: Ledger, grant: Grant) -> list[Pod]:
         """The unfinished pods that an end of this grant would have to stop."""
-        pods = (self._cluster.pod(each.holder) for each in _pod_grants(ledger, grant))
+        pods = (self._cluster.pod(each.holder) for each in ledger.pod_grants(grant))
         return [pod for pod in pods if pod is not None and not pod.finished]
 
     def _stop_by(self, ledger: Ledger, grant: Grant, now: float) -> float | None:
@@ -68,7 +68,3 @@ class EvictabilityIndex:
         over = self._over_since.pop(old.name, {}) if old else {}
         if new and (kept := {grant_id: since for grant_id, since in over.items() if new.grant(grant_id)}):
             self._over_since[new.name] = kept
-
-
-def _pod_grants(ledger: Ledger, grant: Grant) -> tuple[Grant, ...]:
-    return (grant,) if grant.holder.kind == POD else ledger.inside(grant.id)

@@ -1,0 +1,77 @@
+"""The status of a lease that has a grant, and whether it must end. The same for a pod's lease and a reservation."""
+
+import math
+from dataclasses import dataclass
+
+from gpulease.model import lease_status
+from gpulease.model.lease import Lease
+from gpulease.model.ledger import Grant, Ledger, Nomination
+from gpulease.model.names import Json
+from gpulease.model.node import Node
+from gpulease.model.reasons import Reason
+from gpulease.model.times import format_time, optional_time
+from gpulease.rules.expiry import warning_time
+from gpulease.settings import Settings
+from gpulease_operator.decide import causes
+from gpulease_operator.decide.causes import Cause
+from gpulease_operator.decide.decision import Extend
+
+# A ledger stores times to the millisecond.
+_ROUNDING = 0.01
+
+
+@dataclass(frozen=True)
+class GrantFacts:
+    """What the cluster says of the grant that a holder is committed to. None is what does not exist."""
+
+    node_name: str
+    node: Node | None
+    ledger: Ledger | None
+    grant: Grant | None
+    preemptor: Nomination | None = None  # the one that may evict this grant, or the reservation that it is inside
+    abandoned: bool = False  # its node is down, and all of its pods have been told to stop
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """A granted lease as it stands."""
+
+    status: Json  # as it would be without a cause to end
+    cause: Cause | None
+    requeue_at: float
+
+
+def assess(lease: Lease, facts: GrantFacts, settings: Settings, now: float) -> Assessment:
+    grant, node = facts.grant, facts.node_name
+    status = lease_status.granted_status(lease, grant, node, now) if grant else _without_grant(lease, node, now)
+    deadline, revoked_at = optional_time(status.get("expiresAt")), lease.time("revokedAt") or now
+    # A replica whose clock is behind must not reprieve what another has revoked on time.
+    cause, requeue_at = causes.judge(
+        causes.Facts(
+            lease.holder, node, facts.node, facts.ledger, grant, deadline, facts.preemptor, revoked_at, settings
+        ),
+        max(now, revoked_at),
+    )
+
+    ttl = lease.request.ttl if lease.request else None
+    warn_at = warning_time(deadline, ttl, settings.expiry_warning) if deadline and ttl else math.inf
+    warning = f"It expires at {format_time(deadline)} unless it is renewed." if deadline and now >= warn_at else ""
+    status = lease_status.with_warning(lease, status, lease_status.EXPIRING, warning, now)
+    if grant:
+        status = lease_status.with_warning(lease, status, lease_status.OVER_BUDGET, causes.overuse(grant), now)
+    return Assessment(status, cause, min(requeue_at, warn_at if warn_at > now else math.inf))
+
+
+def extension(status: Json, facts: GrantFacts) -> tuple[Extend, ...]:
+    """One action if the lease has been renewed beyond what the ledger says, else none."""
+    deadline, grant = optional_time(status.get("expiresAt")), facts.grant
+    if grant is None or deadline is None or deadline <= (grant.expires_at or 0) + _ROUNDING:
+        return ()
+    return (Extend(facts.node_name, grant, deadline),)
+
+
+def _without_grant(lease: Lease, node: str, now: float) -> Json:
+    """Its ledger is being rebuilt, or our cache of it lags. What was known stays."""
+    if not lease.grant_id:
+        return lease_status.pending_status(lease, Reason.SCHEDULING, f"Waiting for the ledger of {node}.", now)
+    return {**lease.status, "expiresAt": format_time(lease.deadline)} if lease.deadline else lease.status

@@ -1,0 +1,121 @@
+"""What a reconcile can decide to do. `Executor` does it."""
+
+import math
+from dataclasses import dataclass
+
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import Grant, Nomination
+from gpulease.model.names import Json
+from gpulease.model.pod import Pod
+from gpulease.model.reasons import Reason
+
+
+@dataclass(frozen=True)
+class GrantReservation:
+    """Run the grant protocol for a reservation, on the node where its room is assumed."""
+
+    ask: Ask
+    node: str
+
+
+@dataclass(frozen=True)
+class Settle:
+    """Read the holder live, and remove the grant unless the holder is committed to it."""
+
+    node: str
+    grant: Grant
+
+
+@dataclass(frozen=True)
+class Strand:
+    """Give a grant's quota back and keep its memory booked, since its node cannot say when the processes are gone."""
+
+    node: str
+    grant: Grant
+
+
+@dataclass(frozen=True)
+class Extend:
+    """Copy a renewal to the ledger, where it outlives the lease."""
+
+    node: str
+    grant: Grant
+    expires_at: float
+
+
+@dataclass(frozen=True)
+class Close:
+    """Let no new pod into a reservation, and remove it if it is empty. The pods inside then see a cause to end."""
+
+    node: str
+    grant: Grant
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class Reopen:
+    """Undo `Close`, since the cause has passed."""
+
+    node: str
+    grant: Grant
+
+
+@dataclass(frozen=True)
+class DropNomination:
+    """Give up the room that was kept for a request."""
+
+    node: str
+    nomination: Nomination
+    reason: str
+
+
+@dataclass(frozen=True)
+class Evict:
+    """Ask the API server to evict a pod. A disruption budget may refuse."""
+
+    pod: Pod
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class DeletePod:
+    """Stop a pod in spite of its disruption budget. It still gets its grace period."""
+
+    pod: Pod
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class DeleteLease:
+    """Remove the lease of a pod that ended long ago."""
+
+
+@dataclass(frozen=True)
+class RepeatEvents:
+    """Post the lease's Events, even if its status has not changed. No Event is ever stored twice."""
+
+
+Action = (
+    GrantReservation
+    | Settle
+    | Strand
+    | Extend
+    | Close
+    | Reopen
+    | DropNomination
+    | Evict
+    | DeletePod
+    | DeleteLease
+    | RepeatEvents
+)
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The status is written first, and only if the lease is still as it was judged. The actions follow in order."""
+
+    status: Json | None = None  # None leaves the lease alone
+    actions: tuple[Action, ...] = ()
+    requeue_at: float = math.inf
+    # It takes a grant away or gives one back, so a cache is not good enough: read the facts live and decide again.
+    needs_live_read: bool = False

@@ -1,0 +1,74 @@
+"""What to clear out of the ledgers for one holder: attempts that never committed, and nominations it does not need."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.ledger import POD, Grant, Nomination
+from gpulease.model.pod import Pod
+from gpulease_operator.decide.decision import Action, Decision, DropNomination, Settle, Strand
+
+
+@dataclass(frozen=True)
+class BookedGrant:
+    """One grant of the holder, committed or not."""
+
+    node: str
+    grant: Grant
+    occupied: bool = False  # a reservation with grants inside it
+    abandoned: bool = False  # its node is down, and all of its pods have been told to stop
+
+
+@dataclass(frozen=True)
+class LeftoverFacts:
+    """Everything that the ledgers have for one holder."""
+
+    holder: Pod | Lease | None  # None if it is gone
+    waiting: bool
+    grants: Sequence[BookedGrant]
+    nominations: Mapping[str, Nomination]  # by node
+    settle_after: float
+    now: float
+
+
+def decide(facts: LeftoverFacts) -> Decision:
+    """A `requeue_at` means that an attempt may still be under way."""
+    actions: list[Action] = []
+    requeue_at = math.inf
+    for booked in facts.grants:
+        settle_at = _settle_time(booked, facts)
+        if facts.now >= settle_at:
+            actions.append(Settle(booked.node, booked.grant))
+        elif _is_to_be_stranded(booked, facts.holder):
+            actions.append(Strand(booked.node, booked.grant))
+        else:
+            requeue_at = min(requeue_at, settle_at)
+    if not facts.waiting:
+        actions += (DropNomination(node, each, "NotWaiting") for node, each in facts.nominations.items())
+    return Decision(actions=tuple(actions), requeue_at=requeue_at)
+
+
+def _settle_time(booked: BookedGrant, facts: LeftoverFacts) -> float:
+    holder, grant = facts.holder, booked.grant
+    if holder is not None and holder.committed(grant.id):
+        return math.inf
+    if grant.holder.kind == POD:
+        if not isinstance(holder, Pod) or holder.finished:
+            return math.inf  # only its node can tell when its processes are gone
+        may_commit = not holder.node
+    elif grant.closing and booked.occupied:
+        return math.inf  # its pods go first
+    else:
+        may_commit = isinstance(holder, Lease) and holder.phase is Phase.PENDING and not grant.closing
+    return grant.granted_at + facts.settle_after if may_commit else -math.inf
+
+
+def _is_to_be_stranded(booked: BookedGrant, holder: Pod | Lease | None) -> bool:
+    grant = booked.grant
+    if not booked.abandoned or grant.stranded:
+        return False
+    if grant.holder.kind == POD:
+        return isinstance(holder, Pod) and holder.committed(grant.id) and not holder.finished
+    # While its lease is committed to it, the reservation's own decision takes care of it.
+    return bool(grant.closing) and not (holder and holder.committed(grant.id))

@@ -1,0 +1,116 @@
+"""Which one of a request's nominations stands. Its lease names that one, the pin, and only that one may evict."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import Ledger, Nomination, NominationReason
+from gpulease.model.names import Json
+from gpulease.model.reasons import Reason
+from gpulease.rules.nomination import can_succeed, nominee_fits, quota_allows
+from gpulease.rules.quota import Headroom
+from gpulease.rules.victims import Evictability
+from gpulease.settings import Settings
+from gpulease_operator.decide.decision import DropNomination
+
+# The caches of the process that made a nomination may be ahead of ours by this much.
+_CACHE_LAG = 2.0
+_CACHE_RECHECK = 0.1
+# If the room is there and the nominee does not come for it in this time, something else keeps it from the node.
+_UNCLAIMED_TIMEOUT = 30.0
+_RECHECK = 5.0
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One of the request's nominations, with the state of its node."""
+
+    nomination: Nomination
+    ledger: Ledger
+    usable: bool
+    evictability: Evictability
+
+
+@dataclass(frozen=True)
+class NominationFacts:
+    """A waiting request and all of its nominations. There are several when two schedulers have raced."""
+
+    ask: Ask
+    candidates: Sequence[Candidate]
+    pinned_id: str  # what its lease names now
+    booked: bool  # an attempt to grant it is under way
+    headroom: Headroom
+    settings: Settings
+    now: float
+    fits_since: tuple[str, float] | None = None  # from the last `Choice`
+    blocked: Collection[str] = ()  # the ids of those with a victim that cannot be evicted
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The nomination that stands, if any, and the others to drop."""
+
+    nomination: Nomination | None = None
+    node: str = ""
+    pinned: bool = False
+    requeue_at: float = math.inf
+    fits_since: tuple[str, float] | None = None  # its id, and since when its room has been there
+    # Do these once the lease names the choice, so that two replicas cannot each drop the other's.
+    drops: tuple[DropNomination, ...] = ()
+
+    @property
+    def pin(self) -> Json | None:
+        return {"id": self.nomination.id, "node": self.node} if self.nomination and self.pinned else None
+
+    def explain(self, reason: Reason, message: str) -> tuple[Reason, str]:
+        """The lease's reason and message, given what they would be without a nomination."""
+        if self.nomination is None or not self.pinned:
+            return reason, message
+        if self.nomination.reason is NominationReason.STARVATION:
+            return reason, f"{message} Room is kept for it on {self.node} as it comes free."
+        return Reason.WAITING_FOR_PREEMPTION, f"Waiting for holders on {self.node} to stop; their room is kept for it."
+
+
+def choose(facts: NominationFacts) -> Choice:
+    """The first that can succeed: preemption before starvation, then the pinned one, then the oldest."""
+
+    def preference(candidate: Candidate) -> tuple[bool, bool, float, str]:
+        each = candidate.nomination
+        return each.reason is NominationReason.STARVATION, each.id != facts.pinned_id, each.created_at, each.id
+
+    choice, drops = Choice(), []
+    for candidate in sorted(facts.candidates, key=preference):
+        verdict = "Superseded" if choice.nomination else _judge(candidate, facts)
+        if isinstance(verdict, Choice):
+            choice = verdict
+        else:
+            drops.append(DropNomination(candidate.ledger.name, candidate.nomination, verdict))
+    return replace(choice, drops=tuple(drops))
+
+
+def _judge(candidate: Candidate, facts: NominationFacts) -> Choice | str:
+    """The choice of this candidate, or the reason to drop it."""
+    nomination, node, now = candidate.nomination, candidate.ledger.name, facts.now
+    pinned = nomination.id == facts.pinned_id
+    if facts.booked or (candidate.usable and nominee_fits(nomination, facts.ask, candidate.ledger, facts.headroom)):
+        since = facts.fits_since[1] if facts.fits_since and facts.fits_since[0] == nomination.id else now
+        lapses_at = since + _UNCLAIMED_TIMEOUT
+        return Choice(nomination, node, pinned, lapses_at, (nomination.id, since)) if now < lapses_at else "Unclaimed"
+    if not _can_succeed(candidate, facts, pinned):
+        young = abs(now - nomination.created_at) < _CACHE_LAG
+        return Choice(nomination, node, False, now + _CACHE_RECHECK) if young else "CannotSucceed"
+    return "EvictionBlocked" if nomination.id in facts.blocked else Choice(nomination, node, True, now + _RECHECK)
+
+
+def _can_succeed(candidate: Candidate, facts: NominationFacts, pinned: bool) -> bool:
+    nomination, ledger, ask = candidate.nomination, candidate.ledger, facts.ask
+    if not candidate.usable or not can_succeed(nomination, ask, ledger, candidate.evictability):
+        return False
+    if nomination.reason is NominationReason.STARVATION:
+        fresh = facts.now < nomination.created_at + facts.settings.starvation_hold
+        return fresh and quota_allows(ask, nomination.devices, (), facts.headroom)
+    # The quota is checked only before the pin. Once victims leave, a grant and its charge go at different moments.
+    gone = {*nomination.victims, *candidate.evictability.leaving}
+    ending = (grant for grant in ledger.outer_grants if grant.id in gone)
+    return facts.settings.preemption and (pinned or quota_allows(ask, nomination.devices, ending, facts.headroom))

@@ -1,0 +1,132 @@
+"""A pod's lease, from its wait to its end. Whatever the cause, an end is: record why, then stop the pod."""
+
+import math
+from dataclasses import dataclass, field
+
+from gpulease.model import lease_status
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.lease_status import EVICTION_BLOCKED
+from gpulease.model.names import Json
+from gpulease.model.pod import Pod
+from gpulease.model.reasons import ENDED_BY_POD, Reason
+from gpulease.model.scheduler_message import explain_scheduler_message
+from gpulease.model.times import format_time, optional_time
+from gpulease.settings import Settings
+from gpulease_operator.decide.assessment import GrantFacts, assess, extension
+from gpulease_operator.decide.causes import PREEMPTIONS, Cause
+from gpulease_operator.decide.decision import (
+    Action,
+    Decision,
+    DeleteLease,
+    DeletePod,
+    DropNomination,
+    Evict,
+    RepeatEvents,
+)
+from gpulease_operator.decide.nomination import Choice
+
+_RETRY = 2.0
+
+
+@dataclass(frozen=True)
+class PodFacts:
+    """One pod and its lease."""
+
+    pod: Pod | None  # None if it is gone and was not remembered
+    lease: Lease
+    settings: Settings
+    now: float
+    granted: GrantFacts | None = None  # None if it was never bound
+    choice: Choice = field(default_factory=Choice)  # among its nominations, while it waits
+    gone: bool = False  # then `pod` is how it was last seen
+    obstacle: str = ""  # why the API server has just refused to evict it
+
+
+def decide(facts: PodFacts) -> Decision:
+    pod, lease = facts.pod, facts.lease
+    if pod is None or facts.gone or pod.finished or lease.phase is Phase.ENDED:
+        return _stopped(facts)
+    if pod_cache_is_behind(pod, lease):
+        return Decision(requeue_at=facts.now + _RETRY)
+    return _waiting(pod, facts) if facts.granted is None else _running(pod, facts.granted, facts)
+
+
+def pod_cache_is_behind(pod: Pod, lease: Lease) -> bool:
+    """Another replica has seen the pod bound and our cache has not. What it recorded must not be taken back."""
+    return not pod.node and lease.has_grant
+
+
+def _waiting(pod: Pod, facts: PodFacts) -> Decision:
+    lease, choice = facts.lease, facts.choice
+    if pod.request is None:
+        return Decision(lease_status.pending_status(lease, Reason.INVALID_REQUEST, pod.request_error, facts.now))
+    reason, message = choice.explain(*explain_scheduler_message(pod.scheduler_message))
+    status = lease_status.pending_status(lease, reason, message, facts.now, pod.priority, choice.pin)
+    return Decision(_with_reservation(pod, status), choice.drops, choice.requeue_at)
+
+
+def _running(pod: Pod, granted: GrantFacts, facts: PodFacts) -> Decision:
+    lease, now = facts.lease, facts.now
+    assessed = assess(lease, granted, facts.settings, now)
+    status = _with_reservation(pod, assessed.status)
+    if pod.deleting:
+        status = lease_status.revoking_status(lease, status, *_ending(pod, lease, assessed.cause), now)
+    elif cause := assessed.cause:
+        status = lease_status.revoking_status(lease, status, cause.reason, cause.message, now)
+        return _revoking(pod, status, cause, granted, facts)
+    reprieved = lease.phase is Phase.REVOKING and not pod.deleting
+    status = lease_status.with_warning(lease, status, EVICTION_BLOCKED, "", now)
+    return Decision(status, extension(status, granted), assessed.requeue_at, needs_live_read=reprieved)
+
+
+def _revoking(pod: Pod, status: Json, cause: Cause, granted: GrantFacts, facts: PodFacts) -> Decision:
+    """Tries an eviction. If that is refused, the reconciler asks again with the obstacle among the facts."""
+    lease, now, obstacle = facts.lease, facts.now, facts.obstacle
+    actions: tuple[Action, ...] = ()
+    if not obstacle:
+        # The replica that wrote Revoking may have died before it posted the Event.
+        resumed = lease.phase is Phase.REVOKING and not lease_status.is_true(status, EVICTION_BLOCKED)
+        actions = (RepeatEvents(), Evict(pod, cause.reason)) if resumed else (Evict(pod, cause.reason),)
+    elif now >= cause.force_at:
+        actions = (DeletePod(pod, cause.reason),)
+    elif cause.reason in PREEMPTIONS and granted.preemptor:
+        actions = (DropNomination(granted.node_name, granted.preemptor, EVICTION_BLOCKED),)
+    else:
+        if cause.force_at < math.inf:
+            obstacle += f" The pod will be deleted at {format_time(math.ceil(cause.force_at))}."
+        status = lease_status.with_warning(lease, status, EVICTION_BLOCKED, obstacle, now)
+    requeue_at = min(now + _RETRY, cause.force_at if cause.force_at > now else math.inf)
+    return Decision(status, actions, requeue_at, needs_live_read=True)
+
+
+def _stopped(facts: PodFacts) -> Decision:
+    lease, granted, now = facts.lease, facts.granted, facts.now
+    status = lease.status
+    if lease.phase is not Phase.ENDED:
+        assessed = assess(lease, granted, facts.settings, now) if granted else None
+        reason, message = _ending(facts.pod, lease, assessed.cause if assessed else None)
+        if assessed and granted and granted.grant:
+            # Only the node can say when its processes are gone, and it will remove the grant then.
+            return Decision(lease_status.revoking_status(lease, assessed.status, reason, message, now))
+        status = lease_status.ended_status(lease, reason, message, now)
+    delete_at = (optional_time(status.get("endedAt")) or now) + facts.settings.lease_retention
+    if now >= delete_at and lease.is_stored:
+        return Decision(status, (DeleteLease(),))
+    return Decision(status, requeue_at=delete_at)
+
+
+def _with_reservation(pod: Pod, status: Json) -> Json:
+    return {**status, "reservation": pod.request.lease} if pod.request and pod.request.lease else status
+
+
+def _ending(pod: Pod | None, lease: Lease, cause: Cause | None) -> tuple[Reason, str]:
+    """Why a pod that is stopping, or has stopped, lost its lease. The first reason that was recorded stays."""
+    if lease.phase is Phase.REVOKING and (pod is None or lease.reason not in ENDED_BY_POD):
+        return Reason(lease.reason), lease.status.get("message", "")
+    if cause and cause.reason is Reason.NODE_LOST and (pod is None or pod.phase != "Succeeded"):
+        return cause.reason, cause.message  # Kubernetes' own controllers came first
+    if pod is None or pod.deleting:
+        return Reason.POD_DELETED, "The pod was deleted."
+    if pod.phase == "Succeeded":
+        return Reason.POD_SUCCEEDED, "The pod succeeded."
+    return Reason.POD_FAILED, "The pod failed."

@@ -1,0 +1,118 @@
+"""Applies a `Decision`: the one place where a reconcile of a pod or a reservation writes anything."""
+
+import contextlib
+from collections.abc import Callable
+from typing import NamedTuple, assert_never
+
+from gpulease.decision_log import log_decision
+from gpulease.kube.errors import NotFound
+from gpulease.model.lease import Lease
+from gpulease.model.ledger import POD, Ledger
+from gpulease.protocol.grant import attempt
+from gpulease.protocol.holders import PodState, ReservationState
+from gpulease.protocol.undo import settle
+from gpulease.scheduling.rooms import Rooms
+from gpulease_operator import eviction
+from gpulease_operator.cluster import OperatorCluster
+from gpulease_operator.decide import decision as act
+from gpulease_operator.decide.causes import ledger_shows
+from gpulease_operator.events import Events
+from gpulease_operator.lease_writer import LeaseWriter
+
+
+class Applied(NamedTuple):
+    """What came of a decision."""
+
+    lease: Lease  # as it was written
+    obstacle: str  # why the API server refused an eviction, if it did
+
+
+class Executor:
+    """An `ApiError` stops it where it is. The work queue then has the holder read and decided on again."""
+
+    def __init__(self, cluster: OperatorCluster, rooms: Rooms, lease_writer: LeaseWriter, events: Events) -> None:
+        self._cluster, self._rooms, self._lease_writer, self._events = cluster, rooms, lease_writer, events
+
+    async def apply(self, lease: Lease, decision: act.Decision) -> Applied:
+        if decision.status is not None:
+            lease = await self._lease_writer.write(lease, decision.status)
+        obstacle = ""
+        for action in decision.actions:
+            match action:
+                case act.GrantReservation():
+                    await self._grant(lease, action)
+                case act.Settle():
+                    await self._settle(lease, action)
+                case act.Strand():
+                    await self._strand(action)
+                case act.Extend():
+                    await self._extend(action)
+                case act.Close():
+                    await self._close(action)
+                case act.Reopen():
+                    await self._reopen(lease, action)
+                case act.DropNomination():
+                    await self._drop(action)
+                case act.Evict():
+                    obstacle = await eviction.evict(self._cluster.api, action.pod, action.reason)
+                case act.DeletePod():
+                    await eviction.delete(self._cluster.api, action.pod, action.reason)
+                case act.DeleteLease():
+                    await self._lease_writer.delete(lease)
+                case act.RepeatEvents():
+                    self._events.announce(None, lease)
+                case _:
+                    assert_never(action)
+        return Applied(lease, obstacle)
+
+    async def _grant(self, lease: Lease, action: act.GrantReservation) -> None:
+        rooms, ask, uid = self._rooms, action.ask, lease.uid
+        state, prefer = ReservationState(self._cluster.leases, lease), rooms.assumptions[uid].devices
+        try:
+            await attempt(self._cluster, state, ask, action.node, prefer, lambda: rooms.forget(uid))
+        finally:
+            rooms.forget(uid)
+        if granted := self._cluster.lease(ask.holder):
+            self._events.announce(lease, granted)
+
+    async def _settle(self, lease: Lease, action: act.Settle) -> None:
+        cluster, holder = self._cluster, action.grant.holder
+        if holder.kind != POD:
+            await settle(cluster, action.node, action.grant, ReservationState(cluster.leases, lease))
+        elif pod := cluster.pod(holder):
+            await settle(cluster, action.node, action.grant, PodState(cluster, pod))
+
+    async def _strand(self, action: act.Strand) -> None:
+        await self._edit(action.node, lambda ledger: ledger.changed(action.grant.id, stranded=True))
+
+    async def _extend(self, action: act.Extend) -> None:
+        def extend(ledger: Ledger) -> Ledger:
+            live = ledger.grant(action.grant.id)
+            return ledger.changed(live.id, expires_at=max(action.expires_at, live.expires_at or 0)) if live else ledger
+
+        await self._edit(action.node, extend)
+
+    async def _close(self, action: act.Close) -> None:
+        def close(ledger: Ledger) -> Ledger:
+            # Another replica may be reprieving it, which it does only once the cause is gone from the ledger.
+            if not ledger_shows(action.reason, ledger, action.grant):
+                return ledger
+            return ledger.changed(action.grant.id, closing=action.reason.value).without(action.grant.id)
+
+        left = (await self._edit(action.node, close)).grant(action.grant.id)
+        if not action.grant.closing and (left is None or left.closing):
+            log_decision("close", action.grant.holder, action.node, action.reason, id=action.grant.id)
+
+    async def _reopen(self, lease: Lease, action: act.Reopen) -> None:
+        """Only if the lease is still Active: where its status did not change, no conditional write has shown that."""
+        if (live := await self._cluster.read_lease(lease.holder)) and live.version == lease.version:
+            await self._edit(action.node, lambda ledger: ledger.changed(action.grant.id, closing="", stranded=False))
+
+    async def _drop(self, action: act.DropNomination) -> None:
+        nomination = action.nomination
+        with contextlib.suppress(NotFound):
+            await self._edit(action.node, lambda ledger: ledger.without_nomination(nomination.id))
+        log_decision("drop-nomination", nomination.holder, action.node, action.reason, id=nomination.id)
+
+    async def _edit(self, node: str, edit: Callable[[Ledger], Ledger]) -> Ledger:
+        return await self._cluster.ledger_writer.change(node, None, edit)

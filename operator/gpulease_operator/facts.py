@@ -1,0 +1,63 @@
+"""Reads the facts that pods and reservations have in common, from the caches or live."""
+
+from gpulease.model.lease import Lease
+from gpulease.model.ledger import POD, Grant, Holder, Ledger, Nomination
+from gpulease.rules.nomination import nominee_fits
+from gpulease_operator.cluster import OperatorCluster
+from gpulease_operator.decide.assessment import GrantFacts
+from gpulease_operator.decide.leftovers import BookedGrant, LeftoverFacts
+
+
+def leftover_facts(cluster: OperatorCluster, holder: Holder) -> LeftoverFacts:
+    def booked(ledger: Ledger, grant: Grant) -> BookedGrant:
+        occupied = holder.kind != POD and bool(ledger.inside(grant.id))
+        return BookedGrant(ledger.name, grant, occupied, _is_abandoned(cluster, ledger, grant))
+
+    return LeftoverFacts(
+        holder=cluster.pod(holder) if holder.kind == POD else cluster.lease(holder),
+        waiting=cluster.waiting_ask(holder) is not None,
+        grants=[booked(cluster.ledgers.items[node], grant) for node, grant in cluster.bookings_of(holder)],
+        nominations=dict(cluster.nominations.get(holder.uid, {})),
+        settle_after=cluster.settings.settle_after,
+        now=cluster.clock(),
+    )
+
+
+def grant_facts(cluster: OperatorCluster, lease: Lease, node: str, grant_id: str) -> GrantFacts:
+    ledger = cluster.ledgers.get(node)
+    grant = ledger.grant(grant_id) if ledger else None
+    if ledger is None or grant is None or grant.holder != lease.holder:
+        return GrantFacts(node, cluster.nodes.get(node), ledger, None)
+    preemptor = _preemptor(cluster, ledger, grant.reservation or grant.id)
+    return GrantFacts(node, cluster.nodes.get(node), ledger, grant, preemptor, _is_abandoned(cluster, ledger, grant))
+
+
+async def read_live(cluster: OperatorCluster, facts: GrantFacts) -> None:
+    """Brings the caches up to date on all that these facts were read from."""
+    await cluster.nodes.read(facts.node_name)
+    ledger = await cluster.ledgers.read(facts.node_name)
+    if ledger is None or facts.grant is None:
+        return
+    for nomination in ledger.nominations:
+        if (facts.grant.reservation or facts.grant.id) in nomination.victims:
+            await cluster.read_lease(nomination.holder)
+            if nomination.holder.kind == POD:
+                await cluster.read_pod(nomination.holder)
+
+
+def _is_abandoned(cluster: OperatorCluster, ledger: Ledger, grant: Grant) -> bool:
+    if not cluster.is_down(ledger.name):
+        return False
+    pods = (cluster.pod(each.holder) for each in ledger.pod_grants(grant))
+    return all(pod is None or pod.leaving for pod in pods)
+
+
+def _preemptor(cluster: OperatorCluster, ledger: Ledger, grant_id: str) -> Nomination | None:
+    """Only the one nomination that its request's lease names may evict, and only while it is needed."""
+    for nomination in ledger.nominations:
+        if grant_id in nomination.victims and not cluster.bookings_of(nomination.holder):
+            ask, lease = cluster.waiting_ask(nomination.holder), cluster.lease(nomination.holder)
+            pinned = lease is not None and lease.status.get("nomination", {}).get("id") == nomination.id
+            if ask and pinned and not nominee_fits(nomination, ask, ledger, cluster.headroom(ask)):
+                return nomination
+    return None
