@@ -246,6 +246,7 @@ spec:
                   - type
                   - status
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
                 x-kubernetes-list-type: atomic
               devices:
@@ -269,6 +270,7 @@ spec:
                   - uuid
                   - memoryMiB
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
                 x-kubernetes-list-type: atomic
               endedAt:
@@ -315,6 +317,7 @@ spec:
                 - id
                 - node
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
               phase:
                 description: Revoking means that its pods were told to stop and still
                   hold the memory.
@@ -330,6 +333,13 @@ spec:
               reason:
                 description: Why it waits or ended, in one word.
                 type: string
+              requires:
+                description: Features that a process must know before it may write
+                  this object. One that lacks any sets the object aside.
+                items:
+                  type: string
+                type: array
+                x-kubernetes-list-type: atomic
               reservation:
                 description: The reservation that the pod runs inside.
                 type: string
@@ -341,6 +351,7 @@ spec:
                 description: Memory in use over all its cards, where it is known.
                 type: integer
             type: object
+            x-kubernetes-preserve-unknown-fields: true
         required:
         - spec
         type: object
@@ -513,6 +524,7 @@ spec:
                   - memoryMiB
                   - health
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
                 x-kubernetes-list-type: atomic
               grantCount:
@@ -546,6 +558,7 @@ spec:
                         - uuid
                         - memoryMiB
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                       type: array
                     expiresAt:
                       description: When its ttl ends.
@@ -574,6 +587,7 @@ spec:
                       - name
                       - uid
                       type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     id:
                       description: Names one attempt, and is never used again.
                       type: string
@@ -602,6 +616,7 @@ spec:
                   - holder
                   - devices
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
                 x-kubernetes-list-type: atomic
               memoryMiB:
@@ -633,6 +648,7 @@ spec:
                         - uuid
                         - memoryMiB
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                       type: array
                     holder:
                       description: The pod or reservation.
@@ -655,6 +671,7 @@ spec:
                       - name
                       - uid
                       type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     id:
                       description: Names the nomination.
                       type: string
@@ -680,6 +697,7 @@ spec:
                   - createdAt
                   - reason
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
                 x-kubernetes-list-type: atomic
               refusals:
@@ -708,6 +726,7 @@ spec:
                       - name
                       - uid
                       type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     message:
                       description: Why.
                       type: string
@@ -715,9 +734,18 @@ spec:
                   - holder
                   - message
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+                x-kubernetes-list-type: atomic
+              requires:
+                description: Features that a process must know before it may write
+                  this object. One that lacks any sets the object aside.
+                items:
+                  type: string
                 type: array
                 x-kubernetes-list-type: atomic
             type: object
+            x-kubernetes-preserve-unknown-fields: true
         type: object
     served: true
     storage: true
@@ -801,6 +829,13 @@ spec:
                 description: MiB by grant id.
                 type: object
                 x-kubernetes-map-type: atomic
+              requires:
+                description: Features that a process must know before it may write
+                  this object. One that lacks any sets the object aside.
+                items:
+                  type: string
+                type: array
+                x-kubernetes-list-type: atomic
               swept:
                 description: Whether the grants older than this quota are counted.
                   Until then it admits nothing.
@@ -812,6 +847,7 @@ spec:
                 description: The sum of the charges.
                 type: integer
             type: object
+            x-kubernetes-preserve-unknown-fields: true
         required:
         - spec
         type: object

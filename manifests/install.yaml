@@ -473,6 +473,7 @@ spec:
                   - type
                   - status
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
                 x-kubernetes-list-type: atomic
               devices:
@@ -496,6 +497,7 @@ spec:
                   - uuid
                   - memoryMiB
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
                 x-kubernetes-list-type: atomic
               endedAt:
@@ -542,6 +544,7 @@ spec:
                 - id
                 - node
                 type: object
+                x-kubernetes-preserve-unknown-fields: true
               phase:
                 description: Revoking means that its pods were told to stop and still
                   hold the memory.
@@ -557,6 +560,13 @@ spec:
               reason:
                 description: Why it waits or ended, in one word.
                 type: string
+              requires:
+                description: Features that a process must know before it may write
+                  this object. One that lacks any sets the object aside.
+                items:
+                  type: string
+                type: array
+                x-kubernetes-list-type: atomic
               reservation:
                 description: The reservation that the pod runs inside.
                 type: string
@@ -568,6 +578,7 @@ spec:
                 description: Memory in use over all its cards, where it is known.
                 type: integer
             type: object
+            x-kubernetes-preserve-unknown-fields: true
         required:
         - spec
         type: object
@@ -740,6 +751,7 @@ spec:
                   - memoryMiB
                   - health
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
                 x-kubernetes-list-type: atomic
               grantCount:
@@ -773,6 +785,7 @@ spec:
                         - uuid
                         - memoryMiB
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                       type: array
                     expiresAt:
                       description: When its ttl ends.
@@ -801,6 +814,7 @@ spec:
                       - name
                       - uid
                       type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     id:
                       description: Names one attempt, and is never used again.
                       type: string
@@ -829,6 +843,7 @@ spec:
                   - holder
                   - devices
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
                 x-kubernetes-list-type: atomic
               memoryMiB:
@@ -860,6 +875,7 @@ spec:
                         - uuid
                         - memoryMiB
                         type: object
+                        x-kubernetes-preserve-unknown-fields: true
                       type: array
                     holder:
                       description: The pod or reservation.
@@ -882,6 +898,7 @@ spec:
                       - name
                       - uid
                       type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     id:
                       description: Names the nomination.
                       type: string
@@ -907,6 +924,7 @@ spec:
                   - createdAt
                   - reason
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
                 x-kubernetes-list-type: atomic
               refusals:
@@ -935,6 +953,7 @@ spec:
                       - name
                       - uid
                       type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     message:
                       description: Why.
                       type: string
@@ -942,9 +961,18 @@ spec:
                   - holder
                   - message
                   type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+                x-kubernetes-list-type: atomic
+              requires:
+                description: Features that a process must know before it may write
+                  this object. One that lacks any sets the object aside.
+                items:
+                  type: string
                 type: array
                 x-kubernetes-list-type: atomic
             type: object
+            x-kubernetes-preserve-unknown-fields: true
         type: object
     served: true
     storage: true
@@ -1028,6 +1056,13 @@ spec:
                 description: MiB by grant id.
                 type: object
                 x-kubernetes-map-type: atomic
+              requires:
+                description: Features that a process must know before it may write
+                  this object. One that lacks any sets the object aside.
+                items:
+                  type: string
+                type: array
+                x-kubernetes-list-type: atomic
               swept:
                 description: Whether the grants older than this quota are counted.
                   Until then it admits nothing.
@@ -1039,6 +1074,7 @@ spec:
                 description: The sum of the charges.
                 type: integer
             type: object
+            x-kubernetes-preserve-unknown-fields: true
         required:
         - spec
         type: object

@@ -1,6 +1,5 @@
 """gpulease's objects in a few words."""
 
-import re
 from collections.abc import Mapping
 
 from gpulease.model.lease import Lease
@@ -36,11 +35,6 @@ def wish(request: Request) -> str:
         if names:
             parts.append(f"{prefix} {listed(names, last='or')}")
     return ", ".join(parts)
-
-
-def scheduler_verdict(message: str) -> str:
-    """Without the part on kube-scheduler's own preemption, which never concerns GPU memory."""
-    return re.split(r" (?:no new claims to deallocate, )?preemption: ", message)[0]
 
 
 def shares_of(lease: Lease) -> Shares:

@@ -11,7 +11,7 @@ from gpulease.model.ledger_format import read_ledger
 from gpulease.model.node import Node
 from gpulease_cli.describe import condition, holder_name
 from gpulease_cli.maintenance import change_spec, holders_in, ledger_of, scope_name, scope_of, state_of, widened
-from gpulease_cli.reading import if_allowed, load, named, until
+from gpulease_cli.reading import check_readable, if_allowed, load, named, until
 from gpulease_cli.session import Failure, Session
 from gpulease_cli.words import counted, listed, size, span
 
@@ -48,6 +48,7 @@ async def _follow(session: Session, ledger: Ledger, scope: Scope, timeout: int) 
 
     def is_empty() -> bool:
         nonlocal ledger
+        check_readable(ledgers)
         ledger = ledgers.get(node) or Ledger(node)
         left = {grant.holder: grant for grant in holders_in(ledger, scope)}
         for holder in [holder for holder in told if holder not in left]:

@@ -10,7 +10,7 @@ from gpulease.model.lease import Lease
 from gpulease.model.ledger import POD, Holder
 from gpulease.model.names import POD_LABEL, Json
 from gpulease.model.quantities import quoted
-from gpulease_cli.reading import find, if_allowed, load
+from gpulease_cli.reading import check_readable, find, if_allowed, load
 from gpulease_cli.session import Failure, Session
 from gpulease_cli.words import listed
 
@@ -66,6 +66,7 @@ async def _namespace_of(session: Session, name: str) -> str:
 async def _by_pod(session: Session, name: str, namespace: str) -> Subject | None:
     pod = await if_allowed(find(session.api, PODS, name, namespace))
     leases = await load(session.api, LEASES, Lease.from_json, namespace, labels=f"{POD_LABEL}={safe_label(name)}")
+    check_readable(leases)
     its = [each for each in leases.values() if pod is None or each.holder.uid == pod["metadata"]["uid"]]
     subject = Subject(pod, max(its, key=lambda lease: (lease.created_at, lease.version), default=None))
     return subject if any(subject) else None

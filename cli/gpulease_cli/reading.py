@@ -9,7 +9,7 @@ from gpulease.kube.api import Api, Resource
 from gpulease.kube.cache import Cache, T
 from gpulease.kube.errors import Forbidden, NotFound
 from gpulease.model.names import Json
-from gpulease_cli.session import is_unknown_resource
+from gpulease_cli.session import UPGRADE, Failure, Session, is_unknown_resource
 
 R = TypeVar("R")
 
@@ -41,6 +41,20 @@ async def load(
     cache = Cache(source, resource, parse, labels=labels, fields=fields)
     await cache.relist()
     return cache
+
+
+def check_readable(cache: Cache[Any] | None) -> None:
+    """For a command that would take an object that is set aside for one that is gone."""
+    for message in cache.set_aside.messages() if cache else ():
+        raise Failure(f"{message}; {UPGRADE}")
+
+
+def warn_of_set_aside(session: Session, *caches: Cache[Any] | None) -> None:
+    """What is shown leaves these objects out, so say so."""
+    messages = [message for cache in caches if cache for message in cache.set_aside.messages()]
+    if messages:
+        others = f", and {len(messages) - 1} more" if len(messages) > 1 else ""
+        session.terminal.warn(f"left out: {messages[0]}{others}; {UPGRADE}")
 
 
 async def if_allowed(reading: Awaitable[R]) -> R | None:

@@ -10,7 +10,7 @@ from gpulease.model.pod import MANAGED_PODS, Pod
 from gpulease.model.quantities import format_duration
 from gpulease.model.times import format_time
 from gpulease_cli.lookup import look_up
-from gpulease_cli.reading import if_allowed, load, named, until
+from gpulease_cli.reading import check_readable, if_allowed, load, named, until
 from gpulease_cli.session import Failure, Session
 from gpulease_cli.words import listed, span
 
@@ -57,6 +57,7 @@ async def release(session: Session, name: str, *, delete_pod: bool, wait: bool, 
         ledgers = await if_allowed(load(api, LEDGERS, read_ledger, fields=named(lease.node))) if lease.node else None
 
         def is_free() -> bool:
+            check_readable(ledgers)
             booked = ledgers and any(lease.holder.uid in ledger.holder_uids for ledger in ledgers.values())
             return not running() and not booked
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from gpulease.kube.api import LEASES
 from gpulease.kube.errors import Conflict
+from gpulease.model.compatibility import to_stored
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import LEASE
-from gpulease.model.ledger_format import present
 from gpulease.model.names import API_VERSION, REQUEST_PREFIX, Json
 from gpulease.model.parsing import KEYS, request_from_spec, spec_of, spec_warnings
 from gpulease.model.quantities import quoted
@@ -16,7 +16,7 @@ from gpulease.model.reasons import HOPELESS
 from gpulease.model.request import InvalidRequest
 from gpulease_cli.describe import granted, wish
 from gpulease_cli.lookup import checked_name
-from gpulease_cli.reading import load, named, until
+from gpulease_cli.reading import check_readable, load, named, until
 from gpulease_cli.session import Failure, Session
 from gpulease_cli.terminal import Terminal
 from gpulease_cli.words import span
@@ -57,7 +57,7 @@ def _toleration(text: str) -> Json:
     if match is None:
         raise Failure(f"--tolerate: {quoted(text)} is not KEY[=VALUE][:EFFECT], such as team=ml:NoSchedule")
     key, value, effect = match.groups()
-    return present(key=key, operator="Exists" if value is None else "Equal", value=value, effect=effect)
+    return to_stored(key=key, operator="Exists" if value is None else "Equal", value=value, effect=effect)
 
 
 async def reserve(session: Session, name: str, spec: Json, *, wait: bool, timeout: int, dry_run: bool) -> None:
@@ -86,6 +86,7 @@ async def _await_grant(session: Session, created: Lease, timeout: int) -> None:
 
     def is_granted() -> bool:
         nonlocal told
+        check_readable(leases)
         lease = leases.get(name, namespace)
         if lease is None or lease.uid != created.uid:
             raise Failure(f"the reservation {name} was deleted")

@@ -13,6 +13,7 @@ import click
 
 from gpulease.kube.client import HttpApi, connect
 from gpulease.kube.errors import ApiError, NoCredentials, NotFound
+from gpulease.model.compatibility import Unreadable
 from gpulease.model.quantities import quoted
 from gpulease_cli.invocation import Invocation
 from gpulease_cli.kubeconfig import context_and_namespace
@@ -21,6 +22,7 @@ from gpulease_cli.words import one_line, program
 
 _WEBHOOK_PREFIX = re.compile(r'^admission webhook "[a-z.]*gpulease\.io" denied the request: ')
 _INTERRUPTED = 130
+UPGRADE = "install the version of this command that matches the cluster's gpulease"
 
 
 class Failure(click.ClickException):
@@ -69,6 +71,8 @@ def run(invocation: Invocation, work: Callable[[Session], Awaitable[None]]) -> N
         sys.exit(_INTERRUPTED)
     except NoCredentials as error:
         raise Failure(str(error)) from error
+    except Unreadable as error:
+        raise Failure(f"the object {error}; {UPGRADE}") from error
     except ApiError as error:
         raise Failure(explained(error)) from error
 

@@ -1,6 +1,6 @@
 """The counters and histograms of scheduling. Each process exports its own share, so sum them over pods."""
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 
 GRANTS = Counter("gpulease_grants", "Grants committed, by the kind of holder.", ["kind"])
 CONFLICTS = Counter("gpulease_conflicts", "Writes that lost a resourceVersion race and were redone.", ["resource"])
@@ -10,6 +10,11 @@ BIND_FAILURES = Counter("gpulease_bind_failures", "Binds that the extender refus
 NOMINATIONS = Counter("gpulease_nominations", "Nominations recorded, for preemption or starvation.", ["reason"])
 REVOCATIONS = Counter(
     "gpulease_revocations", "Leases told to end: Preempted, Yielded, Expired, Drained and so on.", ["reason"]
+)
+SET_ASIDE = Gauge(
+    "gpulease_set_aside_objects",
+    "Objects that this process cannot read or lacks a feature for. The device plugin reports it too.",
+    ["resource"],
 )
 VERB_SECONDS = Histogram(
     "gpulease_verb_duration_seconds",

@@ -4,13 +4,12 @@ import asyncio
 import contextlib
 import ssl
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import orjson
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request, Response
 from starlette.requests import ClientDisconnect
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gpulease.model.names import Json
 from gpulease.service import running
@@ -43,38 +42,6 @@ def json_response(body: Any) -> Response:
     return Response(orjson.dumps(body), media_type="application/json")
 
 
-class _JoiningTransport:
-    """Sends a reply's head together with its body. uvicorn writes them apart, which wakes the caller twice."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._head = b""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        if self._head or not data.startswith(b"HTTP/1.1 200 "):
-            self._send(data)
-        else:
-            self._head = data
-            asyncio.get_running_loop().call_soon(self._send)  # in case no body follows
-
-    def close(self) -> None:
-        self._send()
-        self._transport.close()
-
-    def _send(self, data: bytes = b"") -> None:
-        data, self._head = self._head + data, b""
-        if data and not self._transport.is_closing():
-            self._transport.write(data)
-
-
-class _Protocol(HttpToolsProtocol):
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(cast(asyncio.Transport, _JoiningTransport(transport)))
-
-
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -89,7 +56,7 @@ async def serve(
         app,
         host=host,
         port=port,
-        http=_Protocol,
+        http="httptools",
         ws="none",
         lifespan="off",
         log_config=None,

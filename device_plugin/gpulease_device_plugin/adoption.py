@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from gpulease.kube.api import LEASES, PODS, Api, pages
+from gpulease.kube.set_aside import parse_or_set_aside, strings_in
 from gpulease.model import names
 from gpulease.model.grant_annotations import from_annotations
 from gpulease.model.lease import Lease
@@ -34,12 +35,14 @@ async def read_claims(api: Api, node: str, *, reservations: bool) -> Claims:
     claims = Claims()
     if reservations:
         async for listing in pages(api, LEASES, labels=f"!{names.POD_LABEL}"):
-            leases = map(Lease.from_json, listing.items)
+            # Only one that mentions this node is parsed, so that an unreadable one elsewhere does not keep it closed.
+            nearby = (body for body in listing.items if node in strings_in(body))
+            leases = (parse_or_set_aside(LEASES, Lease.from_json, body) for body in nearby)
             held_here = (lease for lease in leases if lease.is_reservation and lease.has_grant and lease.node == node)
             claims.reservations.extend(map(recorded_grant, held_here))
     async for listing in pages(api, PODS, fields=f"spec.nodeName={node}"):
         for body in listing.items:
-            if needs_grant(pod := Pod.from_json(body)):
+            if needs_grant(pod := parse_or_set_aside(PODS, Pod.from_json, body)):
                 claims.pods.append((pod.holder, from_annotations(body)))
     return claims
 
@@ -60,7 +63,9 @@ def with_adopted(ledger: Ledger, claims: Claims) -> Ledger:
             refusals.append(Refusal(holder, f"its grant is missing from the ledger, and {objection}"))
         else:
             ledger = ledger.with_grant(grant)
-    return replace(ledger, refusals=tuple(refusals))
+    stored = {refusal.holder: refusal for refusal in ledger.refusals}
+    kept = (replace(stored.get(each.holder, each), message=each.message) for each in refusals)
+    return replace(ledger, refusals=tuple(kept))
 
 
 def _objection(ledger: Ledger, grant: Grant) -> str:

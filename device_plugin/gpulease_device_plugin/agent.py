@@ -88,6 +88,10 @@ class NodeAgent:
         )
 
     async def _reconcile(self) -> None:
+        if self._node in self._watch.ledgers.set_aside:
+            # Being Ready lets a rollout go on to the build that can read it.
+            self.ready, self._next_probe = True, self._clock() + self._settings.probe_interval
+            return
         ledger = self._watch.ledgers.get(self._node) or await self._create_ledger()
         if ledger is None:
             self._next_probe = self._clock() + self._settings.probe_interval

@@ -33,4 +33,5 @@ def _card(reading: CardReading, known: Card | None) -> Card:
         used_mib=known.used_mib if known else reading.used_mib,
         health=reading.health,
         reason=reading.reason,
+        unknown=known.unknown if known else None,
     )

@@ -42,6 +42,8 @@ class Departures:
 
     async def _is_over(self, grant: Grant, ask_at: dict[str, float], now: float) -> bool:
         holder, pods = grant.holder, self._watch.pods
+        if holder.uid in pods.set_aside.mentioned:
+            return False
         if pod := same_pod(pods.get(holder.name, holder.namespace), holder):
             ask_at[holder.uid] = now
         elif now >= ask_at[holder.uid]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from gpulease.kube.api import LEASES
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import NotFound
+from gpulease.kube.set_aside import parse_or_set_aside
 from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Holder, Shares
@@ -70,7 +71,7 @@ def _assume(cluster: Cluster, rooms: Rooms, ask: Ask, node: str) -> Shares:
 async def _reservation_id(cluster: Cluster, namespace: str, name: str, node: str) -> str:
     """The ledger learns of an expiry or a deletion only through the operator, which may be down."""
     try:
-        lease = Lease.from_json(await cluster.api.get(LEASES, name, namespace))
+        lease = parse_or_set_aside(LEASES, Lease.from_json, await cluster.api.get(LEASES, name, namespace))
     except NotFound:
         raise Refused(Reason.WAITING_FOR_RESERVATION) from None
     expired = lease.deadline is not None and cluster.clock() >= lease.deadline

@@ -51,6 +51,16 @@ class OperatorCluster(Cluster):
         known = self.nodes.get(node)
         return known is None or not known.ready
 
+    def is_set_aside(self, holder: Holder) -> bool:
+        """Whether this build cannot read the holder, its lease, or the node where it has a grant or its nomination."""
+        if holder.uid in self.leases.set_aside.mentioned or holder.uid in self.pods.set_aside.mentioned:
+            return True
+        pod, lease = self.pod(holder), self.lease(holder)
+        node = pod.node if pod else ""
+        if lease and not node and lease.phase is not Phase.ENDED:
+            node = lease.node or lease.status.get("nomination", {}).get("node", "")
+        return node in self.ledgers.set_aside or node in self.nodes.set_aside
+
     def waiting_ask(self, holder: Holder) -> Ask | None:
         """The holder's request, if it is valid and waits for a grant."""
         if holder.kind == POD:

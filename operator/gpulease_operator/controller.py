@@ -62,6 +62,9 @@ class Operator:
             self.ready = True
 
     async def _reconcile(self, holder: Holder) -> float:
+        if self.cluster.is_set_aside(holder):
+            self._scheduler.forget(holder.uid)
+            return self.cluster.clock() + self.cluster.settings.sweep_interval
         return await (self._pods if holder.kind == POD else self._reservations).reconcile(holder)
 
     def _is_queued(self, holder: Holder) -> bool:

@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 
 _BACKLOG = 10_000
 _TRIES = 6
-_WARNINGS = (lease_status.EXPIRING, lease_status.OVER_BUDGET, lease_status.EVICTION_BLOCKED)
 
 
 class Notice(NamedTuple):
@@ -45,7 +44,7 @@ def notices(lease: Lease) -> Iterator[Notice]:
         yield Notice(lease.reason, lease.grant_id, message, warning=False)
     elif lease.is_reservation and lease.phase is Phase.PENDING and lease.reason:
         yield Notice(lease.reason, "", message, warning=lease.reason in (*HOPELESS, Reason.GRANT_LOST))
-    for kind in _WARNINGS:
+    for kind in lease_status.WARNINGS:
         if (found := lease_status.condition(lease.status, kind)) and found["status"] == "True":
             occasion = (
                 lease.status.get("expiresAt", "") if kind == lease_status.EXPIRING else found["lastTransitionTime"]

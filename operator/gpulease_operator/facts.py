@@ -1,5 +1,8 @@
 """Reads the facts that pods and reservations have in common, from the caches or live."""
 
+import contextlib
+
+from gpulease.kube.errors import SetAside
 from gpulease.model.lease import Lease
 from gpulease.model.ledger import POD, Grant, Holder, Ledger, Nomination
 from gpulease.rules.nomination import nominee_fits
@@ -40,9 +43,10 @@ async def read_live(cluster: OperatorCluster, facts: GrantFacts) -> None:
         return
     for nomination in ledger.nominations:
         if (facts.grant.reservation or facts.grant.id) in nomination.victims:
-            await cluster.read_lease(nomination.holder)
-            if nomination.holder.kind == POD:
-                await cluster.read_pod(nomination.holder)
+            with contextlib.suppress(SetAside):  # then it evicts nobody, and other causes still count
+                await cluster.read_lease(nomination.holder)
+                if nomination.holder.kind == POD:
+                    await cluster.read_pod(nomination.holder)
 
 
 def _is_abandoned(cluster: OperatorCluster, ledger: Ledger, grant: Grant) -> bool:

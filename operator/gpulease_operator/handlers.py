@@ -37,7 +37,7 @@ def _forward_events(registry: kopf.OperatorRegistry, cache: Cache[Any]) -> None:
 
     @kopf.on.event(resource.group, resource.version, resource.plural, id=resource.plural, registry=registry)
     async def take(event: kopf.RawEvent, **_: Any) -> None:
-        (cache.forget if event["type"] == "DELETED" else cache.observe)(dict(event["object"]))
+        cache.take_event(event["type"], dict(event["object"]))
 
 
 def kopf_settings() -> kopf.OperatorSettings:

@@ -94,7 +94,8 @@ class ClusterCollector(Collector):
                     yield "gpulease_gpu_used_bytes", labels, card.used_mib * _MIB
 
     def _quotas(self) -> Iterator[Sample]:
-        for quota in self._cluster.quotas.values():
+        quotas = self._cluster.quotas
+        for quota in (quota for key, quota in quotas.items.items() if key not in quotas.set_aside):
             labels = quota.namespace, quota.name
             yield "gpulease_quota_used_bytes", labels, quota.used_mib * _MIB
             yield "gpulease_quota_used_leases", labels, len(quota.charges)

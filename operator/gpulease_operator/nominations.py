@@ -60,6 +60,8 @@ class Nominations:
         if (ledger := self._cluster.ledgers.get(node)) is None:
             return True
         for grant in filter(None, map(ledger.grant, nomination.victims)):
+            if any(self._cluster.is_set_aside(each.holder) for each in (grant, *ledger.inside(grant.id))):
+                return True
             for pod in self._evictability.pods_under(ledger, grant):
                 if pod.node and not pod.leaving and await eviction.is_blocked(self._cluster.api, pod):
                     return True

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+from gpulease.kube.cache import key_of
 from gpulease.kube.errors import NotFound
 from gpulease.model.ledger import POD, Grant, Ledger
 from gpulease.model.quota import Quota
@@ -24,7 +25,8 @@ class QuotaSweep:
         cluster.ledgers.listen(self._notice_removals)
 
     async def reconcile(self, namespace: str) -> float:
-        quotas = self._cluster.quotas_in[namespace]
+        aside = self._cluster.quotas.set_aside
+        quotas = [each for each in self._cluster.quotas_in[namespace] if key_of(namespace, each.name) not in aside]
         if not quotas:
             self._removed.pop(namespace, None)
             self._orphans.pop(namespace, None)
@@ -46,10 +48,16 @@ class QuotaSweep:
         facts = QuotaFacts(
             quotas, _sizes(grants), cluster.clock(), cluster.settings.sweep_interval, removed=removed, orphans=orphans
         )
+        facts = replace(facts, incomplete=namespace in cluster.ledgers.set_aside.mentioned)
         if needs_live_list(facts):
             await cluster.ledgers.relist()
             grants = self._grants(namespace)
-            facts = replace(facts, grants=_sizes(grants), claimed=self._claimed(namespace))
+            facts = replace(
+                facts,
+                grants=_sizes(grants),
+                claimed=self._claimed(namespace),
+                incomplete=namespace in cluster.ledgers.set_aside.mentioned,
+            )
         ended, committed = set(), set()
         for grant in grants:
             lacking = [quota for quota in quotas if quota.swept and grant.id not in quota.charges]
@@ -66,15 +74,18 @@ class QuotaSweep:
     async def _has_ended(self, grant: Grant) -> bool:
         if grant.stranded or grant.holder.kind != POD:
             return grant.stranded
+        if grant.holder.uid in self._cluster.pods.set_aside.mentioned:
+            return False
         pod = self._cluster.pod(grant.holder) or await self._cluster.read_pod(grant.holder)
         return pod is None or pod.finished
 
     def _claimed(self, namespace: str) -> set[str]:
-        """Grants that live holders are committed to. One that is in no ledger is about to be adopted."""
+        """Grants that live holders are committed to, which will be adopted, or that something set aside mentions."""
         cluster = self._cluster
         pods = (pod for pod in cluster.pods.values() if pod.namespace == namespace and pod.node and not pod.leaving)
         leases = (each for each in cluster.leases.values() if each.namespace == namespace and each.is_reservation)
-        return {*(pod.grant_id for pod in pods), *(each.grant_id for each in leases if each.has_grant)}
+        mentioned = {*cluster.ledgers.set_aside.mentioned, *cluster.leases.set_aside.mentioned}
+        return {*(pod.grant_id for pod in pods), *(each.grant_id for each in leases if each.has_grant), *mentioned}
 
     async def _is_committed_live(self, grant: Grant, lacking: Sequence[Quota]) -> bool:
         """Reads a quota, the holder and the ledger, in that order, and stops as soon as the answer is no."""

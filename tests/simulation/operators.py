@@ -26,7 +26,7 @@ async def _forward_events(api, cache, cluster):
         with contextlib.suppress(ApiError):
             listing = await api.list(cache.resource)
             for body in listing.items:
-                cache.observe(body)
+                cache.take_event(None, body)
             async for kind, body in api.watch(cache.resource, listing.version):
-                (cache.forget if kind == "DELETED" else cache.observe)(body)
+                cache.take_event(kind, body)
         await asyncio.sleep(1)

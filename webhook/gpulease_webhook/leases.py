@@ -1,5 +1,6 @@
 """Admission of reservations and renewals. The webhook's clock, not the client's, says when a renewal happened."""
 
+from gpulease.model.compatibility import Unreadable
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.names import Json
 from gpulease.model.parsing import request_from_spec, spec_warnings
@@ -40,7 +41,10 @@ def _keep_added_tolerations(spec: Json, old_spec: Json) -> None:
 
 
 def _check_renewable(old: Json, now: float) -> None:
-    lease = Lease.from_json(old)
+    try:
+        lease = Lease.from_json(old)
+    except Unreadable as error:
+        raise InvalidRequest(f"the lease {error}; renew it again once gpulease has been upgraded") from None
     again = "delete it and reserve again" if lease.is_reservation else "create the pod again"
     if "ttl" not in old["spec"]:
         raise InvalidRequest("the lease has no ttl, so it does not expire and needs no renewal")

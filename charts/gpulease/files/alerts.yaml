@@ -47,6 +47,13 @@ groups:
         annotations:
           summary: The extender takes {{ $value | humanizeDuration }} to filter a pod, and all others wait behind it.
           description: Give it more CPU in scheduler.extenderResources.
+      - alert: GPULeaseObjectSetAside
+        expr: max by (resource) (gpulease_set_aside_objects) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A gpulease process cannot read {{ $value }} {{ $labels.resource }}, and grants and frees nothing there.
+          description: Its log names them. A later version most likely wrote them, so finish the upgrade.
       - alert: GPULeaseCertificateExpiring
         expr: min(gpulease_webhook_certificate_expiry_timestamp_seconds > 0) - time() < 7 * 86400
         for: 15m

@@ -6,10 +6,11 @@ look until the time is up.
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from gpulease.kube.api import LEASES, LEDGERS, PODS, QUOTAS, Api
+from gpulease.kube.set_aside import SetAsideObject
 from gpulease.model.lease import Lease
 from gpulease.model.ledger import Grant, Holder, Ledger, per_card
 from gpulease.model.ledger_format import read_ledger
@@ -32,6 +33,7 @@ class Books(NamedTuple):
     quotas: Collection[Quota]
     pods: Collection[Pod]
     leases: Collection[Lease]
+    set_aside: Sequence[SetAsideObject] = ()
 
 
 async def check(session: Session, *, patience: float) -> AsyncIterator[Finding]:
@@ -51,15 +53,17 @@ async def check(session: Session, *, patience: float) -> AsyncIterator[Finding]:
 
 
 async def _read(api: Api) -> Books:
-    return Books(
-        ledgers=(await load(api, LEDGERS, read_ledger)).items.values(),
-        quotas=(await load(api, QUOTAS, Quota.from_json)).items.values(),
-        pods=(await load(api, PODS, Pod.from_json, labels=MANAGED_PODS)).items.values(),
-        leases=(await load(api, LEASES, Lease.from_json)).items.values(),
-    )
+    ledgers, quotas = await load(api, LEDGERS, read_ledger), await load(api, QUOTAS, Quota.from_json)
+    pods, leases = await load(api, PODS, Pod.from_json, labels=MANAGED_PODS), await load(api, LEASES, Lease.from_json)
+    set_aside = [each for cache in (ledgers, quotas, pods, leases) for each in cache.set_aside.by_key.values()]
+    return Books(ledgers.items.values(), quotas.items.values(), pods.items.values(), leases.items.values(), set_aside)
 
 
 def mismatches(books: Books) -> Iterator[Finding]:
+    if books.set_aside:  # what they hold is not known, so any mismatch could be a false one
+        fix = "finish the upgrade, of this command too; an older gpulease grants and frees nothing there"
+        yield from (_fault(each.message, fix) for each in books.set_aside)
+        return
     holders: dict[Holder, Pod | Lease] = {pod.holder: pod for pod in books.pods if not pod.finished}
     holders |= {lease.holder: lease for lease in books.leases if lease.is_reservation}
     for ledger in books.ledgers:

@@ -23,6 +23,7 @@ async def check(session: Session) -> AsyncIterator[Finding]:
     if not enabled:
         yield Finding("nodes", Status.FAULT, "no node has opted in", f"kubectl label node NODE {ENABLED_LABEL}=true")
         return
+    enabled = [node for node in enabled if node.name not in ledgers.set_aside]  # the audit reports those
     books = {node.name: ledgers.get(node.name) or Ledger(node.name) for node in enabled}
     serving = [books[node.name] for node in enabled if node.usable]
     if cards := [card for ledger in serving for card in ledger.cards if ledger.accepts(card)]:

@@ -10,7 +10,7 @@ from gpulease.model.lease import Lease
 from gpulease.model.names import MANAGED_LABEL, REQUEST_PREFIX, Json
 from gpulease.model.pod import Pod
 from gpulease.model.reasons import REFUSALS, failure_text
-from gpulease_cli.describe import scheduler_verdict
+from gpulease.model.scheduler_message import scheduler_verdict
 from gpulease_cli.doctor.finding import Finding, Status
 from gpulease_cli.reading import load, named, until
 from gpulease_cli.session import Session

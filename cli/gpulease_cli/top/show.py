@@ -9,7 +9,7 @@ from rich.text import Text
 
 from gpulease.kube.errors import ApiError
 from gpulease_cli.lookup import checked_name, did_you_mean
-from gpulease_cli.reading import changes, if_allowed
+from gpulease_cli.reading import changes, if_allowed, warn_of_set_aside
 from gpulease_cli.session import Failure, Session, explained
 from gpulease_cli.terminal import line
 from gpulease_cli.top.picture import Picture, picture_of
@@ -22,6 +22,7 @@ _PING_SECONDS = 5
 
 async def show(session: Session, nodes: Collection[str], *, watch: bool, everywhere: bool) -> None:
     view = await _widest_view(session, everywhere=everywhere)
+    warn_of_set_aside(session, *view.caches)
     for node in map(checked_name, nodes):
         if view.ledgers and node not in view.ledgers.items:
             advice = did_you_mean(node, list(view.ledgers.items)) or "see `kubectl get gpuledgers`"

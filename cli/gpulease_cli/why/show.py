@@ -7,6 +7,7 @@ from gpulease.model.lease import Phase
 from gpulease.model.parsing import has_request
 from gpulease.model.pod import Pod
 from gpulease_cli.lookup import Subject, look_up, pod_of
+from gpulease_cli.reading import warn_of_set_aside
 from gpulease_cli.session import Session
 from gpulease_cli.terminal import line
 from gpulease_cli.view import View
@@ -20,12 +21,18 @@ _MOST_WAITERS = 10
 
 async def show(session: Session, name: str | None, *, everywhere: bool) -> None:
     if name is None:
-        await _show_queue(session, await View.load(session.api, None if everywhere else session.namespace))
+        await _show_queue(session, await _load(session, None if everywhere else session.namespace))
         return
     subject = await look_up(session, name, pods_first=True, everywhere=everywhere)
     namespace = subject.lease.namespace if subject.lease else (subject.pod or {})["metadata"]["namespace"]
-    explanation = explain(session, subject, await View.load(session.api, namespace), time.time())
+    explanation = explain(session, subject, await _load(session, namespace), time.time())
     session.terminal.result(explanation, explanation.lines())
+
+
+async def _load(session: Session, namespace: str | None) -> View:
+    view = await View.load(session.api, namespace)
+    warn_of_set_aside(session, *view.caches)
+    return view
 
 
 async def _show_queue(session: Session, view: View) -> None:

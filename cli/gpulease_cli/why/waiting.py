@@ -5,7 +5,8 @@ from gpulease.model.lease import Phase
 from gpulease.model.ledger import POD, NominationReason, total_mib
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import REFUSALS, Reason, sentence
-from gpulease_cli.describe import condition, holder_name, scheduler_verdict, wish
+from gpulease.model.scheduler_message import scheduler_verdict
+from gpulease_cli.describe import condition, holder_name, wish
 from gpulease_cli.session import Session
 from gpulease_cli.view import View
 from gpulease_cli.why.case import Case

@@ -5,13 +5,15 @@ two sources: an object never goes back in time, and a replayed event changes not
 """
 
 import asyncio
+import contextlib
 import logging
 import random
 from collections.abc import Callable, Iterable
 from typing import Generic, Protocol, TypeVar
 
 from gpulease.kube.api import Api, Resource, pages
-from gpulease.kube.errors import ApiError, Expired, NotFound
+from gpulease.kube.errors import ApiError, Expired, NotFound, SetAside
+from gpulease.kube.set_aside import SetAsideObject, SetAsideObjects, parse_or_set_aside, strings_in
 from gpulease.model.names import Json
 
 log = logging.getLogger(__name__)
@@ -36,6 +38,8 @@ def _identify(body: Json) -> tuple[str, int]:
 
 
 class Cache(Generic[T]):
+    """The objects of one resource, by `key_of`. Those that cannot be parsed are in `set_aside` instead."""
+
     def __init__(
         self,
         api: Api,
@@ -45,13 +49,18 @@ class Cache(Generic[T]):
         labels: str = "",
         fields: str = "",
         selected: Callable[[T], bool] = lambda _: True,
+        stand_in: Callable[[Json], T | None] = lambda _: None,
     ) -> None:
-        """`selected` repeats the selectors, to keep out what a live read finds and the watch would never remove."""
+        """`selected` repeats the selectors, to keep out what a live read finds and the watch would never remove.
+
+        `stand_in` makes an item for an object that is set aside, where having none would be the unsafe side.
+        """
         self.api = api
         self.resource = resource
         self.items: dict[str, T] = {}
+        self.set_aside = SetAsideObjects(resource)
         self.synced = asyncio.Event()
-        self._parse = parse
+        self._parse, self._stand_in = parse, stand_in
         self._labels, self._fields, self._selected = labels, fields, selected
         self._listeners: list[Listener[T]] = []
         self._position = 0  # every change up to this version has been applied
@@ -68,44 +77,41 @@ class Cache(Generic[T]):
         self._listeners.append(listener)
 
     def observe(self, body: Json) -> T:
-        """Take an object that did not come from this cache's own watch, and return it parsed."""
+        """Takes an object that did not come from this cache's own watch. Returns it parsed, or raises SetAside."""
         key, version = _identify(body)
-        known = self.items.get(key)
-        if known is not None and known.version == version:
-            return known
-        parsed = self._parse(body)
-        if version > max(self._position, self._deleted.get(key, 0)) and (known is None or known.version < version):
-            if self._selected(parsed):
-                self._store(key, parsed)
-            elif known is not None:
-                self._store(key, None)
-        return parsed
+        known = self._entry(key)
+        entry = known if known is not None and known.version == version else self._parsed(body)
+        if version > max(self._position, self._deleted.get(key, 0), known.version if known else 0):
+            wanted = isinstance(entry, SetAsideObject) or self._selected(entry)
+            self._store(key, entry if wanted else None)
+        if isinstance(entry, SetAsideObject):
+            raise SetAside(entry.message)
+        return entry
 
-    def forget(self, body: Json) -> None:
-        """Take a deletion that somebody else's watch saw. Call `relist` from time to time then."""
-        key, version = _identify(body)
-        self._deleted[key] = max(version, self._deleted.get(key, 0))
-        self._remove(body)
-
-    def _remove(self, body: Json) -> None:
-        key, version = _identify(body)
-        if (known := self.items.get(key)) is not None and known.version <= version:
-            self._store(key, None)
+    def take_event(self, kind: str | None, body: Json) -> None:
+        """Takes an event of somebody else's watch. That may miss deletions, so call `relist` from time to time."""
+        if kind == "DELETED":
+            key, version = _identify(body)
+            self._deleted[key] = max(version, self._deleted.get(key, 0))
+            self._remove(body)
+        else:
+            with contextlib.suppress(SetAside):
+                self.observe(body)
 
     async def read(self, name: str, namespace: str | None = None) -> T | None:
         """A live read. None is a definite 404."""
         key = key_of(namespace, name)
-        before = self.items.get(key)
+        before = self._entry(key)
         try:
             return self.observe(await self.api.get(self.resource, name, namespace))
         except NotFound:
-            if before is not None and self.items.get(key) is before:
+            if self._entry(key) is before:
                 self._store(key, None)
             return None
 
     async def relist(self) -> None:
-        """Bring the cache up to a live list."""
-        before, position = dict(self.items), self._position
+        """Brings the cache up to a live list."""
+        before, position = self._entries(), self._position
         version, listed = 0, set()
         async for listing in pages(self.api, self.resource, labels=self._labels, fields=self._fields):
             version = int(listing.version)
@@ -113,12 +119,12 @@ class Cache(Generic[T]):
                 key, _ = _identify(body)
                 listed.add(key)
                 if version < position:  # etcd was restored from a backup
-                    self._store(key, self._parse(body))
+                    self._store(key, self._parsed(body))
                 elif version >= self._position:  # or else the watch has passed this list meanwhile
                     self._apply(body)
         # What was stored while the list was on its way may be gone too, and no later event would say so.
-        for key in [key for key in self.items if key not in listed]:
-            if self.items[key] is before.get(key) or self.items[key].version <= version:
+        for key, entry in self._entries().items():
+            if key not in listed and (entry is before.get(key) or entry.version <= version):
                 self._store(key, None)
         self._position = version if version < position else max(version, self._position)
         self._deleted = {key: at for key, at in self._deleted.items() if at > version}
@@ -153,18 +159,39 @@ class Cache(Generic[T]):
                 self._apply(body)
             self._position = version
 
+    def _entry(self, key: str) -> T | SetAsideObject | None:
+        return self.set_aside.by_key.get(key) or self.items.get(key)
+
+    def _entries(self) -> dict[str, T | SetAsideObject]:
+        return {**self.items, **self.set_aside.by_key}
+
+    def _parsed(self, body: Json) -> T | SetAsideObject:
+        try:
+            return parse_or_set_aside(self.resource, self._parse, body)
+        except SetAside as error:
+            return SetAsideObject(_identify(body)[1], error.message, strings_in(body), self._stand_in(body))
+
     def _apply(self, body: Json) -> None:
         key, version = _identify(body)
-        known = self.items.get(key)
+        known = self._entry(key)
         if version > (known.version if known else self._deleted.get(key, 0)):
-            self._store(key, self._parse(body))
+            self._store(key, self._parsed(body))
 
-    def _store(self, key: str, new: T | None) -> None:
-        old = self.items.get(key)
-        if new is None:
-            del self.items[key]
+    def _remove(self, body: Json) -> None:
+        key, version = _identify(body)
+        if (known := self._entry(key)) is not None and known.version <= version:
+            self._store(key, None)
+
+    def _store(self, key: str, entry: T | SetAsideObject | None) -> None:
+        old, new = self.items.get(key), entry.stand_in if isinstance(entry, SetAsideObject) else entry
+        if isinstance(entry, SetAsideObject):
+            self.set_aside.put(key, entry)
         else:
+            self.set_aside.discard(key)
+        if new is not None:
             self.items[key] = new
+        elif self.items.pop(key, None) is None:
+            return
         for listener in self._listeners:
             listener(old, new)
 

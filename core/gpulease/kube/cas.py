@@ -6,7 +6,7 @@ from collections.abc import Callable, Sized
 from typing import Generic, TypeVar
 
 from gpulease import metrics
-from gpulease.kube.cache import Cache, Versioned
+from gpulease.kube.cache import Cache, Versioned, key_of
 from gpulease.kube.errors import Conflict, NotFound
 from gpulease.model.names import Json
 from gpulease.model.reasons import Refused
@@ -65,7 +65,8 @@ class StatusWriter(Generic[T]):
             self._waiting.pop((name, namespace))
 
     async def _write(self, name: str, namespace: str | None, edits: list[Edit[T]]) -> list[T | Exception]:
-        base, live = self._cache.get(name, namespace), False
+        set_aside = key_of(namespace, name) in self._cache.set_aside  # then the cache has a stand-in at most
+        base, live = None if set_aside else self._cache.get(name, namespace), False
         for attempt in range(_ATTEMPTS):
             if base is None:
                 base, live = await self._cache.read(name, namespace), True

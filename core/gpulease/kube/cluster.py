@@ -24,7 +24,7 @@ class Cluster:
         self.pods = Cache(api, PODS, Pod.from_json, labels=MANAGED_PODS, selected=lambda pod: pod.managed)
         self.nodes = Cache(api, NODES, Node.from_json)
         self.ledgers = Cache(api, LEDGERS, read_ledger)
-        self.quotas = Cache(api, QUOTAS, Quota.from_json)
+        self.quotas = Cache(api, QUOTAS, Quota.from_json, stand_in=Quota.stand_in)
         self.budgets = Cache(api, BUDGETS, Budget.from_json)
         self.caches: list[Cache[Any]] = [self.pods, self.nodes, self.ledgers, self.quotas, self.budgets]
         self.ledger_writer = StatusWriter(self.ledgers, write_ledger)

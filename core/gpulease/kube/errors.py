@@ -41,6 +41,13 @@ class Unavailable(ApiError):
     """No answer, or a server error: a write may have landed, or may still land."""
 
 
+class SetAside(ApiError):
+    """The server sent an object that this build cannot read, so nothing is known of it."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(422, message)
+
+
 class NoCredentials(Exception):
     pass
 

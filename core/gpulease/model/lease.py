@@ -3,22 +3,31 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from gpulease.model.compatibility import check_requires, known_value
 from gpulease.model.ledger import LEASE, POD, Holder
 from gpulease.model.names import API_VERSION, Json
 from gpulease.model.parsing import request_from_spec
+from gpulease.model.reasons import STORED_REASONS
 from gpulease.model.request import InvalidRequest, Request
 from gpulease.model.times import optional_time
 
 
 class Phase(StrEnum):
+    """Revoking means that its pods were told to stop and still have the memory."""
+
     PENDING = "Pending"
     ACTIVE = "Active"
     REVOKING = "Revoking"
     ENDED = "Ended"
 
 
+_PHASES = frozenset(Phase)
+
+
 @dataclass(frozen=True, slots=True)
 class Lease:
+    """One version of a lease. `spec` and `status` are as stored; `lease_status` makes the next status."""
+
     namespace: str
     name: str
     uid: str
@@ -32,7 +41,10 @@ class Lease:
 
     @classmethod
     def from_json(cls, body: Json) -> "Lease":
-        metadata, spec = body["metadata"], body.get("spec") or {}
+        metadata, spec, status = body["metadata"], body.get("spec") or {}, body.get("status") or {}
+        check_requires(status)
+        known_value(status.get("phase", Phase.PENDING), _PHASES, "phase")
+        known_value(status.get("reason", ""), STORED_REASONS, "reason")
         try:
             request, request_error = request_from_spec(spec), ""
         except InvalidRequest as error:
@@ -45,7 +57,7 @@ class Lease:
             generation=metadata.get("generation", 1),
             created_at=optional_time(metadata.get("creationTimestamp")) or 0.0,
             spec=spec,
-            status=body.get("status") or {},
+            status=status,
             request=request,
             request_error=request_error,
         )

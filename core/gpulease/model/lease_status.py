@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from gpulease.model.ask import Ask
+from gpulease.model.compatibility import to_stored, unknown_fields
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Grant
-from gpulease.model.ledger_format import present, read_shares, write_shares
+from gpulease.model.ledger_format import read_shares, write_shares
 from gpulease.model.names import Json
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import Reason
@@ -16,37 +17,46 @@ GRANTED = "Granted"
 EXPIRING = "Expiring"
 OVER_BUDGET = "OverBudget"
 EVICTION_BLOCKED = "EvictionBlocked"
+WARNINGS = (EXPIRING, OVER_BUDGET, EVICTION_BLOCKED)
 
 _MAX_MESSAGE = 1024
+# `requires` is only checked, and so travels with the unknown fields.
+_STATUS_FIELDS = frozenset(
+    {"phase", "reason", "message", "node", "gpus", "memory", "devices", "usedMiB", "grantId", "reservation", "priority"}
+    | {"grantedAt", "expiresAt", "revokedAt", "endedAt", "nomination", "fence", "conditions"}
+)
+_CONDITION_FIELDS = frozenset({"type", "status", "reason", "message", "lastTransitionTime", "observedGeneration"})
 
 
 def pending_status(
     lease: Lease, reason: Reason, message: str, now: float, priority: int = 0, nomination: Json | None = None
 ) -> Json:
-    request = lease.request
+    request, pinned = lease.request, lease.status.get("nomination") or {}
     asked = "all" if request and request.whole else str(lease.spec.get("memory", ""))
     if request and request.memory_mib is not None:
         asked = format_mib(request.memory_mib)
-    kept = present(
+    kept = to_stored(
         gpus=lease.spec.get("gpus", 1),
         memory=asked,
         priority=priority or None,
-        nomination=nomination,
+        nomination=pinned if nomination and pinned.get("id") == nomination["id"] else nomination,
         fence=lease.status.get("fence"),
-        conditions=[each for each in lease.status.get("conditions", ()) if each["type"] == GRANTED],
+        conditions=_without_warnings(lease.status),
     )
-    return in_phase(lease, kept, Phase.PENDING, reason, message, now)
+    return _in_phase(lease, kept, Phase.PENDING, reason, message, now)
 
 
 def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> Json:
     sizes = dict.fromkeys(format_mib(share.memory_mib) for share in grant.devices)
     used = [share.used_mib for share in grant.devices if share.used_mib is not None]
     deadlines = (grant.expires_at, lease.deadline if lease.grant_id == grant.id else None)
-    held = present(
+    # The lease's devices keep their own unknown fields, and do not take those of the ledger's.
+    unknown = {share.uuid: share.unknown for share in read_shares(lease.status.get("devices") or [])}
+    held = to_stored(
         node=node,
         gpus=len(grant.devices),
         memory=",".join(sizes),
-        devices=write_shares(grant.devices),
+        devices=write_shares(replace(share, unknown=unknown.get(share.uuid)) for share in grant.devices),
         usedMiB=sum(used) if used else None,
         grantId=grant.id,
         priority=grant.priority or None,
@@ -55,34 +65,36 @@ def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> Json:
         conditions=lease.status.get("conditions", []),
     )
     cards = "1 GPU" if len(grant.devices) == 1 else f"each of {len(grant.devices)} GPUs"
-    return in_phase(lease, held, Phase.ACTIVE, Reason.GRANTED, f"Holds {held['memory']} on {cards} of {node}.", now)
+    return _in_phase(lease, held, Phase.ACTIVE, Reason.GRANTED, f"Holds {held['memory']} on {cards} of {node}.", now)
 
 
 def recorded_grant(lease: Lease) -> Grant:
     """The grant that `granted_status` wrote, for adopting it into a ledger that has lost it."""
     ask = Ask(lease.holder, lease.request or Request(), lease.status.get("priority", 0))
-    devices, granted_at = read_shares(lease.status.get("devices") or []), lease.time("grantedAt") or lease.created_at
+    devices = tuple(replace(share, unknown=None) for share in read_shares(lease.status.get("devices") or []))
+    granted_at = lease.time("grantedAt") or lease.created_at
     closing = lease.reason if lease.phase is Phase.REVOKING else ""
     return replace(ask.grant(lease.grant_id, devices, granted_at), expires_at=lease.deadline, closing=closing)
 
 
 def revoking_status(lease: Lease, held: Json, reason: Reason, message: str, now: float) -> Json:
     revoked_at = lease.status.get("revokedAt") or format_time(now)
-    return in_phase(lease, {**held, "revokedAt": revoked_at}, Phase.REVOKING, reason, message, now)
+    return _in_phase(lease, {**held, "revokedAt": revoked_at}, Phase.REVOKING, reason, message, now)
 
 
 def ended_status(lease: Lease, reason: Reason, message: str, now: float) -> Json:
     status = lease.status or pending_status(lease, reason, message, now)
     kept = {key: value for key, value in status.items() if key not in ("usedMiB", "nomination")}
-    kept["conditions"] = [each for each in status.get("conditions", ()) if each["type"] == GRANTED]
+    kept["conditions"] = _without_warnings(status)
     kept.setdefault("endedAt", format_time(now))
-    return in_phase(lease, kept, Phase.ENDED, reason, message, now)
+    return _in_phase(lease, kept, Phase.ENDED, reason, message, now)
 
 
-def in_phase(lease: Lease, status: Json, phase: Phase, reason: Reason, message: str, now: float) -> Json:
-    status = {**status, "phase": phase.value, "reason": reason.value, "message": message[:_MAX_MESSAGE]}
-    holding = phase in (Phase.ACTIVE, Phase.REVOKING) and "grantId" in status
-    return with_condition(lease, status, GRANTED, holding, Reason.GRANTED if holding else reason, "", now)
+def _in_phase(lease: Lease, status: Json, phase: Phase, reason: Reason, message: str, now: float) -> Json:
+    unknown = unknown_fields(lease.status, _STATUS_FIELDS) or {}
+    status = {**unknown, **status, "phase": phase.value, "reason": reason.value, "message": message[:_MAX_MESSAGE]}
+    granted = phase in (Phase.ACTIVE, Phase.REVOKING) and "grantId" in status
+    return with_condition(lease, status, GRANTED, granted, Reason.GRANTED if granted else reason, "", now)
 
 
 def condition(status: Json, kind: str) -> Json | None:
@@ -96,7 +108,8 @@ def is_true(status: Json, kind: str) -> bool:
 def with_condition(lease: Lease, status: Json, kind: str, true: bool, reason: str, message: str, now: float) -> Json:
     stored = condition(lease.status, kind)
     unchanged = stored is not None and stored["status"] == str(true)
-    updated = present(
+    updated = to_stored(
+        unknown_fields(stored or {}, _CONDITION_FIELDS),
         type=kind,
         status=str(true),
         reason=str(reason),
@@ -113,3 +126,7 @@ def with_warning(lease: Lease, status: Json, kind: str, message: str, now: float
     if not message and condition(status, kind) is None:
         return status
     return with_condition(lease, status, kind, bool(message), kind if message else "Cleared", message, now)
+
+
+def _without_warnings(status: Json) -> list[Json]:
+    return [each for each in status.get("conditions", ()) if each["type"] not in WARNINGS]

@@ -3,13 +3,17 @@
 - A grant is added only where it fits (see `booking`), and is removed by its id, so a repeat is harmless.
 - A grant inside a reservation takes the reservation's room, not the card's.
 - A reservation stays in the ledger while any grant is inside it.
+
+`unknown` has the stored fields that this build does not know. Edit with `replace`, which keeps them.
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any
+
+from gpulease.model.names import Json
 
 # Bounds a ledger at about 200 KiB with one card to a grant. A kubelet runs 110 pods by default.
 MAX_GRANTS = 512
@@ -19,6 +23,8 @@ LEASE = "GPULease"
 
 
 class Health(StrEnum):
+    """Whether a card takes grants, as its node's plugin judges it."""
+
     HEALTHY = "Healthy"
     FAILED = "Failed"  # its holders are evicted
     UNKNOWN = "Unknown"  # no new grants, and no evictions
@@ -27,6 +33,8 @@ class Health(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Card:
+    """One GPU, as its node's plugin publishes it."""
+
     uuid: str
     index: int
     model: str
@@ -36,14 +44,18 @@ class Card:
     used_mib: int | None = None
     health: Health = Health.HEALTHY
     reason: str = ""
+    unknown: Json | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
 class Holder:
+    """The pod or reservation that a grant or a request belongs to. One with the same name and another UID differs."""
+
     kind: str
     namespace: str
     name: str
     uid: str
+    unknown: Json | None = field(default=None, compare=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.kind}/{self.namespace}/{self.name}"
@@ -57,6 +69,7 @@ class Share:
     memory_mib: int
     compute: int = 0
     used_mib: int | None = None
+    unknown: Json | None = field(default=None, compare=False, repr=False)
 
 
 Shares = tuple[Share, ...]
@@ -77,6 +90,8 @@ def per_card(shares: Iterable[Share]) -> dict[str, tuple[int, int]]:
 
 @dataclass(frozen=True, slots=True)
 class Grant:
+    """The right of one holder to shares of one node's cards. Its id names the attempt that made it."""
+
     id: str
     holder: Holder
     devices: Shares
@@ -89,6 +104,7 @@ class Grant:
     stranded: bool = False  # told to stop on a node that is down: still booked, no longer charged
     idle_since: float | None = None  # set only once idle for `yield_after`, when it means "has yielded"
     over_since: float | None = None
+    unknown: Json | None = field(default=None, compare=False, repr=False)
 
     @property
     def memory_mib(self) -> int:
@@ -96,6 +112,8 @@ class Grant:
 
 
 class NominationReason(StrEnum):
+    """Whether holders are evicted to make the room, or it is only kept as it comes free."""
+
     PREEMPTION = "Preemption"
     STARVATION = "Starvation"
 
@@ -111,6 +129,7 @@ class Nomination:
     created_at: float
     reason: NominationReason = NominationReason.PREEMPTION
     victims: tuple[str, ...] = ()  # grant ids
+    unknown: Json | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,10 +150,13 @@ class Refusal:
 
     holder: Holder
     message: str
+    unknown: Json | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
 class Ledger:
+    """One node's cards and every grant on them: the only authority on GPU memory. Edits return a new one."""
+
     name: str
     uid: str = ""
     version: int = 0
@@ -145,6 +167,7 @@ class Ledger:
     nominations: tuple[Nomination, ...] = ()
     refusals: tuple[Refusal, ...] = ()
     closed: str = ""  # why the plugin allows no new grants
+    unknown: Json | None = field(default=None, compare=False, repr=False)
 
     @cached_property
     def booked(self) -> Mapping[str, tuple[int, int]]:

@@ -1,8 +1,12 @@
 """A GPULedger as it is stored. Fields at their default are left out, since every grant rewrites the whole object."""
 
+from collections.abc import Iterable
 from sys import intern
 
+from gpulease.model.compatibility import check_requires, known_value, to_stored, unknown_fields
 from gpulease.model.ledger import (
+    LEASE,
+    POD,
     Card,
     Grant,
     Health,
@@ -16,15 +20,31 @@ from gpulease.model.ledger import (
     Shares,
 )
 from gpulease.model.names import API_VERSION, Json
+from gpulease.model.reasons import STORED_REASONS
 from gpulease.model.times import format_optional, format_time, optional_time, parse_time
 
+# `requires` is only checked, and so travels with the unknown fields.
+_STATUS_FIELDS = frozenset(
+    {"gpus", "grants", "nominations", "refusals", "closed", "gpuCount", "grantCount", "memoryMiB", "bookedMiB"}
+)
+_CARD_FIELDS = frozenset(
+    {"uuid", "index", "model", "memoryMiB", "totalMiB", "unaccountedMiB", "usedMiB", "health", "reason"}
+)
+_HOLDER_FIELDS = frozenset({"kind", "namespace", "name", "uid"})
+_SHARE_FIELDS = frozenset({"uuid", "memoryMiB", "compute", "usedMiB"})
+_GRANT_FIELDS = frozenset(
+    {"id", "holder", "devices", "grantedAt", "priority", "reservation", "expiresAt", "yieldAfterSeconds"}
+    | {"closing", "stranded", "idleSince", "overBudgetSince"}
+)
+_NOMINATION_FIELDS = frozenset({"id", "holder", "devices", "priority", "createdAt", "reason", "victims"})
+_REFUSAL_FIELDS = frozenset({"holder", "message"})
 
-def present(**fields: object) -> Json:
-    return {key: value for key, value in fields.items() if value is not None}
+_HEALTHS, _NOMINATION_REASONS = frozenset(Health), frozenset(NominationReason)
 
 
 def read_ledger(body: Json) -> Ledger:
     metadata, spec, status = body["metadata"], body.get("spec") or {}, body.get("status") or {}
+    check_requires(status)
     return Ledger(
         name=metadata["name"],
         uid=metadata.get("uid", ""),
@@ -34,23 +54,24 @@ def read_ledger(body: Json) -> Ledger:
         cards=tuple(map(_read_card, status.get("gpus", ()))),
         grants=tuple(map(_read_grant, status.get("grants", ()))),
         nominations=tuple(map(_read_nomination, status.get("nominations", ()))),
-        refusals=tuple(Refusal(_read_holder(each["holder"]), each["message"]) for each in status.get("refusals", ())),
+        refusals=tuple(map(_read_refusal, status.get("refusals", ()))),
         closed=status.get("closed", ""),
+        unknown=unknown_fields(status, _STATUS_FIELDS),
     )
 
 
 def write_ledger(ledger: Ledger) -> Json:
     """The body of a status write, conditional on the version that was read."""
-    refusals = [{"holder": _write_holder(each.holder), "message": each.message} for each in ledger.refusals]
     return {
         "apiVersion": API_VERSION,
         "kind": "GPULedger",
         "metadata": {"name": ledger.name, "uid": ledger.uid, "resourceVersion": str(ledger.version)},
-        "status": present(
+        "status": to_stored(
+            ledger.unknown,
             gpus=[_write_card(card) for card in ledger.cards],
             grants=[_write_grant(grant) for grant in ledger.grants],
             nominations=[_write_nomination(each) for each in ledger.nominations] or None,
-            refusals=refusals or None,
+            refusals=[_write_refusal(each) for each in ledger.refusals] or None,
             closed=ledger.closed or None,
             gpuCount=len(ledger.cards),
             grantCount=len(ledger.grants),
@@ -61,16 +82,21 @@ def write_ledger(ledger: Ledger) -> Json:
 
 
 def read_shares(devices: list[Json]) -> Shares:
-    return tuple(
-        Share(intern(each["uuid"]), each["memoryMiB"], each.get("compute", 0), each.get("usedMiB")) for each in devices
-    )
+    return tuple(map(_read_share, devices))
 
 
-def write_shares(shares: Shares) -> list[Json]:
+def write_shares(shares: Iterable[Share]) -> list[Json]:
     return [
-        present(uuid=share.uuid, memoryMiB=share.memory_mib, compute=share.compute or None, usedMiB=share.used_mib)
-        for share in shares
+        to_stored(
+            each.unknown, uuid=each.uuid, memoryMiB=each.memory_mib, compute=each.compute or None, usedMiB=each.used_mib
+        )
+        for each in shares
     ]
+
+
+def _read_share(share: Json) -> Share:
+    unknown = unknown_fields(share, _SHARE_FIELDS)
+    return Share(intern(share["uuid"]), share["memoryMiB"], share.get("compute", 0), share.get("usedMiB"), unknown)
 
 
 def _read_scope(scope: Json) -> Scope:
@@ -86,13 +112,15 @@ def _read_card(card: Json) -> Card:
         total_mib=card.get("totalMiB", 0),
         unaccounted_mib=card.get("unaccountedMiB", 0),
         used_mib=card.get("usedMiB"),
-        health=Health(card["health"]),
+        health=Health(known_value(card["health"], _HEALTHS, "health")),
         reason=card.get("reason", ""),
+        unknown=unknown_fields(card, _CARD_FIELDS),
     )
 
 
 def _write_card(card: Card) -> Json:
-    return present(
+    return to_stored(
+        card.unknown,
         uuid=card.uuid,
         index=card.index,
         model=card.model,
@@ -106,11 +134,12 @@ def _write_card(card: Card) -> Json:
 
 
 def _read_holder(holder: Json) -> Holder:
-    return Holder(intern(holder["kind"]), intern(holder["namespace"]), holder["name"], holder["uid"])
+    kind, unknown = known_value(holder["kind"], (POD, LEASE), "kind of holder"), unknown_fields(holder, _HOLDER_FIELDS)
+    return Holder(intern(kind), intern(holder["namespace"]), holder["name"], holder["uid"], unknown)
 
 
 def _write_holder(holder: Holder) -> Json:
-    return {"kind": holder.kind, "namespace": holder.namespace, "name": holder.name, "uid": holder.uid}
+    return to_stored(holder.unknown, kind=holder.kind, namespace=holder.namespace, name=holder.name, uid=holder.uid)
 
 
 def _read_grant(grant: Json) -> Grant:
@@ -123,15 +152,17 @@ def _read_grant(grant: Json) -> Grant:
         reservation=grant.get("reservation", ""),
         expires_at=optional_time(grant.get("expiresAt")),
         yield_after=grant.get("yieldAfterSeconds"),
-        closing=grant.get("closing", ""),
+        closing=known_value(grant.get("closing", ""), STORED_REASONS, "closing reason"),
         stranded=grant.get("stranded", False),
         idle_since=optional_time(grant.get("idleSince")),
         over_since=optional_time(grant.get("overBudgetSince")),
+        unknown=unknown_fields(grant, _GRANT_FIELDS),
     )
 
 
 def _write_grant(grant: Grant) -> Json:
-    return present(
+    return to_stored(
+        grant.unknown,
         id=grant.id,
         holder=_write_holder(grant.holder),
         devices=write_shares(grant.devices),
@@ -154,18 +185,28 @@ def _read_nomination(nomination: Json) -> Nomination:
         devices=read_shares(nomination["devices"]),
         priority=nomination["priority"],
         created_at=parse_time(nomination["createdAt"]),
-        reason=NominationReason(nomination["reason"]),
+        reason=NominationReason(known_value(nomination["reason"], _NOMINATION_REASONS, "nomination reason")),
         victims=tuple(nomination.get("victims", ())),
+        unknown=unknown_fields(nomination, _NOMINATION_FIELDS),
     )
 
 
 def _write_nomination(nomination: Nomination) -> Json:
-    return {
-        "id": nomination.id,
-        "holder": _write_holder(nomination.holder),
-        "devices": write_shares(nomination.devices),
-        "priority": nomination.priority,
-        "createdAt": format_time(nomination.created_at),
-        "reason": nomination.reason.value,
-        "victims": list(nomination.victims),
-    }
+    return to_stored(
+        nomination.unknown,
+        id=nomination.id,
+        holder=_write_holder(nomination.holder),
+        devices=write_shares(nomination.devices),
+        priority=nomination.priority,
+        createdAt=format_time(nomination.created_at),
+        reason=nomination.reason.value,
+        victims=list(nomination.victims),
+    )
+
+
+def _read_refusal(refusal: Json) -> Refusal:
+    return Refusal(_read_holder(refusal["holder"]), refusal["message"], unknown_fields(refusal, _REFUSAL_FIELDS))
+
+
+def _write_refusal(refusal: Refusal) -> Json:
+    return to_stored(refusal.unknown, holder=_write_holder(refusal.holder), message=refusal.message)

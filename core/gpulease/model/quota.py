@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 
+from gpulease.model.compatibility import check_requires, to_stored, unknown_fields
 from gpulease.model.names import API_VERSION, Json
 
+_STATUS_FIELDS = frozenset({"usedMiB", "usedLeases", "charges", "swept"})
 _BYTES = {"": 2**20, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "Pi": 2**50, "M": 10**6, "G": 10**9, "T": 10**12}
 
 
@@ -22,6 +24,8 @@ def _limit_mib(written: str | int | None) -> float:
 
 @dataclass(frozen=True)
 class Quota:
+    """One version of a GPUQuota: its limits, and the MiB charged for each grant."""
+
     namespace: str
     name: str
     uid: str = ""
@@ -30,10 +34,12 @@ class Quota:
     leases: float = math.inf
     charges: Mapping[str, int] = field(default_factory=dict)
     swept: bool = False  # until then, the charges do not cover the grants that were there first
+    unknown: Json | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def from_json(cls, body: Json) -> "Quota":
         metadata, spec, status = body["metadata"], body.get("spec") or {}, body.get("status") or {}
+        check_requires(status)
         return cls(
             namespace=metadata["namespace"],
             name=metadata["name"],
@@ -43,7 +49,14 @@ class Quota:
             leases=spec.get("leases", math.inf),
             charges=status.get("charges") or {},
             swept=status.get("swept", False),
+            unknown=unknown_fields(status, _STATUS_FIELDS),
         )
+
+    @classmethod
+    def stand_in(cls, body: Json) -> "Quota":
+        """For one that cannot be read. It is not swept, so it admits nothing."""
+        metadata = body["metadata"]
+        return cls(metadata["namespace"], metadata["name"], metadata["uid"], int(metadata["resourceVersion"]))
 
     def to_json(self) -> Json:
         """The body of a status write, conditional on the version that was read."""
@@ -52,12 +65,13 @@ class Quota:
             "apiVersion": API_VERSION,
             "kind": "GPUQuota",
             "metadata": {**identity, "resourceVersion": str(self.version)},
-            "status": {
-                "usedMiB": self.used_mib,
-                "usedLeases": len(self.charges),
-                "charges": self.charges,
-                "swept": self.swept,
-            },
+            "status": to_stored(
+                self.unknown,
+                usedMiB=self.used_mib,
+                usedLeases=len(self.charges),
+                charges=self.charges,
+                swept=self.swept,
+            ),
         }
 
     @cached_property

@@ -7,6 +7,8 @@ from enum import StrEnum
 
 
 class Reason(StrEnum):
+    """The one word in a lease's `status.reason`. Released ones never change."""
+
     # Waiting: this can pass by itself.
     SCHEDULING = "Scheduling"
     WAITING_FOR_MEMORY = "WaitingForMemory"
@@ -42,6 +44,8 @@ class Reason(StrEnum):
     POD_FAILED = "PodFailed"
     POD_DELETED = "PodDeleted"
 
+
+STORED_REASONS = frozenset({"", *Reason})
 
 TEXT_PREFIX = "gpulease: "
 
@@ -79,6 +83,8 @@ ENDED_BY_POD = (Reason.POD_DELETED, Reason.POD_SUCCEEDED, Reason.POD_FAILED)
 
 
 class Refused(Exception):
+    """A ledger or a quota has no room for the request."""
+
     def __init__(self, reason: Reason) -> None:
         super().__init__(failure_text(reason))
         self.reason = reason

@@ -9,12 +9,16 @@ _SHORT_OF_OTHER_RESOURCES = re.compile(r"Insufficient (?!gpulease\.io/slot)|Too 
 _ABOUT_NODES = list(REFUSALS)[list(REFUSALS).index(Reason.WAITING_FOR_RESERVATION) :]
 
 
+def scheduler_verdict(message: str) -> str:
+    """Without the part on kube-scheduler's own preemption, which can never help with GPU memory."""
+    return re.split(r" (?:no new claims to deallocate, )?preemption: ", message)[0]
+
+
 def explain_scheduler_message(message: str) -> tuple[Reason, str]:
     """A waiting pod's reason and message, from its PodScheduled condition."""
     if not message:
         return Reason.SCHEDULING, "Waiting for kube-scheduler."
-    # What follows says that kube-scheduler's own preemption cannot help, which is always so for GPU memory.
-    message = re.split(r" (?:no new claims to deallocate, )?preemption: ", message)[0]
+    message = scheduler_verdict(message)
     ours = {reason for reason in REFUSALS if failure_text(reason) in message}
     if not ours:
         return Reason.UNSCHEDULABLE, message

@@ -25,6 +25,7 @@ class QuotaFacts:
     orphans: Mapping[str, float] = field(default_factory=dict)  # from the last `Corrections`
     # Only after a live list of the ledgers: grants that may exist though no ledger shows them, as before an adoption.
     claimed: Collection[str] | None = None
+    incomplete: bool = False  # a ledger that is set aside may have more grants, so a new quota cannot be counted
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Corrections:
 def needs_live_list(facts: QuotaFacts) -> bool:
     """A cache cannot prove that a grant does not exist."""
     overdue = any(facts.now >= at for at in _orphans(facts).values())
-    return overdue or any(not quota.swept for quota in facts.quotas)
+    return overdue or (not facts.incomplete and any(not quota.swept for quota in facts.quotas))
 
 
 def decide(facts: QuotaFacts) -> Corrections:
@@ -59,7 +60,8 @@ def decide(facts: QuotaFacts) -> Corrections:
     if facts.claimed is not None:
         refunds |= {key for key in orphans if key not in facts.claimed}
         orphans = dict.fromkeys((key for key in orphans if key not in refunds), facts.now + facts.sweep_interval)
-    return Corrections(refunds, {quota.name: _missing(quota, facts) for quota in facts.quotas}, orphans)
+    countable = (quota for quota in facts.quotas if quota.swept or not facts.incomplete)
+    return Corrections(refunds, {quota.name: _missing(quota, facts) for quota in countable}, orphans)
 
 
 def _charged(facts: QuotaFacts) -> set[str]:

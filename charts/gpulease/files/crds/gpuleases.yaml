@@ -202,10 +202,19 @@ spec:
                     lease has expired.
                   type: string
                   format: date-time
+            # Unknown fields are kept at every depth, so that a rollback of the chart does not prune a later build's.
             status:
               description: What became of the request. Written by gpulease.
               type: object
+              x-kubernetes-preserve-unknown-fields: true
               properties:
+                requires:
+                  description: Features that a process must know before it may write this object. One that lacks any
+                    sets the object aside.
+                  type: array
+                  x-kubernetes-list-type: atomic
+                  items:
+                    type: string
                 phase:
                   description: Revoking means that its pods were told to stop and still hold the memory.
                   type: string
@@ -231,6 +240,7 @@ spec:
                   items:
                     type: object
                     required: [uuid, memoryMiB]
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       uuid:
                         description: The card.
@@ -277,6 +287,7 @@ spec:
                   description: The one nomination that may evict for this request.
                   type: object
                   required: [id, node]
+                  x-kubernetes-preserve-unknown-fields: true
                   properties:
                     id:
                       description: Its id.
@@ -294,6 +305,7 @@ spec:
                   items:
                     type: object
                     required: [type, status]
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       type:
                         description: Which condition.

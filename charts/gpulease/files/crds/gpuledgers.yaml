@@ -92,10 +92,19 @@ spec:
                       description: Disruption budgets are honoured until this time, and pods are deleted after it.
                       type: string
                       format: date-time
+            # Unknown fields are kept at every depth, so that a rollback of the chart does not prune a later build's.
             status:
               description: The books. Written by gpulease, always conditional on the resourceVersion.
               type: object
+              x-kubernetes-preserve-unknown-fields: true
               properties:
+                requires:
+                  description: Features that a process must know before it may write this object. One that lacks any
+                    sets the object aside.
+                  type: array
+                  x-kubernetes-list-type: atomic
+                  items:
+                    type: string
                 closed:
                   description: Why the node's plugin allows no new grants.
                   type: string
@@ -118,6 +127,7 @@ spec:
                   items:
                     type: object
                     required: [uuid, index, model, memoryMiB, health]
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       uuid:
                         description: The driver's UUID.
@@ -154,6 +164,7 @@ spec:
                   items:
                     type: object
                     required: [id, holder, devices]
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       id:
                         description: Names one attempt, and is never used again.
@@ -162,6 +173,7 @@ spec:
                         description: The pod or reservation.
                         type: object
                         required: [kind, namespace, name, uid]
+                        x-kubernetes-preserve-unknown-fields: true
                         properties:
                           kind:
                             description: Pod or GPULease.
@@ -181,6 +193,7 @@ spec:
                         items:
                           type: object
                           required: [uuid, memoryMiB]
+                          x-kubernetes-preserve-unknown-fields: true
                           properties:
                             uuid:
                               description: The card.
@@ -231,6 +244,7 @@ spec:
                   items:
                     type: object
                     required: [id, holder, devices, priority, createdAt, reason]
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       id:
                         description: Names the nomination.
@@ -239,6 +253,7 @@ spec:
                         description: The pod or reservation.
                         type: object
                         required: [kind, namespace, name, uid]
+                        x-kubernetes-preserve-unknown-fields: true
                         properties:
                           kind:
                             description: Pod or GPULease.
@@ -258,6 +273,7 @@ spec:
                         items:
                           type: object
                           required: [uuid, memoryMiB]
+                          x-kubernetes-preserve-unknown-fields: true
                           properties:
                             uuid:
                               description: The card.
@@ -291,11 +307,13 @@ spec:
                   items:
                     type: object
                     required: [holder, message]
+                    x-kubernetes-preserve-unknown-fields: true
                     properties:
                       holder:
                         description: The pod or reservation.
                         type: object
                         required: [kind, namespace, name, uid]
+                        x-kubernetes-preserve-unknown-fields: true
                         properties:
                           kind:
                             description: Pod or GPULease.

@@ -50,10 +50,19 @@ spec:
                   description: How many pods and reservations may hold GPUs at once; 0 allows none.
                   type: integer
                   minimum: 0
+            # Unknown fields are kept at every depth, so that a rollback of the chart does not prune a later build's.
             status:
               description: What is charged. Written by gpulease.
               type: object
+              x-kubernetes-preserve-unknown-fields: true
               properties:
+                requires:
+                  description: Features that a process must know before it may write this object. One that lacks any
+                    sets the object aside.
+                  type: array
+                  x-kubernetes-list-type: atomic
+                  items:
+                    type: string
                 usedMiB:
                   description: The sum of the charges.
                   type: integer
