@@ -16,8 +16,8 @@ class Refused(Exception):
     pass
 
 
-def render_text(*options):
-    command = [fetch_helm(), "template", "gpulease", CHART, "--namespace=gpulease-system", "--kube-version=1.34.3"]
+def render_text(*options, chart=CHART):
+    command = [fetch_helm(), "template", "gpulease", chart, "--namespace=gpulease-system", "--kube-version=1.34.3"]
     result = subprocess.run([*command, *options], capture_output=True, text=True)
     if result.returncode:
         raise Refused(result.stderr)
@@ -28,9 +28,9 @@ def parse(text):
     return [each for each in yaml.load_all(text, yaml.CSafeLoader) if each]
 
 
-def render(*options):
+def render(*options, chart=CHART):
     """The objects by kind and name."""
-    return {(each["kind"], each["metadata"]["name"]): each for each in parse(render_text(*options))}
+    return {(each["kind"], each["metadata"]["name"]): each for each in parse(render_text(*options, chart=chart))}
 
 
 def settings_of(objects):

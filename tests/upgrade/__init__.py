@@ -1,0 +1,1 @@
+"""What the release stored and was given, against this build."""

@@ -1,0 +1,58 @@
+"""The last release, taken from this clone's history and run with this environment's dependencies."""
+
+import dataclasses
+import io
+import subprocess
+import tarfile
+from pathlib import Path
+from unittest import mock
+
+from gpulease_sandbox import chart
+from tests.support.cluster import SERVICES, Cluster
+
+COMMIT = "c5e7f46"
+CHECKOUT = Path(__file__).parents[2]
+RECORDED = Path(__file__).parent / "recorded"
+
+_PACKAGE_FOLDERS = ("core", "extender", "webhook", "operator", "device_plugin", "cli", "sandbox")
+
+
+class NoHistory(Exception):
+    pass
+
+
+class Release:
+    def __init__(self, folder):
+        archive = subprocess.run(["git", "archive", COMMIT], cwd=CHECKOUT, capture_output=True)
+        if archive.returncode:
+            raise NoHistory(f"needs commit {COMMIT}; in a shallow clone, run `git fetch --unshallow`")
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(folder, filter="data")
+        self.chart = folder / "charts/gpulease"
+        self._path = ":".join(str(folder / name) for name in _PACKAGE_FOLDERS)
+
+    def install(self, root, values):
+        """A cluster with the release's chart objects and settings, in which every service runs the release's code."""
+        with mock.patch.object(chart, "bundled", lambda _: self.chart):
+            cluster = Cluster(root, values)
+        try:
+            cluster.stop("webhook")
+            for part in SERVICES:
+                _set_path(cluster, part, self._path)
+            cluster.prepare()
+        except BaseException:
+            cluster.close()
+            raise
+        return cluster
+
+
+def upgrade(cluster, part, how):
+    """Replaces one service by this build, with the same flags and the same settings file."""
+    cluster.stop(part, how=how)
+    _set_path(cluster, part, "")
+    cluster.start(part)
+
+
+def _set_path(cluster, name, path):
+    part = cluster.sandbox.part(name)
+    cluster.sandbox.add(dataclasses.replace(part, env=part.env | {"PYTHONPATH": path}))

@@ -1,0 +1,119 @@
+"""Objects as each release really wrote them open whole in this build, and so do those of a later one."""
+
+from dataclasses import replace
+
+import pytest
+
+from gpulease.kube.api import LEASES, LEDGERS, PODS, QUOTAS
+from gpulease.model import lease_status
+from gpulease.model.grant_annotations import from_annotations, to_annotations
+from gpulease.model.lease import Lease, Phase
+from gpulease.model.ledger import Card, Ledger
+from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.names import GRANT_MEMORY_FRACTION, GRANT_PREFIX
+from gpulease.model.pod import Pod
+from gpulease.model.quota import Quota
+from gpulease.model.reasons import Reason
+from tests.upgrade.record import shape
+from tests.upgrade.recordings import recorded, with_unknown_fields
+
+as_stored_or_later = pytest.mark.parametrize(
+    "age", [lambda status: status, with_unknown_fields], ids=["as stored", "later"]
+)
+
+
+def with_status(resource, age):
+    return [body | {"status": age(body["status"])} for body in recorded(resource) if "status" in body]
+
+
+def test_the_recordings_have_every_state():
+    ledgers, leases, quotas = (shape(recorded(resource)) for resource in (LEDGERS, LEASES, QUOTAS))
+    grant_fields = ("reservation", "expiresAt", "idleSince", "overBudgetSince", "stranded", "closing=Expired")
+    endings = ("Expired", "Preempted", "Yielded", "Drained", "NodeLost", "GPUFailed", "OverBudget", "GrantLost")
+    assert ledgers >= {f".status.grants.{field}" for field in grant_fields}
+    assert ledgers >= {".status.nominations.reason=Preemption", ".status.nominations.reason=Starvation"}
+    assert ledgers >= {".status.refusals.message", ".status.closed", ".status.gpus.health=Failed"}
+    assert ledgers >= {".spec.cordon.gpus", ".spec.drain.deadline"}
+    assert leases >= {f".status.phase={phase}" for phase in Phase} | {f".status.reason={each}" for each in endings}
+    assert leases >= {f".status.conditions.type={kind}" for kind in lease_status.WARNINGS} | {".spec.renewTime"}
+    assert quotas >= {".status.charges.id", ".status.swept=True"}
+    pods = [Pod.from_json(body) for body in recorded(PODS)]
+    assert {pod.phase for pod in pods} == {"Pending", "Running", "Succeeded", "Failed"}
+    assert any(pod.deleting for pod in pods) and any(pod.grant_id and not pod.node for pod in pods)
+    assert any(GRANT_PREFIX + "fence" in body["metadata"]["annotations"] for body in recorded(PODS))
+
+
+@as_stored_or_later
+def test_a_ledger_is_written_back_as_it_was(age):
+    for body in with_status(LEDGERS, age):
+        assert write_ledger(read_ledger(body))["status"] == body["status"]
+
+
+@as_stored_or_later
+def test_a_quota_is_written_back_as_it_was(age):
+    for body in with_status(QUOTAS, age):
+        assert Quota.from_json(body).to_json()["status"] == body["status"]
+
+
+def test_a_ledgers_spec_and_a_quotas_limits_are_read():
+    ledgers = [read_ledger(body) for body in recorded(LEDGERS)]
+    assert any(each.drain.node and each.drain.deadline and len(each.cordon.gpus) == 1 for each in ledgers)
+    assert {(each.memory_mib, each.leases) for each in map(Quota.from_json, recorded(QUOTAS))} >= {(8192, 2)}
+
+
+def rewritten(lease):
+    """The status that this build would write for a lease that is as it says."""
+    status, reason, now = lease.status, Reason(lease.reason), 0.0
+    if lease.phase is Phase.PENDING:
+        pin = status.get("nomination") and {key: status["nomination"][key] for key in ("id", "node")}
+        return lease_status.pending_status(lease, reason, status["message"], now, status.get("priority", 0), pin)
+    if lease.phase is Phase.ENDED:
+        return lease_status.ended_status(lease, reason, status["message"], now)
+    if lease.grant_id:
+        status = lease_status.granted_status(lease, lease_status.recorded_grant(lease), lease.node, now)
+    if lease.phase is Phase.REVOKING:
+        return lease_status.revoking_status(lease, status, reason, lease.status["message"], now)
+    return status
+
+
+@as_stored_or_later
+def test_a_lease_is_written_back_as_it_was(age):
+    for body in with_status(LEASES, age):
+        lease = Lease.from_json(body)
+        assert lease.request is not None
+        # A pod's reservation comes from the pod. A renewal that the operator had not seen yet is taken in.
+        expected, written = (
+            {key: value for key, value in status.items() if key != "reservation"}
+            for status in (lease.status, rewritten(lease))
+        )
+        if "renewTime" in lease.spec and lease.has_grant:
+            assert Lease.from_json(body | {"status": written}).time("expiresAt") == pytest.approx(
+                lease.deadline, abs=0.001
+            )
+            expected["expiresAt"] = written["expiresAt"]
+            expected["conditions"] = [
+                each | {"observedGeneration": lease.generation} if each["type"] == "Granted" else each
+                for each in expected["conditions"]
+            ]
+        assert written == expected
+
+
+def test_a_bound_pod_names_the_grant_that_its_ledger_had():
+    ledgers = [read_ledger(body) for body in recorded(LEDGERS)]
+    stored = {grant.id: grant for ledger in ledgers for grant in ledger.grants}
+    compared = 0
+    for body in recorded(PODS):
+        pod, grant = Pod.from_json(body), from_annotations(body)
+        assert pod.request is not None and pod.managed
+        assert (grant is not None) == bool(pod.node and pod.grant_id)
+        if grant is None:
+            continue
+        cards = tuple(Card(share.uuid, 0, "", share.memory_mib) for share in grant.devices)
+        written = to_annotations(grant, Ledger(pod.node, cards=cards), "")["annotations"]
+        del written[GRANT_MEMORY_FRACTION]  # it depends on the cards
+        assert written == {key: body["metadata"]["annotations"].get(key) for key in written}
+        if known := stored.get(grant.id):
+            devices = tuple(replace(share, used_mib=None) for share in known.devices)
+            assert grant == replace(known, devices=devices, idle_since=None, over_since=None, stranded=False)
+            compared += 1
+    assert compared
