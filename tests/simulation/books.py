@@ -45,6 +45,14 @@ def noted_devices(pod):
     return dict(zip(note(pod, "devices").split(","), map(int, note(pod, "memory-mib").split(",")), strict=True))
 
 
+def parts(state):
+    """A status and the entries of its lists that have an id of their own, by that id."""
+    entries = (
+        entry for key in ("gpus", "grants", "nominations") if isinstance(state.get(key), list) for entry in state[key]
+    )
+    return {"status": state} | {entry.get("id") or entry["uuid"]: entry for entry in entries}
+
+
 def cards(ledger):
     return {card["uuid"]: card for card in status(ledger).get("gpus", ())}
 

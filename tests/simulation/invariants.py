@@ -22,12 +22,15 @@ class Invariants:
         self._causes = {}  # by grant id: the reasons for which it may be revoked
         self._committed = set()
         self._revoked = set()
+        self._set_aside_at = -math.inf
         world.server.listeners.append(self._check)
         world.on_start.append(self._check_start)
         world.on_bind_error.append(self._check_rollback)
 
     def _check(self, change):
         old, new = change.old, change.new
+        if change.resource in (LEDGERS, LEASES, QUOTAS) and old and new:
+            self._check_compatibility(old, new)
         if change.resource == LEDGERS:
             self._check_ledger(old, new, change.version)
         elif change.resource == NODES and not books.is_ready(new):
@@ -38,6 +41,18 @@ class Invariants:
             self._check_eviction(old)
         if change.resource in (PODS, LEASES) and books.held_id(new) not in (None, books.held_id(old)):
             self._check_commit(new)
+
+    def _check_compatibility(self, old, new):
+        if "requires" in status(old) or "requires" in status(new):
+            self._set_aside_at = clock()
+        if self._world.network.caller == "world":
+            return
+        if "requires" in status(old):
+            self._fail("wrote what it cannot read", books.name(new))
+        after = books.parts(status(new))
+        for key, part in books.parts(status(old)).items():
+            if "later" in part and key in after and "later" not in after[key]:
+                self._fail("unknown field lost", f"{key} of {books.name(new)}")
 
     def _check_ledger(self, old, new, version):
         before, after = books.grants(old), books.grants(new)
@@ -187,6 +202,8 @@ class Invariants:
     def _check_rollback(self, extender, pod, started):
         """The sweeps would hide a missing rollback, so look at once, where the network gave the extender no excuse."""
         if self._world.network.last_fault.get(extender, -math.inf) > started - 2 * LONGEST_DELAY:
+            return
+        if self._set_aside_at >= started:
             return
         self._world.seen["undisturbed binds that failed"] += 1
         for key, grant in books.all_grants(self._server).items():

@@ -11,6 +11,8 @@ import pytest
 
 from tests.simulation.network import FAULTS, WATCH_FAULTS
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 QUICK_SET = "0..49"
 MUST_HAPPEN = (
@@ -18,6 +20,8 @@ MUST_HAPPEN = (
     *(f"revoked: {reason}" for reason in ("Expired", "Preempted", "Drained", "NodeLost", "GPUFailed")),
     "containers started",
     "grants adopted",
+    "objects given unknown fields",
+    "objects set aside",
     "pods bound inside reservations",
     "pods evicted",
     "processes killed",

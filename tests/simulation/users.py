@@ -29,6 +29,7 @@ class Users:
             self.delete_lease: 2, self.change_quota: 2, self.toggle_quota: 1, self.toggle_budget: 1,
             self.cordon_or_drain: 1, self.lose_node: 1, self.fail_card: 0.5, self.fail_probe: 0.5,
             self.delete_ledger: 0.5, self.kill_service: 2, self.burst: 2, self.overuse: 1, self.stop_api_server: 0.3,
+            self.add_unknown_fields: 1, self.require_a_feature: 1,
         }  # fmt: skip
         scaled = {act: weight * self._rng.choice((0, 0, 1, 1, 4)) for act, weight in optional.items()}
         self._mix = {self.create_pod: 12} | {act: weight for act, weight in scaled.items() if weight}
@@ -177,6 +178,29 @@ class Users:
     def delete_ledger(self):
         if ledger := self._any(LEDGERS):
             self._delete(LEDGERS, ledger)
+
+    def add_unknown_fields(self):
+        """As a later build would, in a status and in each entry of its lists."""
+        resource = self._rng.choice((LEDGERS, LEASES, QUOTAS))
+        if body := self._any(resource, books.status):
+            status = copy(body["status"])
+            for each in books.parts(status).values():
+                each["later"] = True
+            self._server.replace(resource, {**body, "status": status}, "status")
+            self._world.seen["objects given unknown fields"] += 1
+
+    def require_a_feature(self):
+        resource = self._rng.choice((LEDGERS, LEASES, QUOTAS))
+        if (body := self._any(resource, books.status)) is None:
+            return
+        name, namespace = body["metadata"]["name"], body["metadata"].get("namespace")
+
+        def require(features):
+            if (live := self._server.find(resource, name, namespace)) and books.uid(live) == books.uid(body):
+                self._server.patch(resource, name, namespace, {"status": {"requires": features}}, "status")
+                self._world.seen["objects set aside"] += bool(features)
+
+        self._for_a_while("a later feature", books.name(body), lambda: require(["later"]), lambda: require(None))
 
     def kill_service(self):
         self._rng.choice(self._world.services).kill()

@@ -3,8 +3,11 @@
 from string import ascii_lowercase
 
 from gpulease.model.ask import Ask
+from gpulease.model.lease import Lease
 from gpulease.model.ledger import LEASE, POD, Card, Grant, Holder, Ledger, Nomination, Share
+from gpulease.model.node import Node
 from gpulease.model.pod import Pod
+from gpulease.model.quota import Quota
 from gpulease.model.request import Request
 
 GI = 1024
@@ -51,3 +54,25 @@ def pod_body(name, *, annotations=None, labels=None, phase="Running", ready=True
 
 def pod(name, **options):
     return Pod.from_json(pod_body(name, **options))
+
+
+def lease(name="p", *, of_pod=True, status=None, version=1, **spec):
+    """The lease of the pod of this name, or a reservation."""
+    metadata = {"namespace": "team", "name": name, "uid": f"uid-{'lease-' * of_pod}{name}", "resourceVersion": version}
+    spec = {"memory": "4Gi"} | spec | ({"podRef": {"name": name, "uid": f"uid-{name}"}} if of_pod else {})
+    return Lease.from_json({"metadata": metadata, "spec": spec, "status": status})
+
+
+def node_body(name="node", *, ready=True, version=1, labels=None, taints=()):
+    metadata = {"name": name, "resourceVersion": str(version), "labels": labels or {}}
+    status = {"allocatable": {"gpulease.io/slot": "256"}, "conditions": [{"type": "Ready", "status": str(ready)}]}
+    return {"metadata": metadata, "spec": {"taints": list(taints)}, "status": status}
+
+
+def node(name="node", **options):
+    return Node.from_json(node_body(name, **options))
+
+
+def quota(gib=None, charges=None, name="quota", **fields):
+    limit = {} if gib is None else {"memory_mib": gib * GI}
+    return Quota("team", name, charges=charges or {}, **{"swept": True} | limit | fields)

@@ -9,20 +9,14 @@ from gpulease.model.grant_annotations import from_annotations, to_annotations
 from gpulease.model.ledger import MAX_GRANTS, Health, Refusal, Scope, per_card
 from gpulease.model.ledger_format import read_ledger, write_ledger
 from gpulease.model.names import GRANT_MEMORY_FRACTION, GRANT_VISIBLE_DEVICES
-from gpulease.model.quota import Quota
 from gpulease.model.reasons import Reason, Refused
 from gpulease.rules.booking import book, explainer, refusal, room_for
 from gpulease.rules.quota import MAX_CHARGES, UNLIMITED, charge, headroom
-from tests.unit.builders import GI, ask, grant, holder, ledger, nomination, pod_body, reservation
+from tests.unit.builders import GI, ask, grant, holder, ledger, nomination, pod_body, quota, reservation
 
 
 def card_changed(books, **fields):
     return replace(books, cards=(replace(books.cards[0], **fields),))
-
-
-def quota(gib=None, charges=None, **fields):
-    limit = {} if gib is None else {"memory_mib": gib * GI}
-    return Quota("team", "quota", charges=charges or {}, **{"swept": True} | limit | fields)
 
 
 def outcome(books, asking, left=UNLIMITED):

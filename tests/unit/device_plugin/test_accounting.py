@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from gpulease.model.ledger import Health
+from gpulease.model.ledger import Health, Scope
+from gpulease.rules.booking import fits_now
 from gpulease.settings import Settings
 from gpulease_device_plugin.adoption import Claims, with_adopted
 from gpulease_device_plugin.idleness import Idleness
@@ -12,7 +13,7 @@ from gpulease_device_plugin.inventory import with_cards
 from gpulease_device_plugin.machine import CardReading, PodUse
 from gpulease_device_plugin.serial import LoadingOrder
 from gpulease_device_plugin.usage import with_figures, with_verdicts
-from tests.unit.builders import GI, grant, holder, ledger, pod, reservation
+from tests.unit.builders import GI, ask, grant, holder, ledger, pod, reservation, shares
 
 
 def reading(used_gib, pods, uuid="a", busy=True):
@@ -90,6 +91,8 @@ def test_only_known_idleness_yields(between, ready, idle_since):
         (grant("new", 8), None),
         (grant("new", 2, reservation="r"), None),
         (grant("new", 9), "no room"),
+        (grant("new", 1, compute=100), None),
+        (grant("new", 1, compute=1, reservation="r"), "no room"),
         (grant("new", 3, reservation="r"), "no room"),
         (grant("new", 1, "z"), "no card z"),
         (grant("new", 1, reservation="gone"), "reservation is gone"),
@@ -101,6 +104,21 @@ def test_adoption(claimed, refusal):
     books = with_adopted(BOOKS, Claims(pods=[(holder("new"), claimed)]))
     assert (books.grant("new") is None, len(books.refusals)) == (bool(refusal), bool(refusal))
     assert all(refusal in each.message for each in books.refusals)
+
+
+@pytest.mark.parametrize(("compute", "adopted"), [(20, True), (90, False)])
+def test_adoption_keeps_to_a_reservations_compute_as_booking_does(compute, adopted):
+    books = ledger([16], replace(reservation("r", 8), devices=shares(8, compute=20)))
+    claims = Claims(pods=[(holder("new"), grant("new", 1, compute=compute, reservation="r"))])
+    assert (
+        bool(with_adopted(books, claims).grant("new")) == fits_now(ask(1, compute=compute, lease="r"), books) == adopted
+    )
+
+
+def test_adoption_takes_no_notice_of_cordons_and_unaccounted_memory():
+    books = ledger([16], cordon=Scope(node=True))
+    books = replace(books, cards=(replace(books.cards[0], unaccounted_mib=16 * GI),))
+    assert with_adopted(books, Claims(pods=[(holder("new"), grant("new", 16))])).grant("new")
 
 
 def test_the_loading_order():

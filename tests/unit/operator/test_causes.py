@@ -63,6 +63,12 @@ CASES = {
     ),
     "preempted": ({"preemptor": nomination("n", 8, priority=1)}, Reason.PREEMPTED, NEVER, NEVER),
     "yielded": ({"preemptor": nomination("n", 8), "grant": replace(OWN, idle_since=1.0)}, Reason.YIELDED, NEVER, NEVER),
+    "idle, but above its rival": (
+        {"preemptor": nomination("n", 8), "grant": replace(OWN, idle_since=1.0, priority=1)},
+        None,
+        None,
+        NEVER,
+    ),
     "no longer idle": ({"preemptor": nomination("n", 8)}, None, None, NEVER),
     "its reservation expired": (inside("Expired"), Reason.EXPIRED, NOW + 300, NEVER),
     "its reservation's drain was cancelled": (inside("Drained"), None, None, NEVER),

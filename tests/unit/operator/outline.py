@@ -1,0 +1,7 @@
+"""A decision in a form that fits a table's row."""
+
+
+def outline(decision):
+    """The phase and reason that it writes, or None, and the names of its actions."""
+    status = decision.status and f"{decision.status['phase']} {decision.status['reason']}"
+    return status, [type(action).__name__ for action in decision.actions]

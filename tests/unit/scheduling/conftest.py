@@ -1,0 +1,66 @@
+"""A scheduler whose caches a test fills by hand, on a clock that it sets. Ledger writes simply succeed."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from gpulease.kube.cluster import Cluster
+from gpulease.model.ledger_format import write_ledger
+from gpulease.scheduling.scheduler import Scheduler
+from gpulease.settings import Settings
+from tests.unit.builders import ledger, node_body, pod_body
+
+
+class Bench:
+    def __init__(self, **settings):
+        self.now, self.woken, self.gone = 0.0, [], set()
+        self._versions, self._ledgers = itertools.count(1), {}
+        self.cluster = Cluster(self, Settings(**settings), lambda: self.now)
+        self.scheduler = Scheduler(
+            self.cluster, lambda ask: self.woken.append(ask.holder.name), lambda holder: holder.name not in self.gone
+        )
+
+    def node(self, name, cards, *grants, ready=True, **fields):
+        """Makes the node, or changes it. Each grant gets a running pod."""
+        self.cluster.nodes.observe(node_body(name, ready=ready, version=next(self._versions)))
+        for grant in grants:
+            self.cluster.pods.observe(self._pod(grant.holder.name, name))
+        self.cluster.ledgers.observe(self._store(write_ledger(replace(ledger(cards, *grants, **fields), name=name))))
+
+    def quota(self, memory, **charges):
+        metadata = {"namespace": "team", "name": "quota", "uid": "uid", "resourceVersion": str(next(self._versions))}
+        body = {"metadata": metadata, "spec": {"memory": memory}, "status": {"charges": charges, "swept": True}}
+        self.cluster.quotas.observe(body)
+
+    def place(self, ask, **options):
+        return self.scheduler.place(ask, sorted(self.cluster.nodes.items), **options)
+
+    @property
+    def queue(self):
+        return [waiter.ask.holder.name for waiter in self.scheduler.waiters]
+
+    @property
+    def nominations(self):
+        """By nominee: the node, the reason and the victims."""
+        ledgers = self.cluster.ledgers.values()
+        return {n.holder.name: (each.name, n.reason, *n.victims) for each in ledgers for n in each.nominations}
+
+    async def replace(self, _resource, body, sub):
+        return self._store(body)
+
+    async def get(self, _resource, name, _namespace):
+        return self._ledgers[name]
+
+    def _pod(self, name, node):
+        return pod_body(name, node=node, version=next(self._versions), labels={"gpulease.io/managed": "true"})
+
+    def _store(self, body):
+        body["metadata"]["resourceVersion"] = str(next(self._versions))
+        self._ledgers[body["metadata"]["name"]] = body
+        return body
+
+
+@pytest.fixture
+def bench(request):
+    return Bench(**getattr(request, "param", {}))
