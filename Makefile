@@ -4,13 +4,21 @@ IMAGE ?= gpulease:0.1.0
 BIN := .venv/bin
 VENV := .venv/installed
 
-.PHONY: demo test lint e2e image manifests bench bench-packing soak clean
+# Each worker has a control plane of its own. The tests mostly wait, so more workers than cores pay off.
+WORKERS ?= 4
+# The tests start hundreds of Python processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-slow lint e2e image requirements manifests bench bench-packing soak clean
 
 demo: $(VENV) ## Show pods sharing a GPU, on a throwaway local cluster
 	@$(BIN)/gpulease demo
 
-test: $(VENV) ## Unit, simulation and integration tests; ARGS goes to pytest
-	$(BIN)/pytest $(ARGS)
+test: $(VENV) ## Unit, chart and integration tests; ARGS goes to pytest
+	$(BIN)/pytest -m "not slow" -n $(WORKERS) --dist worksteal $(ARGS)
+
+test-slow: $(VENV) ## The simulation, the upgrade from the last release, the sandbox command and the demo
+	$(BIN)/pytest -m slow -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)
 	$(BIN)/ruff check
@@ -23,6 +31,9 @@ e2e: $(VENV) ## helm install on kind, or as root on a real local kubelet
 
 image: $(VENV)
 	$(BIN)/python -m tools.build_image $(IMAGE)
+
+requirements: $(VENV) ## Pin the image's dependencies again, at their newest versions
+	$(BIN)/python -m tools.pin_requirements
 
 manifests: $(VENV) ## Render manifests/ and docs/reference.md again, after a change to the chart or a metric
 	$(BIN)/python -m tools.render_manifests

@@ -11,7 +11,7 @@ from gpulease_sandbox.folder import write_whole
 
 LOOPBACK = "127.0.0.1"
 
-_given_ports: set[int] = set()
+_claims: list[socket.socket] = []
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,15 @@ class Part:
 def free_port() -> int:
     """From below the kernel's range for outgoing connections, so that none takes it while its owner restarts."""
     for port in random.SystemRandom().sample(range(10000, 30000), 200):
-        if port not in _given_ports:
+        # An abstract socket, open while this process lives, tells sandboxes that start side by side who has which port.
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0gpulease-port-{port}")
             with socket.socket() as probe:
-                try:
-                    probe.bind((LOOPBACK, port))
-                except OSError:
-                    continue
-            _given_ports.add(port)
-            return port
+                probe.bind((LOOPBACK, port))
+        except OSError:
+            claim.close()
+            continue
+        _claims.append(claim)
+        return port
     raise SandboxError(f"cannot open a port on {LOOPBACK}; check that the loopback interface is up")

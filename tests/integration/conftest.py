@@ -1,4 +1,4 @@
-"""Tests here share one real cluster, and each gets a `scene` in it. A failure shows the objects and the parts' logs."""
+"""Each pytest worker has one real cluster, and each test a `scene` in it. A failure shows the objects and the logs."""
 
 import pytest
 
@@ -6,6 +6,15 @@ from tests.support.cluster import SERVICES, Cluster
 from tests.support.scene import Scene
 
 _LOG_LINES = 40
+
+
+def chart_values(item):
+    return marker.args if (marker := item.get_closest_marker("chart_values")) else ()
+
+
+def pytest_collection_modifyitems(items):
+    """Tests with chart values of their own go last, so that the services need no restart to go back to the usual."""
+    items.sort(key=chart_values)
 
 
 @pytest.fixture(scope="session")
@@ -17,10 +26,9 @@ def shared_cluster(tmp_path_factory):
 
 @pytest.fixture
 def cluster(shared_cluster, request):
-    """Every part is up and no fault is in force. Other values or variables than the last test's cost a restart."""
-    markers = reversed(list(request.node.iter_markers("chart_values")))
-    env = request.node.get_closest_marker("service_env")
-    shared_cluster.prepare([value for marker in markers for value in marker.args], env and env.kwargs)
+    """Every part is up and no fault is in force. Other values than the last test's cost a restart."""
+    marker = request.node.get_closest_marker("chart_values")
+    shared_cluster.prepare(chart_values(request.node), **marker.kwargs if marker else {})
     yield shared_cluster
     shared_cluster.proxy.drop_faults()
     for part in shared_cluster.crashes():

@@ -18,7 +18,7 @@ from tests.support.cluster import EXTENDERS
 from tests.support.waiting import eventually
 
 ATTACH = "scheduler.attach.enabled=true"
-pytestmark = pytest.mark.chart_values(ATTACH)
+pytestmark = pytest.mark.chart_values(ATTACH, of="webhook")
 
 
 def make_certificates(folder):

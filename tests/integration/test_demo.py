@@ -12,6 +12,8 @@ import pytest
 
 from tests.support.cluster import KUBERNETES
 
+pytestmark = pytest.mark.slow
+
 CHECKOUT = Path(__file__).parents[2]
 
 

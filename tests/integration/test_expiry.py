@@ -11,8 +11,6 @@ from gpulease.model.times import parse_time
 from tests.support.calls import BINDING, LEASE_WRITE
 from tests.support.waiting import consistently, eventually, eventually_equal
 
-pytestmark = pytest.mark.service_env(TZ="XXX-13:45")
-
 
 def deadline(lease):
     return parse_time(lease.status["expiresAt"])
@@ -133,7 +131,7 @@ def test_nothing_binds_into_an_expired_reservation_while_the_operator_is_down(cl
     assert "reservation is not active" in cluster.extenders[0].bind(pod, node)
 
 
-@pytest.mark.chart_values("leases.evictionGrace=4s")
+@pytest.mark.chart_values("leases.evictionGrace=4s", of="operator")
 def test_expiry_honours_a_disruption_budget_for_a_while_and_then_deletes(scene):
     scene.node("8Gi")
     budget = scene.budget({"app": "db"}, protects=0, minAvailable=1)

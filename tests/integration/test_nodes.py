@@ -139,7 +139,7 @@ def test_a_failed_card_loses_its_holders_and_the_others_keep_theirs(scene):
     waiter.wait_running()
 
 
-@pytest.mark.chart_values("leases.nodeLostAfter=1h")
+@pytest.mark.chart_values("leases.nodeLostAfter=1h", of="operator")
 def test_a_node_that_is_briefly_away_loses_nobody_unless_it_is_drained(scene):
     node = scene.node("8Gi", "8Gi")
     quota = scene.quota("16Gi")

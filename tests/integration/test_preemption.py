@@ -272,7 +272,7 @@ def test_an_empty_reservation_can_yield(scene):
     reservation.wait_phase("Ended", "Yielded")
 
 
-@pytest.mark.chart_values("preemption.enabled=false")
+@pytest.mark.chart_values("preemption.enabled=false", of=("extender-0", "operator"))
 def test_nothing_is_evicted_with_preemption_off(scene):
     node = scene.node("8Gi")
     holder = scene.running_pod("8Gi", priority=1)
@@ -281,7 +281,7 @@ def test_nothing_is_evicted_with_preemption_off(scene):
     assert_nobody_is_evicted([holder], node)
 
 
-@pytest.mark.chart_values("queue.starvationAfter=3s")
+@pytest.mark.chart_values("queue.starvationAfter=3s", of=("extender-0", "operator"))
 def test_small_pods_cannot_starve_a_large_request(scene):
     node = scene.node("8Gi")
     small = [scene.running_pod("4Gi") for _ in range(2)]

@@ -146,7 +146,7 @@ def test_a_failed_probe_frees_nothing_and_stops_nobody(scene):
     eventually_equal(lambda: node.holders, [stays.name])
 
 
-@pytest.mark.chart_values("leases.retention=2s", "leases.ledgerRetention=2s")
+@pytest.mark.chart_values("leases.retention=2s", "leases.ledgerRetention=2s", of="operator")
 def test_an_ended_lease_and_the_ledger_of_a_deleted_node_go_in_time(scene):
     node = scene.node("8Gi")
     pod = scene.running_pod("4Gi")

@@ -17,6 +17,8 @@ from gpulease_sandbox.sandbox import Sandbox
 from tests.support.cluster import KUBERNETES
 from tests.support.waiting import eventually, eventually_equal
 
+pytestmark = pytest.mark.slow
+
 LONG_NAME = "n" * 251
 
 

@@ -104,7 +104,7 @@ def test_a_limit_beside_a_request_is_its_number_of_cards_in_any_namespace(scene)
     assert shares(node, pod) == [(1024, 0)] * 2
 
 
-@pytest.mark.chart_values("translate.volcanoMemoryUnitMiB=10")
+@pytest.mark.chart_values("translate.volcanoMemoryUnitMiB=10", of="webhook")
 def test_unit_factors_are_chart_values(scene, submit):
     node = scene.node("40Gi")
     pod, _ = submit({"volcano.sh/vgpu-memory": 300})

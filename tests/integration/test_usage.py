@@ -40,7 +40,7 @@ def test_a_serial_pod_loads_alone_on_its_card(scene):
     later.wait_running()
 
 
-@pytest.mark.chart_values("serialStart.default=true", "serialStart.timeout=5s")
+@pytest.mark.chart_values("serialStart.default=true", "serialStart.timeout=5s", of="nodes")
 def test_a_pod_that_never_gets_ready_holds_up_others_only_until_the_timeout(scene):
     scene.node("16Gi")
     stuck = scene.running_pod("2Gi", ready_after="1h")
@@ -50,7 +50,7 @@ def test_a_pod_that_never_gets_ready_holds_up_others_only_until_the_timeout(scen
     assert stuck.condition("Ready")["status"] == "False"
 
 
-@pytest.mark.chart_values("overuse.policy=evict", "overuse.grace=3s")
+@pytest.mark.chart_values("overuse.policy=evict", "overuse.grace=3s", of="operator")
 def test_the_offender_is_evicted_and_never_its_neighbour(scene):
     node = scene.node("16Gi")
     reservation = scene.reservation("8Gi").wait_active()

@@ -156,7 +156,7 @@ def test_a_new_quota_admits_nothing_until_it_has_counted_the_older_grants(cluste
     assert quota.charges == {older.grant_id: 8192, small.grant_id: 4096}
 
 
-@pytest.mark.chart_values("queue.maxWaiters=2")
+@pytest.mark.chart_values("queue.maxWaiters=2", of="extender-0")
 def test_beyond_the_limit_on_waiters_the_lowest_priority_is_told_so(scene):
     scene.node("8Gi")
     scene.running_pod("8Gi", priority=100)

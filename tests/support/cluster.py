@@ -12,6 +12,7 @@ from gpulease_sandbox.folder import write_whole
 from gpulease_sandbox.plan import Plan
 from gpulease_sandbox.programs import DEFAULT_KUBERNETES
 from tests.support.extender import ExtenderClient
+from tests.support.faults import is_among
 from tests.support.proxy import EVERYONE, Proxy
 from tests.support.waiting import eventually
 
@@ -27,6 +28,7 @@ EXTENDERS = ("extender-0", "extender-1")  # the scheduler calls the first
 SPARES = ("operator-1", "scheduler-1")  # stopped until a test starts them; this scheduler calls the second extender
 SERVICES = (*EXTENDERS, "operator", "operator-1", "webhook", "nodes")
 _PROXIED = (*EXTENDERS, "operator", "nodes", "scheduler", *SPARES)
+_FAR_FROM_UTC = {"TZ": "XXX-13:45"}  # with an odd offset, so that any use of local time shows
 
 
 class Cluster:
@@ -38,18 +40,20 @@ class Cluster:
         for part in _PROXIED:
             self.proxy.route(part)
         self.extenders = [ExtenderClient(url) for url in self.sandbox.state["extenders"]]
-        self._configuration = (), {}
+        self._values, self._configured = (), ()
+        for part in SERVICES:
+            self.sandbox.add(dataclasses.replace(self.sandbox.part(part), env=services.ENV | _FAR_FROM_UTC))
         self._log_starts = {}
 
     @property
     def settings(self):
         return self.sandbox.settings
 
-    def prepare(self, values=(), env=None):
-        """Undo what the last test did to the parts, and run the services with these chart values and variables."""
+    def prepare(self, values=(), of=SERVICES):
+        """Undo what the last test did to the parts, and run the services in `of` with these chart values."""
         self.proxy.drop_faults()
-        if (configuration := (tuple(values), env or {})) != self._configuration:
-            self._configure(*configuration)
+        if tuple(values) != self._values:
+            self._configure(tuple(values), [part for part in SERVICES if values and is_among(part, of)])
         state = self.sandbox.state
         self.stop(*(part for part in SPARES if part not in state["stopped"]))
         self.start(*(part for part in state["ready"] if part not in SPARES))
@@ -100,12 +104,10 @@ class Cluster:
         """The parts that have failed by themselves during this test, rather than by a signal."""
         return re.findall(r"^(\S+) exited with status [1-9]", self.log("supervisor"), re.MULTILINE)
 
-    def _configure(self, values, env):
+    def _configure(self, values, parts):
         plan = dataclasses.replace(self._plan, values=(*self._plan.values, *values))
         settings = Chart(self.sandbox.folder.bin / "helm", plan).settings
-        self._configuration = None
-        self.stop(*SERVICES)
+        self._values = None
+        self.stop(*{*self._configured, *parts})
         write_whole(self.sandbox.folder.private / services.SETTINGS, settings)
-        for part in SERVICES:
-            self.sandbox.add(dataclasses.replace(self.sandbox.part(part), env=services.ENV | env))
-        self._configuration = values, env
+        self._values, self._configured = values, parts

@@ -188,19 +188,17 @@ class Scene:
         return "\n".join(tables + ledgers)
 
     def clean_up(self):
+        """The namespaces stay, since deleting one costs the API server more than most tests do."""
         self._follower.stop()
         for node in self.api.items(NODES):
             with contextlib.suppress(NotFound):
                 self._handle(NODES, node).play(kill_leftovers=True)
         # Nodes go first, or their agents would make the ledgers again.
         self.api.delete_all(NODES)
-        for namespace, resource in itertools.product(self._namespaces, (*_OWNERS, PODS, LEASES, QUOTAS)):
+        for namespace, resource in itertools.product(self._namespaces, (*_OWNERS, PODS, LEASES, QUOTAS, BUDGETS)):
             self.api.delete_all(resource, namespace)
         self.api.delete_all(LEDGERS)
         self.api.delete_all(PRIORITY_CLASSES, labels=f"{SCENE_LABEL}={self.id}")
-        for namespace in self._namespaces:
-            with contextlib.suppress(NotFound, Conflict):
-                self.api.delete(NAMESPACES, namespace)
 
     def _admits_class(self, name):
         """Admission reads classes from a cache, which lags."""
