@@ -5,18 +5,16 @@ FROM ${BASE} AS wheel
 RUN python3 -m venv /build
 COPY . /source
 WORKDIR /source
-RUN /build/bin/pip wheel --no-cache-dir --no-deps --wheel-dir /dist . \
-    && python3 -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
-        > /dist/requirements.txt
+RUN /build/bin/pip wheel --no-cache-dir --no-deps --wheel-dir /dist .
 
 FROM ${BASE}
-# The dependencies get a layer of their own, which a change to the source leaves in the cache.
-COPY --from=wheel /dist/requirements.txt /opt/gpulease/
+# The dependencies are pinned, and get a layer of their own, which a change to the source leaves in the cache.
+COPY requirements.txt /opt/gpulease/
 RUN python3 -m venv /opt/gpulease \
-    && /opt/gpulease/bin/pip install --no-cache-dir --requirement /opt/gpulease/requirements.txt \
+    && /opt/gpulease/bin/pip install --no-cache-dir --no-deps --requirement /opt/gpulease/requirements.txt \
     && /opt/gpulease/bin/python -c 'import grpc'
 COPY --from=wheel /dist/*.whl /tmp/
-RUN /opt/gpulease/bin/pip install --no-cache-dir --no-deps /tmp/*.whl && rm /tmp/*.whl
+RUN /opt/gpulease/bin/pip install --no-cache-dir --no-deps /tmp/*.whl && rm /tmp/*.whl && /opt/gpulease/bin/pip check
 
 ENV PATH=/opt/gpulease/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1
 # kopf asks for the user's name, and /etc/passwd knows neither the id below nor those that OpenShift assigns.
