@@ -53,3 +53,11 @@ def test_the_table_of_sizes_is_true():
             else:
                 with pytest.raises(InvalidRequest):
                     parse_memory(text)
+
+
+def test_the_architecture_page_names_files_and_functions_that_exist():
+    places = re.findall(r"`(\w+/[\w/]+\.py)`((?:[:,] `[\w.]+`)*)", (ROOT / "docs/architecture.md").read_text())
+    assert len(places) > 20
+    for path, functions in places:
+        (file,) = [*ROOT.glob(f"core/gpulease/{path}"), *ROOT.glob(f"*/{path}")]
+        assert all(f"def {name}(" in file.read_text() for name in re.findall(r"(\w+)`", functions))
