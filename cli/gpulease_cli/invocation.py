@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Invocation(NamedTuple):
+    """Which cluster and namespace a command is for, and in which form it prints."""
+
     kubeconfig: Path | None = None
     context: str | None = None
     namespace: str | None = None  # unset: the context's

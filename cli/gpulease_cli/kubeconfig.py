@@ -19,6 +19,8 @@ _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class Contexts(NamedTuple):
+    """The contexts of all kubeconfig files, merged as kubectl merges them."""
+
     namespaces: dict[str, str]  # by context
     current: str
 

@@ -13,6 +13,8 @@ from gpulease_cli.words import one_line, program
 
 
 class Subcommand(NamedTuple):
+    """Where a command lives, and its line in `--help`."""
+
     target: str  # "module:attribute" of a click command
     summary: str
 
@@ -56,6 +58,8 @@ _SANDBOX_EXTRA = ("psutil", "rattler")
 
 
 class LazyGroup(click.Group):
+    """Imports a command only when it runs, and takes kubectl's options before the command's name too."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(SUBCOMMANDS)
 

@@ -13,8 +13,6 @@ from gpulease_cli.invocation import Invocation
 SHARED_FLAGS = ("-A", "--all-namespaces")
 SHARED_OPTIONS = ("-n", "--namespace", "--context", "--kubeconfig", "-o", "--output")
 
-Decorator = Callable[[Callable[..., None]], Callable[..., None]]
-
 
 def completing(kind: str) -> Callable[[click.Context, click.Parameter, str], list[CompletionItem]]:
     """Completes with the names that the function `kind` in `suggestions` finds."""
@@ -48,6 +46,8 @@ def cluster_options(function: Callable[..., None]) -> Callable[..., None]:
 
 
 class Duration(click.ParamType[int]):
+    """An option such as `10m`, as seconds."""
+
     name = "duration"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:

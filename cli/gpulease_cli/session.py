@@ -26,12 +26,16 @@ UPGRADE = "install the version of this command that matches the cluster's gpulea
 
 
 class Failure(click.ClickException):
+    """Ends the command with status 1 and one printable line."""
+
     def __init__(self, message: str) -> None:
         super().__init__(one_line(message))
 
 
 @dataclass(frozen=True)
 class Session:
+    """What every command works with: the API, the namespace and the terminal."""
+
     api: HttpApi
     namespace: str
     namespace_given: bool

@@ -50,6 +50,8 @@ def table(rows: Sequence[Sequence[Part]], right: Collection[int] = ()) -> list[T
 
 
 class Terminal:
+    """Keeps results on stdout apart from progress and warnings, so that `-o json` can be piped."""
+
     def __init__(self, output: str | None) -> None:
         self.output = output
         self.console = _console(stderr=False)

@@ -1,4 +1,4 @@
-"""As much of the cluster as the user may read."""
+"""Reads as much of the cluster as the user may."""
 
 import asyncio
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ from gpulease_cli.reading import if_allowed, load
 
 
 class Queued(NamedTuple):
+    """A waiting pod or reservation, with the reason last given for it."""
+
     holder: Holder
     request: Request | None
     priority: int
@@ -33,7 +35,7 @@ class Queued(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
-    """None is what the user may not read."""
+    """The caches that `top` and `why` read. One that the user may not read is None."""
 
     namespace: str | None  # of the leases, pods and quotas; None is all
     leases: Cache[Lease]

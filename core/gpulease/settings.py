@@ -11,7 +11,7 @@ from gpulease.model.quantities import parse_duration
 
 
 class InvalidSettings(ValueError):
-    pass
+    """The text names the setting and the fix."""
 
 
 @dataclass(frozen=True)

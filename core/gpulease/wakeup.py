@@ -5,6 +5,8 @@ import contextlib
 
 
 class Wakeup:
+    """An event that `wait` clears again, so that many changes in a row cause one pass of the loop."""
+
     def __init__(self) -> None:
         self._event = asyncio.Event()
 

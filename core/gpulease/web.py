@@ -43,6 +43,8 @@ def json_response(body: Any) -> Response:
 
 
 class _Server(uvicorn.Server):
+    """uvicorn without its own signal handlers."""
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the caller's `stop` event decides

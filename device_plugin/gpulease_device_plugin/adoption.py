@@ -48,7 +48,7 @@ async def read_claims(api: Api, node: str, *, reservations: bool) -> Claims:
 
 
 def with_adopted(ledger: Ledger, claims: Claims) -> Ledger:
-    """Oldest first. Cordons and unaccounted memory do not count, since the latter is largely these very pods."""
+    """Oldest first. Cordons do not count. Nor does unaccounted memory, since most of it is what these pods use."""
     for reservation in claims.reservations:
         if not ledger.grant(reservation.id) and not _objection(ledger, reservation):
             ledger = ledger.with_grant(reservation)

@@ -30,14 +30,16 @@ STOPPED = "the device plugin has stopped"
 UNREGISTERED = "the device plugin is not registered with the kubelet; check that the kubelet is running"
 
 _RETRY = 1.0
-# A burst changes the pods and the ledger many times a second, and one look serves for all of that.
+# A burst changes the pods and the ledger many times a second. This pause lets one pass serve for many changes.
 _REST = 0.05
 _QUICKEST_PROBES = 0.5
-# Figures wait until grants have stopped arriving, so as not to race with binds, but for no more probes than this.
+# Usage is not written while grants keep arriving, so as not to race with binds. It waits this many probes at most.
 _FIGURE_DELAY = 6
 
 
 class NodeAgent:
+    """The device plugin's loop. It probes the machine, and writes to the ledger what has changed."""
+
     def __init__(
         self, watch: NodeWatch, node: str, machine: Machine, settings: Settings, clock: Clock = time.time
     ) -> None:
@@ -61,7 +63,7 @@ class NodeAgent:
         self._wakeup.set()
 
     def set_registered(self, registered: bool) -> None:
-        """A kubelet that comes back fails, for good, the GPU pods that were bound to it while it was away."""
+        """Closes the ledger while unregistered, since the kubelet would fail the GPU pods bound meanwhile for good."""
         self._registered = registered
         self._wakeup.set()
 
@@ -132,7 +134,7 @@ class NodeAgent:
             return self._idleness.marked(with_verdicts(ledger, readings, now))
 
         def edit(ledger: Ledger) -> Ledger:
-            # Cards may appear in a new ledger only together with what it must adopt, which takes another look.
+            # A ledger that was made again must get its cards and its adopted grants in one write: the next pass's.
             return with_figures(without_figures(ledger), readings) if ledger.uid == seen.uid else ledger
 
         if without_figures(seen) != seen or self._figures_are_due(seen, now):

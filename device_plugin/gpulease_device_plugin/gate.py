@@ -27,6 +27,8 @@ class GateClosed(Exception):
 
 
 class Gate:
+    """The kubelet asks it before each start of a GPU container, and a refusal keeps the container from running."""
+
     def __init__(self, watch: NodeWatch, node: str, settings: Settings, clock: Clock) -> None:
         self._watch, self._node, self._clock = watch, node, clock
         self._order = LoadingOrder(settings, clock())

@@ -1,4 +1,4 @@
-"""When each grant last did GPU work. Whatever is unknown counts as work, the time before this process included."""
+"""When each grant last did GPU work. Unknown use counts as work, and so does the time before this process began."""
 
 from collections.abc import Set as AbstractSet
 from dataclasses import replace
@@ -8,6 +8,8 @@ from gpulease_device_plugin.usage import Readings, pods_of
 
 
 class Idleness:
+    """Marks a grant with `yield-when-idle` as idle once its pods have done no GPU work for that long."""
+
     def __init__(self) -> None:
         self._last_busy: dict[str, float] = {}  # by grant id
         self._probed_at = 0.0

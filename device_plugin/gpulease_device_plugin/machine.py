@@ -22,6 +22,8 @@ class PodUse:
 
 @dataclass(frozen=True, slots=True)
 class CardReading:
+    """One card at one probe."""
+
     uuid: str
     index: int
     model: str
@@ -34,6 +36,8 @@ class CardReading:
 
 
 class Machine(Protocol):
+    """The node's cards and processes."""
+
     async def probe(self) -> Sequence[CardReading]:
         """Read every card within a deadline, or raise ProbeFailed."""
 

@@ -12,7 +12,7 @@ _SLOWEST_POLL = 2.0
 
 
 class Departures:
-    """Everything here is keyed by pod UID."""
+    """Tracks each pod with a grant until it has ended and its processes are gone. Everything is keyed by pod UID."""
 
     def __init__(self, watch: NodeWatch, machine: Machine) -> None:
         self._watch = watch

@@ -17,11 +17,15 @@ _PLACE_KEPT = 60.0
 
 @dataclass(frozen=True)
 class _Passage:
+    """When a pod passed the gate."""
+
     at: float
     pod_version: int  # Ready counts only after this, since a restarting container may still be shown as Ready
 
 
 class LoadingOrder:
+    """The queue at one node's start gate."""
+
     def __init__(self, settings: Settings, now: float) -> None:
         self._settings = settings
         self._born = now

@@ -12,6 +12,8 @@ from gpulease.model.pod import Pod
 
 
 class NodeWatch:
+    """The agent's watch caches, and its writer of the ledger."""
+
     def __init__(self, api: Api, node: str | None) -> None:
         self.api = api
         by_name = f"metadata.name={node}" if node else ""

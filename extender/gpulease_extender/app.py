@@ -24,6 +24,8 @@ _LONGEST_PAUSE = 10.0
 
 
 class _Backpressure:
+    """Makes filter wait while too many binds are in flight."""
+
     def __init__(self) -> None:
         self._binds = 0
         self._has_room = asyncio.Event()

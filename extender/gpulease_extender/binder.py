@@ -22,12 +22,12 @@ _FRESH_ATTEMPTS = 2
 
 
 class CannotBind(Exception):
-    pass
+    """The pod itself rules the bind out. kube-scheduler shows the text in an Event."""
 
 
 async def bind(cluster: Cluster, rooms: Rooms, holder: Holder, node: str) -> None:
     """Raises CannotBind, Refused or an ApiError."""
-    # A stale version is safe, as the attempt then fails. It is only wasteful, so a pod that has waited is read live.
+    # An attempt on a stale version fails safely, but wastes writes. A pod that has waited changes often: read it live.
     pod = cluster.pod(holder)
     if pod is None or pod.refused or pod.grant_id or not pod.waiting:
         pod = await cluster.read_pod(holder)

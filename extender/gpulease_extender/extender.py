@@ -34,6 +34,8 @@ _LEFT_TO_KUBE_SCHEDULER = 60.0
 
 
 class Extender:
+    """Puts a `Scheduler` and the grant protocol behind kube-scheduler's verbs."""
+
     def __init__(self, api: Api, settings: Settings, clock: Clock = time.time) -> None:
         self.cluster = Cluster(api, settings, clock)
         self.scheduler = Scheduler(self.cluster, lambda ask: self._waker.wake(ask.holder), self._is_waiting)
@@ -47,7 +49,7 @@ class Extender:
                 group.create_task(loop)
             await self.cluster.synced()
             self.ready = True
-            # Whom an earlier process refused is not known, so all of them ask again.
+            # The queue of an earlier process is lost, so every waiting pod is woken and filtered again.
             asks = [pod.ask for pod in self.cluster.pods.values() if pod.waiting]
             for ask in sorted(filter(None, asks), key=queue_key):
                 self._waker.wake(ask.holder)
@@ -71,7 +73,7 @@ class Extender:
     def prioritize(self, args: Json) -> list[Json]:
         ask, offered = wire.pod_in(args).ask, wire.offered_in(args)
         scores = self.scheduler.rooms.scores(ask, offered) if ask and self.ready else {}
-        # Evenly by rank. The top score stays well below what kube-scheduler gives a preferred affinity.
+        # Points are spread evenly by rank. The most stays well below what kube-scheduler gives a preferred affinity.
         ranks = {score: rank for rank, score in enumerate(sorted(set(scores.values())))}
         points = {score: (_TOP_SCORE * (len(ranks) - rank)) // len(ranks) for score, rank in ranks.items()}
         return [{"Host": node, "Score": points[scores[node]] if node in scores else 0} for node in offered]
@@ -109,7 +111,7 @@ class Extender:
         return bool(devices) and quota_allows(ask, devices, ending, self.scheduler.rooms.headroom(ask))
 
     def _refusing(self, args: Json, refusals: dict[str, Reason]) -> Json:
-        """As unresolvable, since kube-scheduler's own preemption cannot see GPU memory."""
+        """The nodes are marked unresolvable, since kube-scheduler's own preemption cannot see GPU memory."""
         texts = {node: _TEXTS[reason] for node, reason in refusals.items()}
         return {**wire.passing(args, []), "FailedAndUnresolvableNodes": texts}
 

@@ -19,6 +19,8 @@ _INVALID = 422  # what a patch with another pod's UID gets
 
 
 class Waker:
+    """Patches an annotation of each pod that is to be woken, in the background."""
+
     def __init__(self, cluster: Cluster, on_gone: Callable[[str], None]) -> None:
         self._cluster, self._on_gone = cluster, on_gone
         self._queue: asyncio.Queue[Holder] = asyncio.Queue()

@@ -6,7 +6,7 @@ from gpulease.model.pod import Pod
 
 
 class Malformed(ValueError):
-    pass
+    """A request that kube-scheduler would not send. It is answered with 400."""
 
 
 def pod_in(args: Json) -> Pod:

@@ -15,11 +15,15 @@ from gpulease.settings import Settings
 
 
 class Booking(NamedTuple):
+    """A grant, and the node whose ledger it is in."""
+
     node: str
     grant: Grant
 
 
 class OperatorCluster(Cluster):
+    """A `Cluster` that also has the leases and the priority classes, and finds grants by id, holder and namespace."""
+
     def __init__(self, api: Api, settings: Settings, clock: Clock) -> None:
         super().__init__(api, settings, clock)
         self.leases = Cache(api, LEASES, Lease.from_json)

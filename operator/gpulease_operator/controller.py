@@ -27,13 +27,15 @@ from gpulease_operator.work import WorkQueue
 
 log = logging.getLogger(__name__)
 
-# Changes and stored deadlines drive the work. Looking at everything is only a net, cast once in this many sweeps.
+# Changes and stored deadlines drive the work. In case one was missed, everything is reconciled every so many sweeps.
 _SWEEPS_PER_RESYNC = 10
-# A list is slowest when the API server is in trouble, which is just when watches have gaps.
+# The pause after a slow list has a limit, since lists are slow just when watches lose events.
 _MOST_SWEEPS_PER_LIST = 5
 
 
 class Operator:
+    """Joins the caches, the work queues and the reconcilers."""
+
     def __init__(self, api: Api, settings: Settings, clock: Clock = time.time) -> None:
         cluster = self.cluster = OperatorCluster(api, settings, clock)
         self.ready = False
@@ -71,7 +73,7 @@ class Operator:
         return holder.kind != POD and self.cluster.waiting_ask(holder) is not None
 
     async def _keep_sweeping(self) -> None:
-        """A write can land after its rollback, so no event marks the moment at which a charge goes stale."""
+        """Quotas are also swept on a timer, since a charge can land after its rollback and no event says so."""
         while True:
             for _ in range(_SWEEPS_PER_RESYNC):
                 for namespace in self.cluster.quotas_in.groups:

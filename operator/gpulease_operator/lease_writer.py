@@ -17,13 +17,15 @@ from gpulease_operator.events import Events
 
 
 class LeaseWriter:
+    """Creates, writes and deletes leases, and posts the Events that a new status calls for."""
+
     def __init__(self, cluster: OperatorCluster, events: Events) -> None:
         self._cluster, self._events = cluster, events
 
     def draft(self, pod: Pod) -> Json:
         name = lease_name(pod.name, pod.uid)
         while taken := self._cluster.leases.get(name, pod.namespace):
-            name = lease_name(pod.name, pod.uid + taken.uid)  # by a reservation, which must not shield the pod
+            name = lease_name(pod.name, pod.uid + taken.uid)  # a reservation has that name
         return {
             "apiVersion": API_VERSION,
             "kind": LEASE,

@@ -64,6 +64,8 @@ class Chargeback:
 
 
 class ClusterCollector(Collector):
+    """Exports the gauges and the chargeback counter. It exports nothing until the caches are full."""
+
     def __init__(self, cluster: OperatorCluster) -> None:
         self._cluster = cluster
         self._chargeback = Chargeback(cluster)

@@ -20,6 +20,8 @@ _SWEEP_GATHER = 0.05
 
 
 class Bursts:
+    """Tells whether pods are being created or bound so fast that keeping their leases current should wait."""
+
     def __init__(self, cluster: OperatorCluster) -> None:
         self._clock = cluster.clock
         self._times: deque[float] = deque(maxlen=_BURST_PODS)
@@ -34,6 +36,8 @@ class Bursts:
 
 
 class Triggers:
+    """Listens to the caches, and puts on the work queues what each change concerns."""
+
     def __init__(
         self, cluster: OperatorCluster, holders: WorkQueue[Holder], quotas: WorkQueue[str], ledgers: WorkQueue[str]
     ) -> None:

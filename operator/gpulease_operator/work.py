@@ -31,6 +31,8 @@ _LONGEST_RETRY = 5.0
 
 
 class WorkQueue(Generic[K]):
+    """Calls `reconcile` for a key when it is added, when its deadline comes, and with a backoff after a failure."""
+
     def __init__(
         self, reconcile: Callable[[K], Awaitable[float]], clock: Clock, busy: Callable[[], bool] = lambda: False
     ) -> None:
@@ -54,7 +56,7 @@ class WorkQueue(Generic[K]):
     def add_deferred(self, key: K) -> None:
         if key not in self._deferred:
             now = self._deferred[key] = self._clock()
-            # Replicas take a backlog in different orders, so that each finds half of it done.
+            # Replicas take a backlog in different orders, so that they share the work and do not race for each key.
             rank = now + random.uniform(0, min(len(self._deferred) / 20, 20))
             heapq.heappush(self._deferred_order, (rank, next(self._sequence), key))
             self._has_deferred.set()

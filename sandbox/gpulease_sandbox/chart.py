@@ -36,6 +36,8 @@ _KINDS_THAT_NEED_NO_PODS = {
 
 
 class Chart:
+    """What `helm template` gives for a plan's values."""
+
     def __init__(self, helm: Path, plan: Plan) -> None:
         argv = [str(helm), "template", "gpulease", str(bundled("charts/gpulease")), "--include-crds", "--no-hooks"]
         argv += [f"--namespace={NAMESPACE}", f"--kube-version={plan.kubernetes}.0"]

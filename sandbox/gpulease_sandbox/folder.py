@@ -11,6 +11,8 @@ from gpulease_sandbox.errors import SandboxError
 
 @dataclass(frozen=True)
 class Folder:
+    """Where a sandbox keeps its files, and the lock that says that it runs."""
+
     root: Path
 
     @property

@@ -16,6 +16,8 @@ _claims: list[socket.socket] = []
 
 @dataclass(frozen=True)
 class Part:
+    """A command line that the supervisor runs."""
+
     name: str
     argv: list[str]
     ready: str = ""  # a URL that answers 200 once the part is ready

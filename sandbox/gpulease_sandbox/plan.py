@@ -19,6 +19,8 @@ _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-
 
 @dataclass(frozen=True)
 class NodeGroup:
+    """Simulated nodes of one kind, from one `--nodes` option."""
+
     name: str
     count: int
     gpus: int
@@ -54,6 +56,8 @@ class NodeGroup:
 
 @dataclass(frozen=True)
 class Plan:
+    """The options of `sandbox up`."""
+
     nodes: Sequence[NodeGroup] = ()
     extenders: int = 1
     schedulers: int = 1  # scheduler N calls extender N; all are active at once

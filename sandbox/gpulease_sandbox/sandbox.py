@@ -35,6 +35,8 @@ _YEAR = 365 * 86400
 
 
 class Sandbox:
+    """Any process can make one from the folder, and so stop, start and call the parts."""
+
     def __init__(self, root: Path) -> None:
         self.folder = Folder(root.absolute())
         self.supervisor: subprocess.Popen[bytes] | None = None  # known only to the process that started it

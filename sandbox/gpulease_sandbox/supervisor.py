@@ -34,6 +34,8 @@ class _Child:
 
 
 class Supervisor:
+    """Each `tick` brings the processes in line with the files."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._children: dict[str, _Child] = {}

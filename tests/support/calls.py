@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpulease.model.names import GRANT_FENCE, GRANT_ID
+from gpulease.model.names import GRANT_ID
 
 _WRITES = {"POST": "create", "PUT": "update", "PATCH": "patch", "DELETE": "delete"}
 
@@ -48,7 +48,6 @@ def _sets(annotation):
 
 
 ANY = matching("get list watch create update patch delete")
-READ = matching("get list")
 WRITE = matching("create update patch delete")
 
 LEDGER_WRITE = matching("update patch", "gpuledgers/status")
@@ -57,6 +56,5 @@ LEASE_WRITE = matching("update patch", "gpuleases/status")
 POD_READ = matching("get", "pods")
 POD_PATCH = matching("patch", "pods")
 GRANT_PATCH = _sets(GRANT_ID)
-FENCE_PATCH = _sets(GRANT_FENCE)
 BINDING = matching("create", "pods/binding")
 EVICTION = matching("create", "pods/eviction")

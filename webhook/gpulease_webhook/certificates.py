@@ -25,6 +25,8 @@ _SLOTS = ("tls", "previous")
 
 @dataclass(frozen=True, slots=True)
 class Identity:
+    """A certificate with its key."""
+
     certificate: bytes
     key: bytes
     names: frozenset[str]

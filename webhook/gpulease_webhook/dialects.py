@@ -47,6 +47,8 @@ _SUFFIXES: dict[str | None, int | Fraction] = {
 
 
 class Kind(StrEnum):
+    """How a request gives its size."""
+
     WHOLE = "whole cards"
     MIB = "an amount of memory"
     PERCENT = "a percentage"
@@ -54,6 +56,8 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class ForeignRequest:
+    """What one container or pod asks for in another tool's words."""
+
     kind: Kind
     cards: int
     amount: Fraction  # of each card, in MiB or percent

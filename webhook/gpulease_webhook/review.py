@@ -12,7 +12,7 @@ from gpulease.model.request import InvalidRequest
 
 
 class MalformedReview(ValueError):
-    pass
+    """A body that the API server would not send. It is answered with 400."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,6 +34,8 @@ _RETRY_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Installation:
+    """The objects that hold the certificates, and the names that those must cover."""
+
     namespace: str
     secret: str
     configuration: str
@@ -45,6 +47,8 @@ class _Version(NamedTuple):
 
 
 class TrustKeeper:
+    """Makes and renews the certificate, and serves one that the API server trusts."""
+
     def __init__(
         self, api: Api, installation: Installation, clock: Callable[[], datetime] = lambda: datetime.now(UTC)
     ) -> None:

@@ -1,4 +1,4 @@
-"""Ledgers and quotas set against the pods and reservations.
+"""Compares ledgers and quotas with the pods and reservations.
 
 The lists are not from one moment, and a grant takes several writes. So a mismatch counts only if it is there at every
 look until the time is up.
@@ -29,6 +29,8 @@ _LOOK_SECONDS = 2
 
 
 class Books(NamedTuple):
+    """One look at everything that the audit compares."""
+
     ledgers: Collection[Ledger]
     quotas: Collection[Quota]
     pods: Collection[Pod]

@@ -5,6 +5,8 @@ from enum import StrEnum
 
 
 class Status(StrEnum):
+    """How bad a finding is. Only a fault makes `doctor` fail."""
+
     OK = "ok"
     SKIPPED = "skipped"
     WARNING = "warning"
@@ -13,6 +15,8 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of `doctor`'s report, with the fix if there is one."""
+
     check: str
     status: Status
     message: str

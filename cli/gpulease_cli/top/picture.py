@@ -19,6 +19,8 @@ _LOWEST_PRIORITY = -(2**31)
 
 @dataclass(frozen=True)
 class HolderPicture:
+    """One holder's share of one card."""
+
     kind: str
     namespace: str
     name: str
@@ -53,6 +55,8 @@ class CardPicture:
 
 @dataclass(frozen=True)
 class NodePicture:
+    """One node's cards, and why it is closed if it is."""
+
     name: str
     closed: str | None
     gpus: list[CardPicture]
@@ -60,6 +64,8 @@ class NodePicture:
 
 @dataclass(frozen=True)
 class QuotaPicture:
+    """One quota's use against its limits."""
+
     namespace: str
     name: str
     used_mib: int
@@ -70,6 +76,8 @@ class QuotaPicture:
 
 @dataclass(frozen=True)
 class WaiterPicture:
+    """One request in the queue."""
+
     kind: str
     namespace: str
     name: str
@@ -82,6 +90,8 @@ class WaiterPicture:
 
 @dataclass(frozen=True)
 class Picture:
+    """All that `top` shows. `-o json` prints it as it is, so the names of its fields are public."""
+
     namespace: str | None
     whole_cards: bool
     nodes: list[NodePicture]

@@ -19,6 +19,8 @@ _SOON = 600
 
 
 class _Ink(NamedTuple):
+    """How one part of a bar is drawn."""
+
     meaning: str
     glyph: str
     ascii_glyph: str
@@ -45,6 +47,8 @@ def bar_cells(amounts: list[int], whole: int, width: int = BAR_WIDTH) -> list[in
 
 
 class Screen:
+    """Lays a `Picture` out as lines of text."""
+
     def __init__(self, now: float, *, ascii_only: bool = False) -> None:
         self._now, self._ascii_only = now, ascii_only
         self._inks = {_USED, _BOOKED, _FREE}

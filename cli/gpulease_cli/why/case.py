@@ -12,6 +12,8 @@ MOST_NODES = 3
 
 
 class Case(NamedTuple):
+    """One waiting request, and how every node would answer it."""
+
     session: Session
     ask: Ask
     view: View

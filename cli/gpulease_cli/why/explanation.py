@@ -12,6 +12,8 @@ from gpulease_cli.terminal import line
 
 @dataclass
 class Explanation:
+    """The answer of `why` for one holder: a summary, the figures behind it, and the fixes."""
+
     holder: Holder
     phase: str
     reason: str

@@ -19,6 +19,8 @@ from gpulease_cli.words import counted, listed, span
 
 
 class _Candidate(NamedTuple):
+    """A node on which the request would fit if others left."""
+
     missing_mib: int
     verdict: Verdict
     cards: list[CardRoom]  # those on which it comes nearest

@@ -15,6 +15,8 @@ from gpulease_cli.why.wait import Wait
 
 
 class Verdict(NamedTuple):
+    """One node's answer to the request."""
+
     ledger: Ledger
     room: Room
     reason: Reason | None  # None where it fits
@@ -23,6 +25,8 @@ class Verdict(NamedTuple):
 
 @dataclass
 class Survey:
+    """Every node's verdict. Those that kube-scheduler would not offer to the filter are kept apart."""
+
     left: Headroom
     verdicts: list[Verdict] = field(default_factory=list)
     ruled_out: dict[str, list[Verdict]] = field(default_factory=dict)  # by cause

@@ -16,6 +16,8 @@ from gpulease.model.scheduler_message import explain_scheduler_message
 
 @dataclass(frozen=True)
 class Wait:
+    """What `why` needs of a waiting pod or reservation."""
+
     holder: Holder
     since: float
     ask: Ask | None

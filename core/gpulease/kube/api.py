@@ -10,6 +10,8 @@ from gpulease.model.names import GROUP, VERSION, Json
 
 @dataclass(frozen=True, slots=True)
 class Resource:
+    """A kind of object, as the API server's paths name it."""
+
     group: str
     version: str
     plural: str
@@ -35,6 +37,8 @@ QUOTAS = Resource(GROUP, VERSION, "gpuquotas", True)
 
 
 class Listing(NamedTuple):
+    """One page of a list."""
+
     items: Sequence[Json]
     version: str
     next_page: str = ""

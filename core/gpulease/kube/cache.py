@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class Versioned(Protocol):
+    """A parsed object that knows its resourceVersion."""
+
     @property
     def version(self) -> int: ...
 

@@ -22,6 +22,8 @@ _LONGEST_GATHER = 1.0
 
 
 class StatusWriter(Generic[T]):
+    """The one way to change the status of a ledger or a quota: read, edit, and write if the version still holds."""
+
     def __init__(self, cache: Cache[T], dump: Callable[[T], Json]) -> None:
         self._cache = cache
         self._dump = dump
@@ -89,7 +91,7 @@ class StatusWriter(Generic[T]):
 
 
 async def _gather(waiting: Sized, write_time: float) -> None:
-    """Returns at once if nothing waits, and otherwise when `waiting` has stopped growing."""
+    """Lets more edits join the next write. Returns at once if none waits, and otherwise when no more are coming."""
     count = 0
     for _ in range(_GATHER_FACTOR):
         if len(waiting) == count:

@@ -31,7 +31,7 @@ _NO_ANSWER = (aiohttp.ClientError, TimeoutError, OSError, orjson.JSONDecodeError
 
 
 class _RateLimit:
-    """A token bucket that may go into debt, which keeps callers in order."""
+    """A token bucket. A caller takes its token before it waits for it, which keeps callers in order."""
 
     def __init__(self, per_second: int, burst: int) -> None:
         self._per_second, self._burst = per_second, burst
@@ -46,6 +46,8 @@ class _RateLimit:
 
 
 class HttpApi:
+    """Makes the calls, within the rate limit, and turns every failure into an `ApiError`."""
+
     def __init__(self, configuration: Any, session: aiohttp.ClientSession, settings: Settings) -> None:
         self.configuration = configuration
         self._session = session

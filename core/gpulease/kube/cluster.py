@@ -19,6 +19,8 @@ from gpulease.settings import Settings
 
 
 class Cluster:
+    """A process's picture of the cluster: its watch caches, their indexes, the settings and the clock."""
+
     def __init__(self, api: Api, settings: Settings, clock: Clock) -> None:
         self.api, self.settings, self.clock = api, settings, clock
         self.pods = Cache(api, PODS, Pod.from_json, labels=MANAGED_PODS, selected=lambda pod: pod.managed)

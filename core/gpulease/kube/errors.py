@@ -14,15 +14,15 @@ class ApiError(Exception):
 
 
 class NotFound(ApiError):
-    pass
+    """The object, or its whole resource, does not exist."""
 
 
 class Conflict(ApiError):
-    pass
+    """The object has changed since it was read, or exists already."""
 
 
 class Forbidden(ApiError):
-    pass
+    """A role or an admission step refused."""
 
 
 class Expired(ApiError):
@@ -30,7 +30,7 @@ class Expired(ApiError):
 
 
 class Throttled(ApiError):
-    pass
+    """The API server is busy, and has not acted on the call."""
 
 
 class DisruptionBlocked(ApiError):
@@ -49,7 +49,7 @@ class SetAside(ApiError):
 
 
 class NoCredentials(Exception):
-    pass
+    """There is no usable kubeconfig or service account."""
 
 
 _BY_STATUS: dict[int, type[ApiError]] = {403: Forbidden, 404: NotFound, 409: Conflict, 410: Expired, 429: Throttled}

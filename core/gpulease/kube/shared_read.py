@@ -8,6 +8,8 @@ T = TypeVar("T")
 
 
 class SharedRead(Generic[T]):
+    """Call it to get the result of the next read."""
+
     def __init__(self, read: Callable[[], Awaitable[T]], gap: float) -> None:
         """Reads are `gap` seconds apart at least, which gives callers time to gather."""
         self._read, self._gap = read, gap

@@ -8,6 +8,8 @@ from gpulease.model.request import Request
 
 @dataclass(frozen=True, slots=True)
 class Ask:
+    """What the rules schedule, for a pod or a reservation: a `Request`, its holder, and its place in the queue."""
+
     holder: Holder
     request: Request
     priority: int = 0

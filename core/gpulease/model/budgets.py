@@ -7,6 +7,8 @@ from gpulease.model.names import Json
 
 @dataclass(frozen=True, slots=True)
 class Budget:
+    """Which pods a PodDisruptionBudget covers, and how many of them may be evicted now."""
+
     namespace: str
     name: str
     version: int

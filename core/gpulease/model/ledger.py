@@ -1,4 +1,4 @@
-"""A node's books, and the edits that keep them right.
+"""A node's ledger, and the edits that keep it right.
 
 - A grant is added only where it fits (see `booking`), and is removed by its id, so a repeat is harmless.
 - A grant inside a reservation takes the reservation's room, not the card's.
@@ -102,7 +102,7 @@ class Grant:
     yield_after: int | None = None
     closing: str = ""  # why a reservation takes no new grants
     stranded: bool = False  # told to stop on a node that is down: still booked, no longer charged
-    idle_since: float | None = None  # set only once idle for `yield_after`, when it means "has yielded"
+    idle_since: float | None = None  # set once it has been idle for `yield_after`, and so has yielded
     over_since: float | None = None
     unknown: Json | None = field(default=None, compare=False, repr=False)
 

@@ -12,6 +12,8 @@ _CORDON_TAINT = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedul
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """Whether a node can run GPU pods, and which ones it admits. Its cards are in its ledger."""
+
     name: str
     version: int
     labels: Mapping[str, str]

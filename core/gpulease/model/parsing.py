@@ -98,6 +98,8 @@ def _lease_name(text: str) -> str:
 
 @dataclass(frozen=True)
 class Key:
+    """One term of a request: its annotation, its field in a lease's spec, and how it is read and written."""
+
     name: str
     spec_field: str | None
     parse: Callable[[str], Any]

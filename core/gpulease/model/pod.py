@@ -18,6 +18,8 @@ MANAGED_PODS = f"{names.MANAGED_LABEL}=true"
 
 @dataclass(frozen=True, slots=True)
 class Pod:
+    """One version of a pod: what it asks for, which grant it names, and how far it has got."""
+
     holder: Holder
     version: int
     labels: Mapping[str, str]

@@ -7,6 +7,8 @@ from gpulease.model.names import Json
 
 @dataclass(frozen=True, slots=True)
 class PriorityClass:
+    """A priority, whether it is the cluster's default, and whether it may preempt."""
+
     version: int
     value: int
     default: bool

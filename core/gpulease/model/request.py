@@ -9,6 +9,8 @@ class InvalidRequest(ValueError):
 
 
 class Policy(StrEnum):
+    """Whether a request takes the fullest cards that fit, or the emptiest."""
+
     PACK = "pack"
     SPREAD = "spread"
 

@@ -22,7 +22,7 @@ from gpulease.rules.quota import charge
 
 
 class HolderChanged(Conflict):
-    """The attempt was undone because its holder moved on. A fresh one may follow at once."""
+    """The attempt was rolled back because its holder has changed since it was read. A new one may follow at once."""
 
 
 async def attempt(

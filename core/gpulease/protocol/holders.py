@@ -15,6 +15,8 @@ from gpulease.protocol import ids
 
 
 class HolderState(Protocol):
+    """All that the grant protocol needs of a holder, so that pods and reservations share one protocol."""
+
     @property
     def committed_to(self) -> str | None:
         """The id that it is committed under, or None while it is uncommitted."""
@@ -35,6 +37,8 @@ class HolderState(Protocol):
 
 
 class PodState:
+    """A pod. `prepare` writes the grant into its annotations, and its Binding commits."""
+
     def __init__(self, cluster: Cluster, pod: Pod) -> None:
         self._cluster, self._pod = cluster, pod
 
@@ -77,6 +81,8 @@ class PodState:
 
 
 class ReservationState:
+    """A reservation. One write of its status commits, so there is nothing to prepare."""
+
     def __init__(self, leases: Cache[Lease], lease: Lease) -> None:
         self._leases, self._lease = leases, lease
 

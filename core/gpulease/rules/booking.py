@@ -30,7 +30,7 @@ def fits_now(ask: Ask, ledger: Ledger, budget_mib: float = math.inf) -> bool:
 
 
 def refusal(request: Request, room: Room, left: Headroom) -> Reason:
-    """Why a request is refused here. A quota comes first, unless the cards could never do."""
+    """Why a request is refused here. A quota is named before the cards, unless the request could never fit them."""
     if left is not UNLIMITED:
         fitting = placement.choose(request, room)
         smallest = placement.smallest_mib(request, room)

@@ -18,7 +18,7 @@ def with_nomination(ledger: Ledger, nomination: Nomination) -> Ledger:
 
 
 def victims_ahead(ledger: Ledger, ask: Ask) -> set[str]:
-    """The victims of the nominations that a request gives way to. Their room counts as taken, so they count as gone."""
+    """The victims of nominations ahead of this request. They count as gone, or their room would be taken off twice."""
     return {victim for each in nominations_ahead(ledger, ask.holder.uid, ask.priority) for victim in each.victims}
 
 

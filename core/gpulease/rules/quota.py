@@ -15,7 +15,7 @@ MAX_CHARGES = 20_000
 
 @dataclass(frozen=True, slots=True)
 class Headroom:
-    """What all of a namespace's quotas leave."""
+    """What the tightest of a request's quotas still admits."""
 
     memory_mib: float = math.inf
     leases: float = math.inf

@@ -10,6 +10,8 @@ from gpulease.model.ledger import MAX_GRANTS, Grant, Ledger, Share, per_card
 
 
 class CardRoom(NamedTuple):
+    """What is free on one card. These sort fullest first."""
+
     free_mib: int  # below zero where nominations or unaccounted use exceed what is left
     index: int  # type: ignore[assignment]
     free_compute: int
@@ -28,6 +30,8 @@ class CardRoom(NamedTuple):
 
 
 class Room:
+    """What one request may use on one node, with the figures that placement needs worked out ahead."""
+
     __slots__ = (
         "cards",
         "closed_cards",

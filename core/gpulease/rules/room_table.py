@@ -65,6 +65,8 @@ class Scan:
 
 
 class RoomTable:
+    """Every node's room as a row. `scan` judges all the offered ones at once."""
+
     def __init__(self) -> None:
         self._rows: dict[str, int] = {}
         self._spare_rows: list[int] = []

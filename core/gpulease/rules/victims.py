@@ -16,9 +16,9 @@ from gpulease.rules.room import CardRoom, Room
 
 @dataclass(frozen=True)
 class Evictability:
-    """What a ledger alone does not tell of its outer grants, by id."""
+    """Which of a node's grants could be ended, and at what cost to disruption budgets. All keys are grant ids."""
 
-    leaving: Collection[str] = ()  # their memory comes back without our doing
+    leaving: Collection[str] = ()  # they are ending already, so their memory comes back anyway
     unevictable: Collection[str] = ()  # no eviction would free them
     spends: Mapping[str, Sequence[str]] = field(default_factory=dict)  # a disruption budget for each pod to evict
     allowed: Mapping[str, int] = field(default_factory=dict)  # evictions left, by budget
@@ -26,6 +26,8 @@ class Evictability:
 
 @dataclass(frozen=True)
 class PreemptionPlan:
+    """The room that a request would get on a node, and the grants that must end for it."""
+
     node: str
     devices: Shares
     victims: tuple[Grant, ...]
@@ -57,7 +59,7 @@ def _order(grant: Grant) -> tuple[int, float, float]:
 
 
 def _cost(victims: Collection[Grant]) -> tuple[Any, ...]:
-    """The fewest victims; among as many, the set whose most deserving member deserves least."""
+    """Fewer victims cost less. Sets of one size are compared by the victim that `_order` would take last."""
     return len(victims), sorted(map(_order, victims), reverse=True)
 
 
@@ -92,6 +94,8 @@ def plan(
 
 
 class _Search:
+    """Finds the victims card by card, within the disruption budgets."""
+
     def __init__(self, request: Request, candidates: list[Grant], evictability: Evictability) -> None:
         self._request, self._evictability = request, evictability
         self._on_card: dict[str, list[tuple[Grant, Share]]] = {}
@@ -121,7 +125,7 @@ class _Search:
         more = self._fewest(card, taken, pool)
         if more is None or self._within_budgets([*taken, *more]):
             return more
-        # Spend each budget on those that free the most.
+        # A budget allows fewer evictions than that, so try again with those that free the most.
         affordable = list(taken)
         for grant, _ in sorted(pool, key=lambda each: -each[1].memory_mib):
             if self._within_budgets([*affordable, grant]):
@@ -144,7 +148,7 @@ class _Search:
         return placement.shortfall(self._request, vacated)
 
     def _reprieved(self, cards: list[CardRoom], victims: list[Grant], taken: Sequence[Grant] = ()) -> list[Grant]:
-        """Puts back all that can stay, the most deserving first."""
+        """Takes back each victim that is not needed after all, starting with the one that `_order` would take last."""
         for spared in sorted(victims, key=_order, reverse=True):
             rest = [grant for grant in victims if grant is not spared]
             if all(self._shortfall(card, [*taken, *rest]) == (0, 0) for card in cards):
@@ -157,7 +161,7 @@ class _Search:
 
 
 def _cover(short: int, pool: list[tuple[Grant, int]]) -> list[Grant] | None:
-    """The fewest of `pool` that add up to `short`, reaching as little as possible into its far end."""
+    """The fewest of `pool` whose amounts add up to `short`. Among such sets, it prefers those early in `pool`."""
     count, total = 0, 0
     for amount in sorted((amount for _, amount in pool), reverse=True):
         if total >= short:

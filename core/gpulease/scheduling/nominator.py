@@ -54,7 +54,7 @@ class Nominator:
         return uid == self._writing_for or any(each.reason is NominationReason.PREEMPTION for each in nominations)
 
     def defer(self, holder: Holder, seconds: float) -> None:
-        if self._is_waiting(holder):  # or else nothing would forget it again
+        if self._is_waiting(holder):  # `forget` has already been called for one that does not wait
             self._backoffs.setdefault(holder.uid, _Backoff()).preempt_from = self._cluster.clock() + seconds
 
     def forget(self, uid: str) -> None:

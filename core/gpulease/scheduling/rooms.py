@@ -39,6 +39,8 @@ def _no_room(node: str) -> Room:
 
 
 class _ByNode(dict[str, Room]):
+    """A node without a ledger has a room without cards."""
+
     def __missing__(self, node: str) -> Room:
         return _no_room(node)
 

@@ -33,6 +33,8 @@ Fault = tuple[Health, str]
 
 
 class NvmlMachine:
+    """Joins NVML's readings to the node's processes, and remembers cards that stop answering."""
+
     def __init__(self, settings: Settings, proc: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self._settings = settings
         self._xids = XidLog(clock)

@@ -20,6 +20,8 @@ _UNSUPPORTED = (
 
 @dataclass(frozen=True, slots=True)
 class MemoryInfo:
+    """A card's memory. `used_mib` leaves out the driver's reserve."""
+
     total_mib: int
     reserved_mib: int
     used_mib: int
@@ -27,6 +29,8 @@ class MemoryInfo:
 
 @dataclass(frozen=True, slots=True)
 class GpuProcess:
+    """A process on a card, by its pid on the host."""
+
     pid: int
     memory_mib: int | None
     through_mps: bool  # its work is then counted as the MPS server's
@@ -46,6 +50,8 @@ class CardFacts:
 
 
 class Driver:
+    """One session with NVML."""
+
     def __init__(self, on_xid: Callable[[str, int], None]) -> None:
         """`on_xid(uuid, xid)` is called in the reading thread, even if the rest of that reading fails."""
         self._on_xid = on_xid
@@ -92,7 +98,7 @@ class Driver:
                 self._on_xid(uuid, int(pynvml.nvmlEventSetWait(self._event_sets[uuid], 0).eventData))
         except pynvml.NVMLError as error:
             if error.value != pynvml.NVML_ERROR_TIMEOUT:
-                # The wait also fails for a neighbour's sake. The calls that follow tell how this card is.
+                # The wait also fails when another card is sick. The calls that follow tell how this one is.
                 self._unsubscribe(uuid)
 
     def _subscribe(self, uuid: str, handle: Any) -> bool:

@@ -26,6 +26,8 @@ def pod_uid(cgroups: str) -> str | None:
 
 
 class _Process(NamedTuple):
+    """What is remembered of one pid."""
+
     inode: int  # tells a reused pid from its former owner
     first_seen: float
     pod: str | None

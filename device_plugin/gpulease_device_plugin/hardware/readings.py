@@ -21,7 +21,7 @@ def reading_of(
 
 
 def unreadable(last: CardReading, health: Health, reason: str) -> CardReading:
-    """A card that gives no answer keeps its name and size. Silence does not clear an earlier verdict."""
+    """A card that gives no answer keeps its name and size. If it was Failed or Excluded, it stays so."""
     if health is Health.UNKNOWN and last.health in (Health.FAILED, Health.EXCLUDED):
         health, reason = last.health, last.reason
     return replace(last, health=health, reason=reason, used_mib=None, pods=None)

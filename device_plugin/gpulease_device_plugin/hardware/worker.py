@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class Hung(Exception):
-    pass
+    """A call has not returned within its deadline."""
 
 
 class Worker:

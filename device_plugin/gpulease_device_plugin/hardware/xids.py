@@ -13,6 +13,8 @@ QUIET_PERIOD = 300.0
 
 
 class XidLog:
+    """The last fatal Xid of each card."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._last_fatal: dict[str, tuple[int, float]] = {}

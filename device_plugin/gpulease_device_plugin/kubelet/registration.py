@@ -23,6 +23,8 @@ _KUBELET_TIMEOUT = 15.0  # it takes up to 10 s to dial back
 
 
 class Registration:
+    """Serves the slots to the kubelet, and registers again whenever the kubelet drops the plugin."""
+
     def __init__(self, kubelet_dir: Path, slots: int, admit: Admit, on_change: Callable[[bool], None]) -> None:
         """`on_change(ready)` is called when the kubelet has taken the slots, and when it may have lost them."""
         self._kubelet = kubelet_dir / "device-plugins" / "kubelet.sock"

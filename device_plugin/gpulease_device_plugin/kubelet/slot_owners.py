@@ -21,10 +21,12 @@ _TIMEOUT = 5.0
 
 
 class OwnerUnknown(Exception):
-    pass
+    """The start is refused, with this text in the pod's Event."""
 
 
 class SlotOwners:
+    """Finds the pod that a container's slot belongs to."""
+
     def __init__(self, socket: Path) -> None:
         self._socket = socket
         self._turn = asyncio.Lock()

@@ -17,6 +17,8 @@ PREEMPTIONS = (Reason.PREEMPTED, Reason.YIELDED)
 
 @dataclass(frozen=True)
 class Facts:
+    """All that can give one holder cause to stop."""
+
     holder: Holder
     node_name: str
     node: Node | None
@@ -30,6 +32,8 @@ class Facts:
 
 @dataclass(frozen=True)
 class Cause:
+    """One reason to stop, and from when it applies."""
+
     reason: Reason
     message: str
     due_at: float = -math.inf
@@ -48,7 +52,7 @@ def is_victim(ledger: Ledger, grant: Grant) -> bool:
 
 
 def ledger_shows(reason: Reason, ledger: Ledger, grant: Grant) -> bool:
-    """False if the cause is one that a ledger would show, and this one does not."""
+    """Whether the ledger still gives this reason to end the grant. True for reasons that no ledger records."""
     if reason is Reason.DRAINED:
         return any(ledger.drain.covers(share.uuid) for share in grant.devices)
     if reason is Reason.GPU_FAILED:

@@ -23,12 +23,16 @@ NO_PLUGIN = "no-plugin"
 
 @dataclass(frozen=True)
 class CardSpec:
+    """One simulated card."""
+
     model: str
     memory_mib: int
 
 
 @dataclass(frozen=True)
 class Description:
+    """A simulated node's cards and faults, from its annotations."""
+
     cards: Sequence[CardSpec] = ()
     fault: str = ""
     failed_cards: frozenset[int] = frozenset()

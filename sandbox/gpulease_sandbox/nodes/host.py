@@ -25,6 +25,8 @@ class Shared:
 
 
 class Host:
+    """One simulated node, with the real node agent running on it."""
+
     def __init__(self, name: str, shared: Shared) -> None:
         self.name = name
         self.shared = shared

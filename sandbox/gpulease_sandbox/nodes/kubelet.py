@@ -18,6 +18,8 @@ _UNREACHABLE = "node.kubernetes.io/unreachable"
 
 
 class Kubelet:
+    """Stands in for one node's kubelet."""
+
     def __init__(self, host: Host) -> None:
         self._host = host
         self._node: Json | None = None

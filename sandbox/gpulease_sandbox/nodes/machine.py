@@ -21,6 +21,8 @@ class Processes:
 
 
 class SimulatedMachine:
+    """The `Machine` of a simulated node."""
+
     def __init__(self, node: str) -> None:
         self._node = node
         self.description = Description()

@@ -28,6 +28,8 @@ class _Seen(NamedTuple):
 
 
 class Simulation:
+    """Keeps a `Host` running for each simulated Node."""
+
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self._kubelets: dict[str, Kubelet] = {}

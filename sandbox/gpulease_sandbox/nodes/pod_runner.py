@@ -28,6 +28,8 @@ _TERMINATED = 143
 
 
 class PodRunner:
+    """Plays one pod's life, from its start to its stop."""
+
     def __init__(self, host: Host, pod: Json) -> None:
         self._host = host
         self._pod = pod

@@ -11,6 +11,8 @@ from gpulease_sandbox.nodes.description import PREFIX
 
 @dataclass(frozen=True)
 class Workload:
+    """What a simulated pod does, from its annotations."""
+
     start_delay: float = 0
     ready_after: float = 0
     run_for: float = float("inf")
