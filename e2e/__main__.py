@@ -13,7 +13,7 @@ import click
 from e2e.harness import images
 from e2e.harness.local_node import check_host, local_node
 from e2e.harness.node_init import ADMIN
-from gpulease_sandbox.programs import DEFAULT_KUBERNETES, KUBERNETES_VERSIONS, fetch_kubernetes, say_on_stderr
+from gpulease_sandbox.programs import DEFAULT_KUBERNETES, fetch_kubernetes, minor_version, say_on_stderr
 from tools.build_image import ROOT, build_with_docker, docker_answers
 
 
@@ -37,7 +37,7 @@ def run_on_local_node(pytest: list[str], folder: Path, programs: Path) -> int:
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
-@click.option("--kubernetes", type=click.Choice(KUBERNETES_VERSIONS), default=DEFAULT_KUBERNETES, show_default=True)
+@click.option("--kubernetes", type=minor_version, default=DEFAULT_KUBERNETES, show_default=True)
 @click.argument("pytest_args", nargs=-1, type=click.UNPROCESSED)
 def command(kubernetes: str, pytest_args: tuple[str, ...]) -> None:
     """Run the tests on kind where it and a Docker engine exist, otherwise on a kubelet on this machine.

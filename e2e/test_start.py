@@ -59,12 +59,11 @@ def assert_gated(team, name, why):
     assert not team.get("events", f"--field-selector=involvedObject.name={name},reason=Started")["items"]
 
 
-def test_a_slot_without_a_request_starts_nothing(cluster, team):
+def test_a_slot_without_a_request_is_refused(cluster, team):
     spec = {"nodeName": cluster.node()["metadata"]["name"], "containers": [team.container(resources=SLOT)]}
-    team.create(team.pod("squatter", spec))
 
-    assert_gated(team, "squatter", why="gpulease.io/memory")
-    assert cluster.books() == {}
+    with pytest.raises(RuntimeError, match=r"gpulease\.io/memory"):
+        team.create(team.pod("squatter", spec))
 
 
 def test_a_pod_cannot_be_created_on_a_node_with_the_grant_of_another(team):

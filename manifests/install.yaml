@@ -154,6 +154,8 @@ data:
       leaderElect: true
       resourceName: gpulease-scheduler
       resourceNamespace: "gpulease-system"
+    # A leader exits when the API server is down, and its successor must not bring caches from before an etcd restore.
+    delayCacheUntilActive: true
     # Sampling comes before the extender, and could leave out the only node with room.
     percentageOfNodesToScore: 100
     podMaxBackoffSeconds: 3
@@ -224,6 +226,101 @@ data:
       ],
       "unifiedMemoryMiB": 0,
       "volcanoMemoryUnitMiB": 1
+    }
+  added-settings.json: |
+    {
+      "fatalXids": [
+        46,
+        48,
+        62,
+        64,
+        79,
+        95,
+        110,
+        119,
+        120,
+        136,
+        140,
+        143,
+        151,
+        155,
+        156,
+        158
+      ],
+      "ignoredXids": [
+        8,
+        11,
+        13,
+        25,
+        31,
+        32,
+        37,
+        38,
+        39,
+        40,
+        41,
+        43,
+        44,
+        45,
+        60,
+        63,
+        66,
+        67,
+        68,
+        69,
+        70,
+        71,
+        72,
+        75,
+        76,
+        77,
+        80,
+        82,
+        83,
+        84,
+        85,
+        86,
+        88,
+        89,
+        92,
+        93,
+        94,
+        96,
+        97,
+        98,
+        99,
+        100,
+        101,
+        102,
+        103,
+        104,
+        105,
+        106,
+        107,
+        109,
+        121,
+        126,
+        127,
+        128,
+        129,
+        130,
+        131,
+        132,
+        133,
+        134,
+        135,
+        137,
+        139,
+        141,
+        152,
+        153,
+        154,
+        157,
+        160,
+        161
+      ],
+      "maxTerminationGrace": "10m",
+      "restoreGrace": "5m"
     }
 
 ---
@@ -1095,6 +1192,7 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 rules:
   - {apiGroups: [""], resources: [pods, nodes], verbs: [get, list, watch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
   - {apiGroups: [gpulease.io], resources: [gpuleases], verbs: [list]}
   # An admission policy keeps each plugin to the ledger of its own node.
   - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [get, list, watch, create]}
@@ -1113,11 +1211,11 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
-  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [nodes, resourcequotas], verbs: [get, list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch]}
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get, list, watch]}
-  - {apiGroups: [gpulease.io], resources: [gpuleases], verbs: [get, list, watch, create, delete]}
-  - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [get, list, watch, delete]}
+  - {apiGroups: [gpulease.io], resources: [gpuleases], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [gpulease.io], resources: [gpuquotas], verbs: [get, list, watch]}
   - {apiGroups: [gpulease.io], resources: [gpuleases/status, gpuledgers/status, gpuquotas/status], verbs: [update]}
 
@@ -1410,7 +1508,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: device-plugin
       annotations:
-        checksum/settings: "faa84c6f352258b4221509f63665b5c823f6a13324f8d1ab8c41e0a763b25fb9"
+        checksum/settings: "7dabbc5d6c780a48518647e0c42a75d29c9ec1e3e1ad6a2e90409cade82bdec7"
     spec:
       serviceAccountName: gpulease-device-plugin
       enableServiceLinks: false
@@ -1512,7 +1610,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: operator
       annotations:
-        checksum/settings: "faa84c6f352258b4221509f63665b5c823f6a13324f8d1ab8c41e0a763b25fb9"
+        checksum/settings: "7dabbc5d6c780a48518647e0c42a75d29c9ec1e3e1ad6a2e90409cade82bdec7"
     spec:
       serviceAccountName: gpulease-operator
       enableServiceLinks: false
@@ -1606,8 +1704,8 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: scheduler
       annotations:
-        checksum/settings: "faa84c6f352258b4221509f63665b5c823f6a13324f8d1ab8c41e0a763b25fb9"
-        checksum/scheduler: "c750b4e6192592a6269c64ca67278c65b96e08576b9a785bac2e6d1811089494"
+        checksum/settings: "7dabbc5d6c780a48518647e0c42a75d29c9ec1e3e1ad6a2e90409cade82bdec7"
+        checksum/scheduler: "2c2c5004b7265a77ec57e144caf3dc6bcfd0072857e33fa36e41b2e4172fc256"
         kubectl.kubernetes.io/default-container: extender
     spec:
       serviceAccountName: gpulease-scheduler
@@ -1739,7 +1837,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: webhook
       annotations:
-        checksum/settings: "faa84c6f352258b4221509f63665b5c823f6a13324f8d1ab8c41e0a763b25fb9"
+        checksum/settings: "7dabbc5d6c780a48518647e0c42a75d29c9ec1e3e1ad6a2e90409cade82bdec7"
     spec:
       serviceAccountName: gpulease-webhook
       enableServiceLinks: false
@@ -1882,12 +1980,13 @@ webhooks:
         resources: [pods]
         operations: [CREATE]
     matchConditions:
-      - name: carries-a-request-or-a-grant
+      - name: carries-a-request-a-grant-or-a-slot
         expression: |-
           has(object.metadata.annotations) && object.metadata.annotations.exists(k,
             k.startsWith('gpulease.io/') || k.startsWith('grant.gpulease.io/')) ||
-          has(object.metadata.labels) && object.metadata.labels.exists(k, k.startsWith('gpulease.io/'))
-
+          has(object.metadata.labels) && object.metadata.labels.exists(k, k.startsWith('gpulease.io/')) ||
+          object.spec.?containers.orValue([]).exists(c, c.?resources.?limits[?'gpulease.io/slot'].hasValue()) ||
+          object.spec.?initContainers.orValue([]).exists(c, c.?resources.?limits[?'gpulease.io/slot'].hasValue())
   - name: leases.gpulease.io
     clientConfig:
       service:
@@ -1990,7 +2089,9 @@ spec:
   validations:
     - expression: "!object.?spec.?podRef.hasValue()"
       reason: Forbidden
-      message: only the gpulease operator creates a pod's lease; remove spec.podRef to make a reservation
+      message: >-
+        only the gpulease operator creates a pod's lease; remove spec.podRef to make a reservation,
+        or leave pods' leases out of a restore
 ---
 # Source: gpulease/templates/policies.yaml
 apiVersion: admissionregistration.k8s.io/v1

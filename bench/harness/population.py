@@ -54,7 +54,7 @@ def _random_ledger(node: str, grant_count: int, rng: random.Random) -> Ledger:
 
 
 def _publish(rig: Rig, ledger: Ledger, template: Json | None) -> None:
-    cards = [description.Card(card.model, card.memory_mib) for card in ledger.cards]
+    cards = [description.CardSpec(card.model, card.memory_mib) for card in ledger.cards]
     rig.api.create(NODES, description.node_object(ledger.name, cards, slots=256))
     if template:
         ledger = replace(ledger, grants=tuple(_with_pod(rig, grant, ledger, template) for grant in ledger.grants))

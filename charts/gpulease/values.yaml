@@ -26,6 +26,9 @@ rbac:
 # Add a ResourceQuota for the critical priority classes. Some clusters, such as GKE's, admit no such pod without one.
 criticalPodsQuota: true
 
+
+# Add a SecurityContextConstraints for the device plugin, and let OpenShift choose the other pods' user and group.
+openShift: false
 api:
   # Requests per second that kube-scheduler and each service may send to the API server.
   qps: 500
@@ -76,6 +79,10 @@ leases:
   expiryWarning: 5m
   # How long a PodDisruptionBudget can protect a pod whose lease has expired.
   evictionGrace: 5m
+  # The longest that a pod gets to stop when gpulease ends it, whatever its terminationGracePeriodSeconds says.
+  maxTerminationGrace: 10m
+  # How long pods run on inside a reservation that was lost, so that it can be restored from a backup.
+  restoreGrace: 5m
   # How long a node may be not Ready before its holders are evicted.
   nodeLostAfter: 2m
   # How long the lease of a pod stays visible after it has ended.
@@ -95,7 +102,7 @@ serialStart:
   # How long a pod that is not yet Ready can keep others at the start gate.
   timeout: 10m
 
-# Security context of the scheduler, webhook and operator pods. On OpenShift, set runAsUser and runAsGroup to null.
+# Security context of the scheduler, webhook and operator pods.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 65532
@@ -117,7 +124,7 @@ scheduler:
   image:
     # Any image with kube-scheduler on its PATH.
     repository: registry.k8s.io/kube-scheduler
-    # Empty means the cluster's version at install or upgrade.
+    # Empty means the cluster's version at install or upgrade, or its first patch where upstream has no such release.
     tag: ""
   # Requests and limits of the kube-scheduler container.
   resources:
@@ -201,6 +208,14 @@ devicePlugin:
   probeInterval: 5s
   # How long a reading may take before the node stops admitting pods.
   probeTimeout: 10s
+  # Xids that change nothing: NVIDIA's catalog says to ignore them, or to restart only the program.
+  ignoredXids: [
+    8, 11, 13, 25, 31, 32, 37, 38, 39, 40, 41, 43, 44, 45, 60, 63, 66, 67, 68, 69, 70, 71, 72, 75, 76, 77, 80, 82, 83,
+    84, 85, 86, 88, 89, 92, 93, 94, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105, 106, 107, 109, 121, 126, 127, 128,
+    129, 130, 131, 132, 133, 134, 135, 137, 139, 141, 152, 153, 154, 157, 160, 161
+  ]
+  # Xids that evict a card's holders, and close it until it is reset. One in neither list closes it for five minutes.
+  fatalXids: [46, 48, 62, 64, 79, 95, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158]
   # The host directory that holds the kubelet's device-plugins/ and pod-resources/.
   kubeletDir: /var/lib/kubelet
   # How many nodes an upgrade restarts the plugin on at once, as a number or a percentage.

@@ -63,8 +63,8 @@ def node_trouble(ledger: Ledger, nodes: Mapping[str, Node] | None) -> str:
         return "the Node is gone"
     if node and not node.ready:
         return "the node is not Ready"
-    if node and node.advertises_nvidia_gpu:
-        return "NVIDIA's device plugin still advertises nvidia.com/gpu"
+    if node and node.rival_resource:
+        return f"another device plugin still advertises {node.rival_resource}"
     if node and not node.has_slots:
         return "gpulease's device plugin is not running"
     return ledger.closed

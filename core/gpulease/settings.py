@@ -1,4 +1,8 @@
-"""Everything an admin can tune. The chart renders these as one JSON file, with the same names in camelCase."""
+"""Everything an admin can tune. The chart renders these as JSON, with the same names in camelCase.
+
+Release c5e7f46 refuses a key that it does not know, and its pods can restart in the middle of an upgrade. So later keys
+are in a second file beside the first, and there a key that is unknown is passed over.
+"""
 
 import json
 import re
@@ -8,6 +12,17 @@ from typing import Any
 
 from gpulease.model.names import Json
 from gpulease.model.quantities import parse_duration
+
+ADDED_SETTINGS = "added-settings.json"
+
+# NVIDIA's Xid catalog says to ignore these, or to restart only the program. Its own plugin ignores 109 as well.
+_HARMLESS_XIDS = (
+    8, 11, 13, 25, 31, 32, 37, 38, 39, 40, 41, 43, 44, 45, 60, 63, 66, 67, 68, 69, 70, 71, 72, 75, 76, 77, 80, 82, 83,
+    84, 85, 86, 88, 89, 92, 93, 94, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105, 106, 107, 109, 121, 126, 127, 128,
+    129, 130, 131, 132, 133, 134, 135, 137, 139, 141, 152, 153, 154, 157, 160, 161,
+)  # fmt: skip
+# It says to reset the card, or to restart the machine, for these.
+_FATAL_XIDS = (46, 48, 62, 64, 79, 95, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158)
 
 
 class InvalidSettings(ValueError):
@@ -42,6 +57,8 @@ class Settings:
     sweep_interval: float = 30.0
     expiry_warning: float = 300.0
     eviction_grace: float = 300.0
+    max_termination_grace: float = 600.0
+    restore_grace: float = 300.0
     node_lost_after: float = 120.0
     lease_retention: float = 3600.0
     ledger_retention: float = 3600.0
@@ -57,19 +74,20 @@ class Settings:
     serial_start: bool = False
     serial_start_timeout: float = 600.0
 
+    ignored_xids: tuple[int, ...] = _HARMLESS_XIDS
+    fatal_xids: tuple[int, ...] = _FATAL_XIDS
+
     @classmethod
     def load(cls, path: Path | None) -> "Settings":
         if path is None:
             return cls()
-        try:
-            written = json.loads(path.read_text())
-        except (OSError, ValueError) as error:
-            raise InvalidSettings(f"cannot read the settings in {path}: {error}") from error
-        if not isinstance(written, dict):
-            raise InvalidSettings(f"{path} must hold one JSON object")
-        known = {_camel_case(each.name): each.name for each in fields(cls)}
+        known, written = {_camel_case(each.name): each.name for each in fields(cls)}, _read(path)
         if unknown := sorted(written.keys() - known.keys()):
             raise InvalidSettings(f"{path}: unknown setting {unknown[0]!r}; use a chart and an image of one version")
+        added = path.with_name(ADDED_SETTINGS)
+        for key, value in _read(added).items() if added.exists() else ():
+            if key in known and value is not None:  # `helm upgrade --reuse-values` leaves a new value out
+                written.setdefault(key, value)
         defaults = cls()
         return cls(
             **{known[key]: _checked(key, value, getattr(defaults, known[key])) for key, value in written.items()}
@@ -78,6 +96,19 @@ class Settings:
     def __post_init__(self) -> None:
         if self.overuse_policy not in ("warn", "evict"):
             raise InvalidSettings(f"overusePolicy is {self.overuse_policy!r}; write warn or evict")
+
+        if self.max_termination_grace < 1:
+            raise InvalidSettings("maxTerminationGrace is under a second, which would delete pods by force; raise it")
+
+
+def _read(path: Path) -> Json:
+    try:
+        written = json.loads(path.read_text())
+    except (OSError, ValueError) as error:
+        raise InvalidSettings(f"cannot read the settings in {path}: {error}") from error
+    if not isinstance(written, dict):
+        raise InvalidSettings(f"{path} must hold one JSON object")
+    return written
 
 
 def _camel_case(name: str) -> str:
@@ -90,6 +121,8 @@ def _checked(key: str, value: Any, default: Any) -> Any:
             return float(parse_duration(value) if isinstance(value, str) else value)
         except (TypeError, ValueError) as error:
             raise InvalidSettings(f"{key}: {error}") from error
+    if isinstance(default, tuple) and isinstance(value, list):
+        return tuple(value)
     if type(value) is not type(default):
         raise InvalidSettings(f"{key} is {value!r}; write a value like {json.dumps(default)}")
     return value

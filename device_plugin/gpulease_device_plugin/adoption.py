@@ -8,9 +8,10 @@ from gpulease.model import names
 from gpulease.model.grant_annotations import from_annotations
 from gpulease.model.lease import Lease
 from gpulease.model.lease_status import recorded_grant
-from gpulease.model.ledger import Grant, Holder, Ledger, Refusal
+from gpulease.model.ledger import LEASE, Grant, Holder, Ledger, Refusal, Share, per_card
 from gpulease.model.pod import Pod
-from gpulease.rules.room import misfit, room_inside, room_of
+from gpulease.model.reasons import Reason
+from gpulease.rules.room import misfit, open_reservation, room_inside, room_of
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Claims:
 
     reservations: list[Grant] = field(default_factory=list)
     pods: list[tuple[Holder, Grant | None]] = field(default_factory=list)
+
+    reservation_names: dict[str, str] = field(default_factory=dict)  # of the pods inside one, by UID
 
 
 def needs_grant(pod: Pod) -> bool:
@@ -44,10 +47,12 @@ async def read_claims(api: Api, node: str, *, reservations: bool) -> Claims:
         for body in listing.items:
             if needs_grant(pod := parse_or_set_aside(PODS, Pod.from_json, body)):
                 claims.pods.append((pod.holder, from_annotations(body)))
+                if pod.request and pod.request.lease:
+                    claims.reservation_names[pod.uid] = pod.request.lease
     return claims
 
 
-def with_adopted(ledger: Ledger, claims: Claims) -> Ledger:
+def with_adopted(ledger: Ledger, claims: Claims, now: float) -> Ledger:
     """Oldest first. Cordons do not count. Nor does unaccounted memory, since most of it is what these pods use."""
     for reservation in claims.reservations:
         if not ledger.grant(reservation.id) and not _objection(ledger, reservation):
@@ -59,13 +64,37 @@ def with_adopted(ledger: Ledger, claims: Claims) -> Ledger:
         elif named := ledger.grant(grant.id):
             if named.holder.uid != holder.uid:
                 refusals.append(Refusal(holder, "the grant that it names belongs to another holder"))
-        elif objection := _objection(ledger, grant):
-            refusals.append(Refusal(holder, f"its grant is missing from the ledger, and {objection}"))
         else:
-            ledger = ledger.with_grant(grant)
+            housed, grant = _housed(ledger, grant, claims.reservation_names.get(holder.uid, ""), now)
+            if objection := _objection(housed, grant):
+                refusals.append(Refusal(holder, f"its grant is missing from the ledger, and {objection}"))
+            else:
+                ledger = housed.with_grant(grant)
     stored = {refusal.holder: refusal for refusal in ledger.refusals}
     kept = (replace(stored.get(each.holder, each), message=each.message) for each in refusals)
     return replace(ledger, refusals=tuple(kept))
+
+
+def _housed(ledger: Ledger, grant: Grant, name: str, now: float) -> tuple[Ledger, Grant]:
+    """Finds a pod its reservation. Where no lease claims one, an orphaned one is made that is just large enough."""
+    if not grant.reservation:
+        return ledger, grant
+    namespace, outer = grant.holder.namespace, ledger.grant(grant.reservation)
+    # One that took the pod over has another id than the pod's annotations say.
+    if outer is None and (heir := open_reservation(ledger, namespace, name)):
+        return ledger, replace(grant, reservation=heir.id)
+    if (outer and not outer.orphaned) or _objection(ledger, replace(grant, reservation="")):
+        return ledger, grant
+    if outer is None:
+        namesakes = (
+            each for each in ledger.reservations if (each.holder.namespace, each.holder.name) == (namespace, name)
+        )
+        nobody = Holder(LEASE, namespace, name, f"lost-{grant.reservation}")
+        new = Grant(grant.reservation, nobody, (), round(now, 3), grant.priority, closing=Reason.GRANT_LOST.value)
+        outer = next((each for each in namesakes if each.orphaned), new)
+        ledger = ledger.with_grant(new) if outer is new else ledger
+    devices = tuple(Share(uuid, *amounts) for uuid, amounts in per_card([*outer.devices, *grant.devices]).items())
+    return ledger.changed(outer.id, devices=devices), replace(grant, reservation=outer.id)
 
 
 def _objection(ledger: Ledger, grant: Grant) -> str:

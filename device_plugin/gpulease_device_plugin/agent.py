@@ -11,7 +11,7 @@ from dataclasses import replace
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import ApiError, Conflict
 from gpulease.model.ledger import Ledger
-from gpulease.model.names import API_VERSION, NVIDIA_RESOURCE
+from gpulease.model.names import API_VERSION, NO_BACKUP_LABEL
 from gpulease.model.times import Clock
 from gpulease.settings import Settings
 from gpulease.wakeup import Wakeup
@@ -22,7 +22,7 @@ from gpulease_device_plugin.inventory import with_cards
 from gpulease_device_plugin.machine import Machine, ProbeFailed
 from gpulease_device_plugin.release import Departures
 from gpulease_device_plugin.usage import Readings, with_figures, with_verdicts
-from gpulease_device_plugin.watch import NodeWatch
+from gpulease_device_plugin.watch import DRA_DRIVER, NodeWatch
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +70,7 @@ class NodeAgent:
     async def run(self) -> None:
         self._watch.listeners[self._node] = self._wakeup.set
         await self._watch.synced()
+        await self._watch.dra_known.wait()
         last_error = ""
         while True:
             try:
@@ -130,7 +131,7 @@ class NodeAgent:
             if not self._probe_error:
                 ledger = with_cards(ledger, list(readings.values()))
             if claims:
-                ledger = with_adopted(ledger, claims)
+                ledger = with_adopted(ledger, claims, now)
             return self._idleness.marked(with_verdicts(ledger, readings, now))
 
         def edit(ledger: Ledger) -> Ledger:
@@ -155,7 +156,8 @@ class NodeAgent:
     async def _create_ledger(self) -> Ledger | None:
         if self._watch.nodes.get(self._node) is None:
             return None  # the operator would only delete it again
-        body = {"apiVersion": API_VERSION, "kind": "GPULedger", "metadata": {"name": self._node}, "spec": {}}
+        metadata = {"name": self._node, "labels": {NO_BACKUP_LABEL: "true"}}
+        body = {"apiVersion": API_VERSION, "kind": "GPULedger", "metadata": metadata, "spec": {}}
         self._next_probe = -math.inf
         with contextlib.suppress(Conflict):
             return self._watch.ledgers.observe(await self._watch.api.create(LEDGERS, body))
@@ -200,10 +202,16 @@ class NodeAgent:
         return any(refusal.holder.uid not in here for refusal in ledger.refusals)
 
     def _why_closed(self) -> str:
-        node = self._watch.nodes.get(self._node)
-        if node and node.advertises_nvidia_gpu:
-            return f"the node still advertises {NVIDIA_RESOURCE}; stop NVIDIA's device plugin on it"
-        holders = (pod for pod in self._watch.pods_on[self._node] if pod.holds_nvidia_gpu and not pod.finished)
-        if first := min((f"{pod.namespace}/{pod.name}" for pod in holders), default=""):
-            return f"pod {first} still holds {NVIDIA_RESOURCE}; wait for it to end, or delete it"
+        if node := self._watch.nodes.get(self._node):
+            if node.rival_resource:
+                return f"the node still advertises {node.rival_resource}; stop the device plugin that offers it"
+            # A kubelet ignores a limit on a resource that it never had, and that must not let a user close the node.
+            running = (pod for pod in self._watch.pods_on[self._node] if pod.admitted and not pod.finished)
+            holders = (
+                (pod, name) for pod in running for name in pod.rival_resources if name in node.rival_resources_known
+            )
+            if first := min((f"{pod.namespace}/{pod.name} still holds {name}" for pod, name in holders), default=""):
+                return f"pod {first}; wait for it to end, or delete it"
+        if self._watch.has_dra_driver(self._node):
+            return f"the DRA driver {DRA_DRIVER} offers this node's GPUs too; take it off the node"
         return self._probe_error or ("" if self._registered else UNREGISTERED)

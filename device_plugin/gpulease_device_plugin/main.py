@@ -75,7 +75,7 @@ async def _serve(
         agent = NodeAgent(watch, node_name, machine, settings)
         agent.set_registered(False)
         registration = Registration(kubelet_dir, settings.slots, agent.gate.admit, agent.set_registered)
-        health = serve_health(*health_address, lambda: registration.ready and agent.ready)
+        health = serve_health(*health_address, lambda: registration.ready and agent.ready and watch.current)
         # Registering waits for nothing: until then, a restarted kubelet fails pods or starts them ungated.
         async with health, running(registration.run(), watch.run()):
             async with running(agent.run()):

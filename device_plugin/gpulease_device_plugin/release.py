@@ -25,7 +25,9 @@ class Departures:
         grants = [grant for grant in ledger.grants if grant.holder.kind == POD]
         first_read_at = now if self._ask_at is None else now + _BINDING_TIME
         self._ask_at = {grant.holder.uid: (self._ask_at or {}).get(grant.holder.uid, first_read_at) for grant in grants}
-        self._over_since = {uid: since for uid, since in self._over_since.items() if uid in self._ask_at}
+        # A restore of etcd can bring a pod back.
+        gone = {grant.holder.uid for grant in grants if not self._shows_running(grant)}
+        self._over_since = {uid: since for uid, since in self._over_since.items() if uid in gone}
         for grant in grants:
             if grant.holder.uid not in self._over_since and await self._is_over(grant, self._ask_at, now):
                 self._over_since[grant.holder.uid] = now
@@ -39,6 +41,10 @@ class Departures:
         if self._over_since:
             return min(max((now - max(self._over_since.values())) / 4, _QUICKEST_POLL), _SLOWEST_POLL)
         return min((at - now for at in (self._ask_at or {}).values() if at > now), default=float("inf"))
+
+    def _shows_running(self, grant: Grant) -> bool:
+        pod = same_pod(self._watch.pods.get(grant.holder.name, grant.holder.namespace), grant.holder)
+        return pod is not None and not pod.finished
 
     async def _is_over(self, grant: Grant, ask_at: dict[str, float], now: float) -> bool:
         holder, pods = grant.holder, self._watch.pods

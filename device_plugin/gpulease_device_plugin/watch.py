@@ -2,13 +2,34 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import NamedTuple
 
-from gpulease.kube.api import LEDGERS, NODES, PODS, Api
+from gpulease.kube.api import LEDGERS, NODES, PODS, Api, Resource
 from gpulease.kube.cache import Cache, Index
 from gpulease.kube.cas import StatusWriter
 from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.names import Json
 from gpulease.model.node import Node
 from gpulease.model.pod import Pod
+from gpulease.service import running
+
+DRA_DRIVER = "gpu.nvidia.com"
+# A cluster serves one of these, or none, and may begin to when it is upgraded.
+_SLICE_VERSIONS = ("v1", "v1beta2", "v1beta1", "v1alpha3")
+_SLICE_DISCOVERY = 600.0
+
+
+class _Slice(NamedTuple):
+    """A ResourceSlice, in which a DRA driver offers a node's devices."""
+
+    version: int
+    name: str
+    node: str
+
+    @classmethod
+    def from_json(cls, body: Json) -> "_Slice":
+        metadata = body["metadata"]
+        return cls(int(metadata["resourceVersion"]), metadata["name"], body["spec"].get("nodeName", ""))
 
 
 class NodeWatch:
@@ -28,6 +49,9 @@ class NodeWatch:
         )
         self.pods_on = Index(self.pods, lambda pod: pod.node, lambda pod: pod.uid)
         self.ledger_writer = StatusWriter(self.ledgers, write_ledger)
+        self.dra_known = asyncio.Event()
+        self._slice_fields = f"spec.driver={DRA_DRIVER}" + (f",spec.nodeName={node}" if node else "")
+        self._slices_on: Index[_Slice] | None = None
         self.listeners: dict[str, Callable[[], None]] = {}  # by node
         self.nodes.listen(lambda old, new: self._notify(*(each.name for each in (old, new) if each)))
         self.ledgers.listen(lambda old, new: self._notify(*(each.name for each in (old, new) if each)))
@@ -38,9 +62,34 @@ class NodeWatch:
             for cache in (self.nodes, self.ledgers, self.pods):
                 group.create_task(cache.run())
 
+            group.create_task(self._watch_slices())
+
+    @property
+    def current(self) -> bool:
+        return self.nodes.current and self.ledgers.current and self.pods.current
+
+    def has_dra_driver(self, node: str) -> bool:
+        return self._slices_on is not None and node in self._slices_on.groups
+
     async def synced(self) -> None:
         for cache in (self.nodes, self.ledgers, self.pods):
             await cache.synced.wait()
+
+    async def _watch_slices(self) -> None:
+        async def when_listed(slices: Cache[_Slice]) -> None:
+            await slices.synced.wait()
+            self.dra_known.set()
+
+        while True:
+            for version in _SLICE_VERSIONS:
+                resource = Resource("resource.k8s.io", version, "resourceslices", False)
+                slices = Cache(self.api, resource, _Slice.from_json, fields=self._slice_fields)
+                self._slices_on = Index(slices, lambda each: each.node, lambda each: each.name)
+                slices.listen(lambda old, new: self._notify(*(each.node for each in (old, new) if each)))
+                async with running(when_listed(slices)):
+                    await slices.run(optional=True)
+            self.dra_known.set()
+            await asyncio.sleep(_SLICE_DISCOVERY)
 
     def _notify(self, *nodes: str) -> None:
         for node in nodes:

@@ -72,7 +72,8 @@ def create_app(extender: Extender) -> FastAPI:
 
     @app.get("/readyz")
     async def readyz() -> Response:
-        return PlainTextResponse("ok") if extender.ready else PlainTextResponse("not ready", 503)
+        ready = extender.ready and extender.cluster.current
+        return PlainTextResponse("ok") if ready else PlainTextResponse("not ready", 503)
 
     @app.get("/metrics")
     async def export() -> Response:

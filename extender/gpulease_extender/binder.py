@@ -75,6 +75,6 @@ async def _reservation_id(cluster: Cluster, namespace: str, name: str, node: str
     except NotFound:
         raise Refused(Reason.WAITING_FOR_RESERVATION) from None
     expired = lease.deadline is not None and cluster.clock() >= lease.deadline
-    if lease.phase is not Phase.ACTIVE or lease.node != node or expired:
+    if lease.phase is not Phase.ACTIVE or lease.deleting or lease.node != node or expired:
         raise Refused(Reason.WAITING_FOR_RESERVATION)
     return lease.grant_id

@@ -13,6 +13,7 @@ def mutual_tls(certificate: Path, key: Path, client_ca: Path) -> ssl.SSLContext:
     def load() -> ssl.SSLContext:
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=client_ca)
         context.verify_mode = ssl.CERT_REQUIRED
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # the client's CA may be as old as the cluster's
         context.load_cert_chain(certificate, key)
         return context
 

@@ -1,17 +1,22 @@
 """What the operator watches: the cluster, the leases and the priority classes, indexed by holder."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from gpulease.kube.api import LEASES, PRIORITY_CLASSES, Api
-from gpulease.kube.cache import Cache, Index
+from gpulease.kube.api import LEASES, PRIORITY_CLASSES, RESOURCE_QUOTAS, Api
+from gpulease.kube.cache import Cache, Index, key_of
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask
+from gpulease.model.labels import safe_label
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import POD, Grant, Holder, Ledger
-from gpulease.model.priority_class import PriorityClass
+from gpulease.model.names import CONTROLLER_LABEL
+from gpulease.model.pod import Pod
+from gpulease.model.priority_class import ClassQuota, PriorityClass
 from gpulease.model.times import Clock
-from gpulease.rules.queue import reservation_ask
+from gpulease.rules.queue import class_objection, reservation_ask
 from gpulease.settings import Settings
+from gpulease_operator.decide.pod import follows_a_yield
 
 
 class Booking(NamedTuple):
@@ -28,7 +33,11 @@ class OperatorCluster(Cluster):
         super().__init__(api, settings, clock)
         self.leases = Cache(api, LEASES, Lease.from_json)
         self.priority_classes = Cache(api, PRIORITY_CLASSES, PriorityClass.from_json)
-        self.caches += [self.leases, self.priority_classes]
+        self.class_quotas = Cache(api, RESOURCE_QUOTAS, ClassQuota.from_json)
+        self.caches += [self.leases, self.priority_classes, self.class_quotas]
+        self.pods_inside = Index(self.pods, _reservation_key, lambda pod: pod.uid)  # by `key_of` the reservation
+        self._class_quotas_in = Index(self.class_quotas, lambda quota: quota.namespace, lambda quota: quota.name)
+        self._leases_by_controller = Index(self.leases, _controller_key, lambda lease: lease.uid)
         self.bookings: dict[str, Booking] = {}  # by grant id
         self._bookings_of: dict[str, dict[str, Booking]] = {}  # by holder UID
         self._bookings_in: dict[str, dict[str, Booking]] = {}  # by namespace
@@ -69,9 +78,22 @@ class OperatorCluster(Cluster):
         """The holder's request, if it is valid and waits for a grant."""
         if holder.kind == POD:
             pod = self.pod(holder)
-            return pod.ask if pod and pod.waiting else None
+            if pod is None or not pod.waiting or (ask := pod.ask) is None:
+                return None
+            return replace(ask, after_yield=True) if self.follows_a_yield(pod) else ask
         lease = self.lease(holder)
-        return reservation_ask(lease, self.priority_classes.items) if lease and lease.phase is Phase.PENDING else None
+        if lease is None or not lease.waiting or self.class_objection(lease):
+            return None
+        return reservation_ask(lease, self.priority_classes.items)
+
+    def class_objection(self, lease: Lease) -> str:
+        return class_objection(lease, self.priority_classes.items, self._class_quotas_in[lease.namespace])
+
+    def follows_a_yield(self, pod: Pod) -> bool:
+        key = key_of(pod.namespace, safe_label(pod.controller)) if pod.controller and pod.waiting else None
+        return key is not None and follows_a_yield(
+            pod, self._leases_by_controller[key], lambda holder: self.pod(holder) is None
+        )
 
     def _index_grants(self, old: Ledger | None, new: Ledger | None) -> None:
         for grant in old.grants if old else ():
@@ -83,6 +105,14 @@ class OperatorCluster(Cluster):
                 booking = self.bookings[grant.id] = Booking(new.name, grant)
                 self._bookings_of.setdefault(grant.holder.uid, {})[grant.id] = booking
                 self._bookings_in.setdefault(grant.holder.namespace, {})[grant.id] = booking
+
+
+def _reservation_key(pod: Pod) -> str:
+    return key_of(pod.namespace, pod.request.lease) if pod.request and pod.request.lease else ""
+
+
+def _controller_key(lease: Lease) -> str:
+    return key_of(lease.namespace, lease.labels.get(CONTROLLER_LABEL, ""))
 
 
 def _drop(index: dict[str, dict[str, Booking]], group: str, grant_id: str) -> None:

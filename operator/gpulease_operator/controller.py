@@ -33,6 +33,9 @@ _SWEEPS_PER_RESYNC = 10
 _MOST_SWEEPS_PER_LIST = 5
 
 
+_LIST_RETRY = 1.0
+
+
 class Operator:
     """Joins the caches, the work queues and the reconcilers."""
 
@@ -91,5 +94,8 @@ class Operator:
                 pause = min(max(interval, 20 * (self.cluster.clock() - started)), _MOST_SWEEPS_PER_LIST * interval)
             except ApiError as error:
                 log.warning("list of %s: %s", cache.resource.plural, error)
-                pause = 1.0
-            await asyncio.sleep(pause)
+                cache.current, pause = False, 0
+            until = self.cluster.clock() + pause
+            await asyncio.sleep(_LIST_RETRY)
+            while cache.current and self.cluster.clock() < until:
+                await asyncio.sleep(_LIST_RETRY)

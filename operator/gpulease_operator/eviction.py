@@ -9,30 +9,30 @@ from gpulease.model.pod import Pod
 from gpulease.model.reasons import Reason
 
 
-async def evict(api: Api, pod: Pod, reason: Reason) -> str:
+async def evict(api: Api, pod: Pod, reason: Reason, grace: int) -> str:
     """Returns what blocks the eviction, or nothing."""
-    if not (obstacle := await _ask_to_evict(api, pod, dry_run=False)):
+    if not (obstacle := await _ask_to_evict(api, pod, grace, dry_run=False)):
         log_decision("eviction", pod.holder, pod.node, reason, id=pod.grant_id)
     return obstacle
 
 
 async def is_blocked(api: Api, pod: Pod) -> bool:
-    return bool(await _ask_to_evict(api, pod, dry_run=True))
+    return bool(await _ask_to_evict(api, pod, pod.grace, dry_run=True))
 
 
-async def delete(api: Api, pod: Pod, reason: Reason) -> None:
-    """In spite of its disruption budget, but with its own grace period."""
+async def delete(api: Api, pod: Pod, reason: Reason, grace: int) -> None:
+    """In spite of its disruption budget, but with a grace period. This also shortens one that is running."""
     with contextlib.suppress(NotFound):
-        await api.delete(PODS, pod.name, pod.namespace, uid=pod.uid)
+        await api.delete(PODS, pod.name, pod.namespace, uid=pod.uid, grace=grace)
         log_decision("eviction", pod.holder, pod.node, reason, id=pod.grant_id, forced="true")
 
 
-async def _ask_to_evict(api: Api, pod: Pod, *, dry_run: bool) -> str:
+async def _ask_to_evict(api: Api, pod: Pod, grace: int, *, dry_run: bool) -> str:
     body = {
         "apiVersion": "policy/v1",
         "kind": "Eviction",
         "metadata": {"namespace": pod.namespace, "name": pod.name},
-        "deleteOptions": {"preconditions": {"uid": pod.uid}},
+        "deleteOptions": {"preconditions": {"uid": pod.uid}, "gracePeriodSeconds": grace},
     }
     try:
         await api.create(PODS, body, sub="eviction", dry_run=dry_run)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple, assert_never
 
 from gpulease.decision_log import log_decision
+from gpulease.kube.api import PODS
 from gpulease.kube.errors import NotFound
 from gpulease.model.lease import Lease
 from gpulease.model.ledger import POD, Ledger
@@ -54,9 +55,13 @@ class Executor:
                 case act.DropNomination():
                     await self._drop(action)
                 case act.Evict():
-                    obstacle = await eviction.evict(self._cluster.api, action.pod, action.reason)
+                    obstacle = await eviction.evict(self._cluster.api, action.pod, action.reason, action.grace)
                 case act.DeletePod():
-                    await eviction.delete(self._cluster.api, action.pod, action.reason)
+                    await eviction.delete(self._cluster.api, action.pod, action.reason, action.grace)
+                case act.AnnotatePod():
+                    await self._annotate(action)
+                case act.MarkLease():
+                    await self._lease_writer.mark(lease, action.metadata)
                 case act.DeleteLease():
                     await self._lease_writer.delete(lease)
                 case act.RepeatEvents():
@@ -67,7 +72,8 @@ class Executor:
 
     async def _grant(self, lease: Lease, action: act.GrantReservation) -> None:
         rooms, ask, uid = self._rooms, action.ask, lease.uid
-        state, prefer = ReservationState(self._cluster.leases, lease), rooms.assumptions[uid].devices
+        state = ReservationState(self._cluster.leases, lease)
+        prefer = () if ask.replaces else rooms.assumptions[uid].devices
         try:
             await attempt(self._cluster, state, ask, action.node, prefer, lambda: rooms.forget(uid))
         finally:
@@ -78,9 +84,14 @@ class Executor:
     async def _settle(self, lease: Lease, action: act.Settle) -> None:
         cluster, holder = self._cluster, action.grant.holder
         if holder.kind != POD:
-            await settle(cluster, action.node, action.grant, ReservationState(cluster.leases, lease))
+            await settle(cluster, action.node, action.grant, ReservationState(cluster.leases, lease), action.has_heir)
         elif pod := cluster.pod(holder):
             await settle(cluster, action.node, action.grant, PodState(cluster, pod))
+
+    async def _annotate(self, action: act.AnnotatePod) -> None:
+        cluster, pod = self._cluster, action.pod
+        metadata = {"uid": pod.uid, "annotations": action.annotations}
+        cluster.pods.observe(await cluster.api.patch(PODS, pod.name, pod.namespace, {"metadata": metadata}))
 
     async def _strand(self, action: act.Strand) -> None:
         await self._edit(action.node, lambda ledger: ledger.changed(action.grant.id, stranded=True))
@@ -94,10 +105,14 @@ class Executor:
 
     async def _close(self, action: act.Close) -> None:
         def close(ledger: Ledger) -> Ledger:
+            if action.if_empty:
+                return ledger if ledger.inside(action.grant.id) else ledger.without(action.grant.id)
             # Another replica may be reprieving it, which it does only once the cause is gone from the ledger.
             if not ledger_shows(action.reason, ledger, action.grant):
                 return ledger
-            return ledger.changed(action.grant.id, closing=action.reason.value).without(action.grant.id)
+            return ledger.changed(action.grant.id, closing=action.reason.value).without(
+                action.grant.id, action.reason.value
+            )
 
         left = (await self._edit(action.node, close)).grant(action.grant.id)
         if not action.grant.closing and (left is None or left.closing):

@@ -16,6 +16,7 @@ def leftover_facts(cluster: OperatorCluster, holder: Holder) -> LeftoverFacts:
         occupied = holder.kind != POD and bool(ledger.inside(grant.id))
         return BookedGrant(ledger.name, grant, occupied, _is_abandoned(cluster, ledger, grant))
 
+    namesake = cluster.leases.get(holder.name, holder.namespace) if holder.kind != POD else None
     return LeftoverFacts(
         holder=cluster.pod(holder) if holder.kind == POD else cluster.lease(holder),
         waiting=cluster.waiting_ask(holder) is not None,
@@ -23,6 +24,7 @@ def leftover_facts(cluster: OperatorCluster, holder: Holder) -> LeftoverFacts:
         nominations=dict(cluster.nominations.get(holder.uid, {})),
         settle_after=cluster.settings.settle_after,
         now=cluster.clock(),
+        has_heir=namesake is not None and namesake.uid != holder.uid and namesake.is_reservation and namesake.waiting,
     )
 
 

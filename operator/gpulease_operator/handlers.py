@@ -5,26 +5,73 @@ a status that is not checked against the resourceVersion.
 """
 
 import itertools
-from typing import Any
+from collections.abc import AsyncIterator
+from http import HTTPStatus
+from typing import Any, cast
 
 import aiohttp
 import kopf
 
 from gpulease.kube.cache import Cache
-from gpulease.kube.client import HttpApi, new_session
+from gpulease.kube.client import HttpApi, lines_of, new_session
+from gpulease.kube.decoding import pruned
+
+
+class _PrunedBody:
+    """A reply's body for kopf, whose parser gives up on a deeply nested object and takes the operator with it."""
+
+    def __init__(self, content: aiohttp.StreamReader) -> None:
+        self._content = content
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._content, name)
+
+    async def read(self) -> bytes:
+        return pruned(await self._content.read())
+
+    async def iter_chunked(self, _size: int) -> AsyncIterator[bytes]:
+        async for lines in lines_of(self._content):
+            yield b"".join(pruned(line) + b"\n" for line in lines)
+
+
+class _Calls:
+    """Gives kopf's calls the rules of `Cache.run`: try again after any failure, and then list before watching."""
+
+    def __init__(self, api: HttpApi, caches: tuple[Cache[Any], ...]) -> None:
+        self._api = api
+        self._caches = {cache.resource.plural: cache for cache in caches}
+        self._failed: set[str] = set()
+
+    async def __call__(self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+        request.headers.update(await self._api.credentials())
+        if (plural := request.url.name) not in self._caches:
+            return await send(request)
+        if "watch" not in request.url.query:
+            self._failed.discard(plural)
+        elif plural in self._failed:
+            # The API server answers that this version is too old, which is the one thing that makes kopf list again.
+            request.url = request.url.update_query(resourceVersion=1)
+        try:
+            response = await send(request)
+            if not response.ok and response.status != HTTPStatus.TOO_MANY_REQUESTS:
+                response.close()
+                # kopf would stop watching for good at a 404, as when the CRDs are being made again.
+                raise aiohttp.ClientConnectionError(f"the API server answered {response.status}")
+        except (aiohttp.ClientError, TimeoutError):
+            self._failed.add(plural)
+            self._caches[plural].current = False
+            raise
+        response.content = cast(aiohttp.StreamReader, _PrunedBody(response.content))
+        return response
 
 
 def registry_for(api: HttpApi, caches: tuple[Cache[Any], ...]) -> kopf.OperatorRegistry:
-    registry = kopf.OperatorRegistry()
-
-    async def authenticate(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
-        request.headers.update(await api.credentials())
-        return await send(request)
+    registry, calls = kopf.OperatorRegistry(), _Calls(api, caches)
 
     @kopf.on.login(registry=registry)
     async def login(**_: Any) -> kopf.AiohttpSession:
         """kopf's own login copies the token once, and a service account's token is rotated."""
-        session = new_session(api.configuration, middlewares=[authenticate], proxy=api.configuration.proxy)
+        session = new_session(api.configuration, middlewares=[calls], proxy=api.configuration.proxy)
         return kopf.AiohttpSession(server=api.configuration.host, aiohttp_session=session)
 
     for cache in caches:

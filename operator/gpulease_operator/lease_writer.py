@@ -5,14 +5,15 @@ import contextlib
 from gpulease import metrics
 from gpulease.kube.api import LEASES
 from gpulease.kube.errors import Conflict, NotFound
-from gpulease.model.labels import lease_name, safe_label
+from gpulease.model.labels import lease_name
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import LEASE
-from gpulease.model.names import API_VERSION, POD_LABEL, Json
+from gpulease.model.names import API_VERSION, Json
 from gpulease.model.parsing import spec_of
 from gpulease.model.pod import Pod
 from gpulease.model.reasons import ENDED_BY_POD
 from gpulease_operator.cluster import OperatorCluster
+from gpulease_operator.decide.pod import labels_of
 from gpulease_operator.events import Events
 
 
@@ -29,7 +30,7 @@ class LeaseWriter:
         return {
             "apiVersion": API_VERSION,
             "kind": LEASE,
-            "metadata": {"namespace": pod.namespace, "name": name, "labels": {POD_LABEL: safe_label(pod.name)}},
+            "metadata": {"namespace": pod.namespace, "name": name, "labels": labels_of(pod)},
             "spec": {**(spec_of(pod.request) if pod.request else {}), "podRef": {"name": pod.name, "uid": pod.uid}},
         }
 
@@ -54,6 +55,11 @@ class LeaseWriter:
             metrics.REVOCATIONS.labels(written.reason).inc()
         self._events.announce(lease, written)
         return written
+
+    async def mark(self, lease: Lease, metadata: Json) -> None:
+        body = {"metadata": {**metadata, "uid": lease.uid}}
+        with contextlib.suppress(NotFound):
+            self._cluster.leases.observe(await self._cluster.api.patch(LEASES, lease.name, lease.namespace, body))
 
     async def delete(self, lease: Lease) -> None:
         with contextlib.suppress(NotFound):

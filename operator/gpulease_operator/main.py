@@ -41,7 +41,10 @@ async def _serve(kubeconfig: Path | None, settings: Settings, health_host: str, 
         async def stop_loops(**_: Any) -> None:
             loops.cancel()
 
-        async with serve_health(health_host, health_port, lambda: operator.ready and watching.is_set()):
+        def ready() -> bool:
+            return operator.ready and operator.cluster.current and watching.is_set()
+
+        async with serve_health(health_host, health_port, ready):
             # kopf looks for the CRDs only once, so it starts when they have been listed.
             waits = [asyncio.create_task(operator.cluster.synced()), asyncio.create_task(stop.wait())]
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)

@@ -78,12 +78,22 @@ class PodReconciler:
 
     async def _read(self, pod: Pod | None, lease: Lease, departed: Pod | None) -> PodFacts:
         cluster, choice = self._cluster, Choice()
+        after_yield = pod is not None and cluster.follows_a_yield(pod)
         if pod and (ask := pod.ask) and not (pod.node or pod.finished) and lease.phase is Phase.PENDING:
-            choice = await self._nominations.choose(ask, lease)
+            choice = await self._nominations.choose(cluster.waiting_ask(pod.holder) or ask, lease)
         last = pod or departed
         node, grant_id = (last.node, last.grant_id) if last else (lease.node, lease.grant_id)
         granted = grant_facts(cluster, lease, node, grant_id) if node else None
-        return PodFacts(last, lease, cluster.settings, cluster.clock(), granted, choice, gone=pod is None)
+        return PodFacts(
+            last,
+            lease,
+            cluster.settings,
+            cluster.clock(),
+            granted,
+            choice,
+            gone=pod is None,
+            follows_a_yield=after_yield,
+        )
 
     async def _create_lease(self, pod: Pod) -> Lease:
         """Where that is forbidden, as by a ResourceQuota, the pod goes unrecorded but its terms still apply."""

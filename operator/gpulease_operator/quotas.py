@@ -77,7 +77,15 @@ class QuotaSweep:
         if grant.holder.uid in self._cluster.pods.set_aside.mentioned:
             return False
         pod = self._cluster.pod(grant.holder) or await self._cluster.read_pod(grant.holder)
-        return pod is None or pod.finished
+        if pod is not None:
+            return pod.finished
+        # A pod that was deleted by force may still run. It stays charged for as long as its node can tell when it ends.
+        booking = self._cluster.bookings.get(grant.id)
+        return (
+            booking is None
+            or self._cluster.is_down(booking.node)
+            or bool(self._cluster.ledgers.items[booking.node].closed)
+        )
 
     def _claimed(self, namespace: str) -> set[str]:
         """Grants that live holders are committed to, which will be adopted, or that something set aside mentions."""

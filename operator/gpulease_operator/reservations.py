@@ -1,17 +1,21 @@
 """Reconciles one reservation: read, decide, apply. `decide.leftovers` and `decide.reservation` have the rules."""
 
 import math
+from dataclasses import replace
 
+from gpulease.kube.cache import key_of
 from gpulease.model import lease_status
+from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.lease_status import EVICTION_BLOCKED
-from gpulease.model.ledger import Holder
+from gpulease.model.ledger import Holder, Ledger
+from gpulease.rules.booking import can_take_over
 from gpulease.rules.queue import queue_key
 from gpulease.scheduling.scheduler import Scheduler
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.decide import leftovers
 from gpulease_operator.decide.decision import Close, Strand
-from gpulease_operator.decide.reservation import ActiveFacts, PendingFacts, decide
+from gpulease_operator.decide.reservation import ActiveFacts, PendingFacts, decide, decide_ended
 from gpulease_operator.executor import Executor
 from gpulease_operator.facts import grant_facts, leftover_facts, read_live
 from gpulease_operator.head_start import HeadStarts
@@ -48,6 +52,8 @@ class ReservationReconciler:
             decision = decide(await self._read_pending(lease))
             await self._executor.apply(lease, decision)
             return decision.requeue_at
+        if lease and lease.phase is Phase.ENDED:
+            await self._executor.apply(lease, decide_ended(lease))
         # If it is still Pending, another replica is granting it, and a write now would only spoil that.
         self._scheduler.forget(holder.uid)
         return min(settle_at, await self._reconcile_active(lease)) if lease and lease.has_grant else settle_at
@@ -77,8 +83,11 @@ class ReservationReconciler:
     async def _read_pending(self, lease: Lease) -> PendingFacts:
         cluster = self._cluster
         if (ask := cluster.waiting_ask(lease.holder)) is None:
-            return PendingFacts(lease, None, cluster.clock())
+            return PendingFacts(lease, None, cluster.clock(), class_objection=cluster.class_objection(lease))
         offered = self._offered(lease)
+        if restored := self._read_restored(lease, ask, offered):
+            self._scheduler.forget(lease.uid)
+            return restored
         placed = self._scheduler.place(ask, offered)
         if placed.node:
             has_waited = bool(lease.reason)
@@ -87,6 +96,25 @@ class ReservationReconciler:
         self._head_starts.forget(ask.holder.uid)
         choice, excludes = await self._nominations.choose(ask, lease), bool(cluster.ledgers.items.keys() - offered)
         return PendingFacts(lease, ask, cluster.clock(), "", placed.reason, excludes_gpu_nodes=excludes, choice=choice)
+
+    def _read_restored(self, lease: Lease, ask: Ask, offered: list[str]) -> PendingFacts | None:
+        """If pods already run under its name, as after a restore, it goes where they are and skips the queue."""
+        cluster, now = self._cluster, self._cluster.clock()
+        for pod in cluster.pods_inside[key_of(lease.namespace, lease.name)]:
+            if pod.leaving or pod.node not in offered or not cluster.usable(pod.node):
+                continue
+            ledger = cluster.ledgers.get(pod.node) or Ledger(pod.node)
+            inner = ledger.grant(pod.grant_id)
+            outer = ledger.grant(inner.reservation) if inner else None
+            heir = replace(ask, replaces=outer.id) if outer else None
+            if heir and can_take_over(heir, ledger, cluster.headroom(heir)):
+                return PendingFacts(lease, heir, now, pod.node)
+            # The node has yet to adopt the pod, the earlier lease's grant to be settled, or a new quota to be swept.
+            unswept = not all(quota.swept for quota in cluster.accounts(ask))
+            unsettled = not ledger.cards or (outer and (not outer.closing or (outer.orphaned and unswept)))
+            if unsettled and now < lease.created_at + cluster.settings.restore_grace:
+                return PendingFacts(lease, ask, now, awaits_adoption=True)
+        return None
 
     def _read_active(self, lease: Lease) -> ActiveFacts:
         cluster, obstacles = self._cluster, {}

@@ -2,11 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import LEASE, Grant, Holder, Ledger
 from gpulease.model.node import Node
 from gpulease.model.pod import Pod
+from gpulease.model.priority_class import ClassQuota
 from gpulease.model.quota import Quota
 from gpulease.rules.expiry import warning_time
 from gpulease_operator.cluster import OperatorCluster
@@ -49,6 +51,8 @@ class Triggers:
         cluster.nodes.listen(self._node_changed)
         cluster.quotas.listen(self._quota_changed)
         cluster.priority_classes.listen(lambda old, new: self._enqueue(self._pending))
+
+        cluster.class_quotas.listen(self._class_quota_changed)
 
     def resync(self) -> None:
         cluster = self._cluster
@@ -102,6 +106,8 @@ class Triggers:
     def _ledger_changed(self, old: Ledger | None, new: Ledger | None) -> None:
         name = next(ledger.name for ledger in (new, old) if ledger)
         before, after = old or Ledger(name), new or Ledger(name)
+        if after.in_backups:
+            self._ledgers.add(name)
         if old is None or new is None:
             self._ledgers.add(name)
             if len(self._cluster.ledgers.items) <= 1:
@@ -134,7 +140,11 @@ class Triggers:
             self._holders.add_at(new.holder, warning_time(new.expires_at, ttl, self._cluster.settings.expiry_warning))
         if new.over_since != (old and old.over_since):
             self._holders.add(new.holder)
+        if old and new.reservation != old.reservation:
+            self._holders.add(new.holder)
         if new.closing != (old.closing if old else ""):
+            if new.orphaned and (heir := self._cluster.leases.get(new.holder.name, new.holder.namespace)):
+                self._holders.add(heir.holder)
             self._enqueue(inner.holder for inner in ledger.inside(new.id))
         if new.stranded != bool(old and old.stranded):
             self._sweep(new.holder.namespace)
@@ -148,6 +158,9 @@ class Triggers:
             if self._cluster.ready:
                 self._enqueue_all_on(name)
 
+        elif old.cordoned != new.cordoned:
+            self._enqueue_all_on(name)
+
     def _enqueue_all_on(self, node: str) -> None:
         ledger = self._cluster.ledgers.get(node)
         if ledger and ledger.cards:
@@ -158,6 +171,10 @@ class Triggers:
             self._enqueue(
                 lease.holder for lease in self._cluster.leases.values() if lease.has_grant and lease.node == node
             )
+
+    def _class_quota_changed(self, old: ClassQuota | None, new: ClassQuota | None) -> None:
+        if (quota := new or old) and not (old and new and replace(old, version=new.version) == new):
+            self._enqueue(holder for holder in self._pending if holder.namespace == quota.namespace)
 
     def _quota_changed(self, old: Quota | None, new: Quota | None) -> None:
         if new and not new.swept:

@@ -49,11 +49,12 @@ class Chart:
         self._objects: list[Json] = [each for each in yaml.load_all(result.stdout, loader) if each]
 
     @property
-    def settings(self) -> str:
-        return self._file("gpulease", "settings.json")
+    def settings(self) -> dict[str, str]:
+        """The files that the services read, by name."""
+        return self._files("gpulease")
 
     def scheduler_config(self, kubeconfig: str, extender_url: str) -> Json:
-        config: Json = yaml.safe_load(self._file("gpulease-scheduler", "config.yaml"))
+        config: Json = yaml.safe_load(self._files("gpulease-scheduler")["config.yaml"])
         config["clientConnection"]["kubeconfig"] = kubeconfig
         config["leaderElection"] = {"leaderElect": False}
         config["extenders"][0]["urlPrefix"] = extender_url
@@ -75,8 +76,8 @@ class Chart:
                 each["subjects"].append({"apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": AGENT_USER})
             yield each
 
-    def _file(self, config_map: str, key: str) -> str:
+    def _files(self, config_map: str) -> dict[str, str]:
         for each in self._objects:
             if each["kind"] == "ConfigMap" and each["metadata"]["name"] == config_map:
-                return str(each["data"][key])
+                return dict(each["data"])
         raise SandboxError(f"with these values the chart has no ConfigMap {config_map}, which the sandbox needs")

@@ -11,6 +11,7 @@ from urllib.parse import urlencode, urlsplit
 import orjson
 
 from gpulease.kube.api import Resource
+from gpulease.kube.decoding import decode
 from gpulease.kube.errors import NotFound, Unavailable, error_for
 from gpulease.model.names import Json
 from gpulease_sandbox.credentials import Login
@@ -79,7 +80,7 @@ class Client:
             if response.status >= 400:
                 raise error_for(response.status, {"message": response.read().decode(errors="replace")})
             for line in response:
-                event = orjson.loads(line)
+                event = decode(line)
                 if event["type"] == "ERROR":
                     raise error_for(event["object"]["code"], event["object"])
                 yield event["type"], event["object"]
@@ -99,7 +100,7 @@ class Client:
             connection.close()
             raise Unavailable(0, f"{method} {path}: {error}") from error
         is_json = "json" in response.headers.get_content_type()
-        answer = orjson.loads(data) if is_json else {"message": data.decode(errors="replace")}
+        answer = decode(data) if is_json else {"message": data.decode(errors="replace")}
         if response.status >= 400:
             raise error_for(response.status, answer)
         return Reply(answer, response.headers.get_all("Warning", []))

@@ -10,7 +10,8 @@ from gpulease_sandbox.plan import Plan
 # Sockets in the private folder: etcd has no authentication, and other users can reach loopback ports.
 ETCD_SOCKET = "etcd:2379"
 _ETCD = f"unix://{ETCD_SOCKET}"
-_ETCD_PEER = "unix://etcd:2380"
+_ETCD_PEER_SOCKET = "etcd:2380"
+_ETCD_PEER = f"unix://{_ETCD_PEER_SOCKET}"
 
 # No node-lifecycle controller, so simulated nodes need no heartbeats; the stand-in kubelet marks one that is offline.
 _CONTROLLERS = (
@@ -46,7 +47,7 @@ def etcd(programs: Path) -> Part:
         "--logger=zap",
         "--log-level=warn",
     ]
-    return Part("etcd", argv, env={"ETCD_UNSUPPORTED_ARCH": "arm64"})
+    return Part("etcd", argv, env={"ETCD_UNSUPPORTED_ARCH": "arm64"}, sockets=[ETCD_SOCKET, _ETCD_PEER_SOCKET])
 
 
 def api_server(programs: Path, plan: Plan) -> Part:

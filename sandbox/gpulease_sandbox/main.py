@@ -7,15 +7,16 @@ import click
 
 from gpulease_sandbox import startup
 from gpulease_sandbox.plan import DEFAULT_NODES, SERVICES, NodeGroup, Plan
-from gpulease_sandbox.programs import DEFAULT_KUBERNETES, KUBERNETES_VERSIONS, cache_dir
+from gpulease_sandbox.programs import DEFAULT_KUBERNETES, cache_dir, minor_version
 from gpulease_sandbox.sandbox import Sandbox
 
 kubernetes_option = click.option(
     "--kubernetes",
-    type=click.Choice(KUBERNETES_VERSIONS),
+    type=minor_version,
+    metavar="VERSION",
     default=DEFAULT_KUBERNETES,
     show_default=True,
-    help="The control plane's version.",
+    help="The control plane's version: any from 1.30 on that conda-forge has.",
 )
 _dir_option = click.option(
     "--dir",

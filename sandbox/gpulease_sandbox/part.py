@@ -23,6 +23,7 @@ class Part:
     ready: str = ""  # a URL that answers 200 once the part is ready
     url: str = ""  # where it serves, if anyone outside should call it
     env: dict[str, str] = field(default_factory=dict)
+    sockets: list[str] = field(default_factory=list)  # files that it listens on, and leaves behind if it is killed
     wanted: bool = True  # if not, it is not started, nor started again
 
     @classmethod

@@ -4,15 +4,17 @@ import asyncio
 import fcntl
 import importlib.util
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from gpulease.model.quantities import quoted
 from gpulease_sandbox.errors import SandboxError
 
-KUBERNETES_VERSIONS = ("1.30", "1.31", "1.32", "1.33", "1.34")
-DEFAULT_KUBERNETES = KUBERNETES_VERSIONS[-1]
+DEFAULT_KUBERNETES = "1.34"
+_OLDEST_MINOR = 30
 PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", "kubectl", "helm")
 
 _HELM = "kubernetes-helm >=3.14,<5"
@@ -30,20 +32,28 @@ def cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "gpulease"
 
 
+def minor_version(text: str) -> str:
+    """Whether conda-forge has it shows only when it is fetched."""
+    match = re.fullmatch(r"v?1\.([1-9][0-9]{1,2})", text.strip())
+    if match is None or int(match[1]) < _OLDEST_MINOR:
+        raise SandboxError(f"{quoted(text)} is no Kubernetes version from 1.{_OLDEST_MINOR} on; write it like 1.34")
+    return f"1.{match[1]}"
+
+
 def fetch_kubernetes(version: str = DEFAULT_KUBERNETES, say: Say = say_on_stderr) -> Path:
     """Return a folder that holds PROGRAMS, and the kubelet and kube-proxy that come with them."""
-    if version not in KUBERNETES_VERSIONS:
-        raise SandboxError(f"Kubernetes {version} is not supported; choose one of {', '.join(KUBERNETES_VERSIONS)}")
+    version = minor_version(version)
     specs = [f"kubernetes-server {version}.*", f"kubernetes-client {version}.*", "etcd >=3.4,<4", _HELM]
-    return _fetch(f"kubernetes-{version}", specs, say)
+    return fetch(f"kubernetes-{version}", specs, say)
 
 
 def fetch_helm(say: Say = say_on_stderr) -> Path:
     """Return the helm program alone, for those who only render the chart."""
-    return _fetch("helm", [_HELM], say) / "helm"
+    return fetch("helm", [_HELM], say) / "helm"
 
 
-def _fetch(name: str, specs: Sequence[str], say: Say) -> Path:
+def fetch(name: str, specs: Sequence[str], say: Say = say_on_stderr) -> Path:
+    """Return the `bin` folder of these packages."""
     prefix = cache_dir() / name
     complete = prefix / "complete"
     if complete.exists():
@@ -69,7 +79,9 @@ def _fetch(name: str, specs: Sequence[str], say: Say) -> Path:
             try:
                 asyncio.run(_install(specs, prefix, say))
             except Exception as error:  # rattler's errors share no base class
-                raise SandboxError(f"cannot fetch {name}; check that conda-forge is in reach: {error}") from error
+                raise SandboxError(
+                    f"cannot fetch {name}; check that conda-forge has it, and is in reach: {error}"
+                ) from error
             complete.touch()
     return prefix / "bin"
 

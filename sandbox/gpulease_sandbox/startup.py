@@ -74,7 +74,8 @@ class _Startup:
     def _write_files(self) -> None:
         for program in PROGRAMS:
             (self._sandbox.folder.bin / program).symlink_to(self._programs / program)
-        write_whole(self._private / services.SETTINGS, self._chart.settings)
+        for name, text in self._chart.settings.items():
+            write_whole(self._private / name, text)
 
     def _start_api_server(self) -> None:
         authority = credentials.write_keys(self._private)

@@ -81,6 +81,8 @@ class Supervisor:
         # Everything here talks over loopback, where a proxy meant for the internet would only be in the way.
         env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
         env["TMPDIR"] = str(self._folder.private)  # a killed part cannot remove its temporary files
+        for name in child.part.sockets:
+            (self._folder.private / name).unlink(missing_ok=True)
         with self._folder.log(child.part.name).open("ab") as log:
             child.process = subprocess.Popen(
                 child.part.argv,

@@ -33,8 +33,8 @@ def render(*options, chart=CHART):
     return {(each["kind"], each["metadata"]["name"]): each for each in parse(render_text(*options, chart=chart))}
 
 
-def settings_of(objects):
-    return json.loads(objects["ConfigMap", "gpulease"]["data"]["settings.json"])
+def settings_of(objects, file="settings.json"):
+    return json.loads(objects["ConfigMap", "gpulease"]["data"][file])
 
 
 def scheduler_config_of(objects):

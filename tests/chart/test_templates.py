@@ -58,6 +58,7 @@ def test_a_changed_setting_replaces_every_pod():
     [
         ("--kube-version=1.31.2-eks-7f9249a", "v1.31.2"),
         ("--kube-version=v1.33.5+k3s1", "v1.33.5"),
+        ("--kube-version=v1.30.100-akslts", "v1.30.0"),
         ("--set=scheduler.image.tag=v1.32.0", "v1.32.0"),
     ],
 )
@@ -82,6 +83,21 @@ def test_ready_values_put_pods_and_plugin_on_the_nvidia_runtime(platform, prefix
 
     assert pod_of(objects, "device-plugin")["spec"]["runtimeClassName"] == "nvidia"
     assert settings_of(objects).items() >= {"runtimeClassName": "nvidia", "deviceNamePrefix": prefix}.items()
+
+
+def test_on_openshift_only_the_plugin_gets_an_scc_and_no_other_pod_names_its_user():
+    objects = render(f"--values={CHART / 'values-openshift.yaml'}")
+    scc, plugin = (
+        objects["SecurityContextConstraints", "gpulease-device-plugin"],
+        pod_of(objects, "device-plugin")["spec"],
+    )
+
+    assert scc["users"] == [f"system:serviceaccount:gpulease-system:{plugin['serviceAccountName']}"]
+    assert scc["allowHostPID"] and {kind for each in plugin["volumes"] for kind in each} - {"name"} <= set(
+        scc["volumes"]
+    )
+    assert all("runAsUser" not in pod_of(objects, each)["spec"]["securityContext"] for each in ("webhook", "operator"))
+    assert ("SecurityContextConstraints", "gpulease-device-plugin") not in render()
 
 
 def test_no_value_takes_the_plugin_to_a_node_that_has_not_opted_in():

@@ -116,7 +116,8 @@ def test_a_lease_that_is_set_aside_keeps_its_grant_and_its_pod(cluster, scene):
 
     for lease in leases:
         lease.patch({"status": {"reason": "Granted"}}, sub="status")
-        lease.wait_phase("Ended", "Drained")
+    pod.lease.wait_phase("Ended", "Drained")
+    eventually_equal(lambda: node.grants, [])
 
 
 def test_the_crds_take_all_that_a_release_stored_as_it_is(cluster, scene):

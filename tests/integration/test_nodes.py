@@ -28,10 +28,29 @@ def test_a_drain_of_one_card_moves_its_holders(scene):
     inner = scene.running_pod(lease=reservation.name)
     stays = scene.running_pod("4Gi", uuids=node.uuid(1))
     node.drain(0)
-    for lease in (moved.lease, reservation, inner.lease):
+    for lease in (moved.lease, inner.lease):
         lease.wait_phase("Ended", "Drained")
+    reservation.wait_pending("GPUsUnavailable")
     eventually_equal(lambda: [grant["devices"][0]["uuid"] for grant in node.grants], [node.uuid(1)] * 2)
     assert not stays.told_to_stop
+
+
+@pytest.mark.parametrize("how", ["gpulease", "kubectl"])
+def test_a_reservation_moves_off_a_drained_node_and_its_deployment_follows(cluster, scene, how):
+    first = scene.node("8Gi")
+    reservation = scene.reservation("8Gi").wait_active()
+    scene.deployment(1, lease=reservation.name)
+    (pod,) = eventually(lambda: scene.find(PODS))
+    pod.wait_running()
+    second = scene.node("8Gi")
+    if how == "gpulease":
+        first.drain()
+    else:
+        assert cluster.kubectl("cordon", first.name).returncode == 0
+        consistently(lambda: reservation.phase == "Active" and not pod.told_to_stop, 1)
+        assert cluster.kubectl("drain", first.name).returncode == 0
+    eventually_equal(lambda: [(each.node, each.phase) for each in scene.find(PODS)], [(second.name, "Running")])
+    assert (reservation.node, first.grants) == (second.name, [])
 
 
 @pytest.mark.parametrize("inside", [False, True], ids=["pod", "reservation"])

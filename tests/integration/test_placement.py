@@ -94,21 +94,13 @@ def test_a_node_that_is_not_known_to_have_room_admits_nothing(cluster, scene, st
     assert pod.name not in node.holders
 
 
-def test_a_node_that_still_serves_nvidias_resource_grants_nothing_and_says_why(scene):
-    node = scene.node("8Gi")
-    resources = {"nvidia.com/gpu": "1"}
-    node.patch({"status": {"capacity": resources, "allocatable": resources}}, sub="status")
-    eventually(lambda: "still advertises nvidia.com/gpu" in node.ledger.status.get("closed", ""))
-    scene.pod("4Gi").wait_pending("GPUsUnavailable")
-
-
 def test_filter_assumes_the_room_that_it_promised(cluster, scene):
     node = scene.node("8Gi")
     first, second = scene.unscheduled_pods(2, "6Gi")
     extender = cluster.extenders[1]
     assert [extender.filter(pod, node)["NodeNames"] for pod in (first, first, second)] == [[node.name], [node.name], []]
     first.delete()
-    eventually(lambda: extender.filter(second, node)["NodeNames"], timeout=10)  # well before the hold would lapse
+    eventually(lambda: extender.filter(second, node)["NodeNames"], timeout=10)  # well before the assumption would lapse
 
 
 def test_filter_answers_whole_nodes_with_whole_nodes(cluster, scene):

@@ -33,14 +33,13 @@ def test_a_terminating_pod_keeps_its_memory(scene):
     pod.lease.wait_phase("Ended", "PodDeleted")
 
 
-def test_a_force_deleted_pod_keeps_its_memory_until_its_processes_are_gone(scene):
-    node = scene.node("8Gi")
+def test_a_force_deleted_pod_keeps_its_memory_and_its_charge_until_its_processes_are_gone(scene):
+    node = scene.node("8Gi", "8Gi")
     quota = scene.quota("8Gi")
     pod = scene.running_pod("8Gi", stop_delay="1h")
     pod.delete(grace=0)
-    eventually_equal(lambda: quota.used_mib, 0)
-    waiter = scene.pod("8Gi").wait_pending("WaitingForMemory")
-    assert node.holders == [pod.name]
+    waiter = scene.pod("8Gi").wait_pending("WaitingForQuota")
+    consistently(lambda: node.holders == [pod.name] and quota.used_mib == 8192, 3)
     node.play(kill_leftovers=True)
     waiter.wait_running()
 

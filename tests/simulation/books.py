@@ -37,6 +37,10 @@ def is_ready(node):
     return any(condition["status"] == "True" for condition in status(node).get("conditions", ()))
 
 
+def is_cordoned(node):
+    return bool(((node or {}).get("spec") or {}).get("unschedulable"))
+
+
 def note(pod, key):
     return pod["metadata"].get("annotations", {}).get(NOTE + key, "")
 

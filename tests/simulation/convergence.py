@@ -68,10 +68,11 @@ def _after_preemption(server, waiter, node):
     if spec.get("preemptionPolicy") == "Never" or "lease" in _wish(waiter):
         return ledger
     priority = spec.get("priority", PRIORITIES.get(spec.get("priorityClassName"), 0))
+    after_yield = books.note(waiter, "after-yield")
     staying = [
         grant
         for grant in books.grants(ledger).values()
-        if grant.get("priority", 0) >= priority + ("idleSince" in grant)
+        if grant.get("priority", 0) >= priority + ("idleSince" in grant and not after_yield)
         or server.list(BUDGETS, grant["holder"]["namespace"]).items
     ]
     return {**ledger, "status": {**status(ledger), "grants": staying}}

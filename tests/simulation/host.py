@@ -132,8 +132,9 @@ class Host:
         await self._set_status(pod, "Running", ready=False)
         await world.pause(10)
         await self._set_status(pod, "Running", ready=True)
-        sandbox.busy = world.rng.random() < 0.5
-        if world.rng.random() < 0.5:
+        idler = pod["metadata"]["labels"]["app"] == "idler"
+        sandbox.busy = not idler and world.rng.random() < 0.5
+        if idler or world.rng.random() < 0.5:
             await asyncio.Event().wait()  # a server
         await asyncio.sleep(world.rng.uniform(0, 60))
         return world.rng.choice(("Succeeded", "Failed"))

@@ -21,8 +21,10 @@ class Invariants:
         self._outer = {}  # the reservation that a grant is inside
         self._causes = {}  # by grant id: the reasons for which it may be revoked
         self._committed = set()
+        self._cordoned = set()  # with kubectl, at some time
         self._revoked = set()
         self._set_aside_at = -math.inf
+        self._silent = set()  # nodes that could not, at some time, tell whether a deleted pod still runs
         world.server.listeners.append(self._check)
         world.on_start.append(self._check_start)
         world.on_bind_error.append(self._check_rollback)
@@ -34,11 +36,16 @@ class Invariants:
         if change.resource == LEDGERS:
             self._check_ledger(old, new, change.version)
         elif change.resource == NODES and not books.is_ready(new):
+            self._silent.add(books.name(old or new))
             self._note_cause(books.grants(self._server.find(LEDGERS, books.name(old or new))), "NodeLost")
+        elif change.resource == NODES and books.is_cordoned(new):
+            self._note_causes_in(
+                self._server.find(LEDGERS, books.name(new)) or {"spec": {}, "metadata": new["metadata"]}
+            )
         elif change.resource == LEASES and old and new:
             self._check_lease(old, new)
         elif change.resource == PODS and old and not books.deleted(old) and books.deleted(new):
-            self._check_eviction(old)
+            self._check_eviction(old, new)
         if change.resource in (PODS, LEASES) and books.held_id(new) not in (None, books.held_id(old)):
             self._check_commit(new)
 
@@ -188,11 +195,13 @@ class Invariants:
                 specs.append(change.new["spec"])
                 if change.version < since:
                     break
+        hosts = (host for name, host in self._world.hosts.items() if name not in self._silent)
+        running = {sandbox.grant_id for host in hosts for sandbox in host.sandboxes.values()}
         held = [
             books.size(grant)
             for key, grant in books.all_grants(self._server).items()
             if grant["holder"]["namespace"] == namespace and "reservation" not in grant and key not in self._uncharged
-            if books.held_id(books.holder_of(self._server, grant)) == key
+            if books.held_id(books.holder_of(self._server, grant)) == key or key in running
         ]
         memory = max((books.mib(spec["memory"]) if "memory" in spec else math.inf for spec in specs), default=math.inf)
         leases = max((spec.get("leases", math.inf) for spec in specs), default=math.inf)
@@ -230,6 +239,8 @@ class Invariants:
 
     def _check_lease(self, old, new):
         was, now = status(old), status(new)
+        if "gpulease.io/ended" in new["metadata"].get("annotations", ()) and now.get("phase") not in (None, "Ended"):
+            self._fail("lease went back", f"{books.name(new)} is the copy of one that had ended")
         if was.get("phase") == "Ended" and now.get("phase") != "Ended":
             self._fail("lease went back", f"{books.name(new)} had ended")
         if (was.get("phase"), was.get("reason"), now.get("phase")) == ("Revoking", "Expired", "Active"):
@@ -252,16 +263,30 @@ class Invariants:
             if reason not in self._causes.get(key, set()) | self._causes.get(outer, set()):
                 self._fail("revoked without cause", f"{books.name(new)} for {reason}")
 
-    def _check_eviction(self, pod):
+    def _check_eviction(self, pod, stopping):
         if self._world.network.caller == "world":
             return
         self._world.seen["pods evicted"] += 1
+        if stopping and stopping["metadata"]["deletionGracePeriodSeconds"] > self._world.settings.max_termination_grace:
+            self._fail("grace unbounded", books.name(pod))
         if books.note(pod, "id") not in self._revoked and books.note(pod, "reservation") not in self._revoked:
             self._fail("evicted without a record", f"no lease of {books.name(pod)} was Revoking")
 
     def _note_causes_in(self, ledger):
         drain, node = ledger["spec"].get("drain") or {}, self._server.find(NODES, books.name(ledger))
+        if status(ledger).get("closed"):
+            self._silent.add(books.name(ledger))
+        if books.is_cordoned(node):
+            self._cordoned.add(books.name(ledger))
         for key, grant in books.grants(ledger).items():
+            if books.name(ledger) in self._cordoned and grant["holder"]["kind"] != "Pod":
+                self._note_cause([key], "Drained")
+            if books.grants(ledger).get(grant.get("reservation"), {}).get("closing") == "GrantLost":
+                self._note_cause([key], "GrantLost")
+            if self._outer.get(key) not in (None, outer := grant.get("reservation")):
+                self._world.seen["pods taken over by a restored reservation"] += 1
+                self._note_cause([key], *self._causes.get(self._outer[key], ()))
+                self._outer[key] = outer
             for uuid in books.devices(grant):
                 if drain.get("node") or uuid in drain.get("gpus", ()):
                     self._note_cause([key], "Drained")

@@ -7,7 +7,7 @@ from collections import Counter
 from gpulease.kube.api import Listing
 from gpulease.kube.errors import ApiError, Expired, Throttled, Unavailable
 from tests.simulation.loop import clock
-from tests.simulation.server import copy, selects
+from tests.simulation.server import Change, copy, selects
 
 LONGEST_DELAY = 40.0  # several times the simulation's deadline for settling a grant
 FAULTS = ("throttled", "dropped", "lost reply", "late write", "stalled call", "stalled reply", "crash")
@@ -30,6 +30,8 @@ class Network:
         self.down = False  # for the product; users and kubelets carry on, which is the harder case
         self.cut_off = set()  # the names of processes that reach nothing
         self._watchers = {}
+        # Added to every version that the product sees. It falls when etcd is restored, and calls under way then fail.
+        self.version_offset = 10**9
         server.listeners.append(self._wake_watchers)
 
     def fault(self, kinds, weight=1.0):
@@ -38,6 +40,12 @@ class Network:
         kind = self.rng.choice(kinds)
         self.injected[kind] += 1
         return kind
+
+    def restore_etcd(self):
+        """Versions go back. The objects stay as they are, since the checks follow their history."""
+        self.version_offset -= 10**6
+        for resource in list(self._watchers):
+            self._wake_watchers(Change(0, resource, None, None))
 
     def reaches(self, process):
         return not self.down and process.name not in self.cut_off
@@ -70,29 +78,33 @@ class Client:
         def everything():
             return tuple(self._server.list(resource, namespace, labels, fields))
 
-        return Listing(*await self._call(f"list {resource.plural}", everything))
+        items, version, _ = await self._call(f"list {resource.plural}", everything)
+        return Listing([self._outward(each) for each in items], str(int(version) + self._network.version_offset))
 
     async def create(self, resource, body, *, sub=None, dry_run=False):
-        what, body = f"create {sub or resource.plural} {body['metadata'].get('name', '')}", copy(body)
+        what, body = f"create {sub or resource.plural} {body['metadata'].get('name', '')}", self._inward(body)
         return await self._write(what, lambda: self._server.create(resource, body, sub, dry_run))
 
     async def replace(self, resource, body, *, sub=None):
-        what, body = f"replace {resource.plural} {body['metadata']['name']}", copy(body)
+        what, body = f"replace {resource.plural} {body['metadata']['name']}", self._inward(body)
         return await self._write(what, lambda: self._server.replace(resource, body, sub))
 
     async def patch(self, resource, name, namespace, body, *, sub=None):
-        what, body = f"patch {resource.plural} {name}", copy(body)
+        what, body = f"patch {resource.plural} {name}", self._inward(body)
         return await self._write(what, lambda: self._server.patch(resource, name, namespace, body, sub))
 
     async def delete(self, resource, name, namespace=None, *, uid=None, version=None, grace=None):
-        what = f"delete {resource.plural} {name}"
+        what, version = f"delete {resource.plural} {name}", version and version - self._network.version_offset
         await self._write(what, lambda: self._server.delete(resource, name, namespace, uid, version, grace))
 
     async def watch(self, resource, version, namespace=None, *, labels="", fields=""):
         history = self._server.history.setdefault(resource, [])
-        position = bisect_right(history, int(version), key=lambda change: change.version)
+        offset = self._network.version_offset
+        if int(version) - offset > self._server.version:
+            await asyncio.Event().wait()  # from the future, so no event and no error
+        position = bisect_right(history, int(version) - offset, key=lambda change: change.version)
         while True:
-            while position == len(history):
+            while position == len(history) and offset == self._network.version_offset:
                 await self._network.next_change(resource)
             fault = self._network.fault(WATCH_FAULTS, 0.5)
             if fault:
@@ -102,10 +114,18 @@ class Client:
                 raise Expired(410, "too old resource version")
             if fault == "cut watch" or not self._network.reaches(self._process):
                 raise Unavailable(0, "connection reset")
+            if offset != self._network.version_offset:
+                raise Unavailable(0, "connection reset")
             changes, position = history[position:], len(history)
             for change in changes:
                 if event := _event(change, namespace, labels, fields):
-                    yield event
+                    yield event[0], _shifted(event[1], offset)
+
+    def _inward(self, body):
+        return _shifted(copy(body), -self._network.version_offset)
+
+    def _outward(self, body):
+        return _shifted(body, self._network.version_offset)
 
     async def _write(self, what, execute):
         self._network.last_call = clock()
@@ -119,7 +139,7 @@ class Client:
             network.last_fault[self._process.name] = clock()
             await asyncio.sleep(5)
             raise Unavailable(0, "no route to host")
-        fault = network.fault(FAULTS, weight)
+        fault, offset = network.fault(FAULTS, weight), network.version_offset
         if fault:
             network.last_fault[self._process.name] = clock()
             network.trace(self._process.name, f"{what}: {fault}")
@@ -136,11 +156,12 @@ class Client:
         if fault == "crash":
             self._process.kill()
         await asyncio.sleep(network.latency(fault == "stalled reply"))
-        if fault == "lost reply":
+        if fault == "lost reply" or offset != network.version_offset:
+            network.last_fault[self._process.name] = clock()
             raise Unavailable(0, "connection reset")
         if isinstance(result, ApiError):
             raise result
-        return copy(result)
+        return self._outward(copy(result))
 
     def _land(self, what, execute, landed):
         self._network.caller = self._process.name
@@ -153,6 +174,12 @@ class Client:
             self._network.caller = "world"
         if not landed.done():
             landed.set_result(result)
+
+
+def _shifted(body, offset):
+    if isinstance(body, dict) and "resourceVersion" in body.get("metadata", ()):
+        body["metadata"]["resourceVersion"] = str(int(body["metadata"]["resourceVersion"]) + offset)
+    return body
 
 
 def _event(change, *selector):

@@ -29,4 +29,5 @@ async def _forward_events(api, cache, cluster):
                 cache.take_event(None, body)
             async for kind, body in api.watch(cache.resource, listing.version):
                 cache.take_event(kind, body)
+        cache.current = False
         await asyncio.sleep(1)

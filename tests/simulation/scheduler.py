@@ -23,7 +23,9 @@ def offered_nodes(server, selector):
     return [
         books.name(node)
         for node in server.all(NODES)
-        if books.is_ready(node) and (selector or {}).items() <= node["metadata"]["labels"].items()
+        if books.is_ready(node)
+        and not books.is_cordoned(node)
+        and (selector or {}).items() <= node["metadata"]["labels"].items()
     ]
 
 

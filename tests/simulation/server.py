@@ -4,6 +4,7 @@ It has no schemas, roles or admission; tests/integration covers those on the rea
 """
 
 import itertools
+import math
 from typing import NamedTuple
 
 import orjson
@@ -112,12 +113,20 @@ class Server:
     def delete(self, resource, name, namespace=None, uid=None, version=None, grace=None):
         old = self._checked(resource, {"name": name, "namespace": namespace, "uid": uid, "resourceVersion": version})
         running = resource == PODS and old["spec"].get("nodeName") and not finished(old)
-        if not running or grace == 0:
+        if not old["metadata"].get("finalizers") and (not running or grace == 0):
             self._store(resource, old, None)
-        elif "deletionTimestamp" not in old["metadata"]:
-            self._store(
-                resource, old, merged(old, {"metadata": {"deletionTimestamp": format_time(int(clock()) + GRACE)}})
-            )
+            return
+        grace = (old["spec"].get("terminationGracePeriodSeconds", GRACE) if grace is None else grace) * bool(running)
+        if grace < old["metadata"].get("deletionGracePeriodSeconds", math.inf):
+            deleting = {"deletionTimestamp": format_time(int(clock()) + grace), "deletionGracePeriodSeconds": grace}
+            self._store(resource, old, merged(old, {"metadata": deleting}))
+
+    def remove(self, resource, body):
+        """As when its last finalizer goes."""
+        if (stored := self.find(resource, body["metadata"]["name"], body["metadata"].get("namespace"))) and (
+            stored["metadata"]["uid"] == body["metadata"]["uid"]
+        ):
+            self._store(resource, stored, None)
 
     def _bind(self, binding, dry_run):
         pod = self._checked(PODS, binding["metadata"])
@@ -138,7 +147,7 @@ class Server:
                 if covers and not budget["status"]["disruptionsAllowed"]:
                     raise DisruptionBlocked(429, "the disruption budget allows no eviction")
         if not dry_run:
-            self.delete(PODS, name, namespace)
+            self.delete(PODS, name, namespace, grace=eviction["deleteOptions"].get("gracePeriodSeconds"))
         return {"kind": "Status", "status": "Success"}
 
     def _checked(self, resource, wanted):

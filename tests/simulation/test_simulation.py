@@ -26,6 +26,8 @@ MUST_HAPPEN = (
     "pods evicted",
     "processes killed",
     "renewals",
+    "restores of etcd",
+    "evicted pods replaced",
     "undisturbed binds that failed",
 )
 

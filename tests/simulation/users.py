@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from functools import partial
 
 from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, NODES, PODS, PRIORITY_CLASSES, QUOTAS
 from gpulease.model.request import InvalidRequest
@@ -30,10 +31,14 @@ class Users:
             self.cordon_or_drain: 1, self.lose_node: 1, self.fail_card: 0.5, self.fail_probe: 0.5,
             self.delete_ledger: 0.5, self.kill_service: 2, self.burst: 2, self.overuse: 1, self.stop_api_server: 0.3,
             self.add_unknown_fields: 1, self.require_a_feature: 1,
+            self.restore_reservation: 2, self.restore_etcd: 0.5, self.kubectl_cordon: 1, self.delete_with_finalizer: 1,
+            self.deploy_idler: 2,
         }  # fmt: skip
         scaled = {act: weight * self._rng.choice((0, 0, 1, 1, 4)) for act, weight in optional.items()}
         self._mix = {self.create_pod: 12} | {act: weight for act, weight in scaled.items() if weight}
         self._inner_share = self._rng.choice((0.3, 0.7)) if self.reserve in self._mix else 0
+        self._replacing = True
+        world.server.listeners.append(self._replace_yielded)
         for name, value in PRIORITIES.items():
             self._server.create(PRIORITY_CLASSES, {"metadata": {"name": name}, "value": value})
         for namespace in NAMESPACES:
@@ -51,6 +56,7 @@ class Users:
             await asyncio.sleep(1)
 
     def delete_everything(self):
+        self._replacing = False
         for resource in (BUDGETS, PODS, LEASES):
             for body in self._server.all(resource):
                 self._delete(resource, body)
@@ -73,9 +79,31 @@ class Users:
             spec["preemptionPolicy"] = "Never" if rng.random() < 0.15 else "PreemptLowerPriority"
         if rng.random() < 0.15:
             spec["topologySpreadConstraints"] = [{"whenUnsatisfiable": "ScheduleAnyway"}]
+        if rng.random() < 0.15:
+            spec["terminationGracePeriodSeconds"] = 10**6
         annotations = {f"gpulease.io/{key}": str(value) for key, value in wish.items()}
         labels = {"gpulease.io/managed": "true", "app": rng.choice(("web", "batch"))}
         self._create(PODS, "Pod", namespace, name, spec, annotations=annotations, labels=labels)
+
+    def deploy_idler(self, controller=None):
+        """A Deployment whose pod never works. Two with room for one must not take turns for ever."""
+        controller = controller or self._rng.choice(("lab", "demo", "toy"))
+        owners = [{"uid": controller, "controller": True}]
+        if not any(
+            p["metadata"].get("ownerReferences") == owners and not books.deleted(p) for p in self._server.all(PODS)
+        ):
+            annotations = {"gpulease.io/memory": "6144Mi", "gpulease.io/yield-when-idle": "10s"}
+            labels, spec = {"gpulease.io/managed": "true", "app": "idler"}, {"containers": [{"name": "main"}]}
+            name = f"{controller}-{self._server.version}"
+            self._create(PODS, "Pod", "red", name, spec, annotations=annotations, labels=labels, ownerReferences=owners)
+
+    def _replace_yielded(self, change):
+        if change.resource != PODS or not change.new or books.deleted(change.old) or not books.deleted(change.new):
+            return
+        if self._replacing and self._world.network.caller != "world":
+            for owner in change.new["metadata"].get("ownerReferences", ()):
+                self._world.seen["evicted pods replaced"] += 1
+                asyncio.get_running_loop().call_soon(self.deploy_idler, owner["uid"])
 
     def burst(self):
         for _ in range(4):
@@ -111,6 +139,47 @@ class Users:
             self._delete(LEASES, lease)
             if "podRef" not in lease["spec"] and self._rng.random() < 0.5:
                 self.reserve(lease["metadata"]["namespace"], lease["metadata"]["name"])
+
+    def delete_with_finalizer(self):
+        if lease := self._any(LEASES, lambda lease: "podRef" not in lease["spec"] and not books.deleted(lease)):
+            lease["metadata"]["finalizers"] = ["somebody"]  # nothing of the product's reads it
+            remove = partial(self._server.remove, LEASES, lease)
+            self._for_a_while("a finalizer", books.uid(lease), partial(self._delete, LEASES, lease), remove)
+
+    def restore_reservation(self):
+        """It comes back with a new UID and no status, before or after its node's ledger, if that was lost too."""
+        lease = self._any(LEASES, lambda lease: "podRef" not in lease["spec"] and not books.deleted(lease))
+        if lease is None:
+            return
+        metadata = lease["metadata"]
+
+        def come_back():
+            if not self._server.find(LEASES, metadata["name"], metadata["namespace"]):
+                kept = {key: metadata[key] for key in ("labels", "annotations") if key in metadata}
+                spec = {key: value for key, value in lease["spec"].items() if key != "renewTime"}
+                self._create(LEASES, "GPULease", metadata["namespace"], metadata["name"], spec, **kept)
+
+        ledger = self._server.find(LEDGERS, books.status(lease).get("node"))
+        if ledger and self._rng.random() < 0.6:
+            self._delete(LEDGERS, ledger)
+            self._for_a_while("a restore", books.uid(lease), partial(self._delete, LEASES, lease), come_back)
+        else:
+            self._delete(LEASES, lease)
+            come_back()
+
+    def restore_etcd(self):
+        self._world.trace("world", "etcd is restored")
+        self._world.seen["restores of etcd"] += 1
+        self._world.network.restore_etcd()
+
+    def kubectl_cordon(self):
+        name = self._any_host().name
+
+        def set_unschedulable(value):
+            if self._server.find(NODES, name):
+                self._server.patch(NODES, name, None, {"spec": {"unschedulable": value}})
+
+        self._for_a_while("kubectl cordon", name, partial(set_unschedulable, True), partial(set_unschedulable, False))
 
     def renew(self):
         if old := self._any(

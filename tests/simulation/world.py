@@ -35,6 +35,8 @@ class World:
             starvation_hold=60.0,
             expiry_warning=5.0,
             eviction_grace=15.0,
+            max_termination_grace=40.0,
+            restore_grace=30.0,
             node_lost_after=20.0,
             lease_retention=60.0,
             ledger_retention=60.0,

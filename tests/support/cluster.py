@@ -109,5 +109,6 @@ class Cluster:
         settings = Chart(self.sandbox.folder.bin / "helm", plan).settings
         self._values = None
         self.stop(*{*self._configured, *parts})
-        write_whole(self.sandbox.folder.private / services.SETTINGS, settings)
+        for name, text in settings.items():
+            write_whole(self.sandbox.folder.private / name, text)
         self._values, self._configured = values, parts

@@ -2,6 +2,8 @@
 
 import time
 
+import orjson
+
 from gpulease.kube.api import EVENTS, LEASES, LEDGERS, NODES, PODS, QUOTAS
 from gpulease.model.labels import lease_name
 from gpulease.model.names import GRANT_DEVICES, GRANT_ID, GRANT_MEMORY_MIB
@@ -58,6 +60,11 @@ class Handle:
 
     def patch(self, body, sub=""):
         return self.api.patch(self.resource, self.name, self.namespace, body, sub)
+
+    def nest_managed_fields(self, depth):
+        nested = orjson.Fragment(b'{"f:a":' * depth + b"{}" + b"}" * depth)
+        entry = {"manager": "deep", "operation": "Update", "fieldsType": "FieldsV1", "fieldsV1": nested}
+        return self.patch({"metadata": {"managedFields": [entry | {"apiVersion": self.get()["apiVersion"]}]}})
 
     def delete(self, grace=None):
         self.api.delete(self.resource, self.name, self.namespace, grace)

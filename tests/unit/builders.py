@@ -60,6 +60,7 @@ def lease(name="p", *, of_pod=True, status=None, version=1, **spec):
     """The lease of the pod of this name, or a reservation."""
     metadata = {"namespace": "team", "name": name, "uid": f"uid-{'lease-' * of_pod}{name}", "resourceVersion": version}
     spec = {"memory": "4Gi"} | spec | ({"podRef": {"name": name, "uid": f"uid-{name}"}} if of_pod else {})
+    metadata["labels"] = {"gpulease.io/pod": name, "velero.io/exclude-from-backup": "true"} if of_pod else {}
     return Lease.from_json({"metadata": metadata, "spec": spec, "status": status})
 
 

@@ -3,8 +3,11 @@
 import asyncio
 from types import SimpleNamespace
 
+import pytest
+
 from gpulease.kube.api import LEDGERS, Listing
 from gpulease.kube.cache import Cache
+from gpulease.kube.errors import Unavailable
 from gpulease.model.ledger_format import read_ledger
 
 
@@ -41,3 +44,32 @@ async def test_a_watch_that_a_list_has_overtaken_brings_nothing_back():
     await delivered.wait()
     running.cancel()
     assert set(cache.items) == {"made after the list"}
+
+
+@pytest.mark.parametrize("listed_at", [7, 30], ids=["versions are still behind", "they have caught up"])
+async def test_a_cache_goes_back_with_etcd(listed_at):
+    listings = iter(
+        [
+            Listing([body("changed", 15), body("new", 16)], "20"),
+            Listing([body("changed", 5), body("back", 6)], str(listed_at)),
+        ]
+    )
+    watched_from, states = asyncio.Queue(), []
+
+    async def next_list(*_, **__):
+        states.append(cache.current)
+        return next(listings)
+
+    async def watch(_, version, **__):
+        watched_from.put_nowait(version)
+        if version == "20":
+            cache.take_event("DELETED", body("back", 21))
+            raise Unavailable(0, "connection refused")
+        yield await asyncio.Future()
+
+    cache = Cache(SimpleNamespace(list=next_list, watch=watch), LEDGERS, read_ledger)
+    running = asyncio.create_task(cache.run())
+    assert [await watched_from.get(), await watched_from.get()] == ["20", str(listed_at)]
+    running.cancel()
+    assert {name: ledger.version for name, ledger in cache.items.items()} == {"changed": 5, "back": 6}
+    assert (*states, cache.current) == (False, False, True)

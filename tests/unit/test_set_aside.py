@@ -66,7 +66,7 @@ LEDGER_EDITS = {
     "a probe": lambda books: with_cards(books, list(READINGS.values())),
     "overuse": lambda books: with_verdicts(books, READINGS, 0.0),
     "usage": lambda books: with_figures(books, READINGS),
-    "an adoption": lambda books: with_adopted(books, Claims(pods=[(holder("stray"), None)])),
+    "an adoption": lambda books: with_adopted(books, Claims(pods=[(holder("stray"), None)]), 0),
 }
 
 

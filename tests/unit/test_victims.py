@@ -93,7 +93,7 @@ def random_case(rng, gpus):
 @pytest.mark.parametrize("seed", range(40))
 def test_the_victims_are_as_few_as_a_search_of_all_sets_finds(seed, gpus):
     books, asking = random_case(random.Random(seed), gpus)
-    candidates = [each.id for each in books.grants if may_displace(asking.priority, each)]
+    candidates = [each.id for each in books.grants if may_displace(asking, each)]
     sets = (each for size in range(len(candidates) + 1) for each in itertools.combinations(candidates, size))
     fewest = next((each for each in sets if placement.choose(asking.request, room_without(asking, books, each))), None)
     found = plan(asking, books, Evictability())

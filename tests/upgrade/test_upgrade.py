@@ -177,7 +177,7 @@ def test_the_releases_values_flags_and_routes_still_work(release, variant):
     old, new = render(*files, chart=release.chart), render(*files)
 
     assert old.keys() <= new.keys()
-    assert settings_of(old).items() <= settings_of(new).items()
+    assert settings_of(old) == settings_of(new), "the release's pods refuse a key that they do not know"
     assert routes_in(old) and routes_in(old) <= routes_in(new)
     commands = [
         container["args"]

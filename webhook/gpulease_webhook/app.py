@@ -7,7 +7,7 @@ from fastapi import FastAPI, HTTPException, Request, Response
 
 from gpulease.model.times import Clock
 from gpulease.settings import Settings
-from gpulease.web import json_response, read_json
+from gpulease.web import BodyBudget, json_response, read_json
 from gpulease_webhook import metrics
 from gpulease_webhook.leases import admit_reservation, admit_update
 from gpulease_webhook.pods import admit_foreign_pod, admit_pod
@@ -15,6 +15,10 @@ from gpulease_webhook.review import Admission, Handler, MalformedReview, answer
 
 # The API server takes objects of up to 3 MiB, and a review of an update holds two.
 MAX_BODY_BYTES = 7 << 20
+
+
+# Nearly every review is smaller than the first of these, and so is never refused for what other callers send.
+_FREE_BYTES, _SHARED_BYTES = 64 << 10, 32 << 20
 
 
 def make_app(settings: Settings, clock: Clock = time.time) -> FastAPI:
@@ -28,19 +32,19 @@ def make_app(settings: Settings, clock: Clock = time.time) -> FastAPI:
         "/translate": lambda admission: admit_foreign_pod(admission.new, settings),
         "/leases": admit_lease,
     }
-    app = FastAPI(openapi_url=None)
+    app, budget = FastAPI(openapi_url=None), BodyBudget(_FREE_BYTES, _SHARED_BYTES)
     for path, handler in handlers.items():
         # A plain route skips FastAPI's dependency resolution, which costs more than admitting a pod.
-        app.add_route(path, _endpoint(path, handler), methods=["POST"])
+        app.add_route(path, _endpoint(path, handler, budget), methods=["POST"])
     return app
 
 
-def _endpoint(path: str, handler: Handler) -> Callable[[Request], Awaitable[Response]]:
+def _endpoint(path: str, handler: Handler, budget: BodyBudget) -> Callable[[Request], Awaitable[Response]]:
     duration = metrics.ADMISSION_SECONDS.labels(path)
     verdicts = {allowed: metrics.ADMISSIONS.labels(path, str(allowed).lower()) for allowed in (True, False)}
 
     async def endpoint(request: Request) -> Response:
-        review = await read_json(request, MAX_BODY_BYTES)
+        review = await read_json(request, MAX_BODY_BYTES, budget)
         started = time.perf_counter()
         try:
             reply = answer(review, handler)

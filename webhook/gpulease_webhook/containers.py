@@ -5,6 +5,7 @@ from gpulease.model.names import Json
 from gpulease.model.quantities import quoted
 from gpulease.model.request import InvalidRequest
 
+MAX_CONTAINERS = 1000  # each adds to the patch, which the webhook builds in memory
 DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 MESH_PROXIES = frozenset(
     {"istio-proxy", "linkerd-proxy", "kuma-sidecar", "consul-dataplane", "envoy", "envoy-sidecar", "queue-proxy"}
@@ -45,6 +46,8 @@ def remove_resource(container: Json, name: str) -> None:
 def equip_containers(spec: Json, annotations: dict[str, str], named: tuple[str, ...]) -> None:
     if not spec.get("containers"):
         raise InvalidRequest("the pod has no containers; add one under spec.containers")
+    if len(all_containers(spec)) > MAX_CONTAINERS:
+        raise InvalidRequest(f"the pod has more than {MAX_CONTAINERS} containers; split it")
     _check_names(spec, named)
     chosen = set(named) or {_default_container(spec, annotations)}
     # A finished init container that holds a slot can fail its whole pod when the kubelet restarts.

@@ -7,10 +7,10 @@ import click
 from gpulease.kube.client import connect
 from gpulease.service import health_options, run, running, serve_health, service_options, stop_signal
 from gpulease.settings import Settings
-from gpulease.web import serve
 from gpulease_webhook import metrics
 from gpulease_webhook.app import make_app
 from gpulease_webhook.certificates import canonical_name
+from gpulease_webhook.server import serve
 from gpulease_webhook.trust import Installation, TrustKeeper
 
 

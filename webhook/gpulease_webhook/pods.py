@@ -6,7 +6,7 @@ from gpulease.model.parsing import KEYS, annotation_warnings, has_request, reque
 from gpulease.model.quantities import quoted
 from gpulease.model.request import InvalidRequest
 from gpulease.settings import Settings
-from gpulease_webhook.containers import equip_containers
+from gpulease_webhook.containers import all_containers, equip_containers, resources_of
 from gpulease_webhook.tolerations import add_tolerations
 from gpulease_webhook.translation import absorb_whole_cards, translate
 
@@ -24,6 +24,7 @@ def admit_pod(pod: Json, settings: Settings) -> list[str]:
     annotations = metadata.get("annotations", {})
     if not has_request(annotations):
         _refuse_request_in_labels(metadata)
+        _refuse_bare_slot(spec)
         metadata.get("labels", {}).pop(names.MANAGED_LABEL, None)
         return []
     warnings = absorb_whole_cards(pod, settings)
@@ -50,6 +51,15 @@ def _strip_grant(metadata: Json) -> None:
 def _refuse_request_in_labels(metadata: Json) -> None:
     if misplaced := _REQUEST_KEYS.intersection(metadata.get("labels", ())):
         raise InvalidRequest(f"{min(misplaced)} is written as a label; move it to metadata.annotations")
+
+
+def _refuse_bare_slot(spec: Json) -> None:
+    """It could never start, and would keep GPU pods off its node outside any GPUQuota."""
+    if any(str(resources_of(each).get(names.SLOT_RESOURCE, "0")) != "0" for each in all_containers(spec)):
+        raise InvalidRequest(
+            f"the pod takes a {names.SLOT_RESOURCE} and asks for no GPU; remove that limit, and ask with "
+            f"the annotation {names.REQUEST_PREFIX}memory. To copy a GPU pod with kubectl debug, add --keep-annotations"
+        )
 
 
 def _set_scheduler(spec: Json, settings: Settings) -> list[str]:

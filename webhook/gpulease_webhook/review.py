@@ -31,6 +31,9 @@ def answer(review: Any, handler: Handler) -> Json:
     try:
         request = review["request"]
         uid, sent = request["uid"], request["object"]
+        if not isinstance(uid, str):
+            raise TypeError("the uid is no string")
+        sent["metadata"].pop("managedFields", None)  # no handler needs them, and they may be nested too deep to copy
         edited = orjson.loads(orjson.dumps(sent))
         verdict = _verdict(handler, sent, Admission(edited, request.get("oldObject")))
     except (LookupError, TypeError, AttributeError, ValueError) as error:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from gpulease.kube.api import SECRETS, Api, Resource
 from gpulease.kube.cache import Cache
 from gpulease.kube.errors import ApiError, Conflict, NotFound
-from gpulease.model.names import Json
+from gpulease.model.names import NO_BACKUP_LABEL, Json
 from gpulease.service import running
 from gpulease_webhook.certificates import Identity, ca_bundle, from_secret_data, renewed, to_secret_data
 
@@ -105,6 +105,7 @@ class TrustKeeper:
         except NotFound:
             metadata = {"namespace": place.namespace, "name": place.secret}
             labels = {"app.kubernetes.io/name": "gpulease", "app.kubernetes.io/component": "webhook"}
+            labels[NO_BACKUP_LABEL] = "true"
             secret = {"apiVersion": "v1", "kind": "Secret", "metadata": {**metadata, "labels": labels}}
         stored = from_secret_data(secret.get("data") or {})
         wanted = renewed(stored, self.serving, place.dns_names, self._clock())

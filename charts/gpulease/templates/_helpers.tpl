@@ -35,9 +35,10 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{ .Values.scheduler.name | default (ternary "default-scheduler" "gpulease-scheduler" .Values.scheduler.attach.enabled) }}
 {{- end }}
 
-{{/* Managed clusters report versions such as v1.31.2-gke.100, for which no image exists. */}}
+{{/* No image exists for a version such as v1.31.2-gke.100, nor for the patches from 100 on that AKS gives its LTS. */}}
 {{- define "gpulease.schedulerImage" -}}
 {{- $cluster := semver .Capabilities.KubeVersion.Version -}}
-{{- $tag := .Values.scheduler.image.tag | default (printf "v%d.%d.%d" $cluster.Major $cluster.Minor $cluster.Patch) -}}
+{{- $patch := ternary 0 $cluster.Patch (ge (int $cluster.Patch) 100) -}}
+{{- $tag := .Values.scheduler.image.tag | default (printf "v%d.%d.%d" $cluster.Major $cluster.Minor $patch) -}}
 {{ .Values.scheduler.image.repository }}:{{ $tag }}
 {{- end }}

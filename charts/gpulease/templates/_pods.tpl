@@ -8,7 +8,7 @@ labels:
   {{- include "gpulease.labels" $root | nindent 2 }}
   app.kubernetes.io/component: {{ $component }}
 annotations:
-  checksum/settings: {{ include "gpulease.settings" $root | sha256sum | quote }}
+  checksum/settings: {{ print (include "gpulease.settings" $root) (include "gpulease.addedSettings" $root) | sha256sum | quote }}
   {{- with (index . 2).podAnnotations }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
@@ -37,7 +37,11 @@ affinity: {{- toYaml . | nindent 2 }}
 {{/* The same, and what the Deployments add. Takes (list $ component values). */}}
 {{- define "gpulease.replicaSpec" -}}
 {{ include "gpulease.podSpec" . }}
-securityContext: {{- toYaml (index . 0).Values.podSecurityContext | nindent 2 }}
+{{- $context := (index . 0).Values.podSecurityContext }}
+{{- if (index . 0).Values.openShift }}
+{{- $context = omit $context "runAsUser" "runAsGroup" }}
+{{- end }}
+securityContext: {{- toYaml $context | nindent 2 }}
 nodeSelector: {{- merge (dict "kubernetes.io/os" "linux") ((index . 2).nodeSelector | default dict) | toYaml | nindent 2 }}
 topologySpreadConstraints:
   - maxSkew: 1

@@ -1,4 +1,4 @@
-{{/* One key for each field of gpulease.settings.Settings. */}}
+{{/* Between them, these two have one key for each field of gpulease.settings.Settings. */}}
 {{- define "gpulease.settings" -}}
 {{- with .Values -}}
 {{- dict
@@ -32,6 +32,18 @@
   "probeTimeout" .devicePlugin.probeTimeout
   "serialStart" .serialStart.default
   "serialStartTimeout" .serialStart.timeout
+  | toPrettyJson -}}
+{{- end -}}
+{{- end }}
+
+{{/* Those that release c5e7f46 would refuse. After `helm upgrade --reuse-values`, any of them may be missing. */}}
+{{- define "gpulease.addedSettings" -}}
+{{- with .Values -}}
+{{- dict
+  "maxTerminationGrace" .leases.maxTerminationGrace
+  "restoreGrace" .leases.restoreGrace
+  "ignoredXids" .devicePlugin.ignoredXids
+  "fatalXids" .devicePlugin.fatalXids
   | toPrettyJson -}}
 {{- end -}}
 {{- end }}

@@ -76,7 +76,9 @@ spec:
   validations:
     - expression: "!object.?spec.?podRef.hasValue()"
       reason: Forbidden
-      message: only the gpulease operator creates a pod's lease; remove spec.podRef to make a reservation
+      message: >-
+        only the gpulease operator creates a pod's lease; remove spec.podRef to make a reservation,
+        or leave pods' leases out of a restore
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

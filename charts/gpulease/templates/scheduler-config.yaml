@@ -15,6 +15,8 @@ data:
       leaderElect: true
       resourceName: gpulease-scheduler
       resourceNamespace: {{ .Release.Namespace | quote }}
+    # A leader exits when the API server is down, and its successor must not bring caches from before an etcd restore.
+    delayCacheUntilActive: true
     {{- end }}
     # Sampling comes before the extender, and could leave out the only node with room.
     percentageOfNodesToScore: 100

@@ -88,7 +88,7 @@ spec:
   {{- with $attach.clusterIP }}
   clusterIP: {{ . | quote }}
   {{- end }}
-  # Any replica can bind, but the one that filtered a pod holds room for it.
+  # Any replica can bind, but the one that filtered a pod has assumed room for it.
   sessionAffinity: ClientIP
   selector: {{- include "gpulease.selector" "scheduler" | nindent 4 }}
   ports:

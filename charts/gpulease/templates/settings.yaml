@@ -7,3 +7,5 @@ metadata:
 data:
   settings.json: |
     {{- include "gpulease.settings" . | nindent 4 }}
+  added-settings.json: |
+    {{- include "gpulease.addedSettings" . | nindent 4 }}

@@ -60,12 +60,13 @@ webhooks:
         resources: [pods]
         operations: [CREATE]
     matchConditions:
-      - name: carries-a-request-or-a-grant
+      - name: carries-a-request-a-grant-or-a-slot
         expression: |-
           has(object.metadata.annotations) && object.metadata.annotations.exists(k,
             k.startsWith('gpulease.io/') || k.startsWith('grant.gpulease.io/')) ||
-          has(object.metadata.labels) && object.metadata.labels.exists(k, k.startsWith('gpulease.io/'))
-
+          has(object.metadata.labels) && object.metadata.labels.exists(k, k.startsWith('gpulease.io/')) ||
+          object.spec.?containers.orValue([]).exists(c, c.?resources.?limits[?'gpulease.io/slot'].hasValue()) ||
+          object.spec.?initContainers.orValue([]).exists(c, c.?resources.?limits[?'gpulease.io/slot'].hasValue())
   - name: leases.gpulease.io
     {{- include "gpulease.webhookCall" (dict "namespace" .Release.Namespace "path" "/leases") | nindent 4 }}
     rules:

@@ -1,11 +1,11 @@
-"""Whether each GPU node can grant: its plugin, its cards, and NVIDIA's own plugin."""
+"""Whether each GPU node can grant: its plugin, its cards, and other plugins."""
 
 from collections.abc import AsyncIterator, Iterator
 
 from gpulease.kube.api import LEDGERS, NODES
 from gpulease.model.ledger import Health, Ledger
 from gpulease.model.ledger_format import read_ledger
-from gpulease.model.names import ENABLED_LABEL, NVIDIA_RESOURCE
+from gpulease.model.names import ENABLED_LABEL
 from gpulease.model.node import Node
 from gpulease_cli.describe import card_trouble
 from gpulease_cli.doctor.finding import Finding, Status
@@ -25,7 +25,7 @@ async def check(session: Session) -> AsyncIterator[Finding]:
         return
     enabled = [node for node in enabled if node.name not in ledgers.set_aside]  # the audit reports those
     books = {node.name: ledgers.get(node.name) or Ledger(node.name) for node in enabled}
-    serving = [books[node.name] for node in enabled if node.usable]
+    serving = [books[node.name] for node in enabled if node.usable and not node.cordoned]
     if cards := [card for ledger in serving for card in ledger.cards if ledger.accepts(card)]:
         memory = size(sum(card.memory_mib for card in cards))
         yield Finding("nodes", Status.OK, f"{counted(len(cards), 'GPU')} with {memory} open to grants")
@@ -40,9 +40,9 @@ def node_findings(node: Node, ledger: Ledger) -> Iterator[Finding]:
 
     if not node.ready:
         yield fault("the node is not Ready", f"kubectl describe node {node.name}")
-    elif node.advertises_nvidia_gpu:
-        fix = "take NVIDIA's device plugin off this node; both would hand out the same cards"
-        yield fault(f"it still advertises {NVIDIA_RESOURCE}, so it grants nothing", fix)
+    elif node.rival_resource:
+        fix = "take the device plugin that offers it off this node; both would hand out the same cards"
+        yield fault(f"it still advertises {node.rival_resource}, so it grants nothing", fix)
     elif not node.has_slots:
         yield fault("the device plugin has not registered with the kubelet", _PLUGIN_LOGS)
     elif ledger.closed:
@@ -50,6 +50,10 @@ def node_findings(node: Node, ledger: Ledger) -> Iterator[Finding]:
     elif not ledger.cards:
         yield fault("the device plugin has published no card", "run `gpulease device-plugin --probe` in its pod")
     else:
+        if node.cordoned:
+            yield Finding(
+                "nodes", Status.WARNING, f"{node.name}: cordoned with kubectl", f"kubectl uncordon {node.name}"
+            )
         yield from _card_findings(ledger)
 
 

@@ -120,7 +120,8 @@ def _natural_order(node: NodePicture) -> str:
 
 
 def _node(ledger: Ledger, view: View, leases: Mapping[Holder, Lease]) -> NodePicture:
-    trouble = node_trouble(ledger, view.node_map)
+    node = (view.node_map or {}).get(ledger.name)
+    trouble = node_trouble(ledger, view.node_map) or ("cordoned with kubectl" if node and node.cordoned else "")
     plain = {card.uuid: card.free_mib for room in [room_of(ledger)] for card in room.all_cards}
     nominated = per_card(nominated_ahead(ledger, "", _LOWEST_PRIORITY))
     shown = [grant for grant in ledger.outer_grants if view.namespace in (None, grant.holder.namespace)]

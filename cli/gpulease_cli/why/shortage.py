@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from gpulease.model.ledger import Grant, Scope
@@ -113,8 +114,9 @@ def _expiry_that_helps(verdict: Verdict, case: Case) -> tuple[float, str] | None
 
 def _priority_fix(candidates: list[_Candidate], case: Case) -> list[str]:
     verdicts = [each.verdict for each in candidates]
-    lasts = (_last_to_go(each, sorted(_rivals(each), key=priority_to_displace), case) for each in verdicts)
-    needed = min(map(priority_to_displace, filter(None, lasts)), default=None)
+    to_displace = partial(priority_to_displace, after_yield=case.ask.after_yield)
+    lasts = (_last_to_go(each, sorted(_rivals(each), key=to_displace), case) for each in verdicts)
+    needed = min(map(to_displace, filter(None, lasts)), default=None)
     if needed is None:
         return []
     if case.ask.priority < needed:

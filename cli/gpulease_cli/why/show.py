@@ -67,7 +67,7 @@ def explain(session: Session, subject: Subject, view: View, now: float) -> Expla
 def _explain_unmanaged(pod: Pod, body: names.Json) -> Explanation:
     if has_request(body["metadata"].get("annotations") or {}):
         fix = "Create it again: the webhook did not see it, so it gets no grant."
-    elif pod.holds_nvidia_gpu:
+    elif pod.rival_resources:
         fix = f"Label the namespace {names.TRANSLATE_LABEL}=true, and create the pod again."
     else:
         fix = f"Annotate the pod with {names.REQUEST_PREFIX}memory; in a Deployment or Job, annotate its pod template."

@@ -33,6 +33,9 @@ def explain_wait(session: Session, wait: Wait, view: View, now: float) -> Explan
             _from_records(answer, wait, case)
         elif not _nominated(answer, wait.ask, view):
             _from_ledgers(answer, wait, case)
+        if wait.ask.after_yield:
+            answer.details.append("It replaces a pod that has yielded, so no idle pod yields to it.")
+            answer.fixes.append("Delete it when you need it again. The next pod counts as demand.")
     return answer
 
 

@@ -2,6 +2,9 @@
 
 It also takes what writes and live reads return, so a process sees its own writes at once. resourceVersions order the
 two sources: an object never goes back in time, and a replayed event changes nothing.
+
+Only a list can take it back. After etcd is restored from a backup, a watch that resumes from a version which now lies
+in the future gets no events and no error. No restore is without an outage, so a watch that has failed lists again.
 """
 
 import asyncio
@@ -12,7 +15,7 @@ from collections.abc import Callable, Iterable
 from typing import Generic, Protocol, TypeVar
 
 from gpulease.kube.api import Api, Resource, pages
-from gpulease.kube.errors import ApiError, Expired, NotFound, SetAside
+from gpulease.kube.errors import ApiError, Expired, NotFound, SetAside, Throttled
 from gpulease.kube.set_aside import SetAsideObject, SetAsideObjects, parse_or_set_aside, strings_in
 from gpulease.model.names import Json
 
@@ -61,7 +64,8 @@ class Cache(Generic[T]):
         self.resource = resource
         self.items: dict[str, T] = {}
         self.set_aside = SetAsideObjects(resource)
-        self.synced = asyncio.Event()
+        self.synced = asyncio.Event()  # it has been listed once
+        self.current = False  # it has been listed since its watch last failed
         self._parse, self._stand_in = parse, stand_in
         self._labels, self._fields, self._selected = labels, fields, selected
         self._listeners: list[Listener[T]] = []
@@ -113,14 +117,17 @@ class Cache(Generic[T]):
 
     async def relist(self) -> None:
         """Brings the cache up to a live list."""
-        before, position = self._entries(), self._position
+        before, deleted, position = self._entries(), dict(self._deleted), self._position
         version, listed = 0, set()
         async for listing in pages(self.api, self.resource, labels=self._labels, fields=self._fields):
             version = int(listing.version)
             for body in listing.items:
-                key, _ = _identify(body)
+                key, listed_version = _identify(body)
                 listed.add(key)
-                if version < position:  # etcd was restored from a backup
+                # What was known before the list began cannot be newer than the list, unless etcd was restored.
+                unchanged = self._entry(key) is before.get(key) and self._deleted.get(key) == deleted.get(key)
+                known_version = before[key].version if key in before else deleted.get(key, 0)
+                if unchanged and (listed_version < known_version or version < position == self._position):
                     self._store(key, self._parsed(body))
                 elif version >= self._position:  # or else the watch has passed this list meanwhile
                     self._apply(body)
@@ -128,12 +135,13 @@ class Cache(Generic[T]):
         for key, entry in self._entries().items():
             if key not in listed and (entry is before.get(key) or entry.version <= version):
                 self._store(key, None)
-        self._position = version if version < position else max(version, self._position)
-        self._deleted = {key: at for key, at in self._deleted.items() if at > version}
+        self._position = version if self._position == position else max(version, self._position)
+        self._deleted = {key: at for key, at in self._deleted.items() if at > version and at != deleted.get(key)}
+        self.current = True
         self.synced.set()
 
-    async def run(self) -> None:
-        """List, then watch for ever; a dropped watch resumes where it was."""
+    async def run(self, *, optional: bool = False) -> None:
+        """List, then watch for ever. If the resource is `optional`, return once the API server does not serve it."""
         listed, failures = False, 0
         while True:
             try:
@@ -145,6 +153,12 @@ class Cache(Generic[T]):
             except Expired:
                 listed = False
             except ApiError as error:
+                if optional and isinstance(error, NotFound):
+                    for key in self._entries():
+                        self._store(key, None)
+                    return
+                if not isinstance(error, Throttled):
+                    listed = self.current = False
                 log.log(logging.DEBUG if failures else logging.WARNING, "watch of %s: %s", self.resource.plural, error)
                 failures += 1
             await asyncio.sleep(min(0.1 * 2 ** min(failures, 5), 2.0) * random.uniform(0.5, 1))

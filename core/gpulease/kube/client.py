@@ -3,8 +3,10 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from kubernetes.aio import client, config
 from kubernetes.aio.client.rest import RESTClientObject
 
 from gpulease.kube.api import Listing, Resource
+from gpulease.kube.decoding import decode
 from gpulease.kube.errors import NoCredentials, Throttled, Unavailable, error_for
 from gpulease.model.names import Json
 from gpulease.settings import Settings
@@ -48,7 +51,15 @@ class _RateLimit:
 class HttpApi:
     """Makes the calls, within the rate limit, and turns every failure into an `ApiError`."""
 
-    def __init__(self, configuration: Any, session: aiohttp.ClientSession, settings: Settings) -> None:
+    def __init__(
+        self,
+        configuration: Any,
+        session: aiohttp.ClientSession,
+        settings: Settings,
+        log_in: Callable[[], Awaitable[None]],
+    ) -> None:
+        """`log_in` loads the credentials into `configuration` afresh."""
+        self._log_in, self._logging_in = log_in, asyncio.Lock()
         self.configuration = configuration
         self._session = session
         self._rate = _RateLimit(settings.api_qps, settings.api_burst)
@@ -106,11 +117,8 @@ class HttpApi:
         query |= {"labelSelector": labels, "fieldSelector": fields, "timeoutSeconds": str(_WATCH_SECONDS)}
         try:
             async with await self._send("GET", resource.path(namespace), None, query, _WATCH_TIMEOUT) as response:
-                unfinished = b""
-                async for chunk in response.content.iter_any():
-                    *lines, unfinished = (unfinished + chunk).split(b"\n")
-                    for line in filter(None, lines):
-                        event = orjson.loads(line)
+                async for lines in lines_of(response.content):
+                    for event in map(decode, lines):
                         if event["type"] == "ERROR":
                             raise error_for(event["object"].get("code", 500), event["object"])
                         yield event["type"], event["object"]
@@ -134,7 +142,7 @@ class HttpApi:
         await self._rate.wait()
         try:
             async with await self._send(method, path, body, query, _CALL_TIMEOUT) as response:
-                reply: Json = orjson.loads(await response.read())
+                reply: Json = decode(await response.read())
                 return reply
         except _NO_ANSWER as error:
             raise self._unavailable(error) from error
@@ -142,25 +150,44 @@ class HttpApi:
     async def _send(
         self, method: str, path: str, body: Json | None, query: Json, timeout: aiohttp.ClientTimeout
     ) -> aiohttp.ClientResponse:
-        headers = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
-        headers |= await self.credentials()
-        response = await self._session.request(
+        kind = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
+        request = partial(
+            self._session.request,
             method,
             self.configuration.host.rstrip("/") + path,
             params={key: str(value) for key, value in query.items() if value},
             data=None if body is None else orjson.dumps(body),
-            headers=headers,
             timeout=timeout,
             proxy=self.configuration.proxy,
             server_hostname=self.configuration.tls_server_name,
         )
+        response = await request(headers=kind | (credentials := await self.credentials()))
+        if response.status == HTTPStatus.UNAUTHORIZED and await self._renewed(credentials):
+            response.release()
+            response = await request(headers=kind | await self.credentials())
         if response.status < 300:
             return response
         async with response:
             raise error_for(response.status, _status_body(await response.read()))
 
+    async def _renewed(self, refused: dict[str, str]) -> bool:
+        """The client library runs a kubeconfig's exec plugin only once, and its tokens last for minutes."""
+        async with self._logging_in:
+            if await self.credentials() == refused:
+                with suppress(NoCredentials):
+                    await self._log_in()
+            return await self.credentials() != refused
+
     def _unavailable(self, error: Exception) -> Unavailable:
         return Unavailable(0, f"no answer from {self.configuration.host}: {str(error) or type(error).__name__}")
+
+
+async def lines_of(content: aiohttp.StreamReader) -> AsyncIterator[list[bytes]]:
+    """The whole lines that have arrived. aiohttp's own iteration refuses one as long as a large object is."""
+    unfinished = b""
+    async for chunk in content.iter_any():
+        *lines, unfinished = (unfinished + chunk).split(b"\n")
+        yield list(filter(None, lines))
 
 
 def _status_body(content: bytes) -> Json:
@@ -171,8 +198,7 @@ def _status_body(content: bytes) -> Json:
     return body if isinstance(body, dict) else {"message": content[:200].decode(errors="replace").strip()}
 
 
-async def _load_configuration(kubeconfig: Path | None, context: str | None) -> Any:
-    configuration = client.Configuration()
+async def _load_configuration(configuration: Any, kubeconfig: Path | None, context: str | None) -> None:
     file = str(kubeconfig) if kubeconfig else os.environ.get("KUBECONFIG") or None
     in_a_pod = "KUBERNETES_SERVICE_HOST" in os.environ and not Path("~/.kube/config").expanduser().exists()
     try:
@@ -182,7 +208,6 @@ async def _load_configuration(kubeconfig: Path | None, context: str | None) -> A
             await config.load_kube_config(file, context, configuration, persist_config=False)
     except (config.ConfigException, OSError, yaml.YAMLError) as error:
         raise NoCredentials(f"cannot load a kubeconfig ({error}); set KUBECONFIG or pass --kubeconfig") from error
-    return configuration
 
 
 def new_session(configuration: Any, **options: Any) -> aiohttp.ClientSession:
@@ -198,6 +223,10 @@ def new_session(configuration: Any, **options: Any) -> aiohttp.ClientSession:
 async def connect(
     kubeconfig: Path | None = None, settings: Settings | None = None, context: str | None = None
 ) -> AsyncIterator[HttpApi]:
-    configuration = await _load_configuration(kubeconfig, context)
+    configuration = client.Configuration()
+    # Python 3.13 refuses the CAs of long-lived clusters, which lack key identifiers. Chain and name are still checked.
+    configuration.disable_strict_ssl_verification = True
+    log_in = partial(_load_configuration, configuration, kubeconfig, context)
+    await log_in()
     async with new_session(configuration) as session:
-        yield HttpApi(configuration, session, settings or Settings())
+        yield HttpApi(configuration, session, settings or Settings(), log_in)

@@ -40,6 +40,10 @@ class Cluster:
     def ready(self) -> bool:
         return all(cache.synced.is_set() for cache in self.caches)
 
+    @property
+    def current(self) -> bool:
+        return all(cache.current for cache in self.caches)
+
     async def synced(self) -> None:
         for cache in self.caches:
             await cache.synced.wait()

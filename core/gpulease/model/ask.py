@@ -16,7 +16,10 @@ class Ask:
     created_at: float = 0.0
     may_preempt: bool = True
     cpu_milli: int = 0
+    after_yield: bool = False  # it replaces a pod that has yielded, so nothing says that anybody needs it
     reservation_id: str = ""  # the grant that the lease of `request.lease` holds, where that is known
+
+    replaces: str = ""  # the orphaned grant that a reservation takes over, with the pods inside it
 
     def grant(self, grant_id: str, devices: Shares, granted_at: float, reservation: str = "") -> Grant:
         """The one place where a request's terms become a grant's, whether the grant is new or is being adopted."""

@@ -1,11 +1,12 @@
 """A GPULease: a pod's record if it has a `podRef`, otherwise a user's reservation."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from gpulease.model.compatibility import check_requires, known_value
 from gpulease.model.ledger import LEASE, POD, Holder
-from gpulease.model.names import API_VERSION, Json
+from gpulease.model.names import API_VERSION, ENDED_ANNOTATION, Json
 from gpulease.model.parsing import request_from_spec
 from gpulease.model.reasons import STORED_REASONS
 from gpulease.model.request import InvalidRequest, Request
@@ -39,6 +40,10 @@ class Lease:
     request: Request | None
     request_error: str
 
+    deleting: bool = False  # somebody's finalizer keeps it
+    labels: Mapping[str, str] = field(default_factory=dict)
+    ended_as: str = ""  # what its annotation says, which outlasts the status in a backup
+
     @classmethod
     def from_json(cls, body: Json) -> "Lease":
         metadata, spec, status = body["metadata"], body.get("spec") or {}, body.get("status") or {}
@@ -60,6 +65,9 @@ class Lease:
             status=status,
             request=request,
             request_error=request_error,
+            deleting="deletionTimestamp" in metadata,
+            labels=metadata.get("labels") or {},
+            ended_as=(metadata.get("annotations") or {}).get(ENDED_ANNOTATION, ""),
         )
 
     @classmethod
@@ -108,11 +116,15 @@ class Lease:
     def has_grant(self) -> bool:
         return self.phase in (Phase.ACTIVE, Phase.REVOKING)
 
+    @property
+    def waiting(self) -> bool:
+        return self.phase is Phase.PENDING and not self.deleting and not self.ended_as
+
     def committed(self, grant_id: str) -> bool:
         return self.has_grant and self.grant_id == grant_id
 
-    def time(self, field: str) -> float | None:
-        return optional_time(self.status.get(field))
+    def time(self, key: str) -> float | None:
+        return optional_time(self.status.get(key))
 
     @property
     def deadline(self) -> float | None:

@@ -77,8 +77,10 @@ def recorded_grant(lease: Lease) -> Grant:
     return replace(ask.grant(lease.grant_id, devices, granted_at), expires_at=lease.deadline, closing=closing)
 
 
-def revoking_status(lease: Lease, held: Json, reason: Reason, message: str, now: float) -> Json:
-    revoked_at = lease.status.get("revokedAt") or format_time(now)
+def revoking_status(
+    lease: Lease, held: Json, reason: Reason, message: str, now: float, since: float | None = None
+) -> Json:
+    revoked_at = lease.status.get("revokedAt") or format_time(since or now)
     return _in_phase(lease, {**held, "revokedAt": revoked_at}, Phase.REVOKING, reason, message, now)
 
 

@@ -4,6 +4,7 @@
 - A grant inside a reservation takes the reservation's room, not the card's.
 - A reservation stays in the ledger while any grant is inside it.
 
+- An orphaned reservation has lost its lease. Its pods run on for a while, and a lease of its name may take it over.
 `unknown` has the stored fields that this build does not know. Edit with `replace`, which keeps them.
 """
 
@@ -14,12 +15,17 @@ from functools import cached_property
 from typing import Any
 
 from gpulease.model.names import Json
+from gpulease.model.reasons import Reason
 
 # Bounds a ledger at about 200 KiB with one card to a grant. A kubelet runs 110 pods by default.
 MAX_GRANTS = 512
 
 POD = "Pod"
 LEASE = "GPULease"
+
+
+# A reservation that is closed for one of these may open again, so a reason that lasts takes their place.
+REVOCABLE = (Reason.PREEMPTED, Reason.YIELDED, Reason.DRAINED, Reason.GRANT_LOST)
 
 
 class Health(StrEnum):
@@ -110,6 +116,11 @@ class Grant:
     def memory_mib(self) -> int:
         return total_mib(self.devices)
 
+    @property
+    def orphaned(self) -> bool:
+        """Then `granted_at` says since when."""
+        return self.closing == Reason.GRANT_LOST
+
 
 class NominationReason(StrEnum):
     """Whether holders are evicted to make the room, or it is only kept as it comes free."""
@@ -167,6 +178,7 @@ class Ledger:
     nominations: tuple[Nomination, ...] = ()
     refusals: tuple[Refusal, ...] = ()
     closed: str = ""  # why the plugin allows no new grants
+    in_backups: bool = field(default=False, compare=False)  # it lacks the label that leaves it out of them
     unknown: Json | None = field(default=None, compare=False, repr=False)
 
     @cached_property
@@ -213,12 +225,20 @@ class Ledger:
     def changed(self, grant_id: str, **changes: Any) -> "Ledger":
         return replace(self, grants=tuple(replace(g, **changes) if g.id == grant_id else g for g in self.grants))
 
-    def without(self, grant_id: str, reason: str = "Released") -> "Ledger":
+    def without(self, grant_id: str, reason: str = Reason.RELEASED.value) -> "Ledger":
         """Removes a grant. A reservation that is not empty is closed instead, for `reason`."""
         if self.inside(grant_id):
             grant = self.grant(grant_id)
-            return self if grant is None or grant.closing else self.changed(grant_id, closing=reason)
+            stays = grant is None or grant.closing not in ("", *REVOCABLE)
+            return self if stays else self.changed(grant_id, closing=reason)
         return replace(self, grants=tuple(grant for grant in self.grants if grant.id != grant_id))
+
+    def orphaning(self, grant_id: str, now: float) -> "Ledger":
+        """Removes a grant. A reservation that is open and not empty is orphaned instead."""
+        grant = self.grant(grant_id)
+        if grant is None or not self.inside(grant_id) or (grant.closing and not grant.orphaned):
+            return self.without(grant_id)
+        return self if grant.orphaned else self.changed(grant_id, closing=Reason.GRANT_LOST.value, granted_at=now)
 
     def without_nomination(self, nomination_id: str) -> "Ledger":
         return replace(self, nominations=tuple(each for each in self.nominations if each.id != nomination_id))

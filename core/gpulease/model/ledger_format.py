@@ -19,7 +19,7 @@ from gpulease.model.ledger import (
     Share,
     Shares,
 )
-from gpulease.model.names import API_VERSION, Json
+from gpulease.model.names import API_VERSION, NO_BACKUP_LABEL, Json
 from gpulease.model.reasons import STORED_REASONS
 from gpulease.model.times import format_optional, format_time, optional_time, parse_time
 
@@ -56,6 +56,7 @@ def read_ledger(body: Json) -> Ledger:
         nominations=tuple(map(_read_nomination, status.get("nominations", ()))),
         refusals=tuple(map(_read_refusal, status.get("refusals", ()))),
         closed=status.get("closed", ""),
+        in_backups=NO_BACKUP_LABEL not in (metadata.get("labels") or ()),
         unknown=unknown_fields(status, _STATUS_FIELDS),
     )
 

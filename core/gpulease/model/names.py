@@ -22,11 +22,18 @@ GRANT_TIME = GRANT_PREFIX + "time"
 GRANT_FENCE = GRANT_PREFIX + "fence"
 GRANT_WAKE = GRANT_PREFIX + "wake"
 
+GRANT_REVOKED_AT = GRANT_PREFIX + "revoked-at"
+GRANT_AFTER_YIELD = GRANT_PREFIX + "after-yield"
+ENDED_ANNOTATION = "gpulease.io/ended"
 MANAGED_LABEL = "gpulease.io/managed"
 NODE_LABEL = "gpulease.io/node"
 POD_LABEL = "gpulease.io/pod"
+CONTROLLER_LABEL = "gpulease.io/controller"
 ENABLED_LABEL = "gpulease.io/enabled"
 TRANSLATE_LABEL = "gpulease.io/translate"
 
+NO_BACKUP_LABEL = "velero.io/exclude-from-backup"
 SLOT_RESOURCE = "gpulease.io/slot"
 NVIDIA_RESOURCE = "nvidia.com/gpu"
+# What the device plugins of NVIDIA, HAMi, Volcano and gpushare offer. They know nothing of our ledgers.
+RIVAL_RESOURCES = (NVIDIA_RESOURCE, "volcano.sh/vgpu-", "volcano.sh/gpu-", "aliyun.com/gpu-")

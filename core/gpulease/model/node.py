@@ -21,7 +21,8 @@ class Node:
     down_since: float | None  # None while it is Ready
     cpu_milli: int
     has_slots: bool
-    advertises_nvidia_gpu: bool
+    rival_resource: str  # one under which another device plugin offers the cards
+    rival_resources_known: frozenset[str]  # also those of a plugin that has left
 
     @classmethod
     def from_json(cls, body: Json) -> "Node":
@@ -29,6 +30,7 @@ class Node:
         allocatable = status.get("allocatable") or {}
         ready: Json = next((each for each in status.get("conditions") or () if each["type"] == "Ready"), {})
         changed_at = optional_time(ready.get("lastTransitionTime") or metadata.get("creationTimestamp")) or 0.0
+        rivals = frozenset(name for name in allocatable if name.startswith(names.RIVAL_RESOURCES))
         return cls(
             name=metadata["name"],
             version=int(metadata["resourceVersion"]),
@@ -37,7 +39,8 @@ class Node:
             down_since=None if ready.get("status") == "True" else changed_at,
             cpu_milli=cpu.milli(allocatable.get("cpu")),
             has_slots=allocatable.get(names.SLOT_RESOURCE, "0") != "0",
-            advertises_nvidia_gpu=allocatable.get(names.NVIDIA_RESOURCE, "0") != "0",
+            rival_resource=min((name for name in rivals if allocatable[name] != "0"), default=""),
+            rival_resources_known=rivals,
         )
 
     @property
@@ -46,7 +49,15 @@ class Node:
 
     @property
     def usable(self) -> bool:
-        return self.ready and self.has_slots and not self.advertises_nvidia_gpu
+        return self.ready and self.has_slots and not self.rival_resource
+
+    @property
+    def cordoned(self) -> bool:
+        """By `kubectl cordon` or `kubectl drain`."""
+        return _CORDON_TAINT in self.taints
+
+    def is_cordoned_for(self, tolerations: Sequence[Json]) -> bool:
+        return self.cordoned and not any(_tolerates(toleration, _CORDON_TAINT) for toleration in tolerations)
 
     @property
     def discouraged(self) -> bool:

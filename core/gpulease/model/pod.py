@@ -33,6 +33,10 @@ class Pod:
     grant_id: str  # what the annotation says; committed only once `node` is set
     phase: str
     stop_by: float | None  # set once it is being deleted
+    grace: int  # seconds that it gets to stop, or that its deletion has given it
+    revoked_at: float | None  # since when a disruption budget has kept it from being evicted
+    controller: str  # the UID, kept only for a pod that may yield
+    after_yield: bool
     ready: bool
     started_at: float | None
     stopped_at: float | None
@@ -40,7 +44,8 @@ class Pod:
     scheduler_message: str  # for display only
     node_selector: Mapping[str, str] | None  # this and the tolerations are kept only until it is bound
     tolerations: Sequence[Json] | None
-    holds_nvidia_gpu: bool
+    admitted: bool  # its kubelet has taken it on
+    rival_resources: tuple[str, ...]  # other device plugins' GPUs in its limits
 
     @classmethod
     def from_json(cls, body: Json) -> "Pod":
@@ -65,6 +70,10 @@ class Pod:
             grant_id=annotations.get(names.GRANT_ID, ""),
             phase=intern(status.get("phase") or "Pending"),
             stop_by=optional_time(metadata.get("deletionTimestamp")),
+            grace=int(metadata.get("deletionGracePeriodSeconds", spec.get("terminationGracePeriodSeconds", 30))),
+            revoked_at=optional_time(annotations.get(names.GRANT_REVOKED_AT)) if written else None,
+            controller=_controller(metadata) if request and request.yield_when_idle else "",
+            after_yield=names.GRANT_AFTER_YIELD in annotations,
             ready=conditions.get("Ready", {}).get("status") == "True",
             started_at=_latest(status, "running", "startedAt"),
             stopped_at=_latest(status, "terminated", "finishedAt"),
@@ -72,7 +81,8 @@ class Pod:
             scheduler_message=intern(scheduled.get("message", "")),
             node_selector=None if node else spec.get("nodeSelector"),
             tolerations=None if node else spec.get("tolerations"),
-            holds_nvidia_gpu=any(_limits_nvidia_gpu(container) for container in containers),
+            admitted="startTime" in status,
+            rival_resources=tuple(name for container in containers for name in _rival_resources(container)),
         )
 
     @property
@@ -111,7 +121,15 @@ class Pod:
     def ask(self) -> Ask | None:
         if self.request is None:
             return None
-        return Ask(self.holder, self.request, self.priority, self.created_at, self.may_preempt, self.cpu_milli)
+        return Ask(
+            self.holder,
+            self.request,
+            self.priority,
+            self.created_at,
+            self.may_preempt,
+            self.cpu_milli,
+            self.after_yield,
+        )
 
     def committed(self, grant_id: str) -> bool:
         return bool(self.node) and self.grant_id == grant_id
@@ -137,8 +155,13 @@ def _latest(status: Json, state: str, field: str) -> float | None:
     return optional_time(max((each.get(field) or "" for each in states if each), default=""))
 
 
-def _limits_nvidia_gpu(container: Json) -> bool:
-    return str(((container.get("resources") or {}).get("limits") or {}).get(names.NVIDIA_RESOURCE, "0")) != "0"
+def _controller(metadata: Json) -> str:
+    return next((owner["uid"] for owner in metadata.get("ownerReferences") or () if owner.get("controller")), "")
+
+
+def _rival_resources(container: Json) -> list[str]:
+    limits = (container.get("resources") or {}).get("limits") or {}
+    return [name for name, amount in limits.items() if name.startswith(names.RIVAL_RESOURCES) and str(amount) != "0"]
 
 
 def has_soft_preferences(spec: Json) -> bool:

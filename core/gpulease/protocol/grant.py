@@ -83,7 +83,9 @@ async def _charge(cluster: Cluster, ask: Ask, grant: Grant, charged: list[Quota]
         charged.append(quota)  # before the write, whose reply may be lost
         with contextlib.suppress(NotFound):
             await cluster.quota_writer.change(
-                quota.name, quota.namespace, lambda live: charge(live, grant.id, grant.memory_mib)
+                quota.name,
+                quota.namespace,
+                lambda live: charge(live.refunded({ask.replaces}), grant.id, grant.memory_mib),
             )
 
 

@@ -8,7 +8,7 @@ from gpulease import metrics
 from gpulease.decision_log import log_decision
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError, Conflict, NotFound
-from gpulease.model.ledger import POD, Grant, Holder
+from gpulease.model.ledger import POD, Grant, Holder, Ledger
 from gpulease.model.quota import Quota
 from gpulease.model.reasons import Refused
 from gpulease.protocol.holders import HolderState
@@ -35,13 +35,16 @@ async def roll_back(
     log_decision("rollback", holder, node, reason, id=grant_id, message=str(cause))
     await _refund(cluster, grant_id, charged)
     try:
-        await _remove(cluster, node, grant_id)
+        await _remove(cluster, node, grant_id, orphan=True)
     except ApiError as error:
         log.warning("grant %s stays on %s until it is settled: %s", grant_id, node, error)
 
 
-async def settle(cluster: Cluster, node: str, grant: Grant, holder: HolderState) -> Settled:
-    """Decide from a live read. An ApiError means that nothing is known, and the grant stays."""
+async def settle(cluster: Cluster, node: str, grant: Grant, holder: HolderState, has_heir: bool = False) -> Settled:
+    """Decide from a live read. An ApiError means that nothing is known, and the grant stays.
+
+    `has_heir` says that a new reservation waits under the name of this one's lease.
+    """
     for tries_left in reversed(range(_FENCE_TRIES)):
         live = await holder.read_again()
         if live is None and grant.holder.kind == POD:
@@ -55,7 +58,7 @@ async def settle(cluster: Cluster, node: str, grant: Grant, holder: HolderState)
         except (Conflict, NotFound):
             if not tries_left:
                 raise
-    if await _remove(cluster, node, grant.id):
+    if await _remove(cluster, node, grant.id, orphan=has_heir or live is not None):
         metrics.SETTLED.inc()
         log_decision("settle", grant.holder, node, "NotCommitted" if live else "HolderEnded", id=grant.id)
         quotas = cluster.quotas_in[grant.holder.namespace]
@@ -63,10 +66,14 @@ async def settle(cluster: Cluster, node: str, grant: Grant, holder: HolderState)
     return Settled.REMOVED
 
 
-async def _remove(cluster: Cluster, node: str, grant_id: str) -> bool:
-    """Returns whether the grant is gone. A reservation with pods inside is closed instead."""
+async def _remove(cluster: Cluster, node: str, grant_id: str, *, orphan: bool) -> bool:
+    """Returns whether the grant is gone. A reservation with pods inside is closed, or orphaned, instead."""
+
+    def remove(ledger: Ledger) -> Ledger:
+        return ledger.orphaning(grant_id, round(cluster.clock(), 3)) if orphan else ledger.without(grant_id)
+
     try:
-        ledger = await cluster.ledger_writer.change(node, None, lambda ledger: ledger.without(grant_id))
+        ledger = await cluster.ledger_writer.change(node, None, remove)
     except NotFound:
         return True
     return ledger.grant(grant_id) is None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Ledger, Share, Shares
@@ -10,7 +11,7 @@ from gpulease.model.request import Request
 from gpulease.rules import placement
 from gpulease.rules.queue import nominated_ahead
 from gpulease.rules.quota import UNLIMITED, Headroom
-from gpulease.rules.room import Room, open_reservation, room_inside, room_of
+from gpulease.rules.room import Room, misfit, open_reservation, room_inside, room_of
 
 
 def room_for(
@@ -63,8 +64,31 @@ def book(
     """The ledger with the grant in it, on the preferred cards if they still fit. Raises Refused."""
     if ledger.grant(grant_id):
         return ledger
+    if ask.replaces:
+        return _taken_over(ledger, ask, grant_id, now, left)
     request, room = ask.request, room_for(ask, ledger)
     devices = placement.choose(request, room, left.budget_mib, {share.uuid for share in prefer})
     if not devices:
         raise Refused(refusal(request, room, left))
     return ledger.with_grant(ask.grant(grant_id, devices, now, room.reservation))
+
+
+def can_take_over(ask: Ask, ledger: Ledger, left: Headroom) -> bool:
+    try:
+        _taken_over(ledger, ask, "trial", 0, left)
+    except Refused:
+        return False
+    return True
+
+
+def _taken_over(ledger: Ledger, ask: Ask, grant_id: str, now: float, left: Headroom) -> Ledger:
+    """The reservation takes the place of an orphaned one, if all the pods inside that fit in it."""
+    orphan, inner = ledger.grant(ask.replaces), ledger.inside(ask.replaces)
+    if orphan is None or not orphan.orphaned:
+        raise Refused(Reason.WAITING_FOR_MEMORY)
+    others = replace(ledger, grants=tuple(each for each in ledger.grants if each is not orphan and each not in inner))
+    taken = [share for each in inner for share in each.devices]
+    booked = book(others, replace(ask, replaces=""), grant_id, now, left, tuple(taken))
+    if misfit(room_inside(booked, booked.grants[-1]).cards, taken):
+        raise Refused(Reason.WAITING_FOR_MEMORY)
+    return replace(booked, grants=(*booked.grants, *(replace(each, reservation=grant_id) for each in inner)))

@@ -35,11 +35,11 @@ def nominee_fits(nomination: Nomination, ask: Ask, ledger: Ledger, left: Headroo
 
 def can_succeed(nomination: Nomination, ask: Ask, ledger: Ledger, evictability: Evictability) -> bool:
     if nomination.reason is NominationReason.STARVATION:
-        return _fits_without(nomination, ask, ledger, {grant.id for grant in ledger.grants})
+        return not ask.after_yield and _fits_without(nomination, ask, ledger, {grant.id for grant in ledger.grants})
     to_evict = [
         grant for grant in map(ledger.grant, nomination.victims) if grant and grant.id not in evictability.leaving
     ]
-    if any(grant.id in evictability.unevictable or not may_displace(ask.priority, grant) for grant in to_evict):
+    if any(grant.id in evictability.unevictable or not may_displace(ask, grant) for grant in to_evict):
         return False
     return _fits_without(nomination, ask, ledger, {*evictability.leaving, *nomination.victims})
 

@@ -52,7 +52,7 @@ def is_charged(grant: Grant) -> bool:
 
 def accounts(ask: Ask, quotas: Iterable[Quota]) -> list[Quota]:
     """The quotas to charge. They are in name order, so that two attempts cannot each take one and both lose."""
-    own = (quota for quota in quotas if quota.namespace == ask.holder.namespace)
+    own = (quota.refunded({ask.replaces}) for quota in quotas if quota.namespace == ask.holder.namespace)
     return sorted(own, key=lambda quota: quota.name) if is_chargeable(ask) else []
 
 

@@ -37,18 +37,21 @@ class PreemptionPlan:
         return _cost(self.victims)
 
 
-def priority_to_displace(grant: Grant) -> int:
-    """The one rule for who may displace whom: a higher priority may, and an equal one once the holder has yielded."""
-    return grant.priority + (grant.idle_since is None)
+def priority_to_displace(grant: Grant, after_yield: bool = False) -> int:
+    """The one rule for who may displace whom: a higher priority may, and an equal one once the holder has yielded.
+
+    Nobody yields to the replacement of a pod that has yielded, or two idle workloads would take turns for ever.
+    """
+    return grant.priority + (grant.idle_since is None or after_yield)
 
 
-def may_displace(priority: int, grant: Grant) -> bool:
-    return priority >= priority_to_displace(grant)
+def may_displace(ask: Ask, grant: Grant) -> bool:
+    return ask.priority >= priority_to_displace(grant, ask.after_yield)
 
 
 def displacement_reason(priority: int, grant: Grant) -> Reason | None:
     """Why the grant ends for a request of this priority, or None if it need not."""
-    if not may_displace(priority, grant):
+    if priority < priority_to_displace(grant):
         return None
     return Reason.PREEMPTED if priority > grant.priority else Reason.YIELDED
 
@@ -80,7 +83,7 @@ def plan(
     candidates = [
         grant
         for grant in ledger.outer_grants
-        if may_displace(ask.priority, grant)
+        if may_displace(ask, grant)
         and grant.id not in evictability.leaving
         and grant.id not in evictability.unevictable
     ]

@@ -54,7 +54,8 @@ class EvictabilityIndex:
         pod = self._cluster.pod(grant.holder)
         if pod is None or pod.finished:
             return self._over_since.setdefault(ledger.name, {}).setdefault(grant.id, now)
-        return pod.stop_by
+        # One that has given itself longer is worth no wait. It can be a victim, and its grace is then cut.
+        return pod.stop_by if pod.grace <= self._cluster.settings.max_termination_grace else None
 
     def _count_deleting(self, old: Pod | None, new: Pod | None) -> None:
         if new and new.deleting:

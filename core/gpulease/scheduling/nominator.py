@@ -88,6 +88,8 @@ class Nominator:
     def _is_starving(self, waiter: Waiter) -> bool:
         ask, backoff = waiter.ask, self._backoffs.get(waiter.ask.holder.uid)
         since = max(ask.created_at + self._cluster.settings.starvation_after, backoff.starve_from if backoff else 0)
+        if ask.after_yield:
+            return False  # room that is kept for it would stand in the way of those who do need some
         return self._cluster.clock() >= since and waiter.reason in _SHORT_OF_ROOM and self._may_nominate(ask)
 
     def _may_nominate(self, ask: Ask) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import POD, Ledger
+from gpulease.model.ledger import Ledger
 from gpulease.rules import victims
 from gpulease.rules.booking import fits_now
 from gpulease.rules.nomination import quota_allows
@@ -66,7 +66,8 @@ class PreemptionPlanner:
             return None
         # The charge of a pod that has finished is refunded already, so its end frees no more of the quota.
         leaving = (grant for grant in ledger.outer_grants if grant.id in evictability.leaving)
-        charged = (each for each in leaving if each.holder.kind != POD or self.evictability.pods_under(ledger, each))
+        quotas = self._cluster.accounts(ask)
+        charged = (each for each in leaving if all(each.id in quota.charges for quota in quotas))
         return plan if quota_allows(ask, plan.devices, [*plan.victims, *charged], left) else None
 
     def _ledger_changed(self, old: Ledger | None, new: Ledger | None) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +18,7 @@ from gpulease_device_plugin.hardware.nvml import CardFacts, Driver
 from gpulease_device_plugin.hardware.processes import ProcessTable
 from gpulease_device_plugin.hardware.readings import Owners, reading_of, unreadable
 from gpulease_device_plugin.hardware.worker import Hung, Worker
-from gpulease_device_plugin.hardware.xids import XidLog
+from gpulease_device_plugin.hardware.xids import Fault, XidLog
 from gpulease_device_plugin.machine import CardReading, ProbeFailed
 
 log = logging.getLogger(__name__)
@@ -29,15 +30,15 @@ _FIXES = {
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "the driver was upgraded; restart the plugin, or reboot the node",
 }
 
-Fault = tuple[Health, str]
-
 
 class NvmlMachine:
     """Joins NVML's readings to the node's processes, and remembers cards that stop answering."""
 
     def __init__(self, settings: Settings, proc: Path, clock: Callable[[], float] = time.monotonic) -> None:
         self._settings = settings
-        self._xids = XidLog(clock)
+        # CUDA takes this for the size of a card that shares the host's memory.
+        self._host_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+        self._xids = XidLog(settings, clock)
         self._driver = Driver(self._xids.record)
         self._processes = ProcessTable(proc, clock)
         self._driver_worker = Worker("nvml", settings.probe_timeout)
@@ -109,7 +110,9 @@ class NvmlMachine:
         faults: dict[int, Fault] = {}
         for index, answer in enumerate(answers):
             if isinstance(answer, CardFacts):
-                cards[answer.uuid] = reading_of(index, answer, owners, self._xids.fatal(answer.uuid), self._settings)
+                cards[answer.uuid] = reading_of(
+                    index, answer, owners, self._xids.fault(answer.uuid), self._settings, self._host_mib
+                )
             else:
                 faults[index] = answer
         # While some card cannot say its name, a missing one may be that card under a new index.

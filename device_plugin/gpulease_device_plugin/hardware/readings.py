@@ -7,16 +7,17 @@ from dataclasses import replace
 from gpulease.model.ledger import Health
 from gpulease.settings import Settings
 from gpulease_device_plugin.hardware.nvml import CardFacts, GpuProcess
+from gpulease_device_plugin.hardware.xids import Fault
 from gpulease_device_plugin.machine import CardReading, PodUse
 
 Owners = Mapping[int, str | None]  # pod UID by pid; None for a process of the host
 
 
 def reading_of(
-    index: int, facts: CardFacts, owners: Owners | None, fatal_xid: int | None, settings: Settings
+    index: int, facts: CardFacts, owners: Owners | None, xid_fault: Fault | None, settings: Settings, host_mib: int
 ) -> CardReading:
-    total, capacity, used = _sizes(facts, settings)
-    health, reason = _health(facts, total, capacity, fatal_xid)
+    total, capacity, used = _sizes(facts, settings, host_mib)
+    health, reason = _health(facts, total, capacity, xid_fault)
     return CardReading(facts.uuid, index, facts.model, total, capacity, health, reason, used, _pods(facts, owners))
 
 
@@ -27,22 +28,22 @@ def unreadable(last: CardReading, health: Health, reason: str) -> CardReading:
     return replace(last, health=health, reason=reason, used_mib=None, pods=None)
 
 
-def _sizes(facts: CardFacts, settings: Settings) -> tuple[int, int, int | None]:
+def _sizes(facts: CardFacts, settings: Settings, host_mib: int) -> tuple[int, int, int | None]:
     if facts.mig:
         return 0, 0, None
     if memory := facts.memory:
         return memory.total_mib, max(0, memory.total_mib - memory.reserved_mib - settings.margin_mib), memory.used_mib
     used = None if facts.processes is None else _memory_of(list(facts.processes))
-    return settings.unified_memory_mib, settings.unified_memory_mib, used
+    return host_mib if settings.unified_memory_mib else 0, min(settings.unified_memory_mib, host_mib), used
 
 
-def _health(facts: CardFacts, total: int, capacity: int, fatal_xid: int | None) -> tuple[Health, str]:
+def _health(facts: CardFacts, total: int, capacity: int, xid_fault: Fault | None) -> tuple[Health, str]:
     if facts.mig:
         return Health.EXCLUDED, "MIG mode is on; turn it off to share this card by memory"
     if not total:
         return Health.EXCLUDED, "the card shares the host's memory; set unifiedMemoryMiB to the size to grant"
-    if fatal_xid is not None:
-        return Health.FAILED, f"the driver reported Xid {fatal_xid}"
+    if xid_fault:
+        return xid_fault
     if facts.needs_recovery:
         return Health.UNKNOWN, "the driver asks for a reset; drain the card and reset it"
     if not capacity:

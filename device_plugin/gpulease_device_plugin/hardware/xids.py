@@ -1,33 +1,46 @@
-"""Which Xid errors take a card out, and for how long."""
+"""What an Xid error does to its card, and for how long."""
 
 import logging
 from collections.abc import Callable
 
+from gpulease.model.ledger import Health
+from gpulease.settings import Settings
 from gpulease_device_plugin import metrics
 
 log = logging.getLogger(__name__)
 
-# These come from a faulty program, not from a faulty card. NVIDIA's own plugin ignores the same ones.
-APPLICATION_XIDS = frozenset({13, 31, 43, 45, 68, 109})
 QUIET_PERIOD = 300.0
+
+Fault = tuple[Health, str]
 
 
 class XidLog:
-    """The last fatal Xid of each card."""
+    """The Xids that count against each card.
 
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
-        self._last_fatal: dict[str, tuple[int, float]] = {}
+    A fatal one counts until this process ends. A card cannot be reset while the plugin has the driver open, so a reset
+    always comes with a new plugin.
+    """
+
+    def __init__(self, settings: Settings, clock: Callable[[], float]) -> None:
+        self._settings, self._clock = settings, clock
+        self._fatal: dict[str, int] = {}
+        self._last_unknown: dict[str, tuple[int, float]] = {}
 
     def record(self, uuid: str, xid: int) -> None:
         metrics.XIDS.labels(uuid, xid).inc()
-        if xid not in APPLICATION_XIDS:
-            log.error("%s reported Xid %d", uuid, xid)
-            self._last_fatal[uuid] = (xid, self._clock())
+        if xid in self._settings.ignored_xids:
+            return
+        log.error("%s reported Xid %d", uuid, xid)
+        if xid in self._settings.fatal_xids:
+            self._fatal.setdefault(uuid, xid)
+        else:
+            self._last_unknown[uuid] = xid, self._clock()
 
-    def fatal(self, uuid: str) -> int | None:
-        """The Xid that still counts against this card."""
-        if uuid not in self._last_fatal:
-            return None
-        xid, when = self._last_fatal[uuid]
-        return xid if self._clock() - when < QUIET_PERIOD else None
+    def fault(self, uuid: str) -> Fault | None:
+        if uuid in self._fatal:
+            return Health.FAILED, f"the driver reported Xid {self._fatal[uuid]}; reset the card, and restart the plugin"
+        if uuid in self._last_unknown:
+            xid, when = self._last_unknown[uuid]
+            if self._clock() - when < QUIET_PERIOD:
+                return Health.UNKNOWN, f"the driver reported Xid {xid}, which is in neither ignoredXids nor fatalXids"
+        return None

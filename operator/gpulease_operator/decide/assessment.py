@@ -41,14 +41,25 @@ class Assessment:
     requeue_at: float
 
 
-def assess(lease: Lease, facts: GrantFacts, settings: Settings, now: float) -> Assessment:
+def assess(lease: Lease, facts: GrantFacts, settings: Settings, now: float, since: float | None = None) -> Assessment:
+    """`since` is when its pod says that it was revoked. A user can delete the lease, but cannot change that."""
     grant, node = facts.grant, facts.node_name
     status = lease_status.granted_status(lease, grant, node, now) if grant else _without_grant(lease, node, now)
-    deadline, revoked_at = optional_time(status.get("expiresAt")), lease.time("revokedAt") or now
+    deadline, revoked_at = optional_time(status.get("expiresAt")), since or lease.time("revokedAt") or now
     # A replica whose clock is behind must not reprieve what another has revoked on time.
     cause, requeue_at = causes.judge(
         causes.Facts(
-            lease.holder, node, facts.node, facts.ledger, grant, deadline, facts.preemptor, revoked_at, settings
+            lease.holder,
+            node,
+            facts.node,
+            facts.ledger,
+            grant,
+            deadline,
+            facts.preemptor,
+            revoked_at,
+            settings,
+            lease_deleted=lease.is_reservation and lease.deleting,
+            shut_out=_is_shut_out(lease, facts),
         ),
         max(now, revoked_at),
     )
@@ -68,6 +79,12 @@ def extension(status: Json, facts: GrantFacts) -> tuple[Extend, ...]:
     if grant is None or deadline is None or deadline <= (grant.expires_at or 0) + _ROUNDING:
         return ()
     return (Extend(facts.node_name, grant, deadline),)
+
+
+def _is_shut_out(lease: Lease, facts: GrantFacts) -> bool:
+    if not lease.is_reservation or facts.node is None or facts.ledger is None or facts.grant is None:
+        return False
+    return facts.node.is_cordoned_for(lease.spec.get("tolerations") or ()) and not facts.ledger.inside(facts.grant.id)
 
 
 def _without_grant(lease: Lease, node: str, now: float) -> Json:

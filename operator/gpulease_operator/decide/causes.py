@@ -29,6 +29,9 @@ class Facts:
     revoked_at: float  # or now, if it has not been
     settings: Settings
 
+    lease_deleted: bool = False  # a reservation's, which a finalizer keeps
+    shut_out: bool = False  # a reservation that is empty, on a node that is cordoned against its pods
+
 
 @dataclass(frozen=True)
 class Cause:
@@ -38,6 +41,8 @@ class Cause:
     message: str
     due_at: float = -math.inf
     force_at: float = math.inf  # from then on, a pod that cannot be evicted is deleted
+
+    if_empty: bool = False  # it ends a reservation only while no pod is inside
 
 
 def judge(facts: Facts, now: float) -> tuple[Cause | None, float]:
@@ -96,6 +101,14 @@ def _drained(facts: Facts) -> Iterator[Cause]:
         what = f"Node {facts.node_name}" if facts.ledger.drain.node else f"Its GPU on {facts.node_name}"
         yield Cause(Reason.DRAINED, f"{what} is being drained.", force_at=facts.ledger.drain.deadline or math.inf)
 
+    elif facts.shut_out:
+        yield Cause(Reason.DRAINED, f"Node {facts.node_name} is cordoned.", if_empty=True)
+
+
+def _deleted(facts: Facts) -> Iterator[Cause]:
+    if facts.lease_deleted:
+        yield _with_grace(facts, Reason.RELEASED, "It was deleted.")
+
 
 def _reservation_closing(facts: Facts) -> Iterator[Cause]:
     outer = facts.ledger.grant(facts.grant.reservation) if facts.ledger and facts.grant else None
@@ -103,7 +116,12 @@ def _reservation_closing(facts: Facts) -> Iterator[Cause]:
         return
     reason = next((each for each in Reason if each == outer.closing), Reason.RELEASED)
     message = f"Its reservation {outer.holder.name} is ending ({reason})."
-    if reason is Reason.DRAINED:
+    if outer.orphaned:
+        message = f"Its reservation {outer.holder.name} was lost, and none of that name has taken it over."
+        yield _with_grace(facts, reason, message, outer.granted_at + facts.settings.restore_grace)
+        if facts.preemptor:
+            yield Cause(Reason.PREEMPTED, f"Its reservation {outer.holder.name} is ending ({Reason.PREEMPTED}).")
+    elif reason is Reason.DRAINED:
         if ledger_shows(reason, facts.ledger, outer):
             yield Cause(reason, message, force_at=facts.ledger.drain.deadline or math.inf)
     elif reason in PREEMPTIONS:
@@ -133,6 +151,7 @@ def _preempted(facts: Facts) -> Iterator[Cause]:
 
 
 _CHECKS = (
+    _deleted,
     _refused_by_node,
     _node_lost,
     _card_failed,

@@ -25,6 +25,8 @@ class Settle:
     node: str
     grant: Grant
 
+    has_heir: bool = False
+
 
 @dataclass(frozen=True)
 class Strand:
@@ -51,6 +53,8 @@ class Close:
     grant: Grant
     reason: Reason
 
+    if_empty: bool = False
+
 
 @dataclass(frozen=True)
 class Reopen:
@@ -76,6 +80,8 @@ class Evict:
     pod: Pod
     reason: Reason
 
+    grace: int
+
 
 @dataclass(frozen=True)
 class DeletePod:
@@ -83,6 +89,23 @@ class DeletePod:
 
     pod: Pod
     reason: Reason
+
+    grace: int
+
+
+@dataclass(frozen=True)
+class AnnotatePod:
+    """Record on a pod what must outlast its lease. None removes a key."""
+
+    pod: Pod
+    annotations: Json
+
+
+@dataclass(frozen=True)
+class MarkLease:
+    """Add labels and annotations to the lease."""
+
+    metadata: Json
 
 
 @dataclass(frozen=True)
@@ -105,6 +128,8 @@ Action = (
     | DropNomination
     | Evict
     | DeletePod
+    | AnnotatePod
+    | MarkLease
     | DeleteLease
     | RepeatEvents
 )

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import POD, Grant, Nomination
+from gpulease.model.ledger import POD, REVOCABLE, Grant, Nomination
 from gpulease.model.pod import Pod
 from gpulease_operator.decide.decision import Action, Decision, DropNomination, Settle, Strand
 
@@ -31,6 +31,8 @@ class LeftoverFacts:
     settle_after: float
     now: float
 
+    has_heir: bool = False  # the holder is a lease that is gone, and a new one waits under its name
+
 
 def decide(facts: LeftoverFacts) -> Decision:
     """A `requeue_at` means that an attempt may still be under way."""
@@ -39,7 +41,7 @@ def decide(facts: LeftoverFacts) -> Decision:
     for booked in facts.grants:
         settle_at = _settle_time(booked, facts)
         if facts.now >= settle_at:
-            actions.append(Settle(booked.node, booked.grant))
+            actions.append(Settle(booked.node, booked.grant, facts.has_heir))
         elif _is_to_be_stranded(booked, facts.holder):
             actions.append(Strand(booked.node, booked.grant))
         else:
@@ -57,7 +59,7 @@ def _settle_time(booked: BookedGrant, facts: LeftoverFacts) -> float:
         if not isinstance(holder, Pod) or holder.finished:
             return math.inf  # only its node can tell when its processes are gone
         may_commit = not holder.node
-    elif grant.closing and booked.occupied:
+    elif booked.occupied and (grant.orphaned or grant.closing not in ("", *REVOCABLE)):
         return math.inf  # its pods go first
     else:
         may_commit = isinstance(holder, Lease) and holder.phase is Phase.PENDING and not grant.closing

@@ -1,11 +1,14 @@
 """A pod's lease, from its wait to its end. Whatever the cause, an end is: record why, then stop the pod."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
-from gpulease.model import lease_status
+from gpulease.model import lease_status, names
+from gpulease.model.labels import safe_label
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.lease_status import EVICTION_BLOCKED
+from gpulease.model.ledger import Holder
 from gpulease.model.names import Json
 from gpulease.model.pod import Pod
 from gpulease.model.reasons import ENDED_BY_POD, Reason
@@ -16,16 +19,22 @@ from gpulease_operator.decide.assessment import GrantFacts, assess, extension
 from gpulease_operator.decide.causes import PREEMPTIONS, Cause
 from gpulease_operator.decide.decision import (
     Action,
+    AnnotatePod,
     Decision,
     DeleteLease,
     DeletePod,
     DropNomination,
     Evict,
+    MarkLease,
     RepeatEvents,
 )
 from gpulease_operator.decide.nomination import Choice
 
 _RETRY = 2.0
+
+
+# A controller replaces a pod as it is evicted, or within this time of its end.
+_REPLACED_IN = 120.0
 
 
 @dataclass(frozen=True)
@@ -39,10 +48,40 @@ class PodFacts:
     granted: GrantFacts | None = None  # None if it was never bound
     choice: Choice = field(default_factory=Choice)  # among its nominations, while it waits
     gone: bool = False  # then `pod` is how it was last seen
+    follows_a_yield: bool = False  # its controller made it when another of its pods had to yield
     obstacle: str = ""  # why the API server has just refused to evict it
 
 
 def decide(facts: PodFacts) -> Decision:
+    decision, lease = _decide(facts), facts.lease
+    # The release wrote fewer labels.
+    if facts.pod and not facts.gone and lease.is_stored and not labels_of(facts.pod).items() <= lease.labels.items():
+        return replace(decision, actions=(*decision.actions, MarkLease({"labels": labels_of(facts.pod)})))
+    return decision
+
+
+def labels_of(pod: Pod) -> dict[str, str]:
+    """Those of its lease, which is derived from the pod and has no place in a backup."""
+    labels = {names.POD_LABEL: safe_label(pod.name), names.NO_BACKUP_LABEL: "true"}
+    return labels | ({names.CONTROLLER_LABEL: safe_label(pod.controller)} if pod.controller else {})
+
+
+def follows_a_yield(pod: Pod, siblings: Sequence[Lease], is_gone: Callable[[Holder], bool]) -> bool:
+    """`siblings` are the leases of its controller's pods. A user who deletes the replacement has asked anew."""
+    yields = [
+        since
+        for lease in siblings
+        if lease.reason == Reason.YIELDED
+        and (since := (lease.time("revokedAt") or math.inf) - 1) <= pod.created_at  # which is cut to the second
+        and pod.created_at <= (lease.time("endedAt") or math.inf) + _REPLACED_IN
+    ]
+    if not yields:
+        return False
+    replacements = (lease for lease in siblings if lease.created_at >= min(yields) and not lease.grant_id)
+    return len(yields) > sum(is_gone(lease.holder) for lease in replacements)
+
+
+def _decide(facts: PodFacts) -> Decision:
     pod, lease = facts.pod, facts.lease
     if pod is None or facts.gone or pod.finished or lease.phase is Phase.ENDED:
         return _stopped(facts)
@@ -61,42 +100,57 @@ def _waiting(pod: Pod, facts: PodFacts) -> Decision:
     if pod.request is None:
         return Decision(lease_status.pending_status(lease, Reason.INVALID_REQUEST, pod.request_error, facts.now))
     reason, message = choice.explain(*explain_scheduler_message(pod.scheduler_message))
+    if facts.follows_a_yield or pod.after_yield:
+        message += " It replaces a pod that has yielded, so no idle pod yields to it; delete it to ask anew."
+    # A pod that has not been refused may be in its bind, which a patch would spoil.
+    unmarked = facts.follows_a_yield and pod.refused and not pod.after_yield
+    marks = (AnnotatePod(pod, {names.GRANT_AFTER_YIELD: "true"}),) if unmarked else ()
     status = lease_status.pending_status(lease, reason, message, facts.now, pod.priority, choice.pin)
-    return Decision(_with_reservation(pod, status), choice.drops, choice.requeue_at)
+    return Decision(_with_reservation(pod, status), (*choice.drops, *marks), choice.requeue_at)
 
 
 def _running(pod: Pod, granted: GrantFacts, facts: PodFacts) -> Decision:
     lease, now = facts.lease, facts.now
-    assessed = assess(lease, granted, facts.settings, now)
+    assessed = assess(lease, granted, facts.settings, now, pod.revoked_at)
     status = _with_reservation(pod, assessed.status)
     if pod.deleting:
         status = lease_status.revoking_status(lease, status, *_ending(pod, lease, assessed.cause), now)
+        if assessed.cause and (grace := _grace(pod, facts)) < pod.grace:
+            return Decision(status, (DeletePod(pod, assessed.cause.reason, grace),), needs_live_read=True)
     elif cause := assessed.cause:
-        status = lease_status.revoking_status(lease, status, cause.reason, cause.message, now)
+        status = lease_status.revoking_status(lease, status, cause.reason, cause.message, now, pod.revoked_at)
         return _revoking(pod, status, cause, granted, facts)
-    reprieved = lease.phase is Phase.REVOKING and not pod.deleting
+    reprieved = (lease.phase is Phase.REVOKING or pod.revoked_at is not None) and not pod.deleting
+    unmark = (AnnotatePod(pod, {names.GRANT_REVOKED_AT: None}),) if reprieved and pod.revoked_at else ()
     status = lease_status.with_warning(lease, status, EVICTION_BLOCKED, "", now)
-    return Decision(status, extension(status, granted), assessed.requeue_at, needs_live_read=reprieved)
+    return Decision(status, (*unmark, *extension(status, granted)), assessed.requeue_at, needs_live_read=reprieved)
 
 
 def _revoking(pod: Pod, status: Json, cause: Cause, granted: GrantFacts, facts: PodFacts) -> Decision:
     """Tries an eviction. If that is refused, the reconciler asks again with the obstacle among the facts."""
     lease, now, obstacle = facts.lease, facts.now, facts.obstacle
     actions: tuple[Action, ...] = ()
+    grace = _grace(pod, facts)
     if not obstacle:
         # The replica that wrote Revoking may have died before it posted the Event.
         resumed = lease.phase is Phase.REVOKING and not lease_status.is_true(status, EVICTION_BLOCKED)
-        actions = (RepeatEvents(), Evict(pod, cause.reason)) if resumed else (Evict(pod, cause.reason),)
+        actions = (*([RepeatEvents()] if resumed else []), Evict(pod, cause.reason, grace))
     elif now >= cause.force_at:
-        actions = (DeletePod(pod, cause.reason),)
+        actions = (DeletePod(pod, cause.reason, grace),)
     elif cause.reason in PREEMPTIONS and granted.preemptor:
         actions = (DropNomination(granted.node_name, granted.preemptor, EVICTION_BLOCKED),)
     else:
         if cause.force_at < math.inf:
             obstacle += f" The pod will be deleted at {format_time(math.ceil(cause.force_at))}."
+            if pod.revoked_at is None:
+                actions = (AnnotatePod(pod, {names.GRANT_REVOKED_AT: status["revokedAt"]}),)
         status = lease_status.with_warning(lease, status, EVICTION_BLOCKED, obstacle, now)
     requeue_at = min(now + _RETRY, cause.force_at if cause.force_at > now else math.inf)
     return Decision(status, actions, requeue_at, needs_live_read=True)
+
+
+def _grace(pod: Pod, facts: PodFacts) -> int:
+    return min(pod.grace, int(facts.settings.max_termination_grace))
 
 
 def _stopped(facts: PodFacts) -> Decision:

@@ -19,7 +19,7 @@ class QuotaFacts:
     grants: Mapping[str, int]  # MiB of each grant that is in a ledger and inside no reservation
     now: float
     sweep_interval: float
-    ended: AbstractSet[str] = frozenset()  # of those: stranded, or with a pod that is gone or finished
+    ended: AbstractSet[str] = frozenset()  # of those: stranded, finished, or gone from a node that cannot tell more
     committed: AbstractSet[str] = frozenset()  # of those that lack a charge: committed, as live reads have shown
     removed: AbstractSet[str] = frozenset()  # seen to leave their ledger
     orphans: Mapping[str, float] = field(default_factory=dict)  # from the last `Corrections`

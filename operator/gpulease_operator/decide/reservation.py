@@ -12,19 +12,21 @@ from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.lease_status import EVICTION_BLOCKED
 from gpulease.model.ledger import Grant, Ledger
-from gpulease.model.names import Json
-from gpulease.model.quantities import quoted
+from gpulease.model.names import ENDED_ANNOTATION, NO_BACKUP_LABEL, Json
 from gpulease.model.reasons import Reason, sentence
 from gpulease.settings import Settings
 from gpulease_operator.decide.assessment import Assessment, GrantFacts, assess, extension
 from gpulease_operator.decide.causes import Cause, is_victim
-from gpulease_operator.decide.decision import Close, Decision, GrantReservation, Reopen, Strand
+from gpulease_operator.decide.decision import Close, Decision, GrantReservation, MarkLease, Reopen, Strand
 from gpulease_operator.decide.nomination import Choice
 
 # A reservation that loses its grant for one of these has done nothing wrong, so it queues again.
-_BACK_TO_PENDING = (Reason.NODE_LOST, Reason.GPU_FAILED, Reason.GRANT_LOST)
+_BACK_TO_PENDING = (Reason.NODE_LOST, Reason.GPU_FAILED, Reason.GRANT_LOST, Reason.DRAINED)
 _QUEUE_FULL_RETRY = 60.0
 _HEAD_START_RETRY = 0.2
+
+
+_ADOPTION_RETRY = 1.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class PendingFacts:
     pod_goes_first: bool = False  # a waiting pod has a head start on that node
     excludes_gpu_nodes: bool = False  # by its nodeSelector, or by taints
     choice: Choice = field(default_factory=Choice)
+
+    class_objection: str = ""
+    awaits_adoption: bool = False  # pods run under its name on a node whose ledger is being rebuilt
 
 
 @dataclass(frozen=True)
@@ -56,11 +61,28 @@ def decide(facts: PendingFacts | ActiveFacts) -> Decision:
     return _pending(facts) if isinstance(facts, PendingFacts) else _active(facts)
 
 
+def decide_ended(lease: Lease) -> Decision:
+    """A backup brings a lease back without its status, and it would then queue again."""
+    if lease.ended_as or lease.deleting:
+        return Decision()
+    return Decision(
+        actions=(MarkLease({"labels": {NO_BACKUP_LABEL: "true"}, "annotations": {ENDED_ANNOTATION: lease.reason}}),)
+    )
+
+
 def _pending(facts: PendingFacts) -> Decision:
     lease, ask, choice, now = facts.lease, facts.ask, facts.choice, facts.now
+    if lease.deleting:
+        return Decision(lease_status.ended_status(lease, Reason.RELEASED, "It was deleted.", now))
+    if lease.ended_as:
+        reason = next((each for each in Reason if each == lease.ended_as), Reason.RELEASED)
+        message = f"It is a copy of one that had ended. To reserve again, create it without {ENDED_ANNOTATION}."
+        return Decision(lease_status.ended_status(lease, reason, message, now))
     if ask is None:
-        missing = f"there is no PriorityClass {quoted(lease.spec.get('priorityClassName', ''))}; create it"
-        return Decision(lease_status.pending_status(lease, Reason.INVALID_REQUEST, lease.request_error or missing, now))
+        message = lease.request_error or facts.class_objection
+        return Decision(lease_status.pending_status(lease, Reason.INVALID_REQUEST, message, now))
+    if facts.awaits_adoption:
+        return Decision(requeue_at=now + _ADOPTION_RETRY)
     if facts.pod_goes_first:
         return Decision(requeue_at=now + _HEAD_START_RETRY)
     if facts.node:
@@ -109,7 +131,7 @@ def _revoking(status: Json, cause: Cause, ledger: Ledger, grant: Grant, facts: A
     status = lease_status.revoking_status(lease, status, cause.reason, cause.message, now)
     status = lease_status.with_warning(lease, status, EVICTION_BLOCKED, obstacles, now)
     if grant.closing != cause.reason or not ledger.inside(grant.id):
-        return Decision(status, (Close(ledger.name, grant, cause.reason),))
+        return Decision(status, (Close(ledger.name, grant, cause.reason, cause.if_empty),))
     if facts.granted.abandoned and not grant.stranded:
         return Decision(status, (Strand(ledger.name, grant),))
     if facts.granted.abandoned and cause.reason in _BACK_TO_PENDING and lease.phase is Phase.REVOKING:

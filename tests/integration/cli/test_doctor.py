@@ -67,6 +67,17 @@ def test_faulty_nodes_are_named(scene, gpulease):
     assert messages[2].startswith(f"{absent.name}: the device plugin has ")
 
 
+def test_a_node_that_kubectl_has_cordoned_is_not_shown_as_open(scene, gpulease):
+    node = scene.node("8Gi")
+    node.patch({"spec": {"unschedulable": True}})
+    findings = [each for each in gpulease.data("doctor", "--read-only")["findings"] if each["check"] == "nodes"]
+    assert [(each["status"], each["message"]) for each in findings] == [
+        ("warning", f"{node.name}: cordoned with kubectl")
+    ]
+    (shown,) = gpulease.data("top", "-A")["nodes"]
+    assert shown["closed"] == "cordoned with kubectl"
+
+
 def test_a_missing_runtime_class_and_a_deployment_without_ready_pods(scene, gpulease):
     scene.node("8Gi")
     deployment = scene.deployment(1, spec={"nodeSelector": {"no": "where"}})

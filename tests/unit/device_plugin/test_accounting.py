@@ -95,13 +95,14 @@ def test_only_known_idleness_yields(between, ready, idle_since):
         (grant("new", 1, compute=1, reservation="r"), "no room"),
         (grant("new", 3, reservation="r"), "no room"),
         (grant("new", 1, "z"), "no card z"),
-        (grant("new", 1, reservation="gone"), "reservation is gone"),
+        (grant("new", 1, reservation="gone"), None),
+        (grant("new", 9, reservation="gone"), "reservation is gone"),
         (replace(grant("new", 1), id="p"), "another holder"),
         (None, "without a grant"),
     ],
 )
 def test_adoption(claimed, refusal):
-    books = with_adopted(BOOKS, Claims(pods=[(holder("new"), claimed)]))
+    books = with_adopted(BOOKS, Claims(pods=[(holder("new"), claimed)]), 0)
     assert (books.grant("new") is None, len(books.refusals)) == (bool(refusal), bool(refusal))
     assert all(refusal in each.message for each in books.refusals)
 
@@ -111,14 +112,16 @@ def test_adoption_keeps_to_a_reservations_compute_as_booking_does(compute, adopt
     books = ledger([16], replace(reservation("r", 8), devices=shares(8, compute=20)))
     claims = Claims(pods=[(holder("new"), grant("new", 1, compute=compute, reservation="r"))])
     assert (
-        bool(with_adopted(books, claims).grant("new")) == fits_now(ask(1, compute=compute, lease="r"), books) == adopted
+        bool(with_adopted(books, claims, 0).grant("new"))
+        == fits_now(ask(1, compute=compute, lease="r"), books)
+        == adopted
     )
 
 
 def test_adoption_takes_no_notice_of_cordons_and_unaccounted_memory():
     books = ledger([16], cordon=Scope(node=True))
     books = replace(books, cards=(replace(books.cards[0], unaccounted_mib=16 * GI),))
-    assert with_adopted(books, Claims(pods=[(holder("new"), grant("new", 16))])).grant("new")
+    assert with_adopted(books, Claims(pods=[(holder("new"), grant("new", 16))]), 0).grant("new")
 
 
 def test_the_loading_order():

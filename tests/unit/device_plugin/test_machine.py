@@ -1,6 +1,7 @@
 """The real Machine through the real pynvml, on simulated cards. Real cards are in test_gpu.py."""
 
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -99,23 +100,43 @@ async def test_an_unexplained_error_evicts_nobody(machine, driver):
 async def test_application_xids_change_nothing(machine, driver):
     await machine.probe()
     with driver.changing():
-        driver.cards[0].xids += [13, 31, 43, 45, 68, 109]
+        driver.cards[0].xids += [13, 31, 32, 43, 45, 63, 68, 92, 94, 109]
     assert await health(machine) == [OK] * 4
 
 
-async def test_a_fatal_xid_takes_out_its_card_until_it_has_been_quiet(machine, driver, clock):
+@pytest.mark.parametrize("xid", [48, 64, 79, 95])
+async def test_an_xid_that_needs_a_reset_fails_its_card_for_as_long_as_the_plugin_runs(machine, driver, clock, xid):
     await machine.probe()
     with driver.changing():
-        driver.cards[2].xids += [48, 45]
+        driver.cards[2].xids += [xid, 45, 999]
     assert await health(machine) == [OK, OK, FAILED, OK]
-    clock.now += QUIET_PERIOD - 1
-    with driver.changing():
-        driver.cards[2].xids.append(79)
-    assert "Xid 79" in (await machine.probe())[2].reason
-    clock.now += QUIET_PERIOD - 1
-    assert await health(machine) == [OK, OK, FAILED, OK]
+    clock.now += 100 * QUIET_PERIOD
+    card = (await machine.probe())[2]
+    assert (card.health, card.reason) == (
+        FAILED,
+        f"the driver reported Xid {xid}; reset the card, and restart the plugin",
+    )
+
+
+async def test_an_unknown_xid_closes_its_card_until_it_has_been_quiet(machine, driver, clock):
+    await machine.probe()
+    for xid in (999, 998):
+        with driver.changing():
+            driver.cards[2].xids.append(xid)
+        assert f"Xid {xid}" in (await machine.probe())[2].reason
+        clock.now += QUIET_PERIOD - 1
+        assert await health(machine) == [OK, OK, UNKNOWN, OK]
     clock.now += 2
     assert await health(machine) == [OK] * 4
+
+
+async def test_an_admin_can_move_an_xid_to_another_list(driver, proc):
+    machine = NvmlMachine(Settings(ignored_xids=(79,), fatal_xids=(13,)), proc.path)
+    await machine.probe()
+    with driver.changing():
+        for card, xid in zip(driver.cards, (79, 13, 31), strict=False):
+            card.xids.append(xid)
+    assert await health(machine) == [OK, FAILED, UNKNOWN, OK]
 
 
 async def test_a_card_that_the_driver_wants_reset_stays_out_until_it_is(machine, driver):
@@ -193,8 +214,10 @@ async def test_unified_memory_needs_a_size(machine, driver, proc):
     unsized = (await machine.probe())[0]
     assert (unsized.health, unsized.capacity_mib) == (EXCLUDED, 0)
     assert "unifiedMemoryMiB" in unsized.reason
-    sized, ordinary, *_ = await NvmlMachine(Settings(unified_memory_mib=96000), proc.path).probe()
-    assert (sized.health, sized.capacity_mib, sized.used_mib, ordinary.total_mib) == (OK, 96000, 700, 16384)
+    sized, ordinary, *_ = await NvmlMachine(Settings(unified_memory_mib=960), proc.path).probe()
+    assert (sized.health, sized.capacity_mib, sized.used_mib, ordinary.total_mib) == (OK, 960, 700, 16384)
+    machine_mib = int(Path("/proc/meminfo").read_text().split()[1]) // 1024
+    assert sized.total_mib == machine_mib, "programs multiply their fraction by all of the machine's memory"
 
 
 USES = {

@@ -13,7 +13,7 @@ from gpulease.settings import Settings
 from gpulease_operator.decide.assessment import GrantFacts
 from gpulease_operator.decide.decision import DropNomination
 from gpulease_operator.decide.nomination import Choice
-from gpulease_operator.decide.pod import PodFacts, decide
+from gpulease_operator.decide.pod import PodFacts, decide, follows_a_yield
 from tests.unit.builders import grant, lease, ledger, node, nomination, pod
 from tests.unit.operator.outline import outline
 
@@ -21,6 +21,7 @@ NOW, NEVER = 1000.0, math.inf
 SETTINGS = Settings(eviction_grace=300, lease_retention=3600, expiry_warning=60)
 POD, OWN = pod("p"), grant("p", 4)
 UNBOUND = replace(POD, node="", scheduler_message=failure_text(Reason.WAITING_FOR_MEMORY))
+SLOW_TO_STOP = replace(POD, stop_by=1e9, grace=10**9)
 RIVAL = nomination("rival", 8, priority=10, victims=("p",))
 
 
@@ -83,8 +84,13 @@ CASES = {
         ["RepeatEvents", "Evict"],
         NOW + 2,
     ),
-    "a budget keeps it": (EXPIRED | BLOCKED, "Revoking Expired", [], NOW + 2),
-    "the budget's time is nearly up": (EXPIRED | BLOCKED | {"now": NOW + 289}, "Revoking Expired", [], NOW + 290),
+    "a budget keeps it": (EXPIRED | BLOCKED, "Revoking Expired", ["AnnotatePod"], NOW + 2),
+    "the budget's time is nearly up": (
+        EXPIRED | BLOCKED | {"now": NOW + 289},
+        "Revoking Expired",
+        ["AnnotatePod"],
+        NOW + 290,
+    ),
     "the budget's time is up": (EXPIRED | BLOCKED | {"now": NOW + 290}, "Revoking Expired", ["DeletePod"], NOW + 292),
     "a drain without a deadline never forces": (DRAINED | BLOCKED | {"now": 1e9}, "Revoking Drained", [], 1e9 + 2),
     "it is preempted": (PREEMPTED, "Revoking Preempted", ["Evict"], NOW + 2),
@@ -112,6 +118,26 @@ CASES = {
         NOW + 3600,
     ),
     "it ended a while ago": ({"pod": None, "lease": ended(NOW - 100)}, "Ended PodDeleted", [], NOW + 3500),
+    "it is stopping, and is given its time": ({"pod": SLOW_TO_STOP}, "Revoking PodDeleted", [], NEVER),
+    "it is stopping, and its time is cut": (
+        EXPIRED | {"pod": SLOW_TO_STOP},
+        "Revoking PodDeleted",
+        ["DeletePod"],
+        NEVER,
+    ),
+    "its cause has passed while it had no lease": (
+        {"pod": replace(POD, revoked_at=NOW - 9)},
+        "Active Granted",
+        ["AnnotatePod"],
+        NEVER,
+    ),
+    "the release made its lease": ({"lease": replace(active(), labels={})}, "Active Granted", ["MarkLease"], NEVER),
+    "it replaces a pod that yielded": (
+        WAITING | {"pod": replace(UNBOUND, refused=True), "follows_a_yield": True},
+        "Pending WaitingForMemory",
+        ["AnnotatePod"],
+        NEVER,
+    ),
     "it ended long ago": ({"pod": None, "lease": ended(NOW - 3600)}, "Ended PodDeleted", ["DeleteLease"], NEVER),
 }
 
@@ -127,6 +153,7 @@ def test_only_an_eviction_or_a_reprieve_needs_a_live_read(name):
     facts = replace(RUNNING, **CASES[name][0])
     runs_on = facts.pod is not None and not facts.pod.leaving
     expected = runs_on and "Revoking" in (facts.lease.phase, (CASES[name][1] or "").partition(" ")[0])
+    expected |= bool({"DeletePod"} & set(CASES[name][2])) or (runs_on and facts.pod.revoked_at is not None)
     assert decide(facts).needs_live_read == expected
 
 
@@ -141,3 +168,26 @@ def test_a_blocked_eviction_says_what_blocks_it_and_until_when():
     status = decide(replace(RUNNING, **EXPIRED | BLOCKED)).status
     message = lease_status.condition(status, lease_status.EVICTION_BLOCKED)["message"]
     assert message == f"The budget allows none. The pod will be deleted at {format_time(NOW + 290)}."
+
+
+YIELDED = revoking(Reason.YIELDED, at=500)
+LONG_YIELDED = lease(status=lease_status.ended_status(YIELDED, Reason.YIELDED, "", 530))
+DELETED_REPLACEMENT = replace(lease("gone"), created_at=501)
+
+
+@pytest.mark.parametrize(
+    ("created_at", "siblings", "follows"),
+    [
+        (500, [YIELDED], True),
+        (490, [YIELDED], False),
+        (600, [LONG_YIELDED], True),
+        (700, [LONG_YIELDED], False),
+        (500, [revoking(Reason.EXPIRED, at=500)], False),
+        (510, [YIELDED, DELETED_REPLACEMENT], False),
+        (510, [YIELDED, YIELDED, DELETED_REPLACEMENT], True),
+    ],
+)
+def test_which_pod_replaces_one_that_yielded(created_at, siblings, follows):
+    assert (
+        follows_a_yield(replace(UNBOUND, created_at=created_at), siblings, lambda each: each.name == "gone") == follows
+    )

@@ -78,7 +78,8 @@ GRANTED = {
         "Revoking Drained",
         ["Close"],
     ),
-    "it has been removed": (revoking(Reason.DRAINED), granted(), "Ended Drained", []),
+    "it has been removed": (revoking(Reason.EXPIRED), granted(), "Ended Expired", []),
+    "it has been drained": (revoking(Reason.DRAINED), granted(), "Pending Drained", []),
     "it queues again after a failed card": (revoking(Reason.GPU_FAILED), granted(), "Pending GPUFailed", []),
     "its drain was cancelled": (
         revoking(Reason.DRAINED),
