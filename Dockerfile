@@ -7,6 +7,11 @@ COPY . /source
 WORKDIR /source
 RUN /build/bin/pip wheel --no-cache-dir --no-deps --wheel-dir /dist .
 
+FROM ${BASE} AS cap
+RUN python3 -m venv /build && /build/bin/pip install --no-cache-dir --no-compile ziglang==0.17.1
+COPY device_plugin/cap /source
+RUN sh /source/build.sh /build/bin/python /libgpulease.so
+
 FROM ${BASE}
 # The dependencies are pinned, and get a layer of their own, which a change to the source leaves in the cache.
 COPY requirements.txt /opt/gpulease/
@@ -15,6 +20,8 @@ RUN python3 -m venv /opt/gpulease \
     && /opt/gpulease/bin/python -c 'import grpc'
 COPY --from=wheel /dist/*.whl /tmp/
 RUN /opt/gpulease/bin/pip install --no-cache-dir --no-deps /tmp/*.whl && rm /tmp/*.whl && /opt/gpulease/bin/pip check
+
+COPY --from=cap /libgpulease.so /opt/gpulease/
 
 ENV PATH=/opt/gpulease/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1
 # kopf asks for the user's name, and /etc/passwd knows neither the id below nor those that OpenShift assigns.

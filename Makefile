@@ -4,6 +4,9 @@ IMAGE ?= gpulease:0.1.0
 BIN := .venv/bin
 VENV := .venv/installed
 
+C_FILES := $(wildcard device_plugin/cap/*.[ch] tests/cap/*.[ch] tests/support/nvml/*.c)
+C_CHECKS := -std=c11 -Wall -Wextra -Wshadow -Wconversion -Werror
+
 # Each worker has a control plane of its own. The tests mostly wait, so more workers than cores pay off.
 WORKERS ?= 4
 # The tests start hundreds of Python processes, and each would compile the source again.
@@ -26,6 +29,9 @@ lint: $(VENV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	for file in device_plugin/cap/*.c; do $(CC) $(C_CHECKS) -fanalyzer -c -o /dev/null $$file || exit; done
+	$(CC) $(C_CHECKS) -fsyntax-only -Idevice_plugin/cap tests/cap/*.c
 e2e: $(VENV) ## helm install on kind, or as root on a real local kubelet
 	$(BIN)/python -m e2e $(ARGS)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from e2e.harness import images
+from e2e.harness.containerd import fetch_containerd
 from e2e.harness.local_node import check_host, local_node
 from e2e.harness.node_init import ADMIN
 from gpulease_sandbox.programs import DEFAULT_KUBERNETES, fetch_kubernetes, minor_version, say_on_stderr
@@ -25,6 +26,7 @@ def run_on_kind(pytest: list[str]) -> int:
 
 def run_on_local_node(pytest: list[str], folder: Path, programs: Path) -> int:
     check_host()
+    os.environ["PATH"] = f"{fetch_containerd()}{os.pathsep}{os.environ['PATH']}"
     version = subprocess.check_output([programs / "kubeadm", "version", "--output=short"], text=True).strip()
     images.build_archives(folder / "images", programs, version)
     say_on_stderr(f"Starting a Kubernetes {version} node in {folder}")

@@ -94,7 +94,7 @@ spec:
                 type: integer
               memory:
                 description: Per GPU, such as 8Gi, 8192Mi or 50% (of each card). A
-                  bare number is MiB. Unset means whole cards.
+                  bare number is MiB. Unset means whole cards. Change it to resize.
                 maxLength: 64
                 x-kubernetes-int-or-string: true
               models:
@@ -144,6 +144,11 @@ spec:
                   clock, and refuses once the lease has expired.
                 format: date-time
                 type: string
+              resizeTime:
+                description: When memory was last changed under a grant. The webhook
+                  sets it.
+                format: date-time
+                type: string
               tolerations:
                 description: Node taints to tolerate, as on a pod.
                 items:
@@ -174,7 +179,7 @@ spec:
                 type: array
               ttl:
                 description: The lease ends this long after its grant or last renewal,
-                  such as 90s, 2h or 1d.
+                  such as 90s, 2h or 1d. A change of it is also a renewal.
                 maxLength: 64
                 type: string
               uuids:
@@ -193,34 +198,36 @@ spec:
             x-kubernetes-validations:
             - message: set memory (such as 8Gi), gpus or both
               rule: has(self.podRef) || has(self.memory) || has(self.gpus)
-            - message: only renewTime can change; to ask for something else, make
-                another lease
-              rule: '(has(self.memory) ? has(oldSelf.memory) && self.memory == oldSelf.memory
-                : !has(oldSelf.memory)) && (has(self.gpus) ? has(oldSelf.gpus) &&
-                self.gpus == oldSelf.gpus : !has(oldSelf.gpus)) && (has(self.compute)
-                ? has(oldSelf.compute) && self.compute == oldSelf.compute : !has(oldSelf.compute))
-                && (has(self.models) ? has(oldSelf.models) && self.models == oldSelf.models
-                : !has(oldSelf.models)) && (has(self.uuids) ? has(oldSelf.uuids) &&
-                self.uuids == oldSelf.uuids : !has(oldSelf.uuids)) && (has(self.excludeModels)
-                ? has(oldSelf.excludeModels) && self.excludeModels == oldSelf.excludeModels
-                : !has(oldSelf.excludeModels)) && (has(self.excludeUuids) ? has(oldSelf.excludeUuids)
-                && self.excludeUuids == oldSelf.excludeUuids : !has(oldSelf.excludeUuids))
-                && (has(self.policy) ? has(oldSelf.policy) && self.policy == oldSelf.policy
-                : !has(oldSelf.policy)) && (has(self.ttl) ? has(oldSelf.ttl) && self.ttl
-                == oldSelf.ttl : !has(oldSelf.ttl)) && (has(self.yieldWhenIdle) ?
-                has(oldSelf.yieldWhenIdle) && self.yieldWhenIdle == oldSelf.yieldWhenIdle
-                : !has(oldSelf.yieldWhenIdle)) && (has(self.nodeSelector) ? has(oldSelf.nodeSelector)
-                && self.nodeSelector == oldSelf.nodeSelector : !has(oldSelf.nodeSelector))
-                && (has(self.tolerations) ? has(oldSelf.tolerations) && self.tolerations
-                == oldSelf.tolerations : !has(oldSelf.tolerations)) && (has(self.priorityClassName)
-                ? has(oldSelf.priorityClassName) && self.priorityClassName == oldSelf.priorityClassName
-                : !has(oldSelf.priorityClassName)) && (has(self.podRef) ? has(oldSelf.podRef)
-                && self.podRef == oldSelf.podRef : !has(oldSelf.podRef))'
+            - message: only memory, ttl and renewTime can change; to ask for something
+                else, make another lease
+              rule: '(has(self.gpus) ? has(oldSelf.gpus) && self.gpus == oldSelf.gpus
+                : !has(oldSelf.gpus)) && (has(self.compute) ? has(oldSelf.compute)
+                && self.compute == oldSelf.compute : !has(oldSelf.compute)) && (has(self.models)
+                ? has(oldSelf.models) && self.models == oldSelf.models : !has(oldSelf.models))
+                && (has(self.uuids) ? has(oldSelf.uuids) && self.uuids == oldSelf.uuids
+                : !has(oldSelf.uuids)) && (has(self.excludeModels) ? has(oldSelf.excludeModels)
+                && self.excludeModels == oldSelf.excludeModels : !has(oldSelf.excludeModels))
+                && (has(self.excludeUuids) ? has(oldSelf.excludeUuids) && self.excludeUuids
+                == oldSelf.excludeUuids : !has(oldSelf.excludeUuids)) && (has(self.policy)
+                ? has(oldSelf.policy) && self.policy == oldSelf.policy : !has(oldSelf.policy))
+                && (has(self.yieldWhenIdle) ? has(oldSelf.yieldWhenIdle) && self.yieldWhenIdle
+                == oldSelf.yieldWhenIdle : !has(oldSelf.yieldWhenIdle)) && (has(self.nodeSelector)
+                ? has(oldSelf.nodeSelector) && self.nodeSelector == oldSelf.nodeSelector
+                : !has(oldSelf.nodeSelector)) && (has(self.tolerations) ? has(oldSelf.tolerations)
+                && self.tolerations == oldSelf.tolerations : !has(oldSelf.tolerations))
+                && (has(self.priorityClassName) ? has(oldSelf.priorityClassName) &&
+                self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName))
+                && (has(self.podRef) ? has(oldSelf.podRef) && self.podRef == oldSelf.podRef
+                : !has(oldSelf.podRef))'
           status:
             description: What became of the request. Written by gpulease.
             properties:
+              amendmentId:
+                description: The last resize that was committed.
+                type: string
               conditions:
-                description: Granted, Expiring, OverBudget and EvictionBlocked.
+                description: Granted, Expiring, OverBudget, CapBypassed, Resizing
+                  and EvictionBlocked.
                 items:
                   properties:
                     lastTransitionTime:
@@ -474,6 +481,12 @@ spec:
               closed:
                 description: Why the node's plugin allows no new grants.
                 type: string
+              features:
+                description: What the node's plugin can do, of cap and resize.
+                items:
+                  type: string
+                type: array
+                x-kubernetes-list-type: atomic
               gpuCount:
                 description: The number of cards.
                 type: integer
@@ -534,6 +547,50 @@ spec:
                 description: Who holds what.
                 items:
                   properties:
+                    amendment:
+                      description: A resize that is not over. Its lists are in the
+                        order of devices, where memoryMiB is the largest size that
+                        the holder may be using.
+                      properties:
+                        bookedBeforeMiB:
+                          description: What a rollback books again.
+                          items:
+                            type: integer
+                          type: array
+                        id:
+                          description: Names one attempt, and is never used again.
+                          type: string
+                        inUse:
+                          description: The node has measured more than a smaller size
+                            in use, and keeps that booked.
+                          type: boolean
+                        sizesMiB:
+                          description: The sizes that the holder is committed to,
+                            and capped at.
+                          items:
+                            type: integer
+                          type: array
+                        startedAt:
+                          description: When it was booked.
+                          type: string
+                        targetMiB:
+                          description: The sizes that it is to get. Gone once that
+                            is decided.
+                          items:
+                            type: integer
+                          type: array
+                      required:
+                      - id
+                      - sizesMiB
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    capBypassed:
+                      description: By how much, and under which driver.
+                      type: string
+                    capBypassedSince:
+                      description: Since when the driver shows more for its pod than
+                        the cap has counted.
+                      type: string
                     closing:
                       description: Why this reservation takes no new pods.
                       type: string
@@ -823,6 +880,10 @@ spec:
           status:
             description: What is charged. Written by gpulease.
             properties:
+              amendmentId:
+                description: The last resize that was charged. Writing it keeps a
+                  sweep from undoing that charge.
+                type: string
               charges:
                 additionalProperties:
                   type: integer

@@ -175,6 +175,8 @@ data:
         managedResources:
           - name: gpulease.io/slot
             ignoredByScheduler: false
+          - name: gpulease.io/capped-slot
+            ignoredByScheduler: false
 
 ---
 # Source: gpulease/templates/settings.yaml
@@ -229,6 +231,11 @@ data:
     }
   added-settings.json: |
     {
+      "capDefault": false,
+      "capTranslated": false,
+      "contextMiB": 768,
+      "delivery": "env",
+      "driverDir": "",
       "fatalXids": [
         46,
         48,
@@ -418,7 +425,7 @@ spec:
                 type: integer
               memory:
                 description: Per GPU, such as 8Gi, 8192Mi or 50% (of each card). A
-                  bare number is MiB. Unset means whole cards.
+                  bare number is MiB. Unset means whole cards. Change it to resize.
                 maxLength: 64
                 x-kubernetes-int-or-string: true
               models:
@@ -468,6 +475,11 @@ spec:
                   clock, and refuses once the lease has expired.
                 format: date-time
                 type: string
+              resizeTime:
+                description: When memory was last changed under a grant. The webhook
+                  sets it.
+                format: date-time
+                type: string
               tolerations:
                 description: Node taints to tolerate, as on a pod.
                 items:
@@ -498,7 +510,7 @@ spec:
                 type: array
               ttl:
                 description: The lease ends this long after its grant or last renewal,
-                  such as 90s, 2h or 1d.
+                  such as 90s, 2h or 1d. A change of it is also a renewal.
                 maxLength: 64
                 type: string
               uuids:
@@ -517,34 +529,36 @@ spec:
             x-kubernetes-validations:
             - message: set memory (such as 8Gi), gpus or both
               rule: has(self.podRef) || has(self.memory) || has(self.gpus)
-            - message: only renewTime can change; to ask for something else, make
-                another lease
-              rule: '(has(self.memory) ? has(oldSelf.memory) && self.memory == oldSelf.memory
-                : !has(oldSelf.memory)) && (has(self.gpus) ? has(oldSelf.gpus) &&
-                self.gpus == oldSelf.gpus : !has(oldSelf.gpus)) && (has(self.compute)
-                ? has(oldSelf.compute) && self.compute == oldSelf.compute : !has(oldSelf.compute))
-                && (has(self.models) ? has(oldSelf.models) && self.models == oldSelf.models
-                : !has(oldSelf.models)) && (has(self.uuids) ? has(oldSelf.uuids) &&
-                self.uuids == oldSelf.uuids : !has(oldSelf.uuids)) && (has(self.excludeModels)
-                ? has(oldSelf.excludeModels) && self.excludeModels == oldSelf.excludeModels
-                : !has(oldSelf.excludeModels)) && (has(self.excludeUuids) ? has(oldSelf.excludeUuids)
-                && self.excludeUuids == oldSelf.excludeUuids : !has(oldSelf.excludeUuids))
-                && (has(self.policy) ? has(oldSelf.policy) && self.policy == oldSelf.policy
-                : !has(oldSelf.policy)) && (has(self.ttl) ? has(oldSelf.ttl) && self.ttl
-                == oldSelf.ttl : !has(oldSelf.ttl)) && (has(self.yieldWhenIdle) ?
-                has(oldSelf.yieldWhenIdle) && self.yieldWhenIdle == oldSelf.yieldWhenIdle
-                : !has(oldSelf.yieldWhenIdle)) && (has(self.nodeSelector) ? has(oldSelf.nodeSelector)
-                && self.nodeSelector == oldSelf.nodeSelector : !has(oldSelf.nodeSelector))
-                && (has(self.tolerations) ? has(oldSelf.tolerations) && self.tolerations
-                == oldSelf.tolerations : !has(oldSelf.tolerations)) && (has(self.priorityClassName)
-                ? has(oldSelf.priorityClassName) && self.priorityClassName == oldSelf.priorityClassName
-                : !has(oldSelf.priorityClassName)) && (has(self.podRef) ? has(oldSelf.podRef)
-                && self.podRef == oldSelf.podRef : !has(oldSelf.podRef))'
+            - message: only memory, ttl and renewTime can change; to ask for something
+                else, make another lease
+              rule: '(has(self.gpus) ? has(oldSelf.gpus) && self.gpus == oldSelf.gpus
+                : !has(oldSelf.gpus)) && (has(self.compute) ? has(oldSelf.compute)
+                && self.compute == oldSelf.compute : !has(oldSelf.compute)) && (has(self.models)
+                ? has(oldSelf.models) && self.models == oldSelf.models : !has(oldSelf.models))
+                && (has(self.uuids) ? has(oldSelf.uuids) && self.uuids == oldSelf.uuids
+                : !has(oldSelf.uuids)) && (has(self.excludeModels) ? has(oldSelf.excludeModels)
+                && self.excludeModels == oldSelf.excludeModels : !has(oldSelf.excludeModels))
+                && (has(self.excludeUuids) ? has(oldSelf.excludeUuids) && self.excludeUuids
+                == oldSelf.excludeUuids : !has(oldSelf.excludeUuids)) && (has(self.policy)
+                ? has(oldSelf.policy) && self.policy == oldSelf.policy : !has(oldSelf.policy))
+                && (has(self.yieldWhenIdle) ? has(oldSelf.yieldWhenIdle) && self.yieldWhenIdle
+                == oldSelf.yieldWhenIdle : !has(oldSelf.yieldWhenIdle)) && (has(self.nodeSelector)
+                ? has(oldSelf.nodeSelector) && self.nodeSelector == oldSelf.nodeSelector
+                : !has(oldSelf.nodeSelector)) && (has(self.tolerations) ? has(oldSelf.tolerations)
+                && self.tolerations == oldSelf.tolerations : !has(oldSelf.tolerations))
+                && (has(self.priorityClassName) ? has(oldSelf.priorityClassName) &&
+                self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName))
+                && (has(self.podRef) ? has(oldSelf.podRef) && self.podRef == oldSelf.podRef
+                : !has(oldSelf.podRef))'
           status:
             description: What became of the request. Written by gpulease.
             properties:
+              amendmentId:
+                description: The last resize that was committed.
+                type: string
               conditions:
-                description: Granted, Expiring, OverBudget and EvictionBlocked.
+                description: Granted, Expiring, OverBudget, CapBypassed, Resizing
+                  and EvictionBlocked.
                 items:
                   properties:
                     lastTransitionTime:
@@ -798,6 +812,12 @@ spec:
               closed:
                 description: Why the node's plugin allows no new grants.
                 type: string
+              features:
+                description: What the node's plugin can do, of cap and resize.
+                items:
+                  type: string
+                type: array
+                x-kubernetes-list-type: atomic
               gpuCount:
                 description: The number of cards.
                 type: integer
@@ -858,6 +878,50 @@ spec:
                 description: Who holds what.
                 items:
                   properties:
+                    amendment:
+                      description: A resize that is not over. Its lists are in the
+                        order of devices, where memoryMiB is the largest size that
+                        the holder may be using.
+                      properties:
+                        bookedBeforeMiB:
+                          description: What a rollback books again.
+                          items:
+                            type: integer
+                          type: array
+                        id:
+                          description: Names one attempt, and is never used again.
+                          type: string
+                        inUse:
+                          description: The node has measured more than a smaller size
+                            in use, and keeps that booked.
+                          type: boolean
+                        sizesMiB:
+                          description: The sizes that the holder is committed to,
+                            and capped at.
+                          items:
+                            type: integer
+                          type: array
+                        startedAt:
+                          description: When it was booked.
+                          type: string
+                        targetMiB:
+                          description: The sizes that it is to get. Gone once that
+                            is decided.
+                          items:
+                            type: integer
+                          type: array
+                      required:
+                      - id
+                      - sizesMiB
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    capBypassed:
+                      description: By how much, and under which driver.
+                      type: string
+                    capBypassedSince:
+                      description: Since when the driver shows more for its pod than
+                        the cap has counted.
+                      type: string
                     closing:
                       description: Why this reservation takes no new pods.
                       type: string
@@ -1147,6 +1211,10 @@ spec:
           status:
             description: What is charged. Written by gpulease.
             properties:
+              amendmentId:
+                description: The last resize that was charged. Writing it keeps a
+                  sweep from undoing that charge.
+                type: string
               charges:
                 additionalProperties:
                   type: integer
@@ -1508,7 +1576,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: device-plugin
       annotations:
-        checksum/settings: "7dabbc5d6c780a48518647e0c42a75d29c9ec1e3e1ad6a2e90409cade82bdec7"
+        checksum/settings: "ecafd3354742898634694969258b52476c8d65928fa289c1edf631dd6cfe69b1"
     spec:
       serviceAccountName: gpulease-device-plugin
       enableServiceLinks: false
@@ -1530,6 +1598,7 @@ spec:
             - --health-host=0.0.0.0
             - --health-port=9404
             - --kubelet-dir=/var/lib/kubelet
+            - "--state-dir=/var/lib/gpulease"
           env:
             - name: NODE_NAME
               valueFrom:
@@ -1574,6 +1643,8 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            # At the host's own path, since the kubelet is told paths in it.
+            - {name: state, mountPath: "/var/lib/gpulease"}
       volumes:
         - name: settings
           configMap: {name: gpulease}
@@ -1583,6 +1654,8 @@ spec:
           hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}
         - name: pod-resources
           hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
+        - name: state
+          hostPath: {path: "/var/lib/gpulease", type: DirectoryOrCreate}
 
 ---
 # Source: gpulease/templates/operator.yaml
@@ -1610,7 +1683,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: operator
       annotations:
-        checksum/settings: "7dabbc5d6c780a48518647e0c42a75d29c9ec1e3e1ad6a2e90409cade82bdec7"
+        checksum/settings: "ecafd3354742898634694969258b52476c8d65928fa289c1edf631dd6cfe69b1"
     spec:
       serviceAccountName: gpulease-operator
       enableServiceLinks: false
@@ -1704,8 +1777,8 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: scheduler
       annotations:
-        checksum/settings: "7dabbc5d6c780a48518647e0c42a75d29c9ec1e3e1ad6a2e90409cade82bdec7"
-        checksum/scheduler: "2c2c5004b7265a77ec57e144caf3dc6bcfd0072857e33fa36e41b2e4172fc256"
+        checksum/settings: "ecafd3354742898634694969258b52476c8d65928fa289c1edf631dd6cfe69b1"
+        checksum/scheduler: "c6bd94c204285047cf2b73cedce776e5df5f1b43a62b301405ee8636c23c787a"
         kubectl.kubernetes.io/default-container: extender
     spec:
       serviceAccountName: gpulease-scheduler
@@ -1837,7 +1910,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: webhook
       annotations:
-        checksum/settings: "7dabbc5d6c780a48518647e0c42a75d29c9ec1e3e1ad6a2e90409cade82bdec7"
+        checksum/settings: "ecafd3354742898634694969258b52476c8d65928fa289c1edf631dd6cfe69b1"
     spec:
       serviceAccountName: gpulease-webhook
       enableServiceLinks: false
@@ -1985,8 +2058,8 @@ webhooks:
           has(object.metadata.annotations) && object.metadata.annotations.exists(k,
             k.startsWith('gpulease.io/') || k.startsWith('grant.gpulease.io/')) ||
           has(object.metadata.labels) && object.metadata.labels.exists(k, k.startsWith('gpulease.io/')) ||
-          object.spec.?containers.orValue([]).exists(c, c.?resources.?limits[?'gpulease.io/slot'].hasValue()) ||
-          object.spec.?initContainers.orValue([]).exists(c, c.?resources.?limits[?'gpulease.io/slot'].hasValue())
+          object.spec.?containers.orValue([]).exists(c, c.?resources.?limits.orValue({}).exists(r, r.startsWith('gpulease.io/'))) ||
+          object.spec.?initContainers.orValue([]).exists(c, c.?resources.?limits.orValue({}).exists(r, r.startsWith('gpulease.io/')))
   - name: leases.gpulease.io
     clientConfig:
       service:

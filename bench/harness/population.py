@@ -64,7 +64,7 @@ def _publish(rig: Rig, ledger: Ledger, template: Json | None) -> None:
 
 
 def _with_pod(rig: Rig, grant: Grant, ledger: Ledger, template: Json) -> Grant:
-    notes = to_annotations(grant, ledger, "")
+    notes = to_annotations(grant, ledger, "", 0, False)
     annotations = {key: value for key, value in notes["annotations"].items() if value}
     metadata = {
         "name": grant.holder.name,

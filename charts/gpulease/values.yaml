@@ -35,7 +35,13 @@ api:
   # How many requests may go out at once above that rate.
   burst: 1000
 
-# The runtime class given to GPU pods and to the device plugin. Empty suits nodes whose default runtime is NVIDIA's.
+# How cards reach a container: env (NVIDIA's runtime), cdi or devices. The last two make the device plugin privileged.
+delivery: env
+
+# Under `delivery: devices`, the host's folder with the driver's lib64/ and bin/. It is mounted at /usr/local/nvidia.
+driverDir: ""
+
+# Under `delivery: env`, the runtime class of GPU pods and of the plugin. Empty suits nodes whose default is NVIDIA's.
 runtimeClassName: ""
 
 # Put before each card's UUID in NVIDIA_VISIBLE_DEVICES. GPU Operator with CDI needs "runtime.nvidia.com/gpu=".
@@ -46,6 +52,16 @@ tolerations:
   - key: nvidia.com/gpu
     operator: Exists
     effect: NoSchedule
+
+# A capped pod's allocations past its grant fail, and it sees its grant as the card.
+cap:
+  # Whether pods without a gpulease.io/cap annotation are capped.
+  default: false
+  # Whether pods that are translated from HAMi or Volcano, which cap them too, are.
+  translated: false
+
+# Taken off a grant, up to half of it, before GPULEASE_MEMORY_FRACTION is worked out. It is for CUDA's own memory.
+contextMiB: 768
 
 # Other tools' requests are rewritten in namespaces labelled gpulease.io/translate=true.
 translate:
@@ -198,7 +214,7 @@ operator:
 
 # Runs on each node labelled gpulease.io/enabled=true.
 devicePlugin:
-  # How many GPU containers a node can hold. Do not lower it while pods run: they would fail at a kubelet restart.
+  # GPU containers on a node, and as many capped ones. Do not lower it while pods run: they would fail at a kubelet restart.
   slots: 256
   # Memory kept back on each card, on top of the driver's own reserve.
   marginMiB: 256
@@ -218,6 +234,8 @@ devicePlugin:
   fatalXids: [46, 48, 62, 64, 79, 95, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158]
   # The host directory that holds the kubelet's device-plugins/ and pod-resources/.
   kubeletDir: /var/lib/kubelet
+  # The host directory for the cap's library and each container's files. It must allow exec, and outlast a reboot.
+  stateDir: /var/lib/gpulease
   # How many nodes an upgrade restarts the plugin on at once, as a number or a percentage.
   maxUnavailable: 1
   # Requests and limits of the container.
@@ -245,7 +263,7 @@ devicePlugin:
   affinity: {}
   # Extra annotations on the pods.
   podAnnotations: {}
-  # Extra variables, such as LD_LIBRARY_PATH where the driver's libraries are mounted from the host.
+  # Extra variables of the container.
   extraEnv: []
   # Extra volumes of the pod.
   extraVolumes: []

@@ -31,6 +31,7 @@ SECTIONS = {
     },
     "Hold GPU memory": {
         "reserve": _own("leases:reserve", "Set memory aside for pods to come."),
+        "resize": _own("leases:resize", "Change the memory or the ttl of a running pod or a reservation."),
         "renew": _own("leases:renew", "Start a lease's ttl again."),
         "release": _own("leases:release", "Give a reservation back."),
     },

@@ -15,7 +15,7 @@ from gpulease_cli.session import Failure, Session
 from gpulease_cli.words import listed, span
 
 
-async def _lease_of(session: Session, name: str) -> Lease:
+async def lease_of(session: Session, name: str) -> Lease:
     lease = (await look_up(session, name, pods_first=False)).lease
     if lease is None:
         raise Failure(f"{name} has no lease; see `{session.hint(f'why {name}', session.namespace)}`")
@@ -23,7 +23,7 @@ async def _lease_of(session: Session, name: str) -> Lease:
 
 
 async def renew(session: Session, name: str) -> None:
-    lease = await _lease_of(session, name)
+    lease = await lease_of(session, name)
     # The webhook replaces this time with its own, and refuses if the lease has expired.
     patch = {"metadata": {"uid": lease.uid}, "spec": {"renewTime": format_time(time.time())}}
     body = await session.api.patch(LEASES, lease.name, lease.namespace, patch)
@@ -36,7 +36,7 @@ async def renew(session: Session, name: str) -> None:
 
 async def release(session: Session, name: str, *, delete_pod: bool, wait: bool, timeout: int) -> None:
     api, say = session.api, session.terminal.say
-    lease = await _lease_of(session, name)
+    lease = await lease_of(session, name)
     pods = await load(api, PODS, Pod.from_json, lease.namespace, labels=MANAGED_PODS)
 
     def running() -> list[str]:

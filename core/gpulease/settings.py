@@ -41,6 +41,9 @@ class Settings:
     runtime_class_name: str = ""
     device_name_prefix: str = ""
     tolerations: list[Json] = field(default_factory=list)
+    cap_default: bool = False
+    cap_translated: bool = False
+    context_mib: int = 768
     hami_memory_unit_mib: int = 1
     volcano_memory_unit_mib: int = 1
     kai_memory_unit_mib: int = 1
@@ -66,6 +69,8 @@ class Settings:
     overuse_grace: float = 120.0
 
     # On the node.
+    delivery: str = "env"
+    driver_dir: str = ""
     slots: int = 256
     margin_mib: int = 256
     unified_memory_mib: int = 0
@@ -97,6 +102,10 @@ class Settings:
         if self.overuse_policy not in ("warn", "evict"):
             raise InvalidSettings(f"overusePolicy is {self.overuse_policy!r}; write warn or evict")
 
+        if self.delivery not in ("env", "cdi", "devices"):
+            raise InvalidSettings(f"delivery is {self.delivery!r}; write env, cdi or devices")
+        if self.delivery == "devices" and not self.driver_dir:
+            raise InvalidSettings("delivery is devices, so set driverDir to the host's folder with the driver's lib64")
         if self.max_termination_grace < 1:
             raise InvalidSettings("maxTerminationGrace is under a second, which would delete pods by force; raise it")
 

@@ -11,15 +11,16 @@ from dataclasses import replace
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import ApiError, Conflict
 from gpulease.model.ledger import Ledger
-from gpulease.model.names import API_VERSION, NO_BACKUP_LABEL
+from gpulease.model.names import API_VERSION, CAP_FEATURE, NO_BACKUP_LABEL, RESIZE_FEATURE
 from gpulease.model.times import Clock
 from gpulease.settings import Settings
 from gpulease.wakeup import Wakeup
 from gpulease_device_plugin.adoption import Claims, holds_grant, needs_grant, read_claims, with_adopted
+from gpulease_device_plugin.capping import Capping
 from gpulease_device_plugin.gate import Gate
 from gpulease_device_plugin.idleness import Idleness
 from gpulease_device_plugin.inventory import with_cards
-from gpulease_device_plugin.machine import Machine, ProbeFailed
+from gpulease_device_plugin.machine import Caps, Machine, ProbeFailed
 from gpulease_device_plugin.release import Departures
 from gpulease_device_plugin.usage import Readings, with_figures, with_verdicts
 from gpulease_device_plugin.watch import DRA_DRIVER, NodeWatch
@@ -41,7 +42,7 @@ class NodeAgent:
     """The device plugin's loop. It probes the machine, and writes to the ledger what has changed."""
 
     def __init__(
-        self, watch: NodeWatch, node: str, machine: Machine, settings: Settings, clock: Clock = time.time
+        self, watch: NodeWatch, node: str, machine: Machine, caps: Caps, settings: Settings, clock: Clock = time.time
     ) -> None:
         self.gate = Gate(watch, node, settings, clock)
         self.ready = False
@@ -49,6 +50,8 @@ class NodeAgent:
         self._wakeup = Wakeup()
         self._departures = Departures(watch, machine)
         self._idleness = Idleness()
+        self._capping = Capping(caps)
+        self._features = (CAP_FEATURE, RESIZE_FEATURE) if caps.available else (RESIZE_FEATURE,)
         self._readings: Readings = {}
         self._probe_error = ""
         self._registered = True
@@ -99,9 +102,10 @@ class NodeAgent:
         if ledger is None:
             self._next_probe = self._clock() + self._settings.probe_interval
             return
+        shrinking = self._capping.follow(ledger)
         released = await self._released(ledger)
         # A reading from before a release would show the pod's memory as unaccounted.
-        probing = self._clock() >= self._next_probe or bool(released and not self._probe_error)
+        probing = shrinking or self._clock() >= self._next_probe or bool(released and not self._probe_error)
         if probing:
             await self._probe(ledger)
         if self._probe_error:
@@ -109,7 +113,14 @@ class NodeAgent:
         claims = await self._claims(ledger)
         closed = self._why_closed()
         readings_changed = probing and (self._last_unchanged != (ledger, self._readings) or self._idleness.is_counting)
-        if readings_changed or claims or released or closed != ledger.closed or self._has_stale_refusals(ledger):
+        outdated = (closed, self._features) != (ledger.closed, ledger.features) or self._has_stale_refusals(ledger)
+        if (
+            readings_changed
+            or claims
+            or released
+            or outdated
+            or (probing and self._capping.applied(ledger, 0) != ledger)
+        ):
             try:
                 await self._write(ledger, closed, released, claims)
             except ApiError:
@@ -125,6 +136,7 @@ class NodeAgent:
             ledger = replace(
                 ledger,
                 closed=closed,
+                features=self._features,
                 grants=tuple(grant for grant in ledger.grants if grant.id not in released),
                 refusals=tuple(refusal for refusal in ledger.refusals if refusal.holder.uid in here),
             )
@@ -132,7 +144,7 @@ class NodeAgent:
                 ledger = with_cards(ledger, list(readings.values()))
             if claims:
                 ledger = with_adopted(ledger, claims, now)
-            return self._idleness.marked(with_verdicts(ledger, readings, now))
+            return self._idleness.marked(with_verdicts(self._capping.applied(ledger, now), readings, now))
 
         def edit(ledger: Ledger) -> Ledger:
             # A ledger that was made again must get its cards and its adopted grants in one write: the next pass's.
@@ -173,11 +185,13 @@ class NodeAgent:
     async def _probe(self, ledger: Ledger) -> None:
         self._probed_at = self._clock()
         self._next_probe = self._probed_at + self._settings.probe_interval
+        counts = self._capping.count()
         try:
             self._readings = {reading.uuid: reading for reading in await self._machine.probe()}
             self._probe_error = ""
         except ProbeFailed as error:
             self._readings, self._probe_error = {}, f"the probe of the GPUs failed: {error}"
+        self._capping.compare(counts, self._readings)
         ready_pods = {pod.uid for pod in self._watch.pods_on[self._node] if pod.ready}
         self._idleness.record(ledger, self._readings, ready_pods, self._clock())
 

@@ -4,7 +4,7 @@ import asyncio
 
 from gpulease.kube.errors import ApiError
 from gpulease.kube.shared_read import SharedRead
-from gpulease.model.ledger import Ledger
+from gpulease.model.ledger import Grant, Ledger
 from gpulease.model.names import SLOT_RESOURCE
 from gpulease.model.pod import Pod
 from gpulease.model.times import Clock
@@ -35,7 +35,8 @@ class Gate:
         self._read_ledger = SharedRead(lambda: watch.ledgers.read(node), _LEDGER_READ_GAP)
         self._approved: set[str] = set()  # pod UIDs
 
-    async def admit(self, namespace: str, name: str) -> None:
+    async def admit(self, namespace: str, name: str, *, in_turn: bool = True) -> Grant:
+        """Returns the grant as it is now. Without `in_turn`, for a container that runs already, it waits for nobody."""
         deadline = self._clock() + _PATIENCE
         try:
             async with asyncio.timeout(_READ_TIMEOUT):
@@ -44,12 +45,17 @@ class Gate:
         except (ApiError, TimeoutError) as error:
             pod, ledger = self._remembered(namespace, name, str(error) or "the API server does not answer")
         self._approved = (self._approved & self._pods.keys()) | {pod.uid}
-        while blocker := self._order.ask(pod, self._pods, self._watch.ledgers.get(self._node) or ledger, self._clock()):
+        while in_turn and (blocker := self._order.ask(pod, self._pods, self._latest(ledger), self._clock())):
             if self._clock() >= deadline:
                 raise GateClosed(f"serial-start: waiting for {_named(blocker, namespace)} on the same GPU to be Ready")
             await asyncio.sleep(_POLL)
             if pod.uid not in self._pods:
                 raise GateClosed("the pod is gone")
+        # The ledger may have been deleted since it was read, and be waiting for its adoptions.
+        return next(filter(None, (each.grant(pod.grant_id) for each in (self._latest(ledger), ledger))))
+
+    def _latest(self, read: Ledger) -> Ledger:
+        return self._watch.ledgers.get(self._node) or read
 
     @property
     def _pods(self) -> dict[str, Pod]:

@@ -33,6 +33,21 @@ class CardReading:
     reason: str = ""
     used_mib: int | None = 0  # by all processes, without the driver's reserve; None if unknown
     pods: Mapping[str, PodUse] | None = field(default_factory=dict)  # by pod UID; None if unknown
+    minor: int | None = None  # of its device node
+    driver: str = ""  # the version
+
+
+class Caps(Protocol):
+    """The limits of the node's capped pods, and what their processes have counted. All sizes are MiB by card UUID."""
+
+    @property
+    def available(self) -> bool: ...
+
+    def set_limits(self, grant_id: str, limits: Mapping[str, int]) -> None:
+        """In force when it returns. Does nothing for a grant that no capped container has been started under."""
+
+    def counted(self, grant_id: str) -> Mapping[str, int] | None:
+        """None for such a grant. Raises ProbeFailed."""
 
 
 class Machine(Protocol):

@@ -2,17 +2,23 @@
 
 import asyncio
 import logging
+import os
+import tempfile
 from pathlib import Path
 
 import click
 
 from gpulease.kube.client import connect
 from gpulease.kube.errors import ApiError
+from gpulease.model.names import SLOT_RESOURCE, SLOT_RESOURCES
 from gpulease.service import health_options, run, running, serve_health, service_options, stop_signal
 from gpulease.settings import Settings
 from gpulease_device_plugin.agent import NodeAgent
+from gpulease_device_plugin.delivery.courier import Courier
+from gpulease_device_plugin.delivery.store import Store
 from gpulease_device_plugin.hardware.machine import NvmlMachine
 from gpulease_device_plugin.kubelet.registration import Registration
+from gpulease_device_plugin.kubelet.slot_owners import SlotOwners
 from gpulease_device_plugin.report import print_probe
 from gpulease_device_plugin.watch import NodeWatch
 
@@ -36,6 +42,20 @@ _LAST_BINDS = 2.0
 @click.option(
     "--proc", type=click.Path(path_type=Path), default="/proc", show_default=True, help="The host's process table."
 )
+@click.option(
+    "--state-dir",
+    type=click.Path(path_type=Path),
+    default="/var/lib/gpulease",
+    show_default=True,
+    help="For the cap and the delivery of cards. The host must have it at the same path.",
+)
+@click.option(
+    "--cap-library",
+    type=click.Path(path_type=Path),
+    default="/opt/gpulease/libgpulease.so",
+    show_default=True,
+    help="Without it, the node takes no capped pod.",
+)
 @click.option("--probe", is_flag=True, help="Print the cards and who uses them, and exit. Needs no cluster.")
 @health_options(9404)
 def command(
@@ -44,6 +64,8 @@ def command(
     node_name: str | None,
     kubelet_dir: Path,
     proc: Path,
+    state_dir: Path,
+    cap_library: Path,
     probe: bool,
     health_host: str,
     health_port: int,
@@ -58,7 +80,21 @@ def command(
         raise click.UsageError("name this node with --node-name or NODE_NAME, or look at its cards with --probe")
     if not (kubelet_dir / "device-plugins").is_dir():
         raise click.UsageError(f"{kubelet_dir} has no folder device-plugins; give the kubelet's root as --kubelet-dir")
-    run(_serve(kubeconfig, settings, node_name, machine, kubelet_dir.absolute(), (health_host, health_port)))
+    store = _open_store(state_dir.absolute(), cap_library, machine, settings)
+    run(_serve(kubeconfig, settings, node_name, machine, store, kubelet_dir.absolute(), (health_host, health_port)))
+
+
+def _open_store(folder: Path, library: Path, machine: NvmlMachine, settings: Settings) -> Store:
+    """A DaemonSet from before the cap mounts no such folder, and its pod's own files may be read-only."""
+    if not folder.is_dir():
+        if settings.delivery != "env":
+            raise click.UsageError(f"delivery is {settings.delivery}, so mount the host's {folder} at the same path")
+        log.warning("no capped pod can run here: there is no %s", folder)
+        return Store(Path(tempfile.mkdtemp()), None, machine.host, settings)
+    usable = library.is_file() and not os.statvfs(folder).f_flag & os.ST_NOEXEC
+    if not usable:
+        log.warning("no capped pod can run here: there is no %s, or %s is mounted noexec", library, folder)
+    return Store(folder, library if usable else None, machine.host, settings)
 
 
 async def _serve(
@@ -66,18 +102,28 @@ async def _serve(
     settings: Settings,
     node_name: str,
     machine: NvmlMachine,
+    store: Store,
     kubelet_dir: Path,
     health_address: tuple[str, int],
 ) -> None:
     stop = stop_signal()
     async with connect(kubeconfig, settings) as api:
         watch = NodeWatch(api, node_name)
-        agent = NodeAgent(watch, node_name, machine, settings)
+        agent = NodeAgent(watch, node_name, machine, store, settings)
         agent.set_registered(False)
-        registration = Registration(kubelet_dir, settings.slots, agent.gate.admit, agent.set_registered)
-        health = serve_health(*health_address, lambda: registration.ready and agent.ready and watch.current)
+        owners = SlotOwners(kubelet_dir / "pod-resources" / "kubelet.sock")
+        courier = Courier(store, owners, agent.gate, watch, node_name, machine.minors)
+
+        def registered() -> bool:
+            return all(each.ready for each in registrations)
+
+        registrations = [
+            Registration(kubelet_dir, resource, settings.slots, courier, lambda: agent.set_registered(registered()))
+            for resource in (SLOT_RESOURCES if store.available else [SLOT_RESOURCE])
+        ]
+        health = serve_health(*health_address, lambda: registered() and agent.ready and watch.current)
         # Registering waits for nothing: until then, a restarted kubelet fails pods or starts them ungated.
-        async with health, running(registration.run(), watch.run()):
+        async with health, running(*(each.run() for each in registrations), watch.run(), courier.run()):
             async with running(agent.run()):
                 await stop.wait()
             await _close_ledger(agent)

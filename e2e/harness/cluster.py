@@ -63,8 +63,10 @@ class Cluster:
         assert result.returncode == 0, result.stdout + result.stderr
         return result.stdout
 
-    def install(self):
-        self.helm("upgrade", "--install", "gpulease", CHART, "--create-namespace", f"--values={self._values_file}")
+    def install(self, *options):
+        self.helm(
+            "upgrade", "--install", "gpulease", CHART, "--create-namespace", f"--values={self._values_file}", *options
+        )
         self.await_gpulease()
 
     def await_gpulease(self):
@@ -92,7 +94,10 @@ class Cluster:
             self.await_gpulease()
 
     def doctor(self):
-        command = [sys.executable, "-m", "gpulease_cli", "doctor", f"--kubeconfig={self._manager.kubeconfig}"]
+        return self.gpulease("doctor")
+
+    def gpulease(self, *arguments):
+        command = [sys.executable, "-m", "gpulease_cli", *arguments, f"--kubeconfig={self._manager.kubeconfig}"]
         return subprocess.run(command, capture_output=True, text=True)
 
     def _admits_gpu_pods(self):

@@ -5,13 +5,20 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
+from e2e.harness.cards import healthy_cards
 from gpulease_sandbox.programs import cache_dir
+from tests.cap.rig import build_program
+from tests.support import nvml
 from tools.build_image import build_with_buildah, debian_base, run
 
 PRODUCT = "localhost/gpulease:e2e"
 BUSYBOX = "localhost/busybox:e2e"
 SCHEDULER = "localhost/kube-scheduler"
 
+# The product's image with the stand-in kernel driver, and a program that uses it.
+GPU_WORKLOAD = "localhost/gpu-workload:e2e"
+DOCTOR = "localhost/gpu-doctor:e2e"
+STAND_INS = "/stand-ins"
 # A store of our own, so that pruning it touches nobody's images.
 _STORE = cache_dir() / "e2e"
 _BUILDAH = ("buildah", f"--root={_STORE / 'images'}", f"--runroot={_STORE / 'run'}")
@@ -27,16 +34,31 @@ def build_archives(folder: Path, programs: Path, kubernetes_version: str) -> Non
     _build_from_files(BUSYBOX, "scratch", busybox, "/bin/sleep 999999")
     # conda-forge's build needs glibc.
     _build_from_files(scheduler, debian, {"/usr/bin/kube-scheduler": programs / "kube-scheduler"}, "kube-scheduler")
-    for index, image in enumerate((BUSYBOX, scheduler, PRODUCT)):
+    _build_gpu_workload(folder.with_name("stand-ins"))
+    for index, image in enumerate((BUSYBOX, scheduler, PRODUCT, GPU_WORKLOAD, DOCTOR)):
         archive = folder / f"{index}.tar"
         archive.unlink(missing_ok=True)
         run(*_BUILDAH, "push", "--quiet", image, f"docker-archive:{archive}:{image}")
     subprocess.run([*_BUILDAH, "rmi", "--prune"], capture_output=True)
 
 
-def _build_from_files(image: str, base: str, files: Mapping[str, Path], command: str) -> None:
+def _build_gpu_workload(folder: Path) -> None:
+    """It has an NVML of its own, since no NVIDIA runtime is here to mount one under `delivery: env`."""
+    nvml.Driver(nvml.build(folder / "nvml"), healthy_cards())
+    build_program(folder)
+    files = {f"{STAND_INS}/{name}": folder / name for name in ("program", "libstandin.so")}
+    files |= {f"/usr/lib/{name}": folder / "nvml" / name for name in (nvml.LIBRARY, "state")}
+    _build_from_files(
+        GPU_WORKLOAD, PRODUCT, files, "sh", "--env=PATH=/opt/gpulease/bin:/usr/bin:/bin", "--entrypoint=[]"
+    )
+    # For doctor's program, which is not linked to the stand-in driver. That must come after the cap.
+    preload = f"--env=LD_PRELOAD=/run/gpulease/libgpulease.so {STAND_INS}/libstandin.so"
+    _build_from_files(DOCTOR, GPU_WORKLOAD, {}, "sh", "--env=PATH=/opt/gpulease/bin:/usr/bin:/bin", preload)
+
+
+def _build_from_files(image: str, base: str, files: Mapping[str, Path], command: str, *options: str) -> None:
     container = subprocess.check_output([*_BUILDAH, "from", "--pull-never", base], text=True).strip()
     for target, source in files.items():
         run(*_BUILDAH, "copy", "--quiet", container, source.resolve(), target)
-    run(*_BUILDAH, "config", "--env=PATH=/bin", f"--cmd={command}", container)
+    run(*_BUILDAH, "config", "--env=PATH=/bin", f"--cmd={command}", *options, container)
     run(*_BUILDAH, "commit", "--quiet", "--rm", "--format=docker", container, image)

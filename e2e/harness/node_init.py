@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+from e2e.harness.cards import UUIDS
 from e2e.harness.images import BUSYBOX
 
 NODE_NAME = "node"
@@ -37,6 +38,8 @@ def hide_host():
     """Send every write to a well-known path into the node's folder."""
     run("mount", "--make-rshared", "/")
     run("mount", "-t", "tmpfs", "tmpfs", "/run")
+    Path("/run/cdi").mkdir()
+    add_card_nodes()
     for target in ("/var/lib", "/var/log"):
         private = Path(f"host{target}")
         private.mkdir(parents=True)
@@ -45,6 +48,20 @@ def hide_host():
         real, private = Path("/proc/sys", name), Path("host", Path(name).name)
         private.write_text(real.read_text())
         run("mount", "--bind", private, real)
+
+
+def add_card_nodes():
+    """The node gets a /dev of its own. Each card's device is /dev/zero under NVIDIA's name."""
+    own = Path("/run/dev")
+    own.mkdir()
+    run("mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", own)
+    run("cp", "--archive", "--one-file-system", "/dev/.", own)
+    for name in ("pts", "shm"):
+        run("mount", "--bind", f"/dev/{name}", own / name)
+    for name in ("ctl", "-uvm", *range(len(UUIDS))):
+        (own / f"nvidia{name}").unlink(missing_ok=True)
+        run("mknod", "--mode=666", own / f"nvidia{name}", "c", "1", "5")
+    run("mount", "--rbind", own, "/dev")
 
 
 def make_network():
@@ -74,6 +91,8 @@ def write_configuration(folder, cgroup):
         sandbox_image = "{BUSYBOX}"
         restrict_oom_score_adj = true
         disable_apparmor = true
+        enable_cdi = true
+        cdi_spec_dirs = ["/run/cdi"]
         cni = {{bin_dir = "/usr/lib/cni", conf_dir = "/var/lib/cni/config"}}
     """)
     addresses = {"type": "host-local", "subnet": POD_NETWORK, "routes": [{"dst": "0.0.0.0/0"}]}

@@ -11,6 +11,7 @@ from gpulease.kube.cache import Cache
 from gpulease.kube.errors import ApiError
 from gpulease.model.ledger import POD, Holder
 from gpulease.model.times import Clock
+from gpulease.rules.amending import real_holder
 from gpulease.scheduling.scheduler import Scheduler
 from gpulease.settings import Settings
 from gpulease_operator.cluster import OperatorCluster
@@ -22,6 +23,7 @@ from gpulease_operator.nominations import Nominations
 from gpulease_operator.pods import PodReconciler
 from gpulease_operator.quotas import QuotaSweep
 from gpulease_operator.reservations import ReservationReconciler
+from gpulease_operator.resizes import Resizer
 from gpulease_operator.triggers import Bursts, Triggers
 from gpulease_operator.work import WorkQueue
 
@@ -44,7 +46,8 @@ class Operator:
         self.ready = False
         self._events = Events(api, clock)
         self._holders: WorkQueue[Holder] = WorkQueue(self._reconcile, clock, Bursts(cluster).in_progress)
-        self._scheduler = Scheduler(cluster, lambda ask: self._holders.add(ask.holder), self._is_queued)
+        self._scheduler = Scheduler(cluster, lambda ask: self._holders.add(real_holder(ask.holder)), self._is_queued)
+        self._resizer = Resizer(cluster, self._scheduler)
         lease_writer = LeaseWriter(cluster, self._events)
         executor = Executor(cluster, self._scheduler.rooms, lease_writer, self._events)
         nominations = Nominations(cluster, self._scheduler.nominator.planner.evictability)
@@ -69,11 +72,15 @@ class Operator:
     async def _reconcile(self, holder: Holder) -> float:
         if self.cluster.is_set_aside(holder):
             self._scheduler.forget(holder.uid)
+            self._resizer.forget(holder)
             return self.cluster.clock() + self.cluster.settings.sweep_interval
-        return await (self._pods if holder.kind == POD else self._reservations).reconcile(holder)
+        requeue_at = await (self._pods if holder.kind == POD else self._reservations).reconcile(holder)
+        return min(requeue_at, await self._resizer.reconcile(holder))
 
     def _is_queued(self, holder: Holder) -> bool:
-        return holder.kind != POD and self.cluster.waiting_ask(holder) is not None
+        return holder.uid in self._resizer.waiting or (
+            holder.kind != POD and self.cluster.waiting_ask(holder) is not None
+        )
 
     async def _keep_sweeping(self) -> None:
         """Quotas are also swept on a timer, since a charge can land after its rollback and no event says so."""

@@ -44,6 +44,11 @@ def notices(lease: Lease) -> Iterator[Notice]:
         yield Notice(lease.reason, lease.grant_id, message, warning=False)
     elif lease.is_reservation and lease.phase is Phase.PENDING and lease.reason:
         yield Notice(lease.reason, "", message, warning=lease.reason in (*HOPELESS, Reason.GRANT_LOST))
+    resize = lease_status.condition(lease.status, lease_status.RESIZING)
+    if resize and lease.phase is Phase.ACTIVE and resize["reason"] != lease_status.RESIZE_IN_PROGRESS:
+        reason = "ResizeWaiting" if resize["status"] == "True" else resize["reason"]
+        occasion = f"{lease.spec.get('resizeTime')}/{resize['reason']}"
+        yield Notice(reason, occasion, resize.get("message", ""), warning=resize["reason"] in HOPELESS)
     for kind in lease_status.WARNINGS:
         if (found := lease_status.condition(lease.status, kind)) and found["status"] == "True":
             occasion = (

@@ -47,7 +47,7 @@ class Executor:
                 case act.Strand():
                     await self._strand(action)
                 case act.Extend():
-                    await self._extend(action)
+                    await self._extend(lease, action)
                 case act.Close():
                     await self._close(action)
                 case act.Reopen():
@@ -96,12 +96,16 @@ class Executor:
     async def _strand(self, action: act.Strand) -> None:
         await self._edit(action.node, lambda ledger: ledger.changed(action.grant.id, stranded=True))
 
-    async def _extend(self, action: act.Extend) -> None:
+    async def _extend(self, lease: Lease, action: act.Extend) -> None:
+        """Only if the lease is still as it was judged, or an old deadline could take the place of a renewal's."""
+
         def extend(ledger: Ledger) -> Ledger:
             live = ledger.grant(action.grant.id)
-            return ledger.changed(live.id, expires_at=max(action.expires_at, live.expires_at or 0)) if live else ledger
+            unchanged = live is not None and live.expires_at == action.grant.expires_at
+            return ledger.changed(action.grant.id, expires_at=action.expires_at) if unchanged else ledger
 
-        await self._edit(action.node, extend)
+        if await self._is_current(lease):
+            await self._edit(action.node, extend)
 
     async def _close(self, action: act.Close) -> None:
         def close(ledger: Ledger) -> Ledger:
@@ -120,7 +124,7 @@ class Executor:
 
     async def _reopen(self, lease: Lease, action: act.Reopen) -> None:
         """Only if the lease is still Active: where its status did not change, no conditional write has shown that."""
-        if (live := await self._cluster.read_lease(lease.holder)) and live.version == lease.version:
+        if await self._is_current(lease):
             await self._edit(action.node, lambda ledger: ledger.changed(action.grant.id, closing="", stranded=False))
 
     async def _drop(self, action: act.DropNomination) -> None:
@@ -128,6 +132,10 @@ class Executor:
         with contextlib.suppress(NotFound):
             await self._edit(action.node, lambda ledger: ledger.without_nomination(nomination.id))
         log_decision("drop-nomination", nomination.holder, action.node, action.reason, id=nomination.id)
+
+    async def _is_current(self, lease: Lease) -> bool:
+        live = await self._cluster.read_lease(lease.holder)
+        return live is not None and live.version == lease.version
 
     async def _edit(self, node: str, edit: Callable[[Ledger], Ledger]) -> Ledger:
         return await self._cluster.ledger_writer.change(node, None, edit)

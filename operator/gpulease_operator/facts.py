@@ -5,10 +5,13 @@ import contextlib
 from gpulease.kube.errors import SetAside
 from gpulease.model.lease import Lease
 from gpulease.model.ledger import POD, Grant, Holder, Ledger, Nomination
+from gpulease.rules.amending import growth_ask
 from gpulease.rules.nomination import nominee_fits
+from gpulease.rules.quota import UNLIMITED, Headroom
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.decide.assessment import GrantFacts
 from gpulease_operator.decide.leftovers import BookedGrant, LeftoverFacts
+from gpulease_operator.decide.resize import wanted_sizes
 
 
 def leftover_facts(cluster: OperatorCluster, holder: Holder) -> LeftoverFacts:
@@ -34,7 +37,13 @@ def grant_facts(cluster: OperatorCluster, lease: Lease, node: str, grant_id: str
     if ledger is None or grant is None or grant.holder != lease.holder:
         return GrantFacts(node, cluster.nodes.get(node), ledger, None)
     preemptor = _preemptor(cluster, ledger, grant.reservation or grant.id)
-    return GrantFacts(node, cluster.nodes.get(node), ledger, grant, preemptor, _is_abandoned(cluster, ledger, grant))
+    abandoned, left = _is_abandoned(cluster, ledger, grant), growth_headroom(cluster, lease, ledger, grant)
+    return GrantFacts(node, cluster.nodes.get(node), ledger, grant, preemptor, abandoned, left)
+
+
+def growth_headroom(cluster: OperatorCluster, lease: Lease, ledger: Ledger, grant: Grant) -> Headroom:
+    ask = growth_ask(ledger, grant, wanted_sizes(lease, ledger, grant), 0) if lease.resized_at else None
+    return cluster.headroom(ask) if ask else UNLIMITED
 
 
 async def read_live(cluster: OperatorCluster, facts: GrantFacts) -> None:

@@ -11,6 +11,7 @@ from gpulease.model.ledger import LEASE
 from gpulease.model.names import API_VERSION, Json
 from gpulease.model.parsing import spec_of
 from gpulease.model.pod import Pod
+from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import ENDED_BY_POD
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.decide.pod import labels_of
@@ -27,11 +28,14 @@ class LeaseWriter:
         name = lease_name(pod.name, pod.uid)
         while taken := self._cluster.leases.get(name, pod.namespace):
             name = lease_name(pod.name, pod.uid + taken.uid)  # a reservation has that name
+        spec = spec_of(pod.request) if pod.request else {}
+        if pod.resized_mib:  # its earlier lease was deleted
+            spec["memory"] = format_mib(pod.resized_mib[0])
         return {
             "apiVersion": API_VERSION,
             "kind": LEASE,
             "metadata": {"namespace": pod.namespace, "name": name, "labels": labels_of(pod)},
-            "spec": {**(spec_of(pod.request) if pod.request else {}), "podRef": {"name": pod.name, "uid": pod.uid}},
+            "spec": {**spec, "podRef": {"name": pod.name, "uid": pod.uid}},
         }
 
     async def create(self, pod: Pod) -> Lease:

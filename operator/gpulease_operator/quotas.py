@@ -10,6 +10,7 @@ from gpulease.kube.cache import key_of
 from gpulease.kube.errors import NotFound
 from gpulease.model.ledger import POD, Grant, Ledger
 from gpulease.model.quota import Quota
+from gpulease.rules.amending import is_undecided
 from gpulease.rules.quota import is_charged
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.decide.quota import QuotaFacts, decide, needs_live_list
@@ -66,7 +67,20 @@ class QuotaSweep:
                 ended.add(grant.id)
             elif lacking and await self._is_committed_live(grant, lacking):
                 committed.add(grant.id)
-        return replace(facts, ended=ended, committed=committed)
+        resized = [
+            each.id
+            for each in grants
+            if any(q.charges.get(each.id, each.memory_mib) != each.memory_mib for q in quotas)
+        ]
+        live = await self._read_live(resized)
+        amounts, undecided = _sizes(live), {grant.id for grant in live if is_undecided(grant)}
+        return replace(facts, ended=ended, committed=committed, amounts=amounts, undecided=undecided)
+
+    async def _read_live(self, grant_ids: Sequence[str]) -> list[Grant]:
+        bookings = self._cluster.bookings
+        for node in sorted({bookings[key].node for key in grant_ids if key in bookings}):
+            await self._cluster.ledgers.read(node)
+        return [bookings[key].grant for key in grant_ids if key in bookings]
 
     def _grants(self, namespace: str) -> list[Grant]:
         return [grant for _, grant in self._cluster.bookings_in(namespace) if not grant.reservation]

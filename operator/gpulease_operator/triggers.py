@@ -14,7 +14,7 @@ from gpulease.rules.expiry import warning_time
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.work import WorkQueue
 
-# This many pods created or bound within this many seconds are a burst.
+# This many pods created, bound or first refused within this many seconds are a burst.
 _BURST_PODS = 12
 _BURST_TIME = 1.0
 # Changes to one namespace's charges that come this close together are swept together.
@@ -22,7 +22,7 @@ _SWEEP_GATHER = 0.05
 
 
 class Bursts:
-    """Tells whether pods are being created or bound so fast that keeping their leases current should wait."""
+    """Tells whether pods are being created, bound or refused so fast that keeping their leases current should wait."""
 
     def __init__(self, cluster: OperatorCluster) -> None:
         self._clock = cluster.clock
@@ -33,7 +33,7 @@ class Bursts:
         return len(self._times) == _BURST_PODS and self._clock() - self._times[0] < _BURST_TIME
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        if new and (old is None or old.node != new.node):
+        if new and (old is None or old.node != new.node or (new.refused and not old.refused)):
             self._times.append(self._clock())
 
 
@@ -92,6 +92,8 @@ class Triggers:
             self._enqueue_by_urgency(old.holder)
         if new:
             self._enqueue_by_urgency(new.holder)
+            if old and old.generation != new.generation:  # somebody waits for the answer
+                self._holders.add(new.holder)
             self._enqueue_reservation_of(new.holder)
             if new.is_reservation and new.phase is Phase.PENDING:
                 self._pending[new.holder] = None
@@ -138,8 +140,12 @@ class Triggers:
             # After a renewal this is more than the ttl, so the reconcile comes early and sets the exact time itself.
             ttl = new.expires_at - new.granted_at
             self._holders.add_at(new.holder, warning_time(new.expires_at, ttl, self._cluster.settings.expiry_warning))
-        if new.over_since != (old and old.over_since):
+        if (new.over_since, new.bypassed_since) != ((old.over_since, old.bypassed_since) if old else (None, None)):
             self._holders.add(new.holder)
+        if new.amendment != (old and old.amendment):
+            self._holders.add(new.holder)
+        if old and (old.booked, old.amendment) != (new.booked, new.amendment):
+            self._sweep(new.holder.namespace)
         if old and new.reservation != old.reservation:
             self._holders.add(new.holder)
         if new.closing != (old.closing if old else ""):
@@ -182,5 +188,5 @@ class Triggers:
 
 
 def _card_wide_causes(ledger: Ledger) -> object:
-    """What can end the holders of a whole card or node."""
-    return ledger.drain, ledger.refusals, [(card.uuid, card.health) for card in ledger.cards]
+    """What can end the holders of a whole card or node, or lets them be resized."""
+    return ledger.drain, ledger.refusals, ledger.features, [(card.uuid, card.health) for card in ledger.cards]

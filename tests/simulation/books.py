@@ -108,6 +108,20 @@ def held_id(holder):
     return status(holder)["grantId"] if holding else None
 
 
+def told_devices(holder):
+    return noted_devices(holder) if holder["kind"] == "Pod" else devices(status(holder))
+
+
+def amendment_id(holder):
+    return note(holder, "amendment") if holder["kind"] == "Pod" else status(holder).get("amendmentId")
+
+
+def allowed(grant):
+    """By card: what its holder may use."""
+    sizes = grant["amendment"]["sizesMiB"] if "amendment" in grant else devices(grant).values()
+    return dict(zip(devices(grant), sizes, strict=True))
+
+
 def node_of(holder):
     return holder["spec"].get("nodeName") or status(holder).get("node")
 
@@ -122,5 +136,7 @@ def duration(text):
 
 def deadline(lease):
     """Of a lease with a ttl, counting its last renewal."""
-    expires_at, renewed = seconds(status(lease)["expiresAt"]), lease["spec"].get("renewTime")
-    return max(expires_at, seconds(renewed) + duration(lease["spec"]["ttl"])) if renewed else expires_at
+    renewed = lease["spec"].get("renewTime")
+    if renewed and seconds(renewed) >= seconds(status(lease)["grantedAt"]):
+        return seconds(renewed) + duration(lease["spec"]["ttl"])
+    return seconds(status(lease)["expiresAt"])

@@ -1,6 +1,7 @@
 """What must hold once faults and users have stopped for a while. Each check yields (kind, detail)."""
 
 import math
+from collections import Counter
 
 from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, PODS, QUOTAS
 from tests.simulation import books
@@ -11,7 +12,7 @@ from tests.simulation.users import PRIORITIES
 
 
 def complaints(world):
-    for check in (_grants, _charges, _waiters, _leases, _machines):
+    for check in (_grants, _resizes, _charges, _waiters, _leases, _machines):
         yield from check(world)
 
 
@@ -38,6 +39,36 @@ def _grants(world):
                 yield "leaked nomination", f"{nomination['id']} of {nomination['holder']}"
         if refusals := status(ledger).get("refusals"):
             yield "leaked refusal", str(refusals)
+
+
+def _resizes(world):
+    server = world.server
+    for lease in server.all(LEASES):
+        ledger = server.find(LEDGERS, status(lease).get("node"))
+        if (grant := books.grants(ledger).get(status(lease).get("grantId"))) is None:
+            continue
+        allowed, booked, inside = books.allowed(grant), books.devices(grant), grant.get("reservation")
+        sandboxes = [
+            each for each in world.hosts[books.name(ledger)].sandboxes.values() if each.grant_id == grant["id"]
+        ]
+        used = books.taken(ledger, grant["id"]) + sum((Counter(each.uses) for each in sandboxes), Counter())
+        if "targetMiB" in grant.get("amendment", ()) or any(
+            booked[uuid] > max(allowed[uuid], used[uuid]) for uuid in booked
+        ):
+            yield "stuck resize", f"{grant} uses {used}"
+        if any(each.limits not in (None, allowed) for each in sandboxes):
+            yield "stale cap", str(grant)
+        if "resizeTime" not in lease["spec"] or not lease["spec"]["memory"].endswith("Mi"):
+            continue
+        wanted, taken = books.mib(lease["spec"]["memory"]), books.taken(ledger, inside)
+        for nomination in () if inside else status(ledger).get("nominations", ()):
+            taken.update(books.devices(nomination))
+        sizes = books.allowed(books.grants(ledger)[inside]) if inside else world.hosts[books.name(ledger)].sizes
+        more = {uuid: wanted - mib for uuid, mib in booked.items() if wanted > mib}
+        affordable = inside or sum(more.values()) <= _quota_left(server, grant["holder"]["namespace"], leases=0)
+        fits = all(taken[uuid] + mib <= sizes[uuid] for uuid, mib in more.items()) and (affordable or not more)
+        if set(allowed.values()) != {wanted} and fits and len(set(booked.values())) == 1:
+            yield "stuck resize", f"{books.name(lease)} could have {wanted} MiB: {status(lease)}"
 
 
 def _charges(world):
@@ -91,7 +122,7 @@ def _fits(server, waiter, ledger):
         inside = books.held_id(server.find(LEASES, wish["lease"], namespace))
         if inside not in books.grants(ledger):
             return False
-        sizes = books.devices(books.grants(ledger)[inside])
+        sizes = books.allowed(books.grants(ledger)[inside])
         count = 1 if "memory" in wish else len(sizes)
     memory, compute = books.taken(ledger, inside), books.taken(ledger, inside, "compute")
     for nomination in status(ledger).get("nominations", ()):
@@ -107,11 +138,11 @@ def _fits(server, waiter, ledger):
     return len(needs) >= count and (inside or sum(sorted(needs)[:count]) <= _quota_left(server, namespace))
 
 
-def _quota_left(server, namespace):
+def _quota_left(server, namespace, leases=1):
     left = math.inf
     for quota in server.list(QUOTAS, namespace).items:
         charges = status(quota).get("charges", {})
-        if len(charges) >= quota["spec"].get("leases", math.inf):
+        if len(charges) + leases > quota["spec"].get("leases", math.inf):
             return 0
         if "memory" in quota["spec"]:
             left = min(left, books.mib(quota["spec"]["memory"]) - sum(charges.values()))

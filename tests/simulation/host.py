@@ -9,6 +9,7 @@ from gpulease.kube.api import NODES, PODS
 from gpulease.model.ledger import Health
 from gpulease.model.times import format_time
 from gpulease_device_plugin.agent import NodeAgent
+from gpulease_device_plugin.capping import limits_of
 from gpulease_device_plugin.gate import GateClosed
 from gpulease_device_plugin.machine import CardReading, PodUse, ProbeFailed
 from gpulease_device_plugin.watch import NodeWatch
@@ -28,8 +29,13 @@ class Sandbox:
     uses: dict = field(default_factory=dict)
     busy: bool = True
 
+    limits: dict | None = None  # if it is capped
+    part: int = 1  # it wants its limit divided by this
+
 
 class Host:
+    available = True
+
     def __init__(self, world, name, model, sizes):
         self.name, self.model = name, model
         self.sizes = {f"GPU-{name}-{index}": size for index, size in enumerate(sizes)}
@@ -52,6 +58,29 @@ class Host:
     async def live_pods(self):
         return await self._answer(set(self.sandboxes))
 
+    def set_limits(self, grant_id, limits):
+        for sandbox in self.sandboxes.values():
+            if sandbox.grant_id == grant_id and sandbox.limits not in (None, limits):
+                sandbox.limits = limits
+                self._world.trace(self.name, f"the cap of {grant_id} is {limits}")
+                self._world.spawn(self._follow_limit(sandbox))
+
+    def counted(self, grant_id):
+        capped = (each for each in self.sandboxes.values() if each.grant_id == grant_id and each.limits is not None)
+        return next((dict(each.uses) for each in capped), None)
+
+    async def _follow_limit(self, sandbox):
+        """It takes what a higher limit allows, and may or may not give up what a lower one does not."""
+        await self._world.pause(20)
+        if self.sandboxes.get(books.uid(sandbox.pod)) is sandbox:
+            keeps = self._world.rng.random() < 0.3
+            before = sandbox.uses
+            sandbox.uses = {
+                uuid: max(mib // sandbox.part, before[uuid] * keeps) for uuid, mib in sandbox.limits.items()
+            }
+            for listener in self._world.on_growth if any(sandbox.uses[uuid] > before[uuid] for uuid in before) else ():
+                listener(self, sandbox)
+
     def used(self):
         return sum((Counter(sandbox.uses) for sandbox in self.sandboxes.values()), Counter())
 
@@ -69,7 +98,7 @@ class Host:
 
     def _build_agent(self, api, own_clock):
         watch = NodeWatch(api, self.name)
-        agent = NodeAgent(watch, self.name, self, self._world.settings, own_clock)
+        agent = NodeAgent(watch, self.name, self, self, self._world.settings, own_clock)
         return agent, [watch.run(), agent.run()]
 
     async def _answer(self, result):
@@ -121,11 +150,8 @@ class Host:
     async def _work(self, sandbox):
         world, pod = self._world, sandbox.pod
         await world.pause(60)  # the image pull
-        while not await self._admitted(pod):
+        while not await self._admitted(sandbox):
             await asyncio.sleep(10)
-        part = world.rng.choice((1, 1, 2))
-        sandbox.grant_id = books.note(pod, "id")
-        sandbox.uses = {uuid: mib // part for uuid, mib in books.noted_devices(pod).items()}
         world.trace(self.name, f"{books.name(pod)} ({books.uid(pod)}) starts under {sandbox.grant_id}")
         for listener in world.on_start:
             listener(self, sandbox)
@@ -139,10 +165,15 @@ class Host:
         await asyncio.sleep(world.rng.uniform(0, 60))
         return world.rng.choice(("Succeeded", "Failed"))
 
-    async def _admitted(self, pod):
+    async def _admitted(self, sandbox):
+        pod, rng = sandbox.pod, self._world.rng
+
         async def ask(agent):
             with contextlib.suppress(GateClosed):
-                await agent.gate.admit(pod["metadata"]["namespace"], pod["metadata"]["name"])
+                limits = limits_of(await agent.gate.admit(pod["metadata"]["namespace"], pod["metadata"]["name"]))
+                sandbox.grant_id, sandbox.part = books.note(pod, "id"), rng.choice((1, 1, 2))
+                sandbox.uses = {uuid: mib // sandbox.part for uuid, mib in limits.items()}
+                sandbox.limits = limits if rng.random() < 0.7 else None
                 return True
 
         with contextlib.suppress(ConnectionError):

@@ -27,6 +27,7 @@ class Invariants:
         self._silent = set()  # nodes that could not, at some time, tell whether a deleted pod still runs
         world.server.listeners.append(self._check)
         world.on_start.append(self._check_start)
+        world.on_growth.append(self._check_use)
         world.on_bind_error.append(self._check_rollback)
 
     def _check(self, change):
@@ -48,6 +49,13 @@ class Invariants:
             self._check_eviction(old, new)
         if change.resource in (PODS, LEASES) and books.held_id(new) not in (None, books.held_id(old)):
             self._check_commit(new)
+
+        elif (
+            change.resource in (PODS, LEASES)
+            and books.held_id(new)
+            and books.amendment_id(new) != books.amendment_id(old)
+        ):
+            self._check_amendment(new)
 
     def _check_compatibility(self, old, new):
         if "requires" in status(old) or "requires" in status(new):
@@ -77,8 +85,15 @@ class Invariants:
             if key not in before:
                 self._check_added(grant, new, version)
                 self._check_nominated_room(grant, old, new)
-            elif books.devices(grant) != books.devices(before[key]) or grant["holder"] != before[key]["holder"]:
+            elif (
+                grant["holder"] != before[key]["holder"]
+                or books.devices(grant).keys() != books.devices(before[key]).keys()
+            ):
                 self._fail("grant changed", key)
+            elif books.devices(grant) != books.devices(before[key]) or grant.get("amendment") != before[key].get(
+                "amendment"
+            ):
+                self._check_resized(before[key], grant, new, version)
             if grant.get("stranded"):
                 self._uncharged.add(key)
             if grant.get("closing"):
@@ -124,6 +139,62 @@ class Invariants:
                 self._fail("granted where closed", f"{key} is on {uuid}")
             if not outer and books.taken(ledger)[uuid] + card["unaccountedMiB"] > card["memoryMiB"]:
                 self._fail("overbooked", f"{key} takes memory of {uuid} that is in use outside any grant")
+
+    def _check_resized(self, old, new, ledger, version):
+        key, was, now = new["id"], books.devices(old), books.devices(new)
+        if new.get("closing") == "GrantLost" and "amendment" not in old and key in self._erased:
+            return  # an orphaned reservation grows with the pods that are adopted into it
+        if "amendment" not in old and "amendment" not in new:
+            self._fail("grant changed", f"{key}, without an amendment")
+        if "amendment" in new:
+            self._granted_version.setdefault(new["amendment"]["id"], version)
+        for uuid in (uuid for uuid in now if now[uuid] > was[uuid]):
+            card = books.cards(ledger)[uuid]
+            if not books.is_open(ledger, uuid):
+                self._fail("granted where closed", f"{key} grows on {uuid}")
+            if "reservation" not in new and books.taken(ledger)[uuid] + card["unaccountedMiB"] > card["memoryMiB"]:
+                self._fail("overbooked", f"{key} grows into memory of {uuid} that is in use outside any grant")
+        if any(books.allowed(new)[uuid] > mib for uuid, mib in books.allowed(old).items()):
+            self._world.seen["grants grown"] += 1
+            if old.get("amendment", {}).get("id") not in self._committed:
+                self._fail("grown without a commit", key)
+        if "targetMiB" in old.get("amendment", ()) and "targetMiB" not in new.get("amendment", ()):
+            rolled_back = list(books.allowed(new).values()) != old["amendment"]["targetMiB"]
+            self._world.seen["resizes rolled back"] += rolled_back
+            if (
+                rolled_back
+                and old["amendment"]["id"] in self._committed
+                and books.held_id(books.holder_of(self._server, new)) == key
+            ):
+                self._fail("committed resize undone", key)
+        elif any(now[uuid] < was[uuid] for uuid in now):
+            self._world.seen["grants shrunk"] += 1
+        for sandbox in self._world.hosts[books.name(ledger)].sandboxes.values():
+            for uuid in (uuid for uuid in now if sandbox.grant_id == key and now[uuid] < was[uuid]):
+                most = max(sandbox.uses[uuid], (sandbox.limits or {}).get(uuid, 0))
+                if now[uuid] < most and key not in self._erased:
+                    self._fail("grant freed early", f"{key} books {now[uuid]} MiB, and its container may use {most}")
+
+    def _check_amendment(self, holder):
+        key, amendment_id = books.held_id(holder), books.amendment_id(holder)
+        self._committed.add(amendment_id)
+        grant = books.grants(self._server.find(LEDGERS, books.node_of(holder))).get(key)
+        if key in self._erased or (grant is None and key in self._revoked):
+            return
+        amendment = (grant or {}).get("amendment", {})
+        if (amendment.get("id"), amendment.get("targetMiB")) != (
+            amendment_id,
+            list(books.told_devices(holder).values()),
+        ):
+            self._fail(
+                "resized without a booking", f"{books.name(holder)} names {amendment_id}, and its grant is {grant}"
+            )
+        elif (
+            books.size(grant) > sum(amendment["bookedBeforeMiB"])
+            and "reservation" not in grant
+            and key not in self._uncharged
+        ):
+            self._check_quota(holder["metadata"]["namespace"], self._granted_version[amendment_id])
 
     def _check_nominated_room(self, grant, old, new):
         if "reservation" in grant or self._world.network.caller.startswith("agent"):
@@ -175,7 +246,7 @@ class Invariants:
             if key not in self._erased:
                 self._fail("committed without a grant", f"{books.name(holder)} names {key!r}")
             return
-        told = books.noted_devices(holder) if kind == "Pod" else books.devices(status(holder))
+        told = books.told_devices(holder)
         if grant["holder"]["uid"] != books.uid(holder) or told != books.devices(grant):
             self._fail("committed without a grant", f"{books.name(holder)} is told {told} of {grant}")
         if "reservation" in grant:
@@ -198,7 +269,7 @@ class Invariants:
         hosts = (host for name, host in self._world.hosts.items() if name not in self._silent)
         running = {sandbox.grant_id for host in hosts for sandbox in host.sandboxes.values()}
         held = [
-            books.size(grant)
+            self._committed_size(grant)
             for key, grant in books.all_grants(self._server).items()
             if grant["holder"]["namespace"] == namespace and "reservation" not in grant and key not in self._uncharged
             if books.held_id(books.holder_of(self._server, grant)) == key or key in running
@@ -207,6 +278,11 @@ class Invariants:
         leases = max((spec.get("leases", math.inf) for spec in specs), default=math.inf)
         if sum(held) > memory or len(held) > leases:
             self._fail("quota exceeded", f"{namespace} holds {held}, and may hold {memory} MiB in {leases} leases")
+
+    def _committed_size(self, grant):
+        amendment = grant.get("amendment", {})
+        undone = "targetMiB" in amendment and amendment["id"] not in self._committed
+        return sum(amendment["bookedBeforeMiB"]) if undone else books.size(grant)
 
     def _check_rollback(self, extender, pod, started):
         """The sweeps would hide a missing rollback, so look at once, where the network gave the extender no excuse."""
@@ -231,10 +307,14 @@ class Invariants:
         key, who = sandbox.grant_id, books.name(sandbox.pod)
         if key not in books.grants(self._server.find(LEDGERS, host.name)) and key not in self._erased:
             self._fail("started without a grant", f"{who} names {key!r}")
+        self._check_use(host, sandbox)
+
+    def _check_use(self, host, sandbox):
+        who = books.name(sandbox.pod)
         for uuid in sandbox.uses:
             if host.used()[uuid] > host.sizes[uuid]:
                 self._fail(
-                    "card out of memory", f"{who} starts on {uuid}, whose containers use {host.used()[uuid]} MiB"
+                    "card out of memory", f"{who} allocates on {uuid}, whose containers use {host.used()[uuid]} MiB"
                 )
 
     def _check_lease(self, old, new):

@@ -2,7 +2,7 @@
 
 from gpulease.kube import cluster
 from gpulease.model.quota import Quota
-from gpulease.protocol import undo
+from gpulease.protocol import amend, undo
 from gpulease.protocol.holders import PodState, ReservationState
 from gpulease_device_plugin import watch
 from tests.simulation.host import Host
@@ -27,6 +27,7 @@ SAFEGUARDS = {
     "quota-version": [(Quota, "to_json", _unconditional(Quota.to_json))],
     "pod-version": [(PodState, "_preconditions", property(lambda state: {"uid": state._pod.uid}))],
     "rollback": [(undo, "roll_back", _nothing)],
+    "growth-charge": [(amend, "_charge", _nothing)],
     "process-check": [(Host, "live_pods", _nothing)],
 }
 

@@ -32,7 +32,7 @@ class Users:
             self.delete_ledger: 0.5, self.kill_service: 2, self.burst: 2, self.overuse: 1, self.stop_api_server: 0.3,
             self.add_unknown_fields: 1, self.require_a_feature: 1,
             self.restore_reservation: 2, self.restore_etcd: 0.5, self.kubectl_cordon: 1, self.delete_with_finalizer: 1,
-            self.deploy_idler: 2,
+            self.deploy_idler: 2, self.resize: 6,
         }  # fmt: skip
         scaled = {act: weight * self._rng.choice((0, 0, 1, 1, 4)) for act, weight in optional.items()}
         self._mix = {self.create_pod: 12} | {act: weight for act, weight in scaled.items() if weight}
@@ -156,7 +156,7 @@ class Users:
         def come_back():
             if not self._server.find(LEASES, metadata["name"], metadata["namespace"]):
                 kept = {key: metadata[key] for key in ("labels", "annotations") if key in metadata}
-                spec = {key: value for key, value in lease["spec"].items() if key != "renewTime"}
+                spec = {key: value for key, value in lease["spec"].items() if key not in ("renewTime", "resizeTime")}
                 self._create(LEASES, "GPULease", metadata["namespace"], metadata["name"], spec, **kept)
 
         ledger = self._server.find(LEDGERS, books.status(lease).get("node"))
@@ -191,6 +191,15 @@ class Users:
                 admit_update(lease, old, clock())
                 self._server.replace(LEASES, lease)
                 self._world.seen["renewals"] += 1
+
+    def resize(self):
+        if old := self._any(LEASES, lambda lease: books.status(lease).get("phase") == "Active"):
+            lease, sizes = copy(old), ("1024Mi", "2048Mi", "4096Mi", "6144Mi", "8192Mi", "75%")
+            ttl = self._rng.random() < 0.15
+            lease["spec"] |= {"ttl": self._rng.choice(("15s", "40s"))} if ttl else {"memory": self._rng.choice(sizes)}
+            with contextlib.suppress(InvalidRequest):
+                admit_update(lease, old, clock())
+                self._server.replace(LEASES, lease)
 
     def change_quota(self):
         if quota := self._any(QUOTAS):

@@ -18,7 +18,8 @@ class World:
         self.network = Network(self.server, self.rng, self.trace)
         self.hosts = {}  # by node name
         self.services = []
-        self.on_start = []  # the checks listen to these two
+        self.on_start = []  # the checks listen to these three
+        self.on_growth = []
         self.on_bind_error = []
         self.seen = Counter()  # what happened, to show that a campaign reaches what it claims to
         self.failure = asyncio.get_running_loop().create_future()

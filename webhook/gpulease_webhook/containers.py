@@ -1,5 +1,7 @@
 """Which of a pod's containers see the GPUs, and what each container is given."""
 
+from functools import cache
+
 from gpulease.model import names
 from gpulease.model.names import Json
 from gpulease.model.quantities import quoted
@@ -17,12 +19,18 @@ VARIABLES = {
     "GPULEASE_MEMORY_MIB": names.GRANT_MEMORY_MIB,
     "GPULEASE_MEMORY_FRACTION": names.GRANT_MEMORY_FRACTION,
 }
-_WITH_GPUS = [
-    {"name": name, "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": f"metadata.annotations['{source}']"}}}
-    for name, source in VARIABLES.items()
-]
 # CUDA images set this variable to `all` themselves.
-_WITHOUT_GPUS = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+_NO_RUNTIME_DELIVERY = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
+
+
+@cache
+def _gpu_variables(by_runtime: bool, capped: bool) -> list[Json]:
+    sources = VARIABLES | ({"GPULEASE_MEMORY_FRACTION": names.GRANT_CAPPED_FRACTION} if capped else {})
+    variables: list[Json] = [
+        {"name": name, "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": f"metadata.annotations['{key}']"}}}
+        for name, key in sources.items()
+    ]
+    return variables if by_runtime else [_NO_RUNTIME_DELIVERY, *variables[1:]]
 
 
 def all_containers(spec: Json) -> list[Json]:
@@ -43,7 +51,9 @@ def remove_resource(container: Json, name: str) -> None:
         container.get("resources", {}).get(side, {}).pop(name, None)
 
 
-def equip_containers(spec: Json, annotations: dict[str, str], named: tuple[str, ...]) -> None:
+def equip_containers(
+    spec: Json, annotations: dict[str, str], named: tuple[str, ...], *, capped: bool, by_runtime: bool
+) -> None:
     if not spec.get("containers"):
         raise InvalidRequest("the pod has no containers; add one under spec.containers")
     if len(all_containers(spec)) > MAX_CONTAINERS:
@@ -54,14 +64,20 @@ def equip_containers(spec: Json, annotations: dict[str, str], named: tuple[str, 
     lasting = [*filter(is_sidecar, spec.get("initContainers", ())), *spec["containers"]]
     # Without a slot somewhere, kube-scheduler would not call the extender.
     with_slot = chosen & {each["name"] for each in lasting} or {_default_container(spec, annotations)}
+    if not by_runtime and (slotless := chosen - with_slot):
+        raise InvalidRequest(
+            f"the init container {quoted(min(slotless))} cannot be given a GPU on this cluster; do its GPU work in "
+            "the app's container, or make it a sidecar with restartPolicy: Always"
+        )
+    slot = names.CAPPED_SLOT_RESOURCE if capped else names.SLOT_RESOURCE
     for container in all_containers(spec):
-        own = [variable for variable in container.get("env", ()) if variable["name"] not in VARIABLES]
-        container["env"] = (_WITH_GPUS if container["name"] in chosen else _WITHOUT_GPUS) + own
-        if container["name"] in with_slot:
-            for side in ("requests", "limits"):
-                container.setdefault("resources", {}).setdefault(side, {})[names.SLOT_RESOURCE] = "1"
-        else:
-            remove_resource(container, names.SLOT_RESOURCE)
+        name, own = container["name"], [each for each in container.get("env", ()) if each["name"] not in VARIABLES]
+        ours = _gpu_variables(by_runtime, capped and name in with_slot) if name in chosen else [_NO_RUNTIME_DELIVERY]
+        container["env"] = ours + own
+        for resource in names.SLOT_RESOURCES:
+            remove_resource(container, resource)
+        for side in ("requests", "limits") if name in with_slot else ():
+            container.setdefault("resources", {}).setdefault(side, {})[slot] = "1"
 
 
 def _check_names(spec: Json, named: tuple[str, ...]) -> None:

@@ -17,6 +17,8 @@ _PERCENT_PER_UNIT = {"nvidia.com/gpumem-percentage": 1, "gpu-fraction": 100}
 
 # The webhook configuration sends pods here by these same prefixes and annotations.
 RESOURCE_PREFIXES = ("nvidia.com/gpu", "nvidia.com/mig-", "volcano.sh/vgpu-", "aliyun.com/gpu-")
+# HAMi and Volcano cap a pod that gives one of these.
+CAPPED_RESOURCES = ("nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "volcano.sh/vgpu-memory")
 SIZE_ANNOTATIONS = ("gpu-memory", "gpu-fraction", "gpu-fraction-num-devices")
 
 RENAMED_ANNOTATIONS = {

@@ -1,4 +1,4 @@
-"""Admission of reservations and renewals. The webhook's clock, not the client's, says when a renewal happened."""
+"""Admission of reservations, renewals and resizes. The webhook's clock, not the client's, says when those happened."""
 
 from gpulease.model.compatibility import Unreadable
 from gpulease.model.lease import Lease, Phase
@@ -6,7 +6,7 @@ from gpulease.model.names import Json
 from gpulease.model.parsing import request_from_spec, spec_warnings
 from gpulease.model.quantities import format_duration
 from gpulease.model.request import InvalidRequest
-from gpulease.model.times import format_time, parse_time
+from gpulease.model.times import format_time
 from gpulease.settings import Settings
 from gpulease_webhook.tolerations import add_tolerations
 
@@ -15,22 +15,36 @@ def admit_reservation(lease: Json, settings: Settings) -> list[str]:
     spec = lease.setdefault("spec", {})
     request_from_spec(spec)
     spec.pop("renewTime", None)
+    spec.pop("resizeTime", None)
     add_tolerations(spec, settings.tolerations)
     return spec_warnings(spec)
 
 
 def admit_update(lease: Json, old: Json, now: float) -> list[str]:
-    """The CRD refuses a change to anything but `renewTime`."""
+    """The CRD refuses a change to anything but `memory`, `ttl` and the two times."""
     spec, old_spec = lease.setdefault("spec", {}), old["spec"]
     _keep_added_tolerations(spec, old_spec)
-    last = old_spec.get("renewTime")
-    if spec.get("renewTime") not in (None, last):
-        _check_renewable(old, now)
+    renewing = spec.get("renewTime") not in (None, old_spec.get("renewTime"))
+    resizing, retiming = (spec.get(key) != old_spec.get(key) for key in ("memory", "ttl"))
+    for key in ("renewTime", "resizeTime"):
+        spec.pop(key, None)
+        if key in old_spec:
+            spec[key] = old_spec[key]
+    if not (renewing or resizing or retiming):
+        return []
+    stored = _readable(old)
+    request_from_spec(spec)
+    if renewing and "ttl" not in spec and not retiming:
+        raise InvalidRequest("the lease has no ttl, so it does not expire and needs no renewal")
+    if stored.phase is Phase.PENDING and stored.is_reservation and (resizing or retiming):
+        return spec_warnings(spec) if resizing else []
+    _check_active(stored, now, "changed" if resizing or retiming else "renewed")
+    if renewing or retiming:
         # Replicas' clocks differ a little, and a renewal must never bring the deadline forward.
-        spec["renewTime"] = last if last and parse_time(last) > now else format_time(now)
-    elif last:
-        spec["renewTime"] = last
-    return []
+        spec["renewTime"] = format_time(max(now, stored.renewed_at or stored.time("grantedAt") or now))
+    if resizing:
+        spec["resizeTime"] = format_time(now)
+    return spec_warnings(spec) if resizing else []
 
 
 def _keep_added_tolerations(spec: Json, old_spec: Json) -> None:
@@ -40,18 +54,21 @@ def _keep_added_tolerations(spec: Json, old_spec: Json) -> None:
         spec["tolerations"] = stored
 
 
-def _check_renewable(old: Json, now: float) -> None:
+def _readable(old: Json) -> Lease:
     try:
-        lease = Lease.from_json(old)
+        return Lease.from_json(old)
     except Unreadable as error:
-        raise InvalidRequest(f"the lease {error}; renew it again once gpulease has been upgraded") from None
+        raise InvalidRequest(f"the lease {error}; try again once gpulease has been upgraded") from None
+
+
+def _check_active(lease: Lease, now: float, changed: str) -> None:
     again = "delete it and reserve again" if lease.is_reservation else "create the pod again"
-    if "ttl" not in old["spec"]:
-        raise InvalidRequest("the lease has no ttl, so it does not expire and needs no renewal")
-    if lease.phase is Phase.PENDING:
+    if lease.phase is Phase.PENDING and changed == "renewed":
         raise InvalidRequest("the lease is still Pending; its ttl starts with its grant, so renew it once it is Active")
+    if lease.phase is Phase.PENDING:
+        raise InvalidRequest(f"the lease is still Pending, and its pod waits for what its annotations say; {again}")
     if lease.phase is not Phase.ACTIVE:
-        raise InvalidRequest(f"the lease is {lease.phase} and can no longer be renewed; {again}")
+        raise InvalidRequest(f"the lease is {lease.phase} and can no longer be {changed}; {again}")
     if lease.deadline is not None and now >= lease.deadline:
         ago = format_duration(now - lease.deadline)
-        raise InvalidRequest(f"the lease expired {ago} ago and can no longer be renewed; {again}")
+        raise InvalidRequest(f"the lease expired {ago} ago and can no longer be {changed}; {again}")

@@ -36,7 +36,9 @@ def admit_pod(pod: Json, settings: Settings) -> list[str]:
         )
     metadata.setdefault("labels", {})[names.MANAGED_LABEL] = "true"
     add_tolerations(spec, settings.tolerations)
-    equip_containers(spec, annotations, request.containers)
+    # Whole cards have no neighbour to protect.
+    capped = (settings.cap_default if request.cap is None else request.cap) and bool(request.lease or not request.whole)
+    equip_containers(spec, annotations, request.containers, capped=capped, by_runtime=settings.delivery == "env")
     return warnings + annotation_warnings(annotations) + _set_scheduler(spec, settings) + _set_runtime(spec, settings)
 
 
@@ -55,9 +57,10 @@ def _refuse_request_in_labels(metadata: Json) -> None:
 
 def _refuse_bare_slot(spec: Json) -> None:
     """It could never start, and would keep GPU pods off its node outside any GPUQuota."""
-    if any(str(resources_of(each).get(names.SLOT_RESOURCE, "0")) != "0" for each in all_containers(spec)):
+    taken = (name for each in all_containers(spec) for name, count in resources_of(each).items() if str(count) != "0")
+    if slot := next((name for name in taken if name in names.SLOT_RESOURCES), None):
         raise InvalidRequest(
-            f"the pod takes a {names.SLOT_RESOURCE} and asks for no GPU; remove that limit, and ask with "
+            f"the pod takes a {slot} and asks for no GPU; remove that limit, and ask with "
             f"the annotation {names.REQUEST_PREFIX}memory. To copy a GPU pod with kubectl debug, add --keep-annotations"
         )
 
@@ -71,7 +74,7 @@ def _set_scheduler(spec: Json, settings: Settings) -> list[str]:
 
 
 def _set_runtime(spec: Json, settings: Settings) -> list[str]:
-    usual = settings.runtime_class_name
+    usual = settings.runtime_class_name if settings.delivery == "env" else ""
     if not usual or spec.setdefault("runtimeClassName", usual) == usual:
         return []
     return [f"runtimeClassName {quoted(spec['runtimeClassName'])} was kept, but GPU pods here normally use {usual}"]

@@ -28,6 +28,8 @@ def translate(pod: Json, settings: Settings) -> list[str]:
             value = annotations.pop(source)
             keys[key] = "pack" if (key, value) == ("policy", "binpack") else value
             sources.append(source)
+    if settings.cap_translated and set(sources) & set(dialects.CAPPED_RESOURCES):
+        keys["cap"] = annotations.get(f"{REQUEST_PREFIX}cap", "true").strip()
     return _write(pod, sources, keys) + _sharing_warnings(asks) + _ignored(pod["metadata"])
 
 

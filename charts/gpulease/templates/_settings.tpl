@@ -42,6 +42,11 @@
 {{- dict
   "maxTerminationGrace" .leases.maxTerminationGrace
   "restoreGrace" .leases.restoreGrace
+  "capDefault" (.cap).default
+  "capTranslated" (.cap).translated
+  "contextMiB" .contextMiB
+  "delivery" .delivery
+  "driverDir" .driverDir
   "ignoredXids" .devicePlugin.ignoredXids
   "fatalXids" .devicePlugin.fatalXids
   | toPrettyJson -}}

@@ -1,4 +1,9 @@
 {{- $plugin := .Values.devicePlugin -}}
+{{- $byRuntime := eq (.Values.delivery | default "env") "env" -}}
+{{- $stateDir := $plugin.stateDir | default "/var/lib/gpulease" | clean -}}
+{{- if and (eq (.Values.delivery | default "") "devices") (not .Values.driverDir) }}
+{{- fail "delivery is devices, so set driverDir to the host's folder with the driver's lib64" }}
+{{- end -}}
 {{- $this := list . "device-plugin" $plugin -}}
 apiVersion: apps/v1
 kind: DaemonSet
@@ -15,7 +20,7 @@ spec:
     spec:
       {{- include "gpulease.podSpec" $this | nindent 6 }}
       nodeSelector: {{- merge (dict "gpulease.io/enabled" "true") ($plugin.nodeSelector | default dict) | toYaml | nindent 8 }}
-      {{- with .Values.runtimeClassName }}
+      {{- with and $byRuntime .Values.runtimeClassName }}
       runtimeClassName: {{ . | quote }}
       {{- end }}
       # The driver hides processes that the caller cannot see, and a grant is freed only once its processes are gone.
@@ -28,12 +33,13 @@ spec:
             {{- include "gpulease.serviceArgs" . | nindent 12 }}
             - --health-port=9404
             - --kubelet-dir=/var/lib/kubelet
+            - {{ print "--state-dir=" $stateDir | quote }}
           env:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
             # These make NVIDIA's runtime mount every card and NVML.
-            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_VISIBLE_DEVICES, value: {{ ternary "all" "void" $byRuntime }}}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
             {{- with $plugin.extraEnv }}
             {{- toYaml . | nindent 12 }}
@@ -42,11 +48,15 @@ spec:
             - {name: http, containerPort: 9404}
           {{- include "gpulease.probes" . | nindent 10 }}
           resources: {{- toYaml $plugin.resources | nindent 12 }}
-          securityContext: {{- toYaml $plugin.securityContext | nindent 12 }}
+          {{- /* Without NVIDIA's runtime, it opens the cards and loads the host's NVML by itself. */}}
+          {{- $more := ternary dict (dict "privileged" true "allowPrivilegeEscalation" true) $byRuntime }}
+          securityContext: {{- merge $more $plugin.securityContext | toYaml | nindent 12 }}
           volumeMounts:
             {{- include "gpulease.volumeMounts" . | nindent 12 }}
             - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            # At the host's own path, since the kubelet is told paths in it.
+            - {name: state, mountPath: {{ $stateDir | quote }}}
             {{- with $plugin.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -56,6 +66,8 @@ spec:
         - name: {{ . }}
           hostPath: {path: {{ printf "%s/%s" $plugin.kubeletDir . | clean | quote }}, type: Directory}
         {{- end }}
+        - name: state
+          hostPath: {path: {{ $stateDir | quote }}, type: DirectoryOrCreate}
         {{- with $plugin.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

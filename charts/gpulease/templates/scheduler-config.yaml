@@ -47,3 +47,5 @@ data:
         managedResources:
           - name: gpulease.io/slot
             ignoredByScheduler: false
+          - name: gpulease.io/capped-slot
+            ignoredByScheduler: false

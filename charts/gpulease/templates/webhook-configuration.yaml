@@ -15,6 +15,10 @@ failurePolicy: Fail
 timeoutSeconds: 10
 {{- end }}
 
+{{- define "gpulease.takesSlot" -}}
+c.?resources.?limits.orValue({}).exists(r, r.startsWith('gpulease.io/'))
+{{- end }}
+
 {{- define "gpulease.namesForeignResource" -}}
 has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(r,
   r.startsWith('nvidia.com/gpu') || r.startsWith('nvidia.com/mig-') ||
@@ -65,8 +69,8 @@ webhooks:
           has(object.metadata.annotations) && object.metadata.annotations.exists(k,
             k.startsWith('gpulease.io/') || k.startsWith('grant.gpulease.io/')) ||
           has(object.metadata.labels) && object.metadata.labels.exists(k, k.startsWith('gpulease.io/')) ||
-          object.spec.?containers.orValue([]).exists(c, c.?resources.?limits[?'gpulease.io/slot'].hasValue()) ||
-          object.spec.?initContainers.orValue([]).exists(c, c.?resources.?limits[?'gpulease.io/slot'].hasValue())
+          object.spec.?containers.orValue([]).exists(c, {{ include "gpulease.takesSlot" . }}) ||
+          object.spec.?initContainers.orValue([]).exists(c, {{ include "gpulease.takesSlot" . }})
   - name: leases.gpulease.io
     {{- include "gpulease.webhookCall" (dict "namespace" .Release.Namespace "path" "/leases") | nindent 4 }}
     rules:

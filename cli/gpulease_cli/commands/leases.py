@@ -1,4 +1,4 @@
-"""`reserve`, `renew` and `release`."""
+"""`reserve`, `resize`, `renew` and `release`."""
 
 import click
 
@@ -48,6 +48,32 @@ def reserve(
 
     spec = reserving.spec_from_options(request, node_selector, tolerate, priority_class)
     run(invocation, lambda session: reserving.reserve(session, name, spec, wait=wait, timeout=timeout, dry_run=dry_run))
+
+
+@click.command()
+@click.argument("name", metavar="LEASE|POD", shell_complete=completing("holders"))
+@click.option("-m", "--memory", metavar="SIZE", help="Per GPU, such as 36Gi or 50%. It stays on the same cards.")
+@click.option("--ttl", metavar="DURATION", help="End this long from now, or from the next renewal.")
+@click.option("--wait", is_flag=True, help="Also wait for room to grow into, or for memory to go out of use.")
+@timeout_option
+@cluster_options
+def resize(invocation: Invocation, name: str, memory: str | None, ttl: str | None, wait: bool, timeout: int) -> None:
+    """Grow or shrink a running pod or a reservation, or change its ttl. A cap follows, with no restart.
+
+    \b
+    Examples:
+      kubectl gpulease resize notebook --memory 36Gi
+      kubectl gpulease resize training --ttl 3d
+    """
+    from gpulease_cli import reserving, resizing
+    from gpulease_cli.session import run
+
+    if memory is None and ttl is None:
+        raise click.UsageError("give --memory, --ttl or both")
+    # The options are read as `reserve` reads them, which needs a size.
+    spec = reserving.spec_from_options({"memory": memory, "ttl": ttl, "gpus": "1"}, (), (), None)
+    changes = {key: value for key, value in spec.items() if key != "gpus"}
+    run(invocation, lambda session: resizing.resize(session, name, changes, wait=wait, timeout=timeout))
 
 
 @click.command()

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 from gpulease.kube.api import LEASES, LEDGERS, QUOTAS, Resource
 from gpulease.model.names import API_VERSION, Json
+from gpulease.settings import ADDED_SETTINGS
 from gpulease_cli.doctor.finding import Finding, Status
 from gpulease_cli.reading import find
 from gpulease_cli.session import Session
@@ -52,6 +53,11 @@ async def workloads(session: Session) -> AsyncIterator[Finding]:
         yield Finding("workloads", Status.SKIPPED, "none is from the chart, as in a sandbox")
 
 
+async def plugin_pod_spec(session: Session) -> Json | None:
+    daemon_sets = (await session.api.list(_DAEMON_SETS, labels=_CHART)).items
+    return daemon_sets[0]["spec"]["template"]["spec"] if daemon_sets else None
+
+
 def _readiness(workload: Json, kind: str, ready: int, wanted: int) -> Finding:
     name, namespace = workload["metadata"]["name"], workload["metadata"]["namespace"]
     status = Status.FAULT if not ready else Status.WARNING if ready < wanted else Status.OK
@@ -63,6 +69,9 @@ async def runtime_class(session: Session) -> AsyncIterator[Finding]:
     found = (await session.api.list(_CONFIG_MAPS, labels=_CHART, fields="metadata.name=gpulease")).items
     if not found:
         yield Finding("runtime", Status.FAULT, "the ConfigMap gpulease, with the settings, is missing", _REINSTALL)
+        return
+    if (delivery := json.loads(found[0]["data"].get(ADDED_SETTINGS, "{}")).get("delivery")) not in (None, "env"):
+        yield Finding("runtime", Status.OK, f"GPU pods get their cards by {delivery}, under any runtime")
         return
     name = json.loads(found[0]["data"]["settings.json"]).get("runtimeClassName")
     exists = await find(session.api, _RUNTIME_CLASSES, name or "nvidia") is not None

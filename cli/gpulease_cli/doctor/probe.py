@@ -20,20 +20,20 @@ _NO_CARD = "GPU-00000000-0000-0000-0000-000000000000"
 _NO_NODE_OFFERED = "nodes are available"
 
 
-def _test_pod(namespace: str) -> Json:
-    """It passes the `restricted` Pod Security level, and a ResourceQuota that wants limits."""
-    container = {
-        "name": "never-runs",
-        "image": "registry.invalid/never-pulled",
-        "resources": {"limits": {"cpu": "1m", "memory": "16Mi"}},
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-    }
+def restricted_pod(namespace: str, container: Json, annotations: Json) -> Json:
+    """It passes the `restricted` Pod Security level. The container has limits, for a ResourceQuota that wants them."""
+    container = container | {"securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}}
     security = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
-    request = {f"{REQUEST_PREFIX}memory": "64Mi", f"{REQUEST_PREFIX}uuids": _NO_CARD}
     return {
-        "metadata": {"generateName": "gpulease-doctor-", "namespace": namespace, "annotations": request},
+        "metadata": {"generateName": "gpulease-doctor-", "namespace": namespace, "annotations": annotations},
         "spec": {"containers": [container], "securityContext": security},
     }
+
+
+def _test_pod(namespace: str) -> Json:
+    limits = {"cpu": "1m", "memory": "16Mi"}
+    container = {"name": "never-runs", "image": "registry.invalid/never-pulled", "resources": {"limits": limits}}
+    return restricted_pod(namespace, container, {f"{REQUEST_PREFIX}memory": "64Mi", f"{REQUEST_PREFIX}uuids": _NO_CARD})
 
 
 def _logs(part: str) -> str:
@@ -51,7 +51,7 @@ async def follow_a_pod(session: Session, *, read_only: bool, patience: float) ->
     try:
         findings = [await _scheduling(session, pod, patience), await _recording(session, pod, patience)]
     finally:
-        await _remove(session, pod)
+        await remove(session, pod)
     for finding in findings:
         yield finding
 
@@ -97,7 +97,7 @@ async def _recording(session: Session, pod: Pod, patience: float) -> Finding:
     return Finding("operator", Status.FAULT, f"it made no lease for a test pod in {span(patience)}", _logs("operator"))
 
 
-async def _remove(session: Session, pod: Pod) -> None:
+async def remove(session: Session, pod: Pod) -> None:
     await session.api.delete(PODS, pod.name, pod.namespace, uid=pod.uid, grace=0)
     with contextlib.suppress(ApiError):
         await session.api.delete(LEASES, lease_name(pod.name, pod.uid), pod.namespace)

@@ -8,6 +8,8 @@ import click
 from gpulease.kube.errors import ApiError, Forbidden
 from gpulease_cli.doctor import audit, install, nodes, probe
 from gpulease_cli.doctor.finding import Finding, Status
+from gpulease_cli.doctor.trial import Trial
+from gpulease_cli.doctor.trial import check as check_trial
 from gpulease_cli.session import Session, explained
 from gpulease_cli.words import counted
 
@@ -15,7 +17,7 @@ _STYLES = {Status.OK: "green", Status.SKIPPED: "dim", Status.WARNING: "yellow", 
 _MOST_LINES = 10
 
 
-async def show(session: Session, *, read_only: bool, patience: float) -> None:
+async def show(session: Session, *, read_only: bool, patience: float, trial: Trial | None) -> None:
     findings: list[Finding] = []
 
     async def run(name: str, check: Callable[[Session], AsyncIterator[Finding]]) -> None:
@@ -35,6 +37,8 @@ async def show(session: Session, *, read_only: bool, patience: float) -> None:
         await run("runtime", install.runtime_class)
         await run("webhook", functools.partial(probe.follow_a_pod, read_only=read_only, patience=patience))
         await run("nodes", nodes.check)
+        if trial:
+            await run("run", functools.partial(check_trial, trial=trial))
         await run("books", functools.partial(audit.check, patience=patience))
     faults, warnings, skipped = (_count(findings, each) for each in (Status.FAULT, Status.WARNING, Status.SKIPPED))
     if not session.terminal.output:

@@ -62,6 +62,7 @@ def _active(session: Session, lease: Lease, view: View, now: float) -> Explanati
     if overuse := condition(lease, "OverBudget"):
         answer.details.append(overuse)
         answer.fixes.append(_AFTER_AN_ENDING[Reason.OVER_BUDGET])
+    answer.details += filter(None, (condition(lease, "CapBypassed"), condition(lease, "Resizing")))
     if blocker := condition(lease, "EvictionBlocked"):
         answer.details.append(f"It is due to be evicted. {blocker}")
     return answer

@@ -19,6 +19,7 @@ class Ask:
     after_yield: bool = False  # it replaces a pod that has yielded, so nothing says that anybody needs it
     reservation_id: str = ""  # the grant that the lease of `request.lease` holds, where that is known
 
+    grows: bool = False  # it is for more memory under a grant that is charged already
     replaces: str = ""  # the orphaned grant that a reservation takes over, with the pods inside it
 
     def grant(self, grant_id: str, devices: Shares, granted_at: float, reservation: str = "") -> Grant:

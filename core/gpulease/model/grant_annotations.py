@@ -1,5 +1,7 @@
 """A grant as its pod's annotations tell it: for the container's variables, the start gate and adoption."""
 
+from collections.abc import Sequence
+
 from gpulease.model import names
 from gpulease.model.labels import safe_label
 from gpulease.model.ledger import Grant, Ledger, Share
@@ -14,24 +16,35 @@ _KEYS = (
     names.GRANT_VISIBLE_DEVICES,
     names.GRANT_MEMORY_MIB,
     names.GRANT_MEMORY_FRACTION,
+    names.GRANT_CAPPED_FRACTION,
     names.GRANT_RESERVATION,
     names.GRANT_TIME,
 )
 
 
-def to_annotations(grant: Grant, ledger: Ledger, device_prefix: str) -> Json:
+def to_annotations(grant: Grant, ledger: Ledger, device_prefix: str, context_mib: int, capped: bool) -> Json:
     """The metadata of the merge patch that names a grant on its pod."""
     annotations = {
         names.GRANT_ID: grant.id,
         names.GRANT_NODE: ledger.name,
         names.GRANT_DEVICES: ",".join(share.uuid for share in grant.devices),
         names.GRANT_VISIBLE_DEVICES: ",".join(device_prefix + share.uuid for share in grant.devices),
-        names.GRANT_MEMORY_MIB: ",".join(str(share.memory_mib) for share in grant.devices),
-        names.GRANT_MEMORY_FRACTION: _fraction(grant, ledger),
+        **size_annotations(grant, ledger, context_mib, capped),
         names.GRANT_RESERVATION: grant.reservation or None,
         names.GRANT_TIME: format_time(grant.granted_at),
     }
     return {"annotations": annotations, "labels": {names.NODE_LABEL: safe_label(ledger.name)}}
+
+
+def size_annotations(grant: Grant, ledger: Ledger, context_mib: int, capped: bool) -> Json:
+    """Those that a resize changes. A capped pod has both fractions, since its init containers see the whole card."""
+    sizes, totals = grant.sizes, {card.uuid: card.total_mib or card.memory_mib for card in ledger.cards}
+    cards = [totals.get(share.uuid) or share.memory_mib for share in grant.devices]
+    return {
+        names.GRANT_MEMORY_MIB: ",".join(map(str, sizes)),
+        names.GRANT_MEMORY_FRACTION: _fraction(sizes, cards, context_mib),
+        **({names.GRANT_CAPPED_FRACTION: _fraction(sizes, sizes, context_mib)} if capped else {}),
+    }
 
 
 def fence_annotations(fence: str) -> Json:
@@ -57,8 +70,8 @@ def from_annotations(body: Json) -> Grant | None:
     return ask.grant(pod.grant_id, devices, granted_at, annotations.get(names.GRANT_RESERVATION, ""))
 
 
-def _fraction(grant: Grant, ledger: Ledger) -> str:
-    """One number serves all the cards, so it is the smallest, rounded down."""
-    totals = {card.uuid: card.total_mib or card.memory_mib for card in ledger.cards}
-    parts = min(share.memory_mib * 10_000 // (totals.get(share.uuid) or share.memory_mib) for share in grant.devices)
+def _fraction(sizes: Sequence[int], seen: Sequence[int], context_mib: int) -> str:
+    """Of the size that a program sees. One number serves all the cards, so it is the smallest, rounded down."""
+    usable = (size - min(context_mib, size // 2) for size in sizes)
+    parts = min(mib * 10_000 // whole for mib, whole in zip(usable, seen, strict=True))
     return f"{parts / 10_000:.4f}".rstrip("0").removesuffix(".") if parts < 10_000 else "1.0"

@@ -128,8 +128,17 @@ class Lease:
 
     @property
     def deadline(self) -> float | None:
-        """When it expires, counting a renewal that the operator has not seen yet."""
-        expires_at, renewed_at = self.time("expiresAt"), optional_time(self.spec.get("renewTime"))
-        if expires_at is None or renewed_at is None or self.request is None or self.request.ttl is None:
-            return expires_at
-        return max(expires_at, renewed_at + self.request.ttl)
+        """When it expires, counting a renewal or a new ttl that the operator has not seen yet."""
+        if (renewed_at := self.renewed_at) is None or self.request is None:
+            return self.time("expiresAt")
+        return None if self.request.ttl is None else renewed_at + self.request.ttl
+
+    @property
+    def renewed_at(self) -> float | None:
+        """None unless that was under its present grant."""
+        renewed_at, granted_at = optional_time(self.spec.get("renewTime")), self.time("grantedAt")
+        return renewed_at if renewed_at and granted_at is not None and renewed_at >= granted_at else None
+
+    @property
+    def resized_at(self) -> float | None:
+        return optional_time(self.spec.get("resizeTime"))

@@ -17,13 +17,16 @@ GRANTED = "Granted"
 EXPIRING = "Expiring"
 OVER_BUDGET = "OverBudget"
 EVICTION_BLOCKED = "EvictionBlocked"
-WARNINGS = (EXPIRING, OVER_BUDGET, EVICTION_BLOCKED)
+CAP_BYPASSED = "CapBypassed"
+RESIZING = "Resizing"
+RESIZE_IN_PROGRESS = "InProgress"  # one of that condition's reasons
+WARNINGS = (EXPIRING, OVER_BUDGET, CAP_BYPASSED, EVICTION_BLOCKED)
 
 _MAX_MESSAGE = 1024
 # `requires` is only checked, and so travels with the unknown fields.
 _STATUS_FIELDS = frozenset(
     {"phase", "reason", "message", "node", "gpus", "memory", "devices", "usedMiB", "grantId", "reservation", "priority"}
-    | {"grantedAt", "expiresAt", "revokedAt", "endedAt", "nomination", "fence", "conditions"}
+    | {"grantedAt", "expiresAt", "revokedAt", "endedAt", "nomination", "fence", "amendmentId", "conditions"}
 )
 _CONDITION_FIELDS = frozenset({"type", "status", "reason", "message", "lastTransitionTime", "observedGeneration"})
 
@@ -47,18 +50,21 @@ def pending_status(
 
 
 def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> Json:
-    sizes = dict.fromkeys(format_mib(share.memory_mib) for share in grant.devices)
+    sizes = dict.fromkeys(map(format_mib, grant.sizes))
     used = [share.used_mib for share in grant.devices if share.used_mib is not None]
-    deadlines = (grant.expires_at, lease.deadline if lease.grant_id == grant.id else None)
+    same = lease.grant_id == grant.id
+    # The ledger's deadline is for a lease that was deleted and made again, and so has lost its renewal.
+    deadlines = (lease.deadline,) if same and lease.renewed_at else (grant.expires_at, lease.deadline if same else None)
     # The lease's devices keep their own unknown fields, and do not take those of the ledger's.
     unknown = {share.uuid: share.unknown for share in read_shares(lease.status.get("devices") or [])}
     held = to_stored(
         node=node,
         gpus=len(grant.devices),
         memory=",".join(sizes),
-        devices=write_shares(replace(share, unknown=unknown.get(share.uuid)) for share in grant.devices),
+        devices=write_shares(replace(share, unknown=unknown.get(share.uuid)) for share in grant.allowed),
         usedMiB=sum(used) if used else None,
         grantId=grant.id,
+        amendmentId=lease.status.get("amendmentId") if same else None,
         priority=grant.priority or None,
         grantedAt=format_time(grant.granted_at),
         expiresAt=format_optional(max(filter(None, deadlines), default=None)),
@@ -131,4 +137,4 @@ def with_warning(lease: Lease, status: Json, kind: str, message: str, now: float
 
 
 def _without_warnings(status: Json) -> list[Json]:
-    return [each for each in status.get("conditions", ()) if each["type"] not in WARNINGS]
+    return [each for each in status.get("conditions", ()) if each["type"] not in (*WARNINGS, RESIZING)]

@@ -85,6 +85,10 @@ def total_mib(shares: Iterable[Share]) -> int:
     return sum(share.memory_mib for share in shares)
 
 
+def resized(shares: Shares, sizes: Iterable[int]) -> Shares:
+    return tuple(replace(share, memory_mib=mib) for share, mib in zip(shares, sizes, strict=True))
+
+
 def per_card(shares: Iterable[Share]) -> dict[str, tuple[int, int]]:
     """Memory and compute added up by card."""
     sums: dict[str, tuple[int, int]] = {}
@@ -92,6 +96,22 @@ def per_card(shares: Iterable[Share]) -> dict[str, tuple[int, int]]:
         memory, compute = sums.get(share.uuid, (0, 0))
         sums[share.uuid] = memory + share.memory_mib, compute + share.compute
     return sums
+
+
+Sizes = tuple[int, ...]  # MiB, in the order of a grant's devices
+
+
+@dataclass(frozen=True, slots=True)
+class Amendment:
+    """A resize that is not over. While it has a `target` it is undecided; after that, more is booked than `sizes`."""
+
+    id: str
+    sizes: Sizes  # what the holder is committed to
+    target: Sizes = ()
+    booked_before: Sizes = ()
+    started_at: float = 0.0
+    in_use: bool = False  # the node has measured more than `sizes`
+    unknown: Json | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,11 +130,28 @@ class Grant:
     stranded: bool = False  # told to stop on a node that is down: still booked, no longer charged
     idle_since: float | None = None  # set once it has been idle for `yield_after`, and so has yielded
     over_since: float | None = None
+    bypassed_since: float | None = None
+    bypass: str = ""  # what the driver shows beyond the cap's count
+    amendment: Amendment | None = None
     unknown: Json | None = field(default=None, compare=False, repr=False)
 
     @property
     def memory_mib(self) -> int:
         return total_mib(self.devices)
+
+    @property
+    def booked(self) -> Sizes:
+        return tuple(share.memory_mib for share in self.devices)
+
+    @property
+    def sizes(self) -> Sizes:
+        """What its holder may use. During a resize, more than that can be booked."""
+        return self.amendment.sizes if self.amendment else self.booked
+
+    @property
+    def allowed(self) -> Shares:
+        """Its devices, at `sizes`."""
+        return resized(self.devices, self.sizes) if self.amendment else self.devices
 
     @property
     def orphaned(self) -> bool:
@@ -178,6 +215,7 @@ class Ledger:
     nominations: tuple[Nomination, ...] = ()
     refusals: tuple[Refusal, ...] = ()
     closed: str = ""  # why the plugin allows no new grants
+    features: tuple[str, ...] = ()
     in_backups: bool = field(default=False, compare=False)  # it lacks the label that leaves it out of them
     unknown: Json | None = field(default=None, compare=False, repr=False)
 

@@ -7,6 +7,7 @@ from gpulease.model.compatibility import check_requires, known_value, to_stored,
 from gpulease.model.ledger import (
     LEASE,
     POD,
+    Amendment,
     Card,
     Grant,
     Health,
@@ -26,6 +27,7 @@ from gpulease.model.times import format_optional, format_time, optional_time, pa
 # `requires` is only checked, and so travels with the unknown fields.
 _STATUS_FIELDS = frozenset(
     {"gpus", "grants", "nominations", "refusals", "closed", "gpuCount", "grantCount", "memoryMiB", "bookedMiB"}
+    | {"features"}
 )
 _CARD_FIELDS = frozenset(
     {"uuid", "index", "model", "memoryMiB", "totalMiB", "unaccountedMiB", "usedMiB", "health", "reason"}
@@ -34,8 +36,9 @@ _HOLDER_FIELDS = frozenset({"kind", "namespace", "name", "uid"})
 _SHARE_FIELDS = frozenset({"uuid", "memoryMiB", "compute", "usedMiB"})
 _GRANT_FIELDS = frozenset(
     {"id", "holder", "devices", "grantedAt", "priority", "reservation", "expiresAt", "yieldAfterSeconds"}
-    | {"closing", "stranded", "idleSince", "overBudgetSince"}
+    | {"closing", "stranded", "idleSince", "overBudgetSince", "capBypassedSince", "capBypassed", "amendment"}
 )
+_AMENDMENT_FIELDS = frozenset({"id", "sizesMiB", "targetMiB", "bookedBeforeMiB", "startedAt", "inUse"})
 _NOMINATION_FIELDS = frozenset({"id", "holder", "devices", "priority", "createdAt", "reason", "victims"})
 _REFUSAL_FIELDS = frozenset({"holder", "message"})
 
@@ -56,6 +59,7 @@ def read_ledger(body: Json) -> Ledger:
         nominations=tuple(map(_read_nomination, status.get("nominations", ()))),
         refusals=tuple(map(_read_refusal, status.get("refusals", ()))),
         closed=status.get("closed", ""),
+        features=tuple(status.get("features", ())),
         in_backups=NO_BACKUP_LABEL not in (metadata.get("labels") or ()),
         unknown=unknown_fields(status, _STATUS_FIELDS),
     )
@@ -74,6 +78,7 @@ def write_ledger(ledger: Ledger) -> Json:
             nominations=[_write_nomination(each) for each in ledger.nominations] or None,
             refusals=[_write_refusal(each) for each in ledger.refusals] or None,
             closed=ledger.closed or None,
+            features=list(ledger.features) or None,
             gpuCount=len(ledger.cards),
             grantCount=len(ledger.grants),
             memoryMiB=sum(card.memory_mib for card in ledger.cards),
@@ -157,6 +162,9 @@ def _read_grant(grant: Json) -> Grant:
         stranded=grant.get("stranded", False),
         idle_since=optional_time(grant.get("idleSince")),
         over_since=optional_time(grant.get("overBudgetSince")),
+        bypassed_since=optional_time(grant.get("capBypassedSince")),
+        bypass=grant.get("capBypassed", ""),
+        amendment=_read_amendment(grant["amendment"]) if "amendment" in grant else None,
         unknown=unknown_fields(grant, _GRANT_FIELDS),
     )
 
@@ -176,6 +184,33 @@ def _write_grant(grant: Grant) -> Json:
         stranded=grant.stranded or None,
         idleSince=format_optional(grant.idle_since),
         overBudgetSince=format_optional(grant.over_since),
+        capBypassedSince=format_optional(grant.bypassed_since),
+        capBypassed=grant.bypass or None,
+        amendment=_write_amendment(grant.amendment) if grant.amendment else None,
+    )
+
+
+def _read_amendment(amendment: Json) -> Amendment:
+    return Amendment(
+        id=amendment["id"],
+        sizes=tuple(amendment["sizesMiB"]),
+        target=tuple(amendment.get("targetMiB", ())),
+        booked_before=tuple(amendment.get("bookedBeforeMiB", ())),
+        started_at=optional_time(amendment.get("startedAt")) or 0.0,
+        in_use=amendment.get("inUse", False),
+        unknown=unknown_fields(amendment, _AMENDMENT_FIELDS),
+    )
+
+
+def _write_amendment(amendment: Amendment) -> Json:
+    return to_stored(
+        amendment.unknown,
+        id=amendment.id,
+        sizesMiB=list(amendment.sizes),
+        targetMiB=list(amendment.target) or None,
+        bookedBeforeMiB=list(amendment.booked_before) or None,
+        startedAt=format_time(amendment.started_at),
+        inUse=amendment.in_use or None,
     )
 
 

@@ -17,6 +17,8 @@ GRANT_DEVICES = GRANT_PREFIX + "devices"
 GRANT_VISIBLE_DEVICES = GRANT_PREFIX + "visible-devices"
 GRANT_MEMORY_MIB = GRANT_PREFIX + "memory-mib"
 GRANT_MEMORY_FRACTION = GRANT_PREFIX + "memory-fraction"
+GRANT_CAPPED_FRACTION = GRANT_PREFIX + "capped-memory-fraction"
+GRANT_AMENDMENT = GRANT_PREFIX + "amendment"
 GRANT_RESERVATION = GRANT_PREFIX + "reservation"
 GRANT_TIME = GRANT_PREFIX + "time"
 GRANT_FENCE = GRANT_PREFIX + "fence"
@@ -34,6 +36,11 @@ TRANSLATE_LABEL = "gpulease.io/translate"
 
 NO_BACKUP_LABEL = "velero.io/exclude-from-backup"
 SLOT_RESOURCE = "gpulease.io/slot"
+CAPPED_SLOT_RESOURCE = "gpulease.io/capped-slot"
+SLOT_RESOURCES = (SLOT_RESOURCE, CAPPED_SLOT_RESOURCE)
 NVIDIA_RESOURCE = "nvidia.com/gpu"
 # What the device plugins of NVIDIA, HAMi, Volcano and gpushare offer. They know nothing of our ledgers.
 RIVAL_RESOURCES = (NVIDIA_RESOURCE, "volcano.sh/vgpu-", "volcano.sh/gpu-", "aliyun.com/gpu-")
+
+# What a ledger's `status.features` may say that its node can do.
+CAP_FEATURE, RESIZE_FEATURE = "cap", "resize"

@@ -29,6 +29,7 @@ _MISTAKEN_KEYS = {
     "duration": "ttl",
     "idle": "yield-when-idle",
     "reservation": "lease",
+    "limit": "cap",
 }
 
 
@@ -127,6 +128,7 @@ KEYS = (
     Key("ttl", "ttl", _positive_duration, format_duration),
     Key("yield-when-idle", "yieldWhenIdle", _positive_duration, format_duration),
     Key("serial-start", None, _switch),
+    Key("cap", None, _switch),
     Key("lease", None, _lease_name),
 )
 _BY_ANNOTATION = {key.annotation: key for key in KEYS}

@@ -44,6 +44,9 @@ class Pod:
     scheduler_message: str  # for display only
     node_selector: Mapping[str, str] | None  # this and the tolerations are kept only until it is bound
     tolerations: Sequence[Json] | None
+    capped: bool
+    amendment_id: str  # the last resize that was committed to it
+    resized_mib: tuple[int, ...]  # its size on each card since then
     admitted: bool  # its kubelet has taken it on
     rival_resources: tuple[str, ...]  # other device plugins' GPUs in its limits
 
@@ -82,6 +85,9 @@ class Pod:
             node_selector=None if node else spec.get("nodeSelector"),
             tolerations=None if node else spec.get("tolerations"),
             admitted="startTime" in status,
+            capped=any(names.CAPPED_SLOT_RESOURCE in _limits(container) for container in containers),
+            amendment_id=(amendment_id := annotations.get(names.GRANT_AMENDMENT, "") if written else ""),
+            resized_mib=tuple(map(int, annotations[names.GRANT_MEMORY_MIB].split(","))) if amendment_id else (),
             rival_resources=tuple(name for container in containers for name in _rival_resources(container)),
         )
 
@@ -159,9 +165,16 @@ def _controller(metadata: Json) -> str:
     return next((owner["uid"] for owner in metadata.get("ownerReferences") or () if owner.get("controller")), "")
 
 
+def _limits(container: Json) -> Json:
+    return (container.get("resources") or {}).get("limits") or {}
+
+
 def _rival_resources(container: Json) -> list[str]:
-    limits = (container.get("resources") or {}).get("limits") or {}
-    return [name for name, amount in limits.items() if name.startswith(names.RIVAL_RESOURCES) and str(amount) != "0"]
+    return [
+        name
+        for name, amount in _limits(container).items()
+        if name.startswith(names.RIVAL_RESOURCES) and str(amount) != "0"
+    ]
 
 
 def has_soft_preferences(spec: Json) -> bool:

@@ -10,7 +10,7 @@ from functools import cached_property
 from gpulease.model.compatibility import check_requires, to_stored, unknown_fields
 from gpulease.model.names import API_VERSION, Json
 
-_STATUS_FIELDS = frozenset({"usedMiB", "usedLeases", "charges", "swept"})
+_STATUS_FIELDS = frozenset({"usedMiB", "usedLeases", "charges", "swept", "amendmentId"})
 _BYTES = {"": 2**20, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "Pi": 2**50, "M": 10**6, "G": 10**9, "T": 10**12}
 
 
@@ -34,6 +34,7 @@ class Quota:
     leases: float = math.inf
     charges: Mapping[str, int] = field(default_factory=dict)
     swept: bool = False  # until then, the charges do not cover the grants that were there first
+    amendment_id: str = ""  # the last one that was charged
     unknown: Json | None = field(default=None, compare=False, repr=False)
 
     @classmethod
@@ -49,6 +50,7 @@ class Quota:
             leases=spec.get("leases", math.inf),
             charges=status.get("charges") or {},
             swept=status.get("swept", False),
+            amendment_id=status.get("amendmentId", ""),
             unknown=unknown_fields(status, _STATUS_FIELDS),
         )
 
@@ -71,6 +73,7 @@ class Quota:
                 usedLeases=len(self.charges),
                 charges=self.charges,
                 swept=self.swept,
+                amendmentId=self.amendment_id or None,
             ),
         }
 

@@ -32,6 +32,7 @@ class Request:
     ttl: int | None = None  # seconds
     yield_when_idle: int | None = None  # seconds
     serial_start: bool | None = None  # unset: the chart's default
+    cap: bool | None = None  # unset: the chart's default
     lease: str | None = None
 
     @property

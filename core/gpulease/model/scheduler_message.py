@@ -4,7 +4,7 @@ import re
 
 from gpulease.model.reasons import REFUSALS, Reason, failure_text, nearest, sentence
 
-_SHORT_OF_OTHER_RESOURCES = re.compile(r"Insufficient (?!gpulease\.io/slot)|Too many pods")
+_SHORT_OF_OTHER_RESOURCES = re.compile(r"Insufficient (?!gpulease\.io/(capped-)?slot)|Too many pods")
 # From here on, a reason says only that the offered nodes were the wrong ones.
 _ABOUT_NODES = list(REFUSALS)[list(REFUSALS).index(Reason.WAITING_FOR_RESERVATION) :]
 

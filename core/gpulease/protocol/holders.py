@@ -5,11 +5,11 @@ from typing import Protocol
 from gpulease.kube.api import LEASES, PODS
 from gpulease.kube.cache import Cache
 from gpulease.kube.cluster import Cluster
-from gpulease.model.grant_annotations import fence_annotations, to_annotations
+from gpulease.model.grant_annotations import fence_annotations, size_annotations, to_annotations
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.lease_status import granted_status
 from gpulease.model.ledger import Grant, Ledger
-from gpulease.model.names import Json
+from gpulease.model.names import GRANT_AMENDMENT, GRANT_FENCE, Json
 from gpulease.model.pod import Pod
 from gpulease.protocol import ids
 
@@ -21,6 +21,10 @@ class HolderState(Protocol):
     def committed_to(self) -> str | None:
         """The id that it is committed under, or None while it is uncommitted."""
 
+    @property
+    def amended_to(self) -> str:
+        """The id of the last amendment that was committed to it."""
+
     async def read_again(self) -> "HolderState | None":
         """A live read. None if the holder is gone, finished or ended."""
 
@@ -28,6 +32,9 @@ class HolderState(Protocol):
         """Whatever must be written before the commit. Returns the version that this write made."""
 
     async def commit(self, grant: Grant, node: str) -> None: ...
+
+    async def amend(self, grant: Grant, amendment_id: str, ledger: Ledger) -> None:
+        """Commits an amendment. `grant` is as it will then be."""
 
     async def fence(self) -> None:
         """Change the holder, so that no attempt that began on this version or an older one can commit."""
@@ -46,13 +53,18 @@ class PodState:
     def committed_to(self) -> str | None:
         return self._pod.grant_id if self._pod.node else None
 
+    @property
+    def amended_to(self) -> str:
+        return self._pod.amendment_id
+
     async def read_again(self) -> "PodState | None":
         pod = await self._cluster.read_pod(self._pod.holder)
         return None if pod is None or pod.finished else PodState(self._cluster, pod)
 
     async def prepare(self, grant: Grant, ledger: Ledger) -> "PodState":
-        noted = await self._patch(to_annotations(grant, ledger, self._cluster.settings.device_name_prefix))
-        return PodState(self._cluster, noted)
+        settings = self._cluster.settings
+        metadata = to_annotations(grant, ledger, settings.device_name_prefix, settings.context_mib, self._pod.capped)
+        return PodState(self._cluster, await self._patch(metadata))
 
     async def commit(self, grant: Grant, node: str) -> None:
         binding = {
@@ -63,8 +75,14 @@ class PodState:
         }
         await self._cluster.api.create(PODS, binding, sub="binding")
 
+    async def amend(self, grant: Grant, amendment_id: str, ledger: Ledger) -> None:
+        sizes = size_annotations(grant, ledger, self._cluster.settings.context_mib, self._pod.capped)
+        await self._patch({"annotations": {**sizes, GRANT_AMENDMENT: amendment_id}})
+
     async def fence(self) -> None:
-        await self._patch(fence_annotations(ids.new_id()))
+        """A bound pod keeps its grant, since the fence is then against an amendment."""
+        fence = ids.new_id()
+        await self._patch({"annotations": {GRANT_FENCE: fence}} if self._pod.node else fence_annotations(fence))
 
     def names(self, grant_id: str) -> bool:
         return self._pod.grant_id == grant_id
@@ -90,6 +108,10 @@ class ReservationState:
     def committed_to(self) -> str | None:
         return self._lease.grant_id if self._lease.has_grant else None
 
+    @property
+    def amended_to(self) -> str:
+        return str(self._lease.status.get("amendmentId", ""))
+
     async def read_again(self) -> "ReservationState | None":
         lease = await self._leases.read(self._lease.name, self._lease.namespace)
         over = lease is None or lease.uid != self._lease.uid or lease.phase is Phase.ENDED
@@ -100,6 +122,10 @@ class ReservationState:
 
     async def commit(self, grant: Grant, node: str) -> None:
         await self._write(granted_status(self._lease, grant, node, grant.granted_at))
+
+    async def amend(self, grant: Grant, amendment_id: str, ledger: Ledger) -> None:
+        status = granted_status(self._lease, grant, ledger.name, grant.granted_at)
+        await self._write({**status, "amendmentId": amendment_id})
 
     async def fence(self) -> None:
         await self._write({**self._lease.status, "fence": ids.new_id()})

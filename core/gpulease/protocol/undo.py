@@ -1,7 +1,8 @@
 """Taking a grant back that was never committed: rollback after a failure, and settle where the outcome is unknown."""
 
+import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 
 from gpulease import metrics
@@ -45,25 +46,31 @@ async def settle(cluster: Cluster, node: str, grant: Grant, holder: HolderState,
 
     `has_heir` says that a new reservation waits under the name of this one's lease.
     """
-    for tries_left in reversed(range(_FENCE_TRIES)):
-        live = await holder.read_again()
-        if live is None and grant.holder.kind == POD:
-            return Settled.LEFT_TO_NODE
-        if live is not None and live.committed_to == grant.id:
-            return Settled.COMMITTED
-        try:
-            if live is not None and live.committed_to is None:
-                await live.fence()
-            break
-        except (Conflict, NotFound):
-            if not tries_left:
-                raise
+    live = await fenced(holder, lambda each: each.committed_to is None)
+    if live is None and grant.holder.kind == POD:
+        return Settled.LEFT_TO_NODE
+    if live is not None and live.committed_to == grant.id:
+        return Settled.COMMITTED
     if await _remove(cluster, node, grant.id, orphan=has_heir or live is not None):
         metrics.SETTLED.inc()
         log_decision("settle", grant.holder, node, "NotCommitted" if live else "HolderEnded", id=grant.id)
         quotas = cluster.quotas_in[grant.holder.namespace]
         await _refund(cluster, grant.id, (quota for quota in quotas if grant.id in quota.charges))
     return Settled.REMOVED
+
+
+async def fenced(holder: HolderState, may_commit: Callable[[HolderState], bool]) -> HolderState | None:
+    """A live read of the holder, after which no attempt that is under way can commit."""
+    for _ in range(_FENCE_TRIES - 1):
+        with contextlib.suppress(Conflict, NotFound):
+            return await _fenced_once(holder, may_commit)
+    return await _fenced_once(holder, may_commit)
+
+
+async def _fenced_once(holder: HolderState, may_commit: Callable[[HolderState], bool]) -> HolderState | None:
+    if (live := await holder.read_again()) is not None and may_commit(live):
+        await live.fence()
+    return live
 
 
 async def _remove(cluster: Cluster, node: str, grant_id: str, *, orphan: bool) -> bool:

@@ -53,6 +53,8 @@ def is_charged(grant: Grant) -> bool:
 def accounts(ask: Ask, quotas: Iterable[Quota]) -> list[Quota]:
     """The quotas to charge. They are in name order, so that two attempts cannot each take one and both lose."""
     own = (quota.refunded({ask.replaces}) for quota in quotas if quota.namespace == ask.holder.namespace)
+    if ask.grows:  # it needs no further lease
+        own = (replace(quota, leases=quota.leases + 1) for quota in own)
     return sorted(own, key=lambda quota: quota.name) if is_chargeable(ask) else []
 
 
@@ -74,3 +76,9 @@ def charge(quota: Quota, grant_id: str, memory_mib: int) -> Quota:
     if reason := headroom([others]).refusal(memory_mib):
         raise Refused(reason)
     return replace(quota, charges={**others.charges, grant_id: memory_mib})
+
+
+def charge_growth(quota: Quota, grant_id: str, memory_mib: int, amendment_id: str) -> Quota:
+    """Only a sweep lowers a charge, and only on the version that it judged. The id makes sure that this is another."""
+    charged = charge(quota, grant_id, max(memory_mib, quota.charges.get(grant_id, 0)))
+    return replace(charged, amendment_id=amendment_id)

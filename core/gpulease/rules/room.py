@@ -101,7 +101,7 @@ def room_of(ledger: Ledger, claims: Iterable[Share] = (), *, usable: bool = True
 def room_inside(ledger: Ledger, reservation: Grant, claims: Iterable[Share] = (), *, usable: bool = True) -> Room:
     taken = per_card([*claims, *(share for grant in ledger.inside(reservation.id) for share in grant.devices)])
     cards: tuple[list[CardRoom], list[CardRoom]] = [], []
-    for share in reservation.devices:
+    for share in reservation.allowed:
         if (card := ledger.card(share.uuid)) is None:
             continue
         taken_mib, taken_compute = taken.get(share.uuid, (0, 0))

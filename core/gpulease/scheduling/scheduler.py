@@ -31,6 +31,8 @@ _TICK = 1.0
 # After a cycle the scheduler rests this many times as long as it has worked, so that filter calls keep the core.
 _REST_FACTOR = 3
 _SHORTEST_REST, _LONGEST_REST = 0.02, 5.0
+# Each new waiter calls for a cycle over all of them, so a growing queue would otherwise get that whole share.
+_REST_PER_WAITER = 0.0002
 # The reason of a request that was refused just now is not checked again yet.
 _REASON_AGE = 2.0
 # The pod cache may lag behind kube-scheduler's, but not by this much.
@@ -113,7 +115,8 @@ class Scheduler:
             started = self._cluster.clock()
             await self.cycle()
             worked = self._cluster.clock() - started
-            await asyncio.sleep(min(max(_REST_FACTOR * worked, _SHORTEST_REST), _LONGEST_REST))
+            rest = max(_REST_FACTOR * worked, _REST_PER_WAITER * len(self.waiters), _SHORTEST_REST)
+            await asyncio.sleep(min(rest, _LONGEST_REST))
 
     async def _keep_admitting(self) -> None:
         """Step 2 again, at every change, since a cycle may be resting or waiting for the API server."""

@@ -1,6 +1,7 @@
 """The Machine of a real node. Each card is read in a thread of its own, so a sick one takes out no other."""
 
 import asyncio
+import ctypes
 import logging
 import os
 import time
@@ -14,6 +15,7 @@ import pynvml
 from gpulease.model.ledger import Health
 from gpulease.settings import Settings
 from gpulease_device_plugin import metrics
+from gpulease_device_plugin.delivery.host import CannotDeliver, Host
 from gpulease_device_plugin.hardware.nvml import CardFacts, Driver
 from gpulease_device_plugin.hardware.processes import ProcessTable
 from gpulease_device_plugin.hardware.readings import Owners, reading_of, unreadable
@@ -39,7 +41,8 @@ class NvmlMachine:
         # CUDA takes this for the size of a card that shares the host's memory.
         self._host_mib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
         self._xids = XidLog(settings, clock)
-        self._driver = Driver(self._xids.record)
+        self._driver = Driver(self._xids.record, self._load_nvml)
+        self.host = Host(proc / "1/root")
         self._processes = ProcessTable(proc, clock)
         self._driver_worker = Worker("nvml", settings.probe_timeout)
         self._process_worker = Worker("proc", settings.probe_timeout)
@@ -58,8 +61,21 @@ class NvmlMachine:
                     raise ProbeFailed(self.nameless[0])
             return sorted(self._cards.values(), key=lambda card: card.index)
 
+    def minors(self) -> dict[str, int | None]:
+        return {uuid: card.minor for uuid, card in self._cards.items()}
+
     async def live_pods(self) -> set[str]:
         return {pod for pod in (await self._scan()).values() if pod}
+
+    def _load_nvml(self) -> None:
+        """Under `env`, NVIDIA's runtime has mounted it. pynvml finds one that is loaded by its name."""
+        if self._settings.delivery != "env":
+            try:
+                ctypes.CDLL(
+                    str(self.host.nvml(self._settings.driver_dir if self._settings.delivery == "devices" else ""))
+                )
+            except (CannotDeliver, OSError) as error:
+                raise ProbeFailed(f"cannot load the node's NVML: {error}") from error
 
     async def _read_cards(self) -> list[CardFacts | Fault]:
         answers: list[CardFacts | Fault] = []

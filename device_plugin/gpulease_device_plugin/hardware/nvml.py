@@ -48,21 +48,30 @@ class CardFacts:
     busy_pids: frozenset[int] | None = None  # those that did any work since the last reading
     needs_recovery: bool = False
 
+    minor: int | None = None
+    driver: str = ""
+
 
 class Driver:
     """One session with NVML."""
 
-    def __init__(self, on_xid: Callable[[str, int], None]) -> None:
-        """`on_xid(uuid, xid)` is called in the reading thread, even if the rest of that reading fails."""
-        self._on_xid = on_xid
+    def __init__(self, on_xid: Callable[[str, int], None], load: Callable[[], object]) -> None:
+        """`on_xid(uuid, xid)` is called in the reading thread, even if the rest of that reading fails.
+
+        `load` may load the library from where pynvml would not look.
+        """
+        self._on_xid, self._load = on_xid, load
+        self._version = ""
         self._open = False
         self._event_sets: dict[str, Any] = {}
         self._sampled_until: dict[str, int] = {}
 
     def count(self) -> int:
         if not self._open:
+            self._load()
             pynvml.nvmlInit()
             self._open = True
+            self._version = _optional(pynvml.nvmlSystemGetDriverVersion) or ""
         return int(pynvml.nvmlDeviceGetCount())
 
     def close(self) -> None:
@@ -87,6 +96,8 @@ class Driver:
             processes=_processes(handle),
             busy_pids=self._busy_pids(uuid, handle),
             needs_recovery=_needs_recovery(handle),
+            minor=_optional(pynvml.nvmlDeviceGetMinorNumber, handle),
+            driver=self._version,
         )
 
     def _collect_xids(self, uuid: str, handle: Any) -> None:

@@ -18,7 +18,19 @@ def reading_of(
 ) -> CardReading:
     total, capacity, used = _sizes(facts, settings, host_mib)
     health, reason = _health(facts, total, capacity, xid_fault)
-    return CardReading(facts.uuid, index, facts.model, total, capacity, health, reason, used, _pods(facts, owners))
+    return CardReading(
+        facts.uuid,
+        index,
+        facts.model,
+        total,
+        capacity,
+        health,
+        reason,
+        used,
+        _pods(facts, owners),
+        facts.minor,
+        facts.driver,
+    )
 
 
 def unreadable(last: CardReading, health: Health, reason: str) -> CardReading:

@@ -12,8 +12,7 @@ import grpc
 from gpulease.model.names import SLOT_RESOURCE
 from gpulease_device_plugin import metrics
 from gpulease_device_plugin.kubelet import wire
-from gpulease_device_plugin.kubelet.service import OPTIONS, Admit, SlotService
-from gpulease_device_plugin.kubelet.slot_owners import SlotOwners
+from gpulease_device_plugin.kubelet.service import OPTIONS, Slots, SlotService, slot_ids
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +22,15 @@ _KUBELET_TIMEOUT = 15.0  # it takes up to 10 s to dial back
 
 
 class Registration:
-    """Serves the slots to the kubelet, and registers again whenever the kubelet drops the plugin."""
+    """Serves one kind of slot to the kubelet, and registers again whenever the kubelet drops the plugin."""
 
-    def __init__(self, kubelet_dir: Path, slots: int, admit: Admit, on_change: Callable[[bool], None]) -> None:
-        """`on_change(ready)` is called when the kubelet has taken the slots, and when it may have lost them."""
+    def __init__(
+        self, kubelet_dir: Path, resource: str, count: int, slots: Slots, on_change: Callable[[], None]
+    ) -> None:
+        """`on_change` is called when the kubelet has taken the slots, and when it may have lost them."""
         self._kubelet = kubelet_dir / "device-plugins" / "kubelet.sock"
-        self._socket = self._kubelet.with_name("gpulease.sock")
-        self._owners = SlotOwners(kubelet_dir / "pod-resources" / "kubelet.sock")
-        self._slots = slots
-        self._admit = admit
+        self._socket = self._kubelet.with_name("gpulease.sock" if resource == SLOT_RESOURCE else "gpulease-capped.sock")
+        self._resource, self._ids, self._slots = resource, slot_ids(resource, count), slots
         self._on_change = on_change
         self._service: SlotService | None = None
 
@@ -42,23 +41,20 @@ class Registration:
     async def run(self) -> None:
         """Cancel this to unregister."""
         while True:
-            self._service = service = SlotService(self._slots, self._owners, self._admit, self._tell)
+            self._service = service = SlotService(self._ids, self._slots, self._on_change)
             server = await service.listen(self._socket)
             try:
                 if await self._register():
                     await self._until_dropped(service)
             finally:
                 self._service = None
-                self._tell()
+                self._on_change()
                 await server.stop(grace=None)
             await asyncio.sleep(_RETRY_DELAY)
 
-    def _tell(self) -> None:
-        self._on_change(self.ready)
-
     async def _register(self) -> bool:
         """False once our socket is gone, since a starting kubelet deletes them all."""
-        request = {"version": "v1beta1", "endpoint": self._socket.name, "resource_name": SLOT_RESOURCE}
+        request = {"version": "v1beta1", "endpoint": self._socket.name, "resource_name": self._resource}
         last_error = None
         while self._socket.exists():
             try:
@@ -71,7 +67,7 @@ class Registration:
                 last_error = error.code()
                 await asyncio.sleep(_RETRY_DELAY if last_error is grpc.StatusCode.UNAVAILABLE else _CHECK_INTERVAL)
             else:
-                log.info("registered %d slots with the kubelet", self._slots)
+                log.info("registered %d of %s with the kubelet", len(self._ids), self._resource)
                 metrics.REGISTRATIONS.inc()
                 return True
         return False

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from gpulease.model.names import SLOT_RESOURCE
+from gpulease.model.names import SLOT_RESOURCE, SLOT_RESOURCES
 from gpulease_device_plugin.kubelet import wire
 
 PodName = tuple[str, str]  # namespace, name
@@ -32,11 +32,14 @@ class SlotOwners:
         self._turn = asyncio.Lock()
         self._next: asyncio.Task[_Owners] | None = None
 
-    async def find(self, slots: Iterable[str]) -> PodName:
+    async def listing(self) -> _Owners:
         # Callers share only a listing that has not begun: an earlier one could name the slot's former pod.
         if self._next is None:
             self._next = asyncio.create_task(self._list_in_turn())
-        owners = await asyncio.shield(self._next)
+        return await asyncio.shield(self._next)
+
+    async def find(self, slots: Iterable[str]) -> PodName:
+        owners = await self.listing()
         pods = {pod for slot in slots for pod in owners.get(slot, ())}
         if not pods:
             raise OwnerUnknown(
@@ -73,7 +76,7 @@ def _owners_in(listing: Any) -> _Owners:
     owners: _Owners = defaultdict(set)
     for pod in listing.pod_resources:
         for devices in (each for container in pod.containers for each in container.devices):
-            if devices.resource_name == SLOT_RESOURCE:
+            if devices.resource_name in SLOT_RESOURCES:
                 for slot in devices.device_ids:
                     owners[slot].add((pod.namespace, pod.name))
     return owners

@@ -11,8 +11,9 @@ from gpulease.model.node import Node
 from gpulease.model.reasons import Reason
 from gpulease.model.times import format_time, optional_time
 from gpulease.rules.expiry import warning_time
+from gpulease.rules.quota import UNLIMITED, Headroom
 from gpulease.settings import Settings
-from gpulease_operator.decide import causes
+from gpulease_operator.decide import causes, resize
 from gpulease_operator.decide.causes import Cause
 from gpulease_operator.decide.decision import Extend
 
@@ -30,6 +31,8 @@ class GrantFacts:
     grant: Grant | None
     preemptor: Nomination | None = None  # the one that may evict this grant, or the reservation that it is inside
     abandoned: bool = False  # its node is down, and all of its pods have been told to stop
+
+    headroom: Headroom = UNLIMITED  # for a growth that its lease asks for
 
 
 @dataclass(frozen=True)
@@ -68,15 +71,19 @@ def assess(lease: Lease, facts: GrantFacts, settings: Settings, now: float, sinc
     warn_at = warning_time(deadline, ttl, settings.expiry_warning) if deadline and ttl else math.inf
     warning = f"It expires at {format_time(deadline)} unless it is renewed." if deadline and now >= warn_at else ""
     status = lease_status.with_warning(lease, status, lease_status.EXPIRING, warning, now)
-    if grant:
+    if grant and facts.ledger:
         status = lease_status.with_warning(lease, status, lease_status.OVER_BUDGET, causes.overuse(grant), now)
+        status = lease_status.with_warning(lease, status, lease_status.CAP_BYPASSED, grant.bypass, now)
+        status = resize.with_condition(
+            lease, status, resize.plan(lease, facts.ledger, grant, facts.headroom), grant, now
+        )
     return Assessment(status, cause, min(requeue_at, warn_at if warn_at > now else math.inf))
 
 
 def extension(status: Json, facts: GrantFacts) -> tuple[Extend, ...]:
-    """One action if the lease has been renewed beyond what the ledger says, else none."""
+    """One action if the lease has been renewed, or its ttl changed, since the ledger was told. Else none."""
     deadline, grant = optional_time(status.get("expiresAt")), facts.grant
-    if grant is None or deadline is None or deadline <= (grant.expires_at or 0) + _ROUNDING:
+    if grant is None or math.isclose(deadline or 0, grant.expires_at or 0, rel_tol=0, abs_tol=_ROUNDING):
         return ()
     return (Extend(facts.node_name, grant, deadline),)
 
@@ -91,4 +98,5 @@ def _without_grant(lease: Lease, node: str, now: float) -> Json:
     """Its ledger is being rebuilt, or our cache of it lags. What was known stays."""
     if not lease.grant_id:
         return lease_status.pending_status(lease, Reason.SCHEDULING, f"Waiting for the ledger of {node}.", now)
-    return {**lease.status, "expiresAt": format_time(lease.deadline)} if lease.deadline else lease.status
+    kept = {key: value for key, value in lease.status.items() if key != "expiresAt"}
+    return {**kept, "expiresAt": format_time(lease.deadline)} if lease.deadline else kept

@@ -133,8 +133,10 @@ def _reservation_closing(facts: Facts) -> Iterator[Cause]:
 
 def _over_budget(facts: Facts) -> Iterator[Cause]:
     grant, settings = facts.grant, facts.settings
-    if grant and grant.over_since is not None and settings.overuse_policy == "evict":
-        yield _with_grace(facts, Reason.OVER_BUDGET, overuse(grant), grant.over_since + settings.overuse_grace)
+    if grant and settings.overuse_policy == "evict":
+        for since, message in ((grant.over_since, overuse(grant)), (grant.bypassed_since, grant.bypass)):
+            if since is not None:
+                yield _with_grace(facts, Reason.OVER_BUDGET, message, since + settings.overuse_grace)
 
 
 def _preempted(facts: Facts) -> Iterator[Cause]:

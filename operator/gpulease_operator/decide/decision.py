@@ -42,7 +42,7 @@ class Extend:
 
     node: str
     grant: Grant
-    expires_at: float
+    expires_at: float | None
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Which charges a namespace's quotas must drop, and which they lack."""
+"""Which charges a namespace's quotas must drop, which they lack, and which have the wrong amount."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -21,6 +21,9 @@ class QuotaFacts:
     sweep_interval: float
     ended: AbstractSet[str] = frozenset()  # of those: stranded, finished, or gone from a node that cannot tell more
     committed: AbstractSet[str] = frozenset()  # of those that lack a charge: committed, as live reads have shown
+    # Of those charged with another amount: what a ledger that was read live after the quotas books.
+    amounts: Mapping[str, int] = field(default_factory=dict)
+    undecided: AbstractSet[str] = frozenset()  # of those: an attempt to resize it may be about to charge for itself
     removed: AbstractSet[str] = frozenset()  # seen to leave their ledger
     orphans: Mapping[str, float] = field(default_factory=dict)  # from the last `Corrections`
     # Only after a live list of the ledgers: grants that may exist though no ledger shows them, as before an adoption.
@@ -76,4 +79,6 @@ def _orphans(facts: QuotaFacts) -> dict[str, float]:
 def _missing(quota: Quota, facts: QuotaFacts) -> dict[str, int]:
     """Once a quota is swept, an attempt under way charges for itself. Doing it here could make two rivals both lose."""
     live = (key for key in facts.grants if key not in quota.charges and key not in facts.ended)
-    return {key: facts.grants[key] for key in live if not quota.swept or key in facts.committed}
+    missing = {key: facts.grants[key] for key in live if not quota.swept or key in facts.committed}
+    charged = ((key, mib, quota.charges.get(key, mib)) for key, mib in facts.amounts.items())
+    return missing | {key: mib for key, mib, now in charged if now > mib or (now < mib and key not in facts.undecided)}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from gpulease.model.labels import safe_label
-from gpulease.model.names import ENABLED_LABEL, SLOT_RESOURCE, Json
+from gpulease.model.names import ENABLED_LABEL, SLOT_RESOURCES, Json
 from gpulease.model.quantities import parse_memory, quoted
 from gpulease.model.times import format_time
 
@@ -75,7 +75,7 @@ def node_object(name: str, cards: Sequence[CardSpec], slots: int) -> Json:
 
 
 def node_resources(slots: int) -> Json:
-    resources = {"cpu": "128", "memory": "1Ti", "pods": "500", SLOT_RESOURCE: str(slots)}
+    resources = {"cpu": "128", "memory": "1Ti", "pods": "500", **dict.fromkeys(SLOT_RESOURCES, str(slots))}
     return {"capacity": dict(resources), "allocatable": dict(resources)}
 
 

@@ -3,8 +3,10 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from gpulease.kube.api import Api
+from gpulease.model.ledger import Grant
 from gpulease.settings import Settings
 from gpulease_device_plugin.agent import NodeAgent
 from gpulease_device_plugin.gate import GateClosed
@@ -12,6 +14,8 @@ from gpulease_device_plugin.watch import NodeWatch
 from gpulease_sandbox.nodes.description import NO_PLUGIN
 from gpulease_sandbox.nodes.machine import SimulatedMachine
 from gpulease_sandbox.nodes.retry import until_answered
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Host:
         self.machine = SimulatedMachine(name)
         self.online = asyncio.Event()
         self._agent: NodeAgent | None = None
-        self._agent_tasks: set[asyncio.Task[None]] = set()
+        self._agent_tasks: set[asyncio.Task[Any]] = set()
 
     def connect(self, *, online: bool) -> None:
         """Also starts or stops the agent, which is cut off without a chance to close its ledger."""
@@ -41,7 +45,7 @@ class Host:
         description = self.machine.description
         wanted = online and bool(description.cards) and description.fault != NO_PLUGIN
         if wanted and self._agent is None:
-            self._agent = NodeAgent(self.shared.watch, self.name, self.machine, self.shared.settings)
+            self._agent = NodeAgent(self.shared.watch, self.name, self.machine, self.machine, self.shared.settings)
             self._adopt(self.shared.tasks.create_task(self._agent.run()))
         elif not wanted:
             self._agent = None
@@ -53,7 +57,7 @@ class Host:
         if self._agent:
             self._agent.probe_soon()
 
-    async def admit(self, namespace: str, name: str) -> None:
+    async def admit(self, namespace: str, name: str) -> Grant:
         """Pass the start gate, or raise GateClosed."""
         await self.online.wait()
         if self._agent is None:
@@ -65,7 +69,7 @@ class Host:
             asking.cancel()
         if asking.cancelled():
             raise GateClosed("the device plugin went away")
-        asking.result()
+        return asking.result()
 
     async def call(self, attempt: Callable[[], Awaitable[None]]) -> None:
         """Make an API call, but not while this host is offline."""
@@ -76,7 +80,7 @@ class Host:
 
         await until_answered(once_online)
 
-    def _adopt(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
+    def _adopt(self, task: asyncio.Task[T]) -> asyncio.Task[T]:
         self._agent_tasks.add(task)
         task.add_done_callback(self._agent_tasks.discard)
         return task

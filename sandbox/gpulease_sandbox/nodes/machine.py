@@ -1,7 +1,7 @@
 """Simulated cards and the processes on them: what NVML and /proc would tell the node agent."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
 
@@ -19,9 +19,15 @@ class Processes:
     granted_mib: dict[str, int] = field(default_factory=dict)  # by card UUID
     running: bool = False
 
+    capped_under: str = ""  # the grant's id
+    limits: Mapping[str, int] = field(default_factory=dict)
+    held_mib: dict[str, int] = field(default_factory=dict)  # by a capped pod, which a lower limit takes nothing from
+
 
 class SimulatedMachine:
-    """The `Machine` of a simulated node."""
+    """The `Machine` and the `Caps` of a simulated node."""
+
+    available = True
 
     def __init__(self, node: str) -> None:
         self._node = node
@@ -42,6 +48,22 @@ class SimulatedMachine:
     async def live_pods(self) -> AbstractSet[str]:
         return set(self.processes)
 
+    def set_limits(self, grant_id: str, limits: Mapping[str, int]) -> None:
+        if processes := self._capped_under(grant_id):
+            processes.limits = limits
+
+    def counted(self, grant_id: str) -> Mapping[str, int] | None:
+        if (processes := self._capped_under(grant_id)) is None:
+            return None
+        cards = {card_uuid(self._node, index): card for index, card in enumerate(self.description.cards)}
+        counting = processes.running and not processes.workload.bypasses_cap
+        return {
+            uuid: _used_mib(processes, uuid, cards[uuid]) for uuid in processes.limits if counting and uuid in cards
+        }
+
+    def _capped_under(self, grant_id: str) -> Processes | None:
+        return next((each for each in self.processes.values() if each.capped_under == grant_id), None)
+
     def _read_all(self) -> Sequence[CardReading]:
         return [self._read(index, card) for index, card in enumerate(self.description.cards)]
 
@@ -56,7 +78,7 @@ class SimulatedMachine:
             if processes.running and _is_on(processes, uuid, index)
         }
         used = self.description.host_uses_mib.get(index, 0) + sum(use.memory_mib or 0 for use in pods.values())
-        return CardReading(*identity, used_mib=min(used, card.memory_mib), pods=pods)
+        return CardReading(*identity, used_mib=min(used, card.memory_mib), pods=pods, driver="simulated")
 
 
 def _is_on(processes: Processes, uuid: str, index: int) -> bool:
@@ -67,7 +89,16 @@ def _is_on(processes: Processes, uuid: str, index: int) -> bool:
 
 
 def _used_mib(processes: Processes, uuid: str, card: CardSpec) -> int:
+    """A capped pod gets as much of what it wants as its limit allows, and keeps trying for the rest."""
+    wanted = _wanted_mib(processes, uuid, card)
+    if uuid not in processes.limits or processes.workload.bypasses_cap:
+        return wanted
+    processes.held_mib[uuid] = min(wanted, max(processes.held_mib.get(uuid, 0), processes.limits[uuid]))
+    return processes.held_mib[uuid]
+
+
+def _wanted_mib(processes: Processes, uuid: str, card: CardSpec) -> int:
     uses = processes.workload.uses
     if uses is None:
-        return processes.granted_mib[uuid]
+        return processes.limits.get(uuid) or processes.granted_mib[uuid]
     return math.ceil(card.memory_mib * uses.percent / 100) if uses.percent else uses.mib or 0

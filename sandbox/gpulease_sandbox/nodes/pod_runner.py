@@ -12,8 +12,9 @@ import time
 from collections.abc import Callable
 
 from gpulease.kube.api import PODS
-from gpulease.model.names import GRANT_DEVICES, GRANT_MEMORY_MIB, SLOT_RESOURCE, Json
+from gpulease.model.names import CAPPED_SLOT_RESOURCE, GRANT_DEVICES, GRANT_ID, GRANT_MEMORY_MIB, SLOT_RESOURCES, Json
 from gpulease.model.times import parse_time
+from gpulease_device_plugin.capping import limits_of
 from gpulease_device_plugin.gate import GateClosed
 from gpulease_sandbox.nodes import pod_status
 from gpulease_sandbox.nodes.host import Host
@@ -51,6 +52,9 @@ class PodRunner:
         elif _version(pod) >= _version(self._pod):
             self._pod = pod
             self._read_workload()
+            if (granted := _granted_mib(pod)) != self._processes.granted_mib:
+                self._processes.granted_mib = granted
+                self._host.probe_soon()
         if (self._gone or self._deleting or self._finished) and not self._stopping:
             self._stopping = True
             self._task.cancel()
@@ -82,6 +86,8 @@ class PodRunner:
             self._restarts = container["restartCount"]
             if started := container.get("state", {}).get("running", {}).get("startedAt"):
                 self._processes.running, self._since = True, parse_time(started)
+
+                self._cap(self._processes.granted_mib)
 
     def _read_workload(self) -> None:
         try:
@@ -118,11 +124,16 @@ class PodRunner:
 
     async def _ask_gate(self) -> str:
         try:
-            if _holds_slot(self._pod):
-                await self._host.admit(self._namespace, self._name)
+            if _slots_of(self._pod):
+                self._cap(limits_of(await self._host.admit(self._namespace, self._name)))
         except GateClosed as closed:
             return str(closed)
         return ""
+
+    def _cap(self, limits: dict[str, int]) -> None:
+        if CAPPED_SLOT_RESOURCE in _slots_of(self._pod):
+            self._processes.capped_under = self._pod["metadata"]["annotations"].get(GRANT_ID, "")
+            self._processes.limits, self._processes.held_mib = limits, {}
 
     async def _run(self) -> None:
         if time.time() < self._since + self._workload.ready_after:
@@ -184,9 +195,11 @@ def _version(pod: Json) -> int:
     return int(pod["metadata"]["resourceVersion"])
 
 
-def _holds_slot(pod: Json) -> bool:
+def _slots_of(pod: Json) -> set[str]:
     containers = [*pod["spec"]["containers"], *pod["spec"].get("initContainers", ())]
-    return any(SLOT_RESOURCE in container.get("resources", {}).get("limits", ()) for container in containers)
+    return {
+        name for each in containers for name in each.get("resources", {}).get("limits", ()) if name in SLOT_RESOURCES
+    }
 
 
 def _granted_mib(pod: Json) -> dict[str, int]:

@@ -21,6 +21,8 @@ class Workload:
     uses: Memory | None = None  # on each of its cards; unset means all that it was granted
     idle: bool = False
 
+    bypasses_cap: bool = False
+
     @classmethod
     def of(cls, pod: Json) -> "Workload":
         """Raises ValueError."""
@@ -61,4 +63,5 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "stop-delay": parse_duration,
     "uses": _memory,
     "idle": _flag,
+    "bypasses-cap": _flag,
 }

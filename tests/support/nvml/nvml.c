@@ -16,32 +16,78 @@
 #include <sys/time.h>
 #include <unistd.h>
 
-enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, INSUFFICIENT_SIZE,
-       DRIVER_NOT_LOADED = 9, TIMEOUT, FUNCTION_NOT_FOUND = 13, VERSION_MISMATCH = 25 };
+enum {
+    OK,
+    UNINITIALIZED,
+    INVALID_ARGUMENT,
+    NOT_SUPPORTED,
+    NOT_FOUND = 6,
+    INSUFFICIENT_SIZE,
+    DRIVER_NOT_LOADED = 9,
+    TIMEOUT,
+    FUNCTION_NOT_FOUND = 13,
+    VERSION_MISMATCH = 25
+};
 enum { MAX_CARDS = 16, MAX_PROCESSES = 128, MAX_XIDS = 64 };
 enum { XID_EVENT = 8, MEMORY_V2 = 0x02000028, RECOVERY_ACTION_FIELD = 230 };
 #define MIB (1024ULL * 1024)
-#define TRY(call) do { int error_ = (call); if (error_) return error_; } while (0)
+#define TRY(call)                                                                                                      \
+    do {                                                                                                               \
+        int error_ = (call);                                                                                           \
+        if (error_) return error_;                                                                                     \
+    } while (0)
 
 typedef unsigned long long u64;
 typedef uintptr_t Handle; /* the card's index, plus one */
 
-typedef struct { unsigned pid, utilisation; long long mib; char kind; } Process;
+typedef struct {
+    unsigned pid, utilisation;
+    long long mib;
+    char kind;
+} Process;
 typedef struct {
     char uuid[96], model[96];
     u64 total, reserved, other;
     int error, hang, mig, unified, samples, recovery, process_count, xid_count, xids[MAX_XIDS];
     Process processes[MAX_PROCESSES];
 } Card;
-typedef struct { int error, hang, old; unsigned count; Card cards[MAX_CARDS]; } State;
+typedef struct {
+    int error, hang, old;
+    unsigned count;
+    Card cards[MAX_CARDS];
+} State;
 
-typedef struct { u64 total, free, used; } Memory;
-typedef struct { unsigned version; u64 total, reserved, free, used; } MemoryV2;
-typedef struct { unsigned pid; u64 used; unsigned gpu_instance, compute_instance; } ProcessInfo;
-typedef struct { unsigned pid; u64 time; unsigned sm, memory, encoder, decoder; } Sample;
-typedef struct { unsigned id, scope; long long time, latency; unsigned type, error; u64 value; } Field;
-typedef struct { Handle device; u64 type, data; unsigned gpu_instance, compute_instance; } Event;
-typedef struct { int registered[MAX_CARDS], delivered[MAX_CARDS]; } EventSet;
+typedef struct {
+    u64 total, free, used;
+} Memory;
+typedef struct {
+    unsigned version;
+    u64 total, reserved, free, used;
+} MemoryV2;
+typedef struct {
+    unsigned pid;
+    u64 used;
+    unsigned gpu_instance, compute_instance;
+} ProcessInfo;
+typedef struct {
+    unsigned pid;
+    u64 time;
+    unsigned sm, memory, encoder, decoder;
+} Sample;
+typedef struct {
+    unsigned id, scope;
+    long long time, latency;
+    unsigned type, error;
+    u64 value;
+} Field;
+typedef struct {
+    Handle device;
+    u64 type, data;
+    unsigned gpu_instance, compute_instance;
+} Event;
+typedef struct {
+    int registered[MAX_CARDS], delivered[MAX_CARDS];
+} EventSet;
 
 static _Atomic int users;
 static __thread State state;
@@ -59,8 +105,8 @@ static void parse(const char *line) {
     int xid;
     if (sscanf(line, "driver %d %d %d", &state.error, &state.hang, &state.old) == 3) return;
     if (state.count < MAX_CARDS &&
-        sscanf(line, "card %95s %llu %llu %llu %d %d %d %d %d %d %95[^\n]", c->uuid, &c->total, &c->reserved,
-               &c->other, &c->error, &c->hang, &c->mig, &c->unified, &c->samples, &c->recovery, c->model) == 11) {
+        sscanf(line, "card %95s %llu %llu %llu %d %d %d %d %d %d %95[^\n]", c->uuid, &c->total, &c->reserved, &c->other,
+               &c->error, &c->hang, &c->mig, &c->unified, &c->samples, &c->recovery, c->model) == 11) {
         state.count++;
     } else if (sscanf(line, "process %95s %u %lld %u %c", uuid, &p.pid, &p.mib, &p.utilisation, &p.kind) == 5) {
         if ((c = card_named(uuid)) && c->process_count < MAX_PROCESSES) c->processes[c->process_count++] = p;
@@ -101,10 +147,20 @@ static int ask_card(Handle handle, Card **card) {
     }
 }
 
-#define CARD(handle) Card *card; TRY(ask_card(handle, &card))
+#define CARD(handle)                                                                                                   \
+    Card *card;                                                                                                        \
+    TRY(ask_card(handle, &card))
 
-int nvmlInitWithFlags(unsigned flags) { TRY(ask_driver()); users++; return OK; }
-int nvmlShutdown(void) { if (!users) return UNINITIALIZED; users--; return OK; }
+int nvmlInitWithFlags(unsigned flags) {
+    TRY(ask_driver());
+    users++;
+    return OK;
+}
+int nvmlShutdown(void) {
+    if (!users) return UNINITIALIZED;
+    users--;
+    return OK;
+}
 const char *nvmlErrorString(int error) { return "Stand-in error"; }
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
@@ -114,9 +170,31 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
     return OK;
 }
 
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *handle) { CARD(index + 1); *handle = index + 1; return OK; }
-int nvmlDeviceGetUUID(Handle h, char *out, unsigned size) { CARD(h); snprintf(out, size, "%s", card->uuid); return OK; }
-int nvmlDeviceGetName(Handle h, char *out, unsigned size) { CARD(h); snprintf(out, size, "%s", card->model); return OK; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *handle) {
+    CARD(index + 1);
+    *handle = index + 1;
+    return OK;
+}
+int nvmlDeviceGetUUID(Handle h, char *out, unsigned size) {
+    CARD(h);
+    snprintf(out, size, "%s", card->uuid);
+    return OK;
+}
+int nvmlDeviceGetName(Handle h, char *out, unsigned size) {
+    CARD(h);
+    snprintf(out, size, "%s", card->model);
+    return OK;
+}
+
+int nvmlSystemGetDriverVersion(char *out, unsigned size) {
+    snprintf(out, size, "580.0.stand-in");
+    return OK;
+}
+int nvmlDeviceGetMinorNumber(Handle handle, unsigned *minor) {
+    CARD(handle);
+    *minor = handle - 1;
+    return OK;
+}
 
 int nvmlDeviceGetMigMode(Handle handle, unsigned *current, unsigned *pending) {
     CARD(handle);
@@ -136,6 +214,10 @@ int nvmlDeviceGetMemoryInfo(Handle handle, Memory *memory) {
     CARD(handle);
     if (card->unified) return NOT_SUPPORTED;
     *memory = (Memory){card->total * MIB, free_mib(card) * MIB, (card->total - free_mib(card)) * MIB};
+    /* The real one asks the kernel driver, and so meets the cap. In a pod that has the stand-in driver, so does this.
+     */
+    u64 (*ask_kernel)(const char *) = dlsym(RTLD_DEFAULT, "rm_total_kib");
+    if (ask_kernel) memory->total = ask_kernel(card->uuid) * 1024;
     return OK;
 }
 
@@ -161,20 +243,30 @@ static int list_processes(Handle handle, char kind, unsigned *count, ProcessInfo
     return *count > room ? INSUFFICIENT_SIZE : OK;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(Handle h, unsigned *n, ProcessInfo *out) { return list_processes(h, 'c', n, out); }
-int nvmlDeviceGetGraphicsRunningProcesses_v3(Handle h, unsigned *n, ProcessInfo *out) { return list_processes(h, 'g', n, out); }
-int nvmlDeviceGetMPSComputeRunningProcesses_v3(Handle h, unsigned *n, ProcessInfo *out) { return list_processes(h, 'm', n, out); }
+int nvmlDeviceGetComputeRunningProcesses_v3(Handle h, unsigned *n, ProcessInfo *out) {
+    return list_processes(h, 'c', n, out);
+}
+int nvmlDeviceGetGraphicsRunningProcesses_v3(Handle h, unsigned *n, ProcessInfo *out) {
+    return list_processes(h, 'g', n, out);
+}
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(Handle h, unsigned *n, ProcessInfo *out) {
+    return list_processes(h, 'm', n, out);
+}
 
 int nvmlDeviceGetProcessUtilization(Handle handle, Sample *out, unsigned *count, u64 since) {
     CARD(handle);
     if (!card->samples) return NOT_SUPPORTED;
-    if (!out) { *count = MAX_PROCESSES; return INSUFFICIENT_SIZE; }
+    if (!out) {
+        *count = MAX_PROCESSES;
+        return INSUFFICIENT_SIZE;
+    }
     struct timeval now;
     gettimeofday(&now, NULL);
     u64 micros = now.tv_sec * 1000000ULL + now.tv_usec;
     *count = 0;
     for (Process *p = card->processes; p < card->processes + card->process_count; p++)
-        if (p->utilisation && p->kind != 'm' && micros >= since) out[(*count)++] = (Sample){p->pid, micros, p->utilisation};
+        if (p->utilisation && p->kind != 'm' && micros >= since)
+            out[(*count)++] = (Sample){p->pid, micros, p->utilisation};
     return *count ? OK : NOT_FOUND;
 }
 
@@ -188,9 +280,19 @@ int nvmlDeviceGetFieldValues(Handle handle, int count, Field *fields) {
     return OK;
 }
 
-int nvmlEventSetCreate(EventSet **set) { *set = calloc(1, sizeof **set); return OK; }
-int nvmlEventSetFree(EventSet *set) { free(set); return OK; }
-int nvmlDeviceGetSupportedEventTypes(Handle handle, u64 *types) { CARD(handle); *types = card->unified ? 0 : XID_EVENT; return OK; }
+int nvmlEventSetCreate(EventSet **set) {
+    *set = calloc(1, sizeof **set);
+    return OK;
+}
+int nvmlEventSetFree(EventSet *set) {
+    free(set);
+    return OK;
+}
+int nvmlDeviceGetSupportedEventTypes(Handle handle, u64 *types) {
+    CARD(handle);
+    *types = card->unified ? 0 : XID_EVENT;
+    return OK;
+}
 
 /* As with the real driver, what happened before the registration is never delivered. */
 int nvmlDeviceRegisterEvents(Handle handle, u64 types, EventSet *set) {

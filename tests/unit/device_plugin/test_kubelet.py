@@ -19,10 +19,14 @@ SLOTS = [(f"slot-{number}", "Healthy") for number in range(3)]
 
 
 class Gate:
-    def __init__(self):
-        self.asked = []
+    def __init__(self, owners):
+        self.asked, self._owners = [], owners
 
-    async def admit(self, namespace, name):
+    def allocate(self, slots):
+        return {}
+
+    async def admit(self, slots):
+        namespace, name = await self._owners.find(slots)
         self.asked.append((namespace, name))
         if name == "slow":
             await asyncio.Event().wait()
@@ -31,8 +35,8 @@ class Gate:
 
 
 @pytest.fixture
-def gate():
-    return Gate()
+def gate(owners):
+    return Gate(owners)
 
 
 @pytest.fixture
@@ -42,7 +46,9 @@ def told():
 
 @pytest.fixture
 async def plugin(kubelet, gate, told):
-    registration = Registration(kubelet.root, len(SLOTS), gate.admit, told.append)
+    registration = Registration(
+        kubelet.root, "gpulease.io/slot", len(SLOTS), gate, lambda: told.append(registration.ready)
+    )
     task = asyncio.create_task(registration.run())
     await until(lambda: kubelet.devices and registration.ready)
     yield registration

@@ -67,7 +67,6 @@ spec:
                   message: set memory (such as 8Gi), gpus or both
                 # Comparing optionals (self.?x) would be shorter, but the API server cannot bound its cost.
                 - rule: >-
-                    (has(self.memory) ? has(oldSelf.memory) && self.memory == oldSelf.memory : !has(oldSelf.memory)) &&
                     (has(self.gpus) ? has(oldSelf.gpus) && self.gpus == oldSelf.gpus : !has(oldSelf.gpus)) &&
                     (has(self.compute) ?
                     has(oldSelf.compute) && self.compute == oldSelf.compute : !has(oldSelf.compute)) &&
@@ -78,7 +77,6 @@ spec:
                     (has(self.excludeUuids) ?
                     has(oldSelf.excludeUuids) && self.excludeUuids == oldSelf.excludeUuids : !has(oldSelf.excludeUuids)) &&
                     (has(self.policy) ? has(oldSelf.policy) && self.policy == oldSelf.policy : !has(oldSelf.policy)) &&
-                    (has(self.ttl) ? has(oldSelf.ttl) && self.ttl == oldSelf.ttl : !has(oldSelf.ttl)) &&
                     (has(self.yieldWhenIdle) ?
                     has(oldSelf.yieldWhenIdle) && self.yieldWhenIdle == oldSelf.yieldWhenIdle : !has(oldSelf.yieldWhenIdle)) &&
                     (has(self.nodeSelector) ?
@@ -88,11 +86,11 @@ spec:
                     (has(self.priorityClassName) ?
                     has(oldSelf.priorityClassName) && self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName)) &&
                     (has(self.podRef) ? has(oldSelf.podRef) && self.podRef == oldSelf.podRef : !has(oldSelf.podRef))
-                  message: only renewTime can change; to ask for something else, make another lease
+                  message: only memory, ttl and renewTime can change; to ask for something else, make another lease
               properties:
                 memory:
                   description: Per GPU, such as 8Gi, 8192Mi or 50% (of each card). A bare number is MiB. Unset means
-                    whole cards.
+                    whole cards. Change it to resize.
                   x-kubernetes-int-or-string: true
                   maxLength: 64
                 gpus:
@@ -138,7 +136,8 @@ spec:
                   type: string
                   enum: [pack, spread]
                 ttl:
-                  description: The lease ends this long after its grant or last renewal, such as 90s, 2h or 1d.
+                  description: The lease ends this long after its grant or last renewal, such as 90s, 2h or 1d. A
+                    change of it is also a renewal.
                   type: string
                   maxLength: 64
                 yieldWhenIdle:
@@ -200,6 +199,10 @@ spec:
                 renewTime:
                   description: Change it to renew. The webhook stamps it with its own clock, and refuses once the
                     lease has expired.
+                  type: string
+                  format: date-time
+                resizeTime:
+                  description: When memory was last changed under a grant. The webhook sets it.
                   type: string
                   format: date-time
             # Unknown fields are kept at every depth, so that a rollback of the chart does not prune a later build's.
@@ -295,11 +298,14 @@ spec:
                     node:
                       description: The node whose GPULedger holds it.
                       type: string
+                amendmentId:
+                  description: The last resize that was committed.
+                  type: string
                 fence:
                   description: The last attempt that was given up; writing it keeps that attempt from committing.
                   type: string
                 conditions:
-                  description: Granted, Expiring, OverBudget and EvictionBlocked.
+                  description: Granted, Expiring, OverBudget, CapBypassed, Resizing and EvictionBlocked.
                   type: array
                   x-kubernetes-list-type: atomic
                   items:

@@ -105,6 +105,12 @@ spec:
                   x-kubernetes-list-type: atomic
                   items:
                     type: string
+                features:
+                  description: What the node's plugin can do, of cap and resize.
+                  type: array
+                  x-kubernetes-list-type: atomic
+                  items:
+                    type: string
                 closed:
                   description: Why the node's plugin allows no new grants.
                   type: string
@@ -229,6 +235,43 @@ spec:
                       overBudgetSince:
                         description: Since when it uses more than it was granted.
                         type: string
+                      capBypassedSince:
+                        description: Since when the driver shows more for its pod than the cap has counted.
+                        type: string
+                      capBypassed:
+                        description: By how much, and under which driver.
+                        type: string
+                      amendment:
+                        description: A resize that is not over. Its lists are in the order of devices, where memoryMiB
+                          is the largest size that the holder may be using.
+                        type: object
+                        required: [id, sizesMiB]
+                        x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          id:
+                            description: Names one attempt, and is never used again.
+                            type: string
+                          startedAt:
+                            description: When it was booked.
+                            type: string
+                          sizesMiB:
+                            description: The sizes that the holder is committed to, and capped at.
+                            type: array
+                            items:
+                              type: integer
+                          targetMiB:
+                            description: The sizes that it is to get. Gone once that is decided.
+                            type: array
+                            items:
+                              type: integer
+                          bookedBeforeMiB:
+                            description: What a rollback books again.
+                            type: array
+                            items:
+                              type: integer
+                          inUse:
+                            description: The node has measured more than a smaller size in use, and keeps that booked.
+                            type: boolean
                       closing:
                         description: Why this reservation takes no new pods.
                         type: string

@@ -72,6 +72,9 @@ spec:
                 swept:
                   description: Whether the grants older than this quota are counted. Until then it admits nothing.
                   type: boolean
+                amendmentId:
+                  description: The last resize that was charged. Writing it keeps a sweep from undoing that charge.
+                  type: string
                 charges:
                   description: MiB by grant id.
                   type: object

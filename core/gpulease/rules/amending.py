@@ -1,0 +1,137 @@
+"""Changing the size of a grant: what it needs, and the edits of the ledger at each step.
+
+An amendment books the larger of the present and the target size. Each edit applies only to the amendment that it
+names, so a late or a repeated one changes nothing.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import Amendment, Grant, Holder, Ledger, Share, Sizes, per_card, resized
+from gpulease.model.reasons import Reason, Refused
+from gpulease.model.request import Request
+from gpulease.rules import placement
+from gpulease.rules.booking import room_for
+from gpulease.rules.quota import Headroom
+from gpulease.rules.room import Room, misfit, room_inside, room_of
+
+_GROWTH = "/growth"
+
+
+def growth_holder(holder: Holder) -> Holder:
+    """A growth queues under a UID of its own. Under its holder's it would count as served, since that has a grant."""
+    return replace(holder, uid=holder.uid + _GROWTH)
+
+
+def real_holder(holder: Holder) -> Holder:
+    return replace(holder, uid=holder.uid.removesuffix(_GROWTH))
+
+
+def target_of(request: Request, ledger: Ledger, grant: Grant) -> Sizes:
+    """What the request comes to on the grant's cards."""
+    cards = {card.uuid: card for card in _whole_room(ledger, grant).all_cards}
+    return tuple(
+        placement.need_mib(request, cards[share.uuid]) if share.uuid in cards else share.memory_mib
+        for share in grant.allowed
+    )
+
+
+def growth_ask(ledger: Ledger, grant: Grant, target: Sizes, asked_at: float) -> Ask | None:
+    """The further memory as a request, to take its place in the queue. None if enough is booked already."""
+    if not (more := _more(grant, target)):
+        return None
+    outer = ledger.grant(grant.reservation)
+    request = Request(
+        memory_mib=max(share.memory_mib for share in more),
+        gpus=len(more),
+        uuids=tuple(share.uuid for share in more),
+        lease=outer.holder.name if outer else None,
+    )
+    holder = growth_holder(grant.holder)
+    return Ask(holder, request, grant.priority, asked_at, False, reservation_id=grant.reservation, grows=True)
+
+
+def refusal(ledger: Ledger, grant: Grant, target: Sizes, left: Headroom) -> Reason | None:
+    """Why the grant cannot have that size now. `left` is that of its `growth_ask`."""
+    if (ask := growth_ask(ledger, grant, target, 0)) is None:
+        return None
+    sizes = {card.uuid: card.size_mib for card in _whole_room(ledger, grant).all_cards}
+    if any(share.memory_mib > sizes.get(share.uuid, 0) for share in resized(grant.devices, target)):
+        return Reason.EXCEEDS_RESERVATION if grant.reservation else Reason.NEVER_FITS
+    more = _more(grant, target)
+    if sum(target) > left.limit_mib:
+        return Reason.EXCEEDS_QUOTA
+    if left.refusal(sum(share.memory_mib for share in more)):
+        return Reason.WAITING_FOR_QUOTA
+    open_cards = room_for(ask, ledger).cards
+    if {share.uuid for share in more} - {card.uuid for card in open_cards}:
+        return Reason.GPUS_UNAVAILABLE
+    return Reason.WAITING_FOR_MEMORY if misfit(open_cards, more) else None
+
+
+def begun(ledger: Ledger, seen: Grant, target: Sizes, amendment_id: str, now: float, left: Headroom) -> Ledger:
+    """Changes nothing if the grant is no longer as it was seen, or has an undecided amendment. Raises Refused."""
+    grant = ledger.grant(seen.id)
+    if (
+        grant is None
+        or grant.closing
+        or (grant.sizes, grant.booked) != (seen.sizes, seen.booked)
+        or is_undecided(grant)
+    ):
+        return ledger
+    if reason := refusal(ledger, grant, target, left):
+        raise Refused(reason)
+    amendment = Amendment(amendment_id, grant.sizes, target, grant.booked, now)
+    return ledger.changed(grant.id, devices=resized(grant.devices, map(max, grant.booked, target)), amendment=amendment)
+
+
+def as_committed(grant: Grant) -> Grant:
+    """The grant once its undecided amendment is committed."""
+    assert grant.amendment is not None
+    return _decided(grant, grant.amendment, grant.amendment.target, grant.booked)
+
+
+def decided(ledger: Ledger, grant_id: str, amendment_id: str, *, committed: bool) -> Ledger:
+    grant = ledger.grant(grant_id)
+    if grant is None or (amendment := grant.amendment) is None or amendment.id != amendment_id or not amendment.target:
+        return ledger
+    after = as_committed(grant) if committed else _decided(grant, amendment, amendment.sizes, amendment.booked_before)
+    return ledger.changed(grant_id, devices=after.devices, amendment=after.amendment)
+
+
+def is_undecided(grant: Grant) -> bool:
+    return grant.amendment is not None and bool(grant.amendment.target)
+
+
+def is_shrinking(grant: Grant) -> bool:
+    return grant.amendment is not None and not grant.amendment.target
+
+
+def lowered(ledger: Ledger, measured: Grant, used_mib: Mapping[str, int]) -> Ledger:
+    """Frees what a shrunk grant does not use. `used_mib`, by card, was read with `measured`'s limit in force."""
+    grant = ledger.grant(measured.id)
+    if grant is None or grant.amendment is None or not is_shrinking(grant) or measured.amendment is None:
+        return ledger
+    if grant.amendment.id != measured.amendment.id or not is_shrinking(measured):
+        return ledger
+    inside = per_card(share for each in ledger.inside(grant.id) for share in each.devices)
+    needed = (max(used_mib.get(share.uuid, 0), inside.get(share.uuid, (0, 0))[0]) for share in grant.devices)
+    booked = tuple(min(now, max(size, mib)) for now, size, mib in zip(grant.booked, grant.sizes, needed, strict=True))
+    amendment = None if booked == grant.sizes else replace(grant.amendment, in_use=True)
+    return ledger.changed(grant.id, devices=resized(grant.devices, booked), amendment=amendment)
+
+
+def _decided(grant: Grant, amendment: Amendment, sizes: Sizes, booked: Sizes) -> Grant:
+    rest = None if booked == sizes else replace(amendment, sizes=sizes, target=(), booked_before=())
+    return replace(grant, devices=resized(grant.devices, booked), amendment=rest)
+
+
+def _more(grant: Grant, target: Sizes) -> list[Share]:
+    pairs = zip(grant.devices, target, strict=True)
+    return [Share(share.uuid, mib - share.memory_mib) for share, mib in pairs if mib > share.memory_mib]
+
+
+def _whole_room(ledger: Ledger, grant: Grant) -> Room:
+    outer = ledger.grant(grant.reservation)
+    return room_inside(ledger, outer) if outer else room_of(ledger)

@@ -1,0 +1,207 @@
+/* The pod's folder, which the device plugin keeps; gpulease_device_plugin/cap_files.py is the other side.
+ *
+ * `limits` is mapped, and the plugin changes it in place. `count` is an empty file, on which each process holds a read
+ * lock as long as what it uses. The kernel drops a lock however its process ends, so the count cannot leak. */
+#define _GNU_SOURCE
+#include "count.h"
+
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#ifndef FOLDER
+#define FOLDER "/run/gpulease"
+#endif
+
+enum { FORMAT = 1, MAX_CARDS = 64 /* the most that a request can name */ };
+
+struct limits {
+    u32 format, cards, parked, reserved;
+    char grant[48];
+    char pod[384]; /* as `kubectl gpulease resize` takes it */
+    struct {
+        char uuid[48];
+        _Atomic u64 limit_kib, shown_kib;
+    } card[MAX_CARDS];
+};
+
+/* In `count`, each card has a region of 2^24 places. A process locks the first byte of one place, and a byte a KiB. */
+#define PLACE (1LL << 32)
+#define REGION (1LL << 56)
+#define REGION_OF(card) (((card) + 1) * REGION)
+
+/* A refusal may be due to a rival's charge that is about to be taken back, so it takes this many looks in a row. */
+enum { LOOKS = 3, LONGEST_PAUSE_NS = 500 * 1000 };
+
+static const struct limits *limits;
+static int file = -1;
+static struct stat file_identity;
+static struct {
+    off_t place; /* 0 until one is claimed */
+    u64 kib;
+} own[MAX_CARDS];
+static bool explained;
+
+/* Only has to differ between processes, whose ids repeat across containers. */
+static u64 random_number(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return ((u64)now.tv_nsec ^ (u64)getpid() << 30 ^ (u64)&now) * 0x9e3779b97f4a7c15 >> 40;
+}
+
+static bool lock(short type, off_t start, off_t length) {
+    struct flock range = {.l_type = type, .l_whence = SEEK_SET, .l_start = start, .l_len = length};
+    return fcntl(file, F_SETLK, &range) == 0;
+}
+
+/* Adds the KiB of the other processes whose places are in [start, end). A query names any one of them. */
+static bool add_others(off_t start, off_t end, u64 *kib) {
+    while (start < end) {
+        struct flock found = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = start, .l_len = end - start};
+        if (fcntl(file, F_GETLK, &found) != 0) return false;
+        if (found.l_type == F_UNLCK) break;
+        if (found.l_start < start || found.l_len <= 0) return false; /* not a lock of this library's */
+        off_t place = found.l_start - found.l_start % PLACE;
+        *kib += (u64)found.l_len - 1;
+        if (!add_others(start, place, kib)) return false;
+        start = place + PLACE;
+    }
+    return true;
+}
+
+/* Locks the whole range each time, since closing any descriptor of the file drops the process's locks. */
+static bool publish(int card, u64 kib) {
+    off_t end = own[card].place + 1 + (off_t)kib;
+    bool done = lock(F_RDLCK, own[card].place, end - own[card].place);
+    if (kib < own[card].kib) lock(F_UNLCK, end, (off_t)(own[card].kib - kib));
+    own[card].kib = kib;
+    return done;
+}
+
+static bool claim_place(int card) {
+    while (!own[card].place) {
+        off_t place = REGION_OF(card) + (off_t)random_number() * PLACE;
+        struct flock rival = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = place, .l_len = 1};
+        if (!lock(F_RDLCK, place, 1) || fcntl(file, F_GETLK, &rival) != 0) return false;
+        if (rival.l_type == F_UNLCK)
+            own[card].place = place;
+        else if (!lock(F_UNLCK, place, 1) || rival.l_start != place)
+            return false;
+    }
+    return true;
+}
+
+static bool has_limits(void) {
+    if (limits) return true;
+    int fd = open(FOLDER "/limits", O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return false;
+    struct stat status;
+    bool whole = fstat(fd, &status) == 0 && status.st_size >= (off_t)sizeof *limits;
+    struct limits *mapped = whole ? mmap(NULL, sizeof *limits, PROT_READ, MAP_SHARED, fd, 0) : MAP_FAILED;
+    close(fd);
+    if (mapped == MAP_FAILED) return false;
+    if (mapped->format == FORMAT && mapped->cards <= MAX_CARDS)
+        limits = mapped;
+    else
+        munmap(mapped, sizeof *limits);
+    return limits != NULL;
+}
+
+/* A program may close descriptors that are not its own, and the number may then be another file's. */
+static bool has_count(void) {
+    struct stat now;
+    if (file >= 0 && fstat(file, &now) == 0 && now.st_ino == file_identity.st_ino && now.st_dev == file_identity.st_dev)
+        return true;
+    file = open(FOLDER "/count", O_RDONLY | O_CLOEXEC);
+    if (file < 0 || fstat(file, &file_identity) != 0) return false;
+    for (int card = 0; card < MAX_CARDS; card++)
+        if (own[card].place) publish(card, own[card].kib);
+    return true;
+}
+
+/* What the limit leaves once this process has `own_kib`. Below zero if that is too much, or cannot be told. */
+static int64_t left_with(int card, u64 own_kib) {
+    u64 limit = limits->card[card].limit_kib, used = own_kib;
+    return add_others(REGION_OF(card), REGION_OF(card + 1), &used) ? (int64_t)(limit - used) : -1;
+}
+
+/* The range is raised first and the sum taken after, so of two that race, one at least sees the other. */
+static bool charge_one(int card, u64 kib) {
+    u64 before = own[card].kib, after = before + kib;
+    if (kib >= PLACE - 1 - before || after > limits->card[card].limit_kib || !claim_place(card)) return false;
+    for (;;) {
+        bool published = publish(card, after);
+        if (published && left_with(card, after) >= 0) return true;
+        publish(card, before);
+        for (int looks = 1;; looks++) {
+            nanosleep(&(struct timespec){.tv_nsec = (long)(random_number() % LONGEST_PAUSE_NS)}, NULL);
+            if (published && left_with(card, after) >= 0) break;
+            if (looks == LOOKS) return false;
+        }
+    }
+}
+
+static void explain(int card, u64 kib) {
+    char line[1024];
+    int length;
+    if (explained) return;
+    explained = true;
+    if (!limits || file < 0)
+        length = snprintf(line, sizeof line, "gpulease: no GPU memory: cannot read the grant in " FOLDER "\n");
+    else if (card == OTHER_CARD)
+        length = snprintf(line, sizeof line, "gpulease: no GPU memory on a card that is not in GPULEASE_DEVICES\n");
+    else
+        length = snprintf(line, sizeof line,
+                          "gpulease: out of GPU memory: %llu MiB more would pass the pod's grant of %llu MiB. "
+                          "To raise it: kubectl gpulease resize %.383s --memory SIZE\n",
+                          (unsigned long long)(kib + 1023) / 1024,
+                          (unsigned long long)limits->card[card].shown_kib / 1024, limits->pod);
+    ssize_t written = write(STDERR_FILENO, line, (size_t)length);
+    (void)written;
+}
+
+int card_with_uuid(const char *uuid) {
+    for (int card = 0; has_limits() && card < (int)limits->cards; card++)
+        if (strncmp(uuid, limits->card[card].uuid, sizeof limits->card[card].uuid) == 0) return card;
+    return OTHER_CARD;
+}
+
+bool charge(int card, u64 kib) {
+    if (!has_limits() || !has_count() || card == OTHER_CARD) {
+        explain(OTHER_CARD, kib);
+        return false;
+    }
+    int first = card == EVERY_CARD ? 0 : card, end = card == EVERY_CARD ? (int)limits->cards : card + 1;
+    for (int each = first; each < end; each++) {
+        if (charge_one(each, kib)) continue;
+        explain(each, kib);
+        while (each-- > first) publish(each, own[each].kib - kib);
+        return false;
+    }
+    return true;
+}
+
+void recharge(int card, u64 from_kib, u64 to_kib) {
+    if (from_kib == to_kib) return;
+    if (!has_count()) file = -1;
+    for (int each = 0; each < (int)limits->cards; each++)
+        if (each == card || card == EVERY_CARD) publish(each, own[each].kib - from_kib + to_kib);
+}
+
+bool card_figures(int card, u64 *size_kib, u64 *free_kib) {
+    if (card < 0 || !has_limits() || !has_count()) return false;
+    int64_t left = left_with(card, own[card].kib);
+    *size_kib = limits->card[card].shown_kib;
+    *free_kib = left > 0 ? (u64)left : 0;
+    return true;
+}
+
+void forget_count(void) {
+    memset(own, 0, sizeof own);
+    explained = false;
+}

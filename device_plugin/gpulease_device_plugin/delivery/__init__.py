@@ -1,0 +1,1 @@
+"""What a container is given besides its variables: its cards under `cdi` and `devices`, and the cap."""

@@ -1,0 +1,178 @@
+"""The plugin's folder on the node. It outlasts the plugin, the kubelet and a reboot, as the kubelet's memory of
+`Allocate` does.
+
+    libgpulease.so, ld.so.preload   replaced by renaming, so a container's hard links keep the copy that it has mapped
+    slots/SLOT                      a link to the name that the slot was last allocated under
+    containers/NAME/run/            mounted at /run/gpulease; all four files in it are hard links
+    containers/NAME/dev/            the device nodes, under `devices`
+    containers/NAME/grant           a link to its grant's id, once the gate has been passed
+    grants/ID/                      `limits` and `count`
+
+`Allocate` cannot know its pod, so it names what the gate will fill in. The name is never used again, and so a gate that
+is skipped cannot hand over the last pod's cards or limit.
+"""
+
+import os
+import secrets
+import shutil
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from gpulease.model.ledger import Grant
+from gpulease.model.names import Json
+from gpulease.settings import Settings
+from gpulease_device_plugin import cap_files
+from gpulease_device_plugin.capping import limits_of
+from gpulease_device_plugin.delivery.host import CDI_KIND, CannotDeliver, Host
+from gpulease_device_plugin.machine import ProbeFailed
+
+POD_FOLDER = "/run/gpulease"
+LIBRARY, _PRELOAD = "libgpulease.so", "ld.so.preload"
+_DRIVER_MOUNT = "/usr/local/nvidia"
+
+
+class Store:
+    """Makes and removes each container's files. It is also the node's `Caps`."""
+
+    def __init__(self, folder: Path, library: Path | None, host: Host, settings: Settings) -> None:
+        self.available = library is not None
+        self._folder, self._host, self._settings = folder, host, settings
+        self._slots, self._containers, self._grants = (folder / name for name in ("slots", "containers", "grants"))
+        for each in (self._slots, self._containers, self._grants):
+            each.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o700)
+        if library:
+            _install(folder / LIBRARY, library.read_bytes())
+            _install(folder / _PRELOAD, f"{POD_FOLDER}/{LIBRARY}\n".encode())
+
+    def allocate(self, slot: str, *, capped: bool) -> Json:
+        """The kubelet's reply for one container. What it mounts must exist, or the runtime makes it a folder."""
+        delivery = self._settings.delivery
+        if (self._slots / slot).is_symlink():
+            (self._slots / slot).unlink()
+        if delivery == "env" and not capped:
+            return {}
+        name = f"{delivery}-{secrets.token_hex(16)}"
+        folder, mounts, reply = self._containers / name, {}, {}
+        folder.mkdir()
+        if capped:
+            self._make_pod_folder(folder / "run")
+            mounts = {POD_FOLDER: folder / "run", f"/etc/{_PRELOAD}": folder / "run" / _PRELOAD}
+        if delivery == "cdi":
+            reply["cdi_devices"] = [{"name": f"{CDI_KIND}={name}"}]
+        elif delivery == "devices":
+            reply["devices"] = [{"container_path": "/dev", "host_path": str(folder / "dev"), "permissions": "rw"}]
+            mounts[_DRIVER_MOUNT] = Path(self._settings.driver_dir)
+        (self._slots / slot).symlink_to(name)
+        for each in (folder, self._containers, self._slots):
+            _sync(each)
+        listed = [{"container_path": at, "host_path": str(path), "read_only": True} for at, path in mounts.items()]
+        return reply | {"mounts": listed}
+
+    def furnish(self, slot: str, grant: Grant, minors: Mapping[str, int | None], *, capped: bool) -> None:
+        """Creates what is missing, before each start. A slot without a name was allocated with nothing to fill in."""
+        if (name := self._name_of(slot)) is None:
+            if capped:
+                raise CannotDeliver(f"the node has lost the cap's files in {self._folder}; create the pod again")
+            return
+        folder, delivery = self._containers / name, name.partition("-")[0]
+        folder.mkdir(exist_ok=True)
+        if (owner := _target(folder / "grant")) is None:
+            (folder / "grant").symlink_to(grant.id)
+        elif owner != grant.id:
+            raise CannotDeliver("its slot was allocated for another pod; create the pod again")
+        if capped:
+            self._make_pod_folder(folder / "run")
+            pod = f"pod/{grant.holder.name} -n {grant.holder.namespace}"
+            cap_files.create(self._grants / grant.id, grant.id, pod, limits_of(grant))
+            for file in (cap_files.COUNT, cap_files.LIMITS):
+                _link(self._grants / grant.id / file, folder / "run" / file)
+        if delivery == "cdi":
+            self._host.write_spec(name, _minors_of(grant, minors))
+        elif delivery == "devices":
+            self._host.copy_device_nodes(folder / "dev", _minors_of(grant, minors))
+
+    def unfurnished(self) -> list[str]:
+        """The slots of the containers that have not been through the gate."""
+        named = ((slot.name, self._containers / (_target(slot) or "")) for slot in self._slots.iterdir())
+        return sorted(slot for slot, folder in named if _target(folder / "grant") is None)
+
+    def sweep(self, live_grants: Collection[str], unowned_slots: Collection[str]) -> None:
+        """Removes all that belongs to no live grant, and to no container that may yet come to the gate."""
+        slots = {_target(slot): slot for slot in self._slots.iterdir()}
+        for folder in list(self._containers.iterdir()):
+            grant_id, slot = _target(folder / "grant"), slots.get(folder.name)
+            if grant_id not in live_grants if grant_id else slot is None or slot.name in unowned_slots:
+                if folder.name.startswith("cdi-"):
+                    self._host.remove_spec(folder.name)
+                if slot:
+                    slot.unlink()
+                shutil.rmtree(folder)
+        for name, slot in slots.items():
+            if slot.name in unowned_slots and slot.is_symlink() and not (self._containers / (name or "")).exists():
+                slot.unlink()
+        for folder in list(self._grants.iterdir()):
+            if folder.name not in live_grants:
+                shutil.rmtree(folder)
+
+    def set_limits(self, grant_id: str, limits: Mapping[str, int]) -> None:
+        try:
+            if (self._grants / grant_id / cap_files.LIMITS).exists():
+                cap_files.set_limits(self._grants / grant_id, limits)
+        except (OSError, ValueError) as error:
+            raise ProbeFailed(str(error)) from error
+
+    def counted(self, grant_id: str) -> Mapping[str, int] | None:
+        if not (self._grants / grant_id / cap_files.LIMITS).exists():
+            return None
+        try:
+            counted = cap_files.counted_mib(self._grants / grant_id)
+        except OSError as error:
+            raise ProbeFailed(str(error)) from error
+        if counted is None:
+            raise ProbeFailed(f"the count of grant {grant_id} has locks that are not the cap's")
+        return counted
+
+    def _name_of(self, slot: str) -> str | None:
+        return _target(self._slots / slot)
+
+    def _make_pod_folder(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o755)
+        for name in (LIBRARY, _PRELOAD):
+            _link(self._folder / name, folder / name)
+        _sync(folder)
+
+
+def _minors_of(grant: Grant, minors: Mapping[str, int | None]) -> Sequence[int]:
+    found = [minor for share in grant.devices if (minor := minors.get(share.uuid)) is not None]
+    if len(found) < len(grant.devices):
+        raise CannotDeliver("the driver has not told the device node of its card yet")
+    return found
+
+
+def _target(link: Path) -> str | None:
+    """A symbolic link is made in one step, so it is whole after any crash."""
+    return str(link.readlink()) if link.is_symlink() else None
+
+
+def _link(source: Path, link: Path) -> None:
+    if not link.exists():
+        link.hardlink_to(source)
+
+
+def _install(path: Path, content: bytes) -> None:
+    if not path.exists() or path.read_bytes() != content:
+        draft = path.with_name("draft")
+        draft.write_bytes(content)
+        draft.chmod(0o644)
+        _sync(draft)
+        draft.rename(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,136 @@
+"""Under each delivery: the right card, a cap that holds and follows a resize, and nothing left behind."""
+
+import json
+import shlex
+import time
+
+import pytest
+
+from e2e.harness import images
+from e2e.harness.cards import UUIDS
+from e2e.harness.cluster import eventually
+from e2e.harness.nodes import KindNode
+from e2e.harness.pods import container_ids
+from e2e.test_restarts import restart_kubelet, restart_plugin
+from tests.cap.rig import MIB, NO_MEMORY, OK
+from tests.support import nvml
+
+CARD = 2
+DRIVER_DIR = "/var/lib/nvidia"
+RESTRICTED = {
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "readOnlyRootFilesystem": True,
+    "runAsNonRoot": True,
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+# One program for the container's life. It obeys the lines that are added to /work/commands, under an empty environment.
+SERVE = (
+    'cd /work && : > commands && trap "exit 0" TERM; '
+    f'tail -f commands | env -i STAND_IN_CARDS="$GPULEASE_DEVICES" {images.STAND_INS}/program > answers & wait'
+)
+
+
+def prepare_host(node, nvml_folder):
+    """What NVIDIA's installer and `nvidia-ctk cdi generate` would have left."""
+    files = [f"{DRIVER_DIR}/lib64/{name}" for name in (nvml.LIBRARY, "state")]
+    mounts = [
+        {"hostPath": path, "containerPath": path.replace(DRIVER_DIR, "/usr/local/nvidia"), "options": ["ro", "bind"]}
+        for path in files
+    ]
+    cards = [
+        {"name": uuid, "containerEdits": {"deviceNodes": [{"path": f"/dev/nvidia{n}"}]}} for n, uuid in enumerate(UUIDS)
+    ]
+    common = {"deviceNodes": [{"path": "/dev/nvidiactl"}, {"path": "/dev/nvidia-uvm"}], "mounts": mounts}
+    spec = json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": cards, "containerEdits": common})
+    node.run(
+        f"mkdir -p {DRIVER_DIR}/lib64; cp -n {nvml_folder}/* {DRIVER_DIR}/lib64; echo {shlex.quote(spec)} > /run/cdi/nvidia.json"
+    )
+
+
+@pytest.fixture(scope="module")
+def reinstalled(cluster, node, session_driver):
+    if isinstance(node, KindNode):
+        pytest.skip("only the local node has the stand-in kernel driver's image")
+    prepare_host(node, session_driver.folder)
+    yield cluster
+    cluster.install()
+
+
+@pytest.fixture(params=["env", "cdi", "devices"])
+def delivery(request, reinstalled):
+    if request.param != "env":  # the plugin must then find the host's NVML by itself
+        reinstalled.install(f"--set=delivery={request.param},driverDir={DRIVER_DIR},devicePlugin.extraEnv=null")
+    return request.param
+
+
+def capped_pod(team, name, memory, containers):
+    def container(name):
+        mounts = [{"name": name, "mountPath": "/work"}]
+        return {
+            "name": name,
+            "image": images.GPU_WORKLOAD,
+            "command": ["sh", "-c", SERVE],
+            "volumeMounts": mounts,
+            "securityContext": RESTRICTED,
+        }
+
+    spec = {
+        "containers": list(map(container, containers)),
+        "volumes": [{"name": each, "emptyDir": {}} for each in containers],
+    }
+    return team.pod(name, spec, memory=memory, cap="true", uuids=UUIDS[CARD], containers=",".join(containers))
+
+
+def test_a_pod_is_held_to_its_grant_and_follows_a_resize(cluster, node, team, delivery, figure):
+    def shell(pod, container, script):
+        return team.kubectl("exec", pod, f"--container={container}", "--", "sh", "-c", script).split()
+
+    def ask(pod, container, command):
+        wait = 'until [ "$(wc -l < answers)" = "$(wc -l < commands)" ]; do sleep 0.05; done'
+        return list(map(int, shell(pod, container, f"cd /work; echo {command} >> commands; {wait}; tail -1 answers")))
+
+    def alloc(pod, container, handle, mib):
+        return ask(pod, container, f"alloc 0 {handle} {mib * MIB}")[0]
+
+    cluster.kubectl("label", "namespace", team.name, "pod-security.kubernetes.io/enforce=restricted")
+    pods = team.run(capped_pod(team, "greedy", "2Gi", ["one", "two"]), capped_pod(team, "neighbour", "4Gi", ["one"]))
+    eventually(lambda: shell("greedy", "two", "ls /work/answers"))
+    if delivery != "env":
+        readable = 'for each in /dev/nvidia*; do head -c1 "$each" > /dev/null && echo "$each"; done'
+        assert set(shell("greedy", "one", readable)) == {"/dev/nvidiactl", "/dev/nvidia-uvm", f"/dev/nvidia{CARD}"}
+
+    assert [alloc("greedy", "one", 100, 1500), alloc("greedy", "two", 100, 1000)] == [OK, NO_MEMORY]
+    assert (alloc("neighbour", "one", 100, 4096), ask("greedy", "two", "figures 0")) == (OK, [2048 * 1024, 548 * 1024])
+    assert f"kubectl gpulease resize pod/greedy -n {team.name} --memory" in team.kubectl(
+        "logs", "greedy", "--container=two"
+    )
+
+    started = time.monotonic()
+    resized = cluster.gpulease("resize", "pod/greedy", "-n", team.name, "--memory", "3Gi")
+    figure(f"under {delivery}, `resize` returned after {time.monotonic() - started:.1f} s, its own start included")
+    assert resized.returncode == 0, resized.stderr
+    eventually(lambda: alloc("greedy", "two", 100, 1000) == OK)
+    assert container_ids(*team.pods().values()) == container_ids(*pods.values())
+
+    restart_plugin(cluster, node)
+    cluster.await_gpulease()
+    restart_kubelet(cluster, node)
+    cluster.await_gpulease()
+    before = container_ids(team.get("pod", "greedy"))["greedy", "one"]
+    eventually(lambda: shell("greedy", "one", "kill 1; echo sent"))
+    eventually(lambda: container_ids(team.get("pod", "greedy"))["greedy", "one"] != before)
+    assert eventually(lambda: ask("greedy", "one", "figures 0")) == [3072 * 1024, 2072 * 1024]
+    assert [alloc("greedy", "one", 100, 2100), alloc("greedy", "one", 100, 2000)] == [NO_MEMORY, OK]
+
+    checked = cluster.gpulease("doctor", "--run", f"--image={images.DOCTOR}", "--timeout=1m", "-n", team.name, "-ojson")
+    trial = [
+        (each["status"], each["message"]) for each in json.loads(checked.stdout)["findings"] if each["check"] == "run"
+    ]
+    assert "saw its card" in trial[0][1] and trial[1] == (
+        "ok",
+        "a pod on node saw its cap of 256Mi as the card's size",
+    ), trial
+
+    team.kubectl("delete", "pods", "--all", "--grace-period=1")
+    eventually(lambda: not node.run("find /var/lib/gpulease/*/ /run/cdi -mindepth 1 ! -name nvidia.json"))

@@ -1,0 +1,52 @@
+"""Whether a lease asks for another size than its grant has, and what stands in the way."""
+
+from typing import NamedTuple
+
+from gpulease.model import lease_status
+from gpulease.model.lease import Lease
+from gpulease.model.ledger import Grant, Ledger, Sizes
+from gpulease.model.names import RESIZE_FEATURE, Json
+from gpulease.model.quantities import format_mib
+from gpulease.model.reasons import sentence
+from gpulease.rules import amending
+from gpulease.rules.quota import Headroom
+
+
+class Resize(NamedTuple):
+    """Where a resize stands. `reason` and `message` are those of the condition Resizing."""
+
+    target: Sizes = ()  # unless no amendment is needed, or none can be made
+    reason: str = ""
+    message: str = ""
+
+
+def wanted_sizes(lease: Lease, ledger: Ledger, grant: Grant) -> Sizes:
+    """A lease that was never resized keeps its size, even where a percentage has come to mean another."""
+    return amending.target_of(lease.request, ledger, grant) if lease.resized_at and lease.request else grant.sizes
+
+
+def plan(lease: Lease, ledger: Ledger, grant: Grant, left: Headroom) -> Resize:
+    target, amendment = wanted_sizes(lease, ledger, grant), grant.amendment
+    going = Resize(target, lease_status.RESIZE_IN_PROGRESS, f"It is being resized to {_text(target)}.")
+    if amending.is_undecided(grant):
+        return going._replace(target=())
+    if target != grant.sizes and RESIZE_FEATURE not in ledger.features:
+        return Resize((), "Unsupported", f"The device plugin of {ledger.name} cannot resize yet; upgrade it.")
+    if target != grant.sizes:
+        reason = amending.refusal(ledger, grant, target, left)
+        return Resize(target, reason, f"It cannot grow to {_text(target)}. {sentence(reason)}") if reason else going
+    if amendment and amendment.in_use:
+        message = f"It is shrunk to {_text(target)}, but {_text(grant.booked)} stays booked until less is in use."
+        return Resize((), "InUse", message)
+    return going._replace(target=()) if amendment else Resize()
+
+
+def with_condition(lease: Lease, status: Json, resize: Resize, grant: Grant, now: float) -> Json:
+    if not (resize.reason or lease.resized_at or lease_status.condition(status, lease_status.RESIZING)):
+        return status
+    reason, message = resize.reason or "Resized", resize.message or f"It has {_text(grant.sizes)} on each GPU."
+    return lease_status.with_condition(lease, status, lease_status.RESIZING, bool(resize.reason), reason, message, now)
+
+
+def _text(sizes: Sizes) -> str:
+    return ",".join(dict.fromkeys(map(format_mib, sizes)))

@@ -1,0 +1,1 @@
+"""The cap's library, against a stand-in for NVIDIA's kernel driver."""

@@ -1,0 +1,223 @@
+/* A program that uses the stand-in driver. It reads a command a line, and answers each with a line of numbers.
+ *
+ * Card N is open as device 2N+1 with subdevice 2N+2, so other handles start at 100. Sizes are bytes. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "stand_in.h"
+
+enum { THREADS = 4, HANDLES_EACH = 40, UNTOUCHED = 4242 };
+
+typedef unsigned long long number;
+
+static u32 client, cards;
+
+static u32 device_of(number card) { return 2 * (u32)card + 1; }
+
+static void open_cards(void) {
+    for (client = cards = 0; rm_open_card(cards, &client, device_of(cards), device_of(cards) + 1) == NV_OK;) cards++;
+}
+
+static u32 allocate(u32 parent, u32 handle, u32 class, u64 *bytes) {
+    NV_MEMORY_ALLOCATION_PARAMS memory = {.size = *bytes};
+    u32 status = rm_create(client, parent, &handle, class, &memory);
+    *bytes = memory.size;
+    return status;
+}
+
+static u32 allocate_shortly(u32 parent, u32 handle, u64 bytes) {
+    NV_MEMORY_ALLOCATION_PARAMS memory = {.size = bytes};
+    NVOS21_PARAMETERS new = {client, parent, handle, NV01_MEMORY_LOCAL_USER, &memory, 0, 1};
+    ioctl(stand_in_control(), (int)RM_REQUEST(NV_ESC_RM_ALLOC, new), &new);
+    return new.status;
+}
+
+#define FILL(how) ((how).hMemory = handle, (how).size = bytes, (how).flags = flags, (how).attr = attributes)
+
+static NVOS32_PARAMETERS use_heap(u32 parent, u32 handle, u64 bytes, u32 function, u32 flags, u32 attributes) {
+    NVOS32_PARAMETERS heap = {.hRoot = client, .hObjectParent = parent, .function = function, .status = 1};
+    if (function == NVOS32_FUNCTION_ALLOC_TILED_PITCH_HEIGHT)
+        FILL(heap.data.AllocTiledPitchHeight);
+    else if (function == NVOS32_FUNCTION_ALLOC_SIZE_RANGE)
+        FILL(heap.data.AllocSizeRange);
+    else
+        FILL(heap.data.AllocSize);
+    ioctl(stand_in_control(), RM_REQUEST(NV_ESC_RM_VID_HEAP_CONTROL, heap), &heap);
+    return heap;
+}
+
+static u32 duplicate(u32 parent, u32 handle, u32 original) {
+    NVOS55_PARAMETERS copy = {client, parent, handle, client, original, 0, 1};
+    ioctl(stand_in_control(), RM_REQUEST(NV_ESC_RM_DUP_OBJECT, copy), &copy);
+    return copy.status;
+}
+
+static void *reserve(void *address, u64 bytes) {
+    return mmap(address, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED : 0), -1,
+                0);
+}
+
+static u32 validate(void *address, u64 bytes) {
+    UVM_VALIDATE_VA_RANGE_PARAMS range = {(u64)address, bytes, 1};
+    ioctl(stand_in_uvm(), UVM_VALIDATE_VA_RANGE, &range);
+    return range.rmStatus;
+}
+
+/* The threads share their handles, and take turns with each. */
+static void *churn(void *argument) {
+    unsigned seed = *(unsigned *)argument;
+    for (int step = 0; step < 1500; step++) {
+        u32 parent = device_of((u32)rand_r(&seed) % cards),
+            handle = 100 + (u32)rand_r(&seed) % (THREADS * HANDLES_EACH);
+        static pthread_mutex_t owners[THREADS * HANDLES_EACH];
+        u64 bytes = 1 + (u64)rand_r(&seed) % (40 << 20);
+        u32 total, left;
+        pthread_mutex_lock(&owners[handle - 100]);
+        switch (rand_r(&seed) % 6) {
+        case 0: allocate(parent, handle, NV01_MEMORY_LOCAL_USER, &bytes); break;
+        case 1: use_heap(parent, handle, bytes, NVOS32_FUNCTION_ALLOC_SIZE, 0, 0); break;
+        case 2: rm_figures(client, parent + 1, &total, &left); break;
+        case 3: {
+            void *address = reserve(NULL, bytes);
+            validate(address, bytes);
+            munmap(address, bytes);
+            break;
+        }
+        default: rm_free(client, handle);
+        }
+        pthread_mutex_unlock(&owners[handle - 100]);
+    }
+    return NULL;
+}
+
+static void churn_in_threads(unsigned seed) {
+    pthread_t threads[THREADS];
+    unsigned seeds[THREADS];
+    for (unsigned i = 0; i < THREADS; i++) {
+        seeds[i] = seed * THREADS + i;
+        pthread_create(&threads[i], NULL, churn, &seeds[i]);
+    }
+    for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+}
+
+static double now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec * 1e9 + (double)now.tv_nsec;
+}
+
+/* Mean nanoseconds of an allocation, a free, another call to the driver, a call to another file, and a mapping. */
+static void measure(number count) {
+    double spent[5] = {0};
+    NVOS54_PARAMETERS other = {client, 2, 0x20800102, 0, NULL, 0, 0};
+    for (number i = 0; i < count; i++) {
+        u64 bytes = 3 << 20;
+        double at[6] = {now_ns()};
+        if (allocate(1, 99, NV01_MEMORY_LOCAL_USER, &bytes) != NV_OK) abort();
+        at[1] = now_ns();
+        rm_free(client, 99);
+        at[2] = now_ns();
+        ioctl(stand_in_control(), RM_REQUEST(NV_ESC_RM_CONTROL, other), &other);
+        at[3] = now_ns();
+        ioctl(STDIN_FILENO, FIONREAD, &bytes);
+        at[4] = now_ns();
+        munmap(reserve(NULL, 4096), 4096);
+        at[5] = now_ns();
+        for (int k = 0; k < 5; k++) spent[k] += at[k + 1] - at[k];
+    }
+    for (int k = 0; k < 5; k++) printf("%.0f ", spent[k] / (double)count);
+}
+
+#define IS(name) (strcmp(command, name) == 0)
+
+static void obey(const char *command, const number *n, char **argv) {
+    u64 bytes = n[2];
+    u32 total, left;
+    if (IS("alloc") || IS("host")) { /* CARD HANDLE BYTES */
+        errno = UNTOUCHED;
+        u32 status =
+            allocate(device_of(n[0]), (u32)n[1], IS("host") ? NV01_MEMORY_SYSTEM : NV01_MEMORY_LOCAL_USER, &bytes);
+        if (errno != UNTOUCHED) abort();
+        printf("%u %llu", status, (number)bytes);
+    } else if (IS("alloc-shortly")) { /* CARD HANDLE BYTES */
+        printf("%u", allocate_shortly(device_of(n[0]), (u32)n[1], bytes));
+    } else if (IS("alloc-many")) { /* CARD FIRST BYTES COUNT */
+        number done = 0;
+        while (done < n[3] && allocate_shortly(device_of(n[0]), (u32)(n[1] + done), bytes) == NV_OK) done++;
+        printf("%llu", done);
+    } else if (IS("heap")) { /* CARD HANDLE BYTES FUNCTION FLAGS ATTRIBUTES */
+        NVOS32_PARAMETERS heap = use_heap(device_of(n[0]), (u32)n[1], bytes, (u32)n[3], (u32)n[4], (u32)n[5]);
+        printf("%u %llu %llu", heap.status, (number)heap.total, (number)heap.free);
+    } else if (IS("dup")) { /* CARD HANDLE ORIGINAL */
+        printf("%u", duplicate(device_of(n[0]), (u32)n[1], (u32)n[2]));
+    } else if (IS("free")) { /* HANDLE */
+        printf("%u", rm_free(client, (u32)n[0]));
+    } else if (IS("reset")) {
+        rm_free(client, client);
+        open_cards();
+    } else if (IS("figures")) { /* CARD */
+        rm_figures(client, device_of(n[0]) + 1, &total, &left);
+        printf("%u %u", total, left);
+    } else if (IS("first-figures")) { /* CARD INDEX */
+        NV2080_CTRL_FB_INFO one = {(u32)n[1], 0};
+        NV2080_CTRL_FB_GET_INFO_PARAMS info = {1, &one};
+        NVOS54_PARAMETERS call = {client, device_of(n[0]) + 1, NV2080_CTRL_CMD_FB_GET_INFO, 0, &info, sizeof info, 1};
+        ioctl(stand_in_control(), RM_REQUEST(NV_ESC_RM_CONTROL, call), &call);
+        printf("%u", one.data);
+    } else if (IS("truth")) {
+        for (u32 card = 0; card < cards; card++) printf("%llu ", (number)stand_in_used_kib(card));
+    } else if (IS("manage")) { /* BYTES [ADDRESS] */
+        void *address = n[1] ? (void *)n[1] : reserve(NULL, n[0]);
+        printf("%u %llu", validate(address, n[0]), (number)address);
+    } else if (IS("unmap")) { /* BYTES ADDRESS */
+        munmap((void *)n[1], n[0]);
+    } else if (IS("remap")) { /* BYTES ADDRESS */
+        reserve((void *)n[1], n[0]);
+    } else if (IS("unknown-layout")) { /* of an allocation */
+        u64 longer[8] = {0, (u64)NV01_MEMORY_LOCAL_USER << 32, 1};
+        int result = ioctl(stand_in_control(), RM_REQUEST(NV_ESC_RM_ALLOC, longer), longer);
+        printf("%d %d", result, errno);
+    } else if (IS("close-files")) { /* and open others in their place */
+        for (int fd = 3; fd < 10; fd++) dup2(STDIN_FILENO, fd);
+    } else if (IS("fork")) { /* The child reads on, and the parent after it has ended. */
+        pid_t child = fork();
+        if (child) waitpid(child, NULL, 0);
+        if (!child) open_cards();
+    } else if (IS("exit")) {
+        _exit(0);
+    } else if (IS("exec")) {
+        printf("\n");
+        fflush(stdout);
+        execv(argv[0], argv);
+    } else if (IS("churn")) { /* SEED */
+        churn_in_threads((unsigned)n[0]);
+    } else if (IS("measure")) { /* COUNT */
+        measure(n[0]);
+    } else {
+        abort();
+    }
+}
+
+int main(int argc, char **argv) {
+    char line[256], command[32];
+    (void)argc;
+    open_cards();
+    while (fgets(line, sizeof line, stdin)) {
+        number n[6] = {0};
+        if (sscanf(line, "%31s %llu %llu %llu %llu %llu %llu", command, n, n + 1, n + 2, n + 3, n + 4, n + 5) < 1)
+            continue;
+        obey(command, n, argv);
+        printf("\n");
+        fflush(stdout);
+    }
+    return 0;
+}

@@ -1,0 +1,79 @@
+"""Which pods are capped, and what each of their containers is given under each delivery."""
+
+import copy
+
+import pytest
+
+from gpulease.model import names
+from gpulease.model.grant_annotations import size_annotations
+from gpulease.model.request import InvalidRequest
+from gpulease.settings import Settings
+from gpulease_webhook.pods import admit_foreign_pod
+from tests.unit.builders import grant, ledger
+
+ON = Settings(cap_default=True)
+TRANSLATED = Settings(cap_translated=True)
+
+
+def admitted(settings, limits=None, init=None, **request):
+    spec = {"containers": [{"name": "main", "resources": {"limits": dict(limits or {})}}], "initContainers": init or []}
+    pod = {"metadata": {"annotations": {f"gpulease.io/{key}": value for key, value in request.items()}}, "spec": spec}
+    admit_foreign_pod(pod, settings)
+    again = copy.deepcopy(pod)
+    admit_foreign_pod(again, settings)
+    assert again == pod
+    return pod["spec"]
+
+
+def source_of(variable, container):
+    (found,) = (each for each in container["env"] if each["name"] == variable)
+    return found.get("value") or found["valueFrom"]["fieldRef"]["fieldPath"].split("'")[1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "written", "capped"),
+    [
+        (Settings(), {"memory": "8Gi"}, False),
+        (Settings(), {"memory": "8Gi", "cap": "True"}, True),
+        (ON, {"memory": "50%"}, True),
+        (ON, {"memory": "8Gi", "cap": "false"}, False),
+        (ON, {"gpus": "1", "cap": "true"}, False),
+        (ON, {"lease": "desk"}, True),
+        (Settings(), {"memory": "8Gi", "limits": {names.CAPPED_SLOT_RESOURCE: "9"}}, False),
+        (Settings(), {"limits": {"nvidia.com/gpumem": "3000"}}, False),
+        (TRANSLATED, {"limits": {"nvidia.com/gpumem": "3000"}}, True),
+        (TRANSLATED, {"limits": {"volcano.sh/vgpu-memory": "3000"}}, True),
+        (TRANSLATED, {"limits": {"nvidia.com/gpumem": "3000"}, "cap": "false"}, False),
+        (TRANSLATED, {"limits": {"aliyun.com/gpu-mem": "3"}}, False),
+    ],
+)
+def test_who_is_capped(settings, written, capped):
+    (main,) = admitted(settings, **written)["containers"]
+    assert main["resources"]["limits"] == {names.CAPPED_SLOT_RESOURCE if capped else names.SLOT_RESOURCE: "1"}
+    expected = names.GRANT_CAPPED_FRACTION if capped else names.GRANT_MEMORY_FRACTION
+    assert source_of("GPULEASE_MEMORY_FRACTION", main) == expected
+
+
+def test_an_init_container_runs_uncapped_and_sizes_itself_by_the_whole_card():
+    init = [{"name": "load"}, {"name": "side", "restartPolicy": "Always"}]
+    load, side = admitted(ON, init=init, memory="8Gi", containers="load,side,main")["initContainers"]
+    assert (source_of("GPULEASE_MEMORY_FRACTION", load), "resources" in load) == (names.GRANT_MEMORY_FRACTION, False)
+    assert source_of("GPULEASE_MEMORY_FRACTION", side) == names.GRANT_CAPPED_FRACTION
+
+
+@pytest.mark.parametrize("delivery", ["cdi", "devices"])
+def test_without_nvidias_runtime(delivery):
+    settings = Settings(delivery=delivery, driver_dir="/driver", runtime_class_name="nvidia")
+    spec = admitted(settings, init=[{"name": "fetch"}], memory="8Gi")
+    assert "runtimeClassName" not in spec and source_of("NVIDIA_VISIBLE_DEVICES", spec["containers"][0]) == "void"
+    with pytest.raises(InvalidRequest, match=r"init container 'load' .* restartPolicy: Always"):
+        admitted(settings, init=[{"name": "load"}], memory="8Gi", containers="load,main")
+
+
+@pytest.mark.parametrize(
+    ("gib", "context_mib", "of_card", "of_grant"),
+    [(8, 768, "0.0906", "0.9062"), (1, 768, "0.0062", "0.5"), (8, 0, "0.1", "1.0")],
+)
+def test_the_fraction_leaves_room_for_cudas_own_memory(gib, context_mib, of_card, of_grant):
+    written = size_annotations(grant("p", gib), ledger([80]), context_mib, capped=True)
+    assert (written[names.GRANT_MEMORY_FRACTION], written[names.GRANT_CAPPED_FRACTION]) == (of_card, of_grant)
