@@ -20,7 +20,7 @@ demo: $(VENV) ## Show pods sharing a GPU, on a throwaway local cluster
 test: $(VENV) ## Unit, chart and integration tests; ARGS goes to pytest
 	$(BIN)/pytest -m "not slow" -n $(WORKERS) --dist worksteal $(ARGS)
 
-test-slow: $(VENV) ## The simulation, the upgrade from the last release, the sandbox command and the demo
+test-slow: $(VENV) ## What is slow by nature, such as the simulation and the upgrade from the last release
 	$(BIN)/pytest -m slow -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)

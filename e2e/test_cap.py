@@ -43,9 +43,8 @@ def prepare_host(node, nvml_folder):
     ]
     common = {"deviceNodes": [{"path": "/dev/nvidiactl"}, {"path": "/dev/nvidia-uvm"}], "mounts": mounts}
     spec = json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": cards, "containerEdits": common})
-    node.run(
-        f"mkdir -p {DRIVER_DIR}/lib64; cp -n {nvml_folder}/* {DRIVER_DIR}/lib64; echo {shlex.quote(spec)} > /run/cdi/nvidia.json"
-    )
+    node.run(f"mkdir -p {DRIVER_DIR}/lib64 && cp {nvml_folder}/* {DRIVER_DIR}/lib64")
+    node.run(f"echo {shlex.quote(spec)} > /run/cdi/nvidia.json")
 
 
 @pytest.fixture(scope="module")

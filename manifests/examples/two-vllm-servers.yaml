@@ -1,7 +1,7 @@
 # Two vLLM servers that share one card of 40Gi or more. Packing puts them together.
 #
-# vLLM takes a fraction of the whole card, and GPULEASE_MEMORY_FRACTION is the grant as that fraction. If a lease
-# reports OverBudget, the CUDA context came on top: ask for a little more, and write a lower fraction by hand.
+# Under the cap, each sees its grant as the whole card, so it needs no --gpu-memory-utilization. Without the cap, pass
+# --gpu-memory-utilization=$(GPULEASE_MEMORY_FRACTION).
 #
 # vLLM sizes its cache by measuring the card while it loads. With serial-start, the second server waits until the
 # first is Ready, which is why both need a readiness probe.
@@ -20,6 +20,7 @@ spec:
       labels: {app: chat}
       annotations:
         gpulease.io/memory: 24Gi
+        gpulease.io/cap: "true"
         gpulease.io/serial-start: "true"
     spec:
       containers:
@@ -27,7 +28,6 @@ spec:
           image: vllm/vllm-openai:latest
           args:
             - Qwen/Qwen2.5-7B-Instruct
-            - --gpu-memory-utilization=$(GPULEASE_MEMORY_FRACTION)
             - --max-model-len=8192
           ports:
             - {name: http, containerPort: 8000}
@@ -49,6 +49,7 @@ spec:
       labels: {app: code}
       annotations:
         gpulease.io/memory: 12Gi
+        gpulease.io/cap: "true"
         gpulease.io/serial-start: "true"
     spec:
       containers:
@@ -56,7 +57,6 @@ spec:
           image: vllm/vllm-openai:latest
           args:
             - Qwen/Qwen2.5-Coder-1.5B-Instruct
-            - --gpu-memory-utilization=$(GPULEASE_MEMORY_FRACTION)
             - --max-model-len=8192
           ports:
             - {name: http, containerPort: 8000}

@@ -7,7 +7,17 @@ import pytest
 import yaml
 
 from gpulease_sandbox.programs import fetch_helm
-from tests.chart.render import CHART, MONITORING, parse, pod_of, render, render_text, scheduler_config_of, settings_of
+from tests.chart.render import (
+    CHART,
+    MONITORING,
+    Refused,
+    parse,
+    pod_of,
+    render,
+    render_text,
+    scheduler_config_of,
+    settings_of,
+)
 from tools.render_manifests import MANIFESTS, render_manifests
 
 REPLICATED = ("scheduler", "webhook", "operator")
@@ -83,6 +93,35 @@ def test_ready_values_put_pods_and_plugin_on_the_nvidia_runtime(platform, prefix
 
     assert pod_of(objects, "device-plugin")["spec"]["runtimeClassName"] == "nvidia"
     assert settings_of(objects).items() >= {"runtimeClassName": "nvidia", "deviceNamePrefix": prefix}.items()
+
+
+@pytest.mark.parametrize(
+    ("platforms", "delivery"),
+    [
+        ("eks", "env"),
+        ("aks recommended", "env"),
+        ("gke", "devices"),
+        ("bottlerocket", "cdi"),
+        ("toolkit-cdi", "cdi"),
+        ("gpu-operator gpu-operator-nri", "cdi"),
+    ],
+)
+def test_the_plugin_is_privileged_only_where_no_runtime_gives_it_the_cards(platforms, delivery):
+    objects = render(*(f"--values={CHART / f'values-{each}.yaml'}" for each in platforms.split()))
+    pod = pod_of(objects, "device-plugin")["spec"]
+    (plugin,), (state,) = (
+        pod["containers"],
+        (each["hostPath"]["path"] for each in pod["volumes"] if each["name"] == "state"),
+    )
+
+    assert settings_of(objects, "added-settings.json")["delivery"] == delivery and "runtimeClassName" not in pod
+    assert plugin["securityContext"].get("privileged", False) == (delivery != "env")
+    assert f"--state-dir={state}" in plugin["args"] and {"name": "state", "mountPath": state} in plugin["volumeMounts"]
+
+
+def test_devices_need_the_drivers_folder():
+    with pytest.raises(Refused, match="set driverDir"):
+        render("--set=delivery=devices")
 
 
 def test_on_openshift_only_the_plugin_gets_an_scc_and_no_other_pod_names_its_user():

@@ -6,7 +6,7 @@ from gpulease.kube.api import PODS
 from tests.support.calls import EVICTION, LEDGER_WRITE
 from tests.support.waiting import consistently, eventually, eventually_equal
 
-SLOW = {"stop_delay": "1h", "spec": {"terminationGracePeriodSeconds": 3600}}
+SLOW = {"stop_delay": "1h", "spec": {"terminationGracePeriodSeconds": 600}}
 
 
 def stopped(pods):

@@ -43,12 +43,12 @@ def test_a_frozen_watch_keeps_a_cache_stale(scene, proxy):
     eventually(lambda: node.cards)
 
 
-def test_a_cut_watch_is_resumed_and_an_expired_one_listed_again(scene, proxy):
+def test_a_watch_that_is_cut_or_has_expired_is_listed_again(scene, proxy):
     lists = matching("list", "gpuledgers")
     scene.node("8Gi")
     proxy.forget_calls()
     assert proxy.cut_watches("gpuledgers", by="nodes") == 1
     eventually(lambda: proxy.calls(matching("watch", "gpuledgers"), by="nodes"))
-    assert proxy.calls(lists, by="nodes") == []
+    assert len(proxy.calls(lists, by="nodes")) == 1
     eventually(lambda: proxy.expire_watches("gpuledgers", by="nodes"))
-    eventually_equal(lambda: len(proxy.calls(lists, by="nodes")), 1)
+    eventually_equal(lambda: len(proxy.calls(lists, by="nodes")), 2)

@@ -4,7 +4,8 @@ import re
 from collections import deque
 
 _ID = re.compile(r"uid-\d+|id\d+")
-_BOUNDED = {"gate"}  # it drops departed pods whenever it admits one
+# The gate drops departed pods whenever it admits one, and a quota stores the id of its last resize.
+_BOUNDED = {"gate", "amendment_id"}
 
 
 def leftovers(root, live_uids):

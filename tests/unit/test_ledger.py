@@ -122,7 +122,7 @@ def test_a_ledger_reads_back_as_it_was_written():
 )
 def test_a_grant_reads_back_from_its_pods_annotations(gib, fraction):
     granted = grant("p", gib, "ab", granted_at=5.0)
-    notes = to_annotations(granted, ledger([80, 80]), "vendor/gpu=")["annotations"]
+    notes = to_annotations(granted, ledger([80, 80]), "vendor/gpu=", 0, False)["annotations"]
     assert (notes[GRANT_MEMORY_FRACTION], notes[GRANT_VISIBLE_DEVICES]) == (fraction, "vendor/gpu=a,vendor/gpu=b")
     written = {key: value for key, value in notes.items() if value}
     assert from_annotations(pod_body("p", annotations=written)) == granted

@@ -35,7 +35,9 @@ def test_the_recordings_have_every_state():
     assert ledgers >= {".status.refusals.message", ".status.closed", ".status.gpus.health=Failed"}
     assert ledgers >= {".spec.cordon.gpus", ".spec.drain.deadline"}
     assert leases >= {f".status.phase={phase}" for phase in Phase} | {f".status.reason={each}" for each in endings}
-    assert leases >= {f".status.conditions.type={kind}" for kind in lease_status.WARNINGS} | {".spec.renewTime"}
+    assert leases >= {f".status.conditions.type={kind}" for kind in ("Expiring", "OverBudget", "EvictionBlocked")} | {
+        ".spec.renewTime"
+    }
     assert quotas >= {".status.charges.id", ".status.swept=True"}
     pods = [Pod.from_json(body) for body in recorded(PODS)]
     assert {pod.phase for pod in pods} == {"Pending", "Running", "Succeeded", "Failed"}
@@ -109,7 +111,7 @@ def test_a_bound_pod_names_the_grant_that_its_ledger_had():
         if grant is None:
             continue
         cards = tuple(Card(share.uuid, 0, "", share.memory_mib) for share in grant.devices)
-        written = to_annotations(grant, Ledger(pod.node, cards=cards), "")["annotations"]
+        written = to_annotations(grant, Ledger(pod.node, cards=cards), "", 0, False)["annotations"]
         del written[GRANT_MEMORY_FRACTION]  # it depends on the cards
         assert written == {key: body["metadata"]["annotations"].get(key) for key in written}
         if known := stored.get(grant.id):

@@ -136,8 +136,8 @@ class Lease:
     @property
     def renewed_at(self) -> float | None:
         """None unless that was under its present grant."""
-        renewed_at, granted_at = optional_time(self.spec.get("renewTime")), self.time("grantedAt")
-        return renewed_at if renewed_at and granted_at is not None and renewed_at >= granted_at else None
+        renewed_at, granted_at = optional_time(self.spec.get("renewTime")), self.time("grantedAt") or 0
+        return renewed_at if renewed_at and self.phase is not Phase.PENDING and renewed_at >= granted_at else None
 
     @property
     def resized_at(self) -> float | None:

@@ -55,7 +55,8 @@ class EvictabilityIndex:
         if pod is None or pod.finished:
             return self._over_since.setdefault(ledger.name, {}).setdefault(grant.id, now)
         # One that has given itself longer is worth no wait. It can be a victim, and its grace is then cut.
-        return pod.stop_by if pod.grace <= self._cluster.settings.max_termination_grace else None
+        bound = self._cluster.settings.max_termination_grace
+        return pod.stop_by if pod.grace <= bound or (pod.stop_by or now) <= now + bound else None
 
     def _count_deleting(self, old: Pod | None, new: Pod | None) -> None:
         if new and new.deleting:
