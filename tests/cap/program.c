@@ -37,7 +37,7 @@ static u32 allocate(u32 parent, u32 handle, u32 class, u64 *bytes) {
 static u32 allocate_shortly(u32 parent, u32 handle, u64 bytes) {
     NV_MEMORY_ALLOCATION_PARAMS memory = {.size = bytes};
     NVOS21_PARAMETERS new = {client, parent, handle, NV01_MEMORY_LOCAL_USER, &memory, 0, 1};
-    ioctl(stand_in_control(), (int)RM_REQUEST(NV_ESC_RM_ALLOC, new), &new);
+    ioctl(stand_in_control(), (unsigned long)(long)(int)RM_REQUEST(NV_ESC_RM_ALLOC, new), &new);
     return new.status;
 }
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gpulease.kube.api import LEASES, PODS, QUOTAS
-from gpulease.model.names import GRANT_MEMORY_FRACTION
+from gpulease.model.names import CAPPED_SLOT_RESOURCE
 from tests.support.scene import DEPLOYMENTS, JOBS
 from tests.support.waiting import consistently, eventually
 
@@ -35,15 +35,15 @@ def test_every_example_has_a_test():
     assert all(f'apply("{path.stem}"' in Path(__file__).read_text() for path in EXAMPLES.iterdir())
 
 
-def test_two_vllm_servers_share_a_card_and_are_told_their_fractions(scene, apply):
+def test_two_vllm_servers_share_a_card_under_the_cap(scene, apply):
     scene.node("40Gi", "40Gi")
     apply("two-vllm-servers")
     chat, code = (pod_of(scene, f"app={name}").wait_running() for name in ("chat", "code"))
     assert chat.devices.keys() == code.devices.keys()
-    assert [pod.annotations[GRANT_MEMORY_FRACTION] for pod in (chat, code)] == ["0.6", "0.3"]
-    (container,) = chat.get()["spec"]["containers"]
-    (variable,) = (each for each in container["env"] if GRANT_MEMORY_FRACTION in str(each))
-    assert f"--gpu-memory-utilization=$({variable['name']})" in container["args"]
+    assert [pod.devices[uuid] for pod in (chat, code) for uuid in pod.devices] == [24576, 12288]
+    for pod in (chat, code):
+        (container,) = pod.get()["spec"]["containers"]
+        assert CAPPED_SLOT_RESOURCE in container["resources"]["limits"]
 
 
 def test_the_notebook_yields_once_idle_and_comes_back(scene, apply):

@@ -21,7 +21,7 @@ def test_a_percentage_resolves_on_each_card(scene):
     node = scene.node("16Gi", "80Gi")
     pod = scene.running_pod("50%", gpus=2)
     assert pod.devices == {node.uuid(0): 8192, node.uuid(1): 40960}
-    assert pod.annotations[GRANT_MEMORY_FRACTION] == "0.5"
+    assert pod.annotations[GRANT_MEMORY_FRACTION] == "0.4531"  # of the smaller card, less the context's 768Mi
 
 
 def test_whole_cards_are_shared_with_nobody(scene):
