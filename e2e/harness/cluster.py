@@ -74,8 +74,12 @@ class Cluster:
             eventually(partial(self._has_rolled_out, workload), seconds=300)
         eventually(self._admits_gpu_pods)
         eventually(lambda: self.node()["status"]["allocatable"].get("gpulease.io/slot", "0") != "0")
-        eventually(lambda: self.cards() and not self.ledger()["status"].get("closed"))
+        eventually(self._ledger_is_open)
 
+    def _ledger_is_open(self):
+        status = self.ledger()["status"]
+        assert not status.get("closed"), status["closed"]
+        return status.get("gpus")
     def _has_rolled_out(self, workload):
         restarts = self.kubectl("get", "pods", f"--namespace={SYSTEM}", "--output=jsonpath={..restartCount}")
         if any(int(count) >= 3 for count in restarts.split()):

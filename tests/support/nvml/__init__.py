@@ -88,6 +88,6 @@ def build(folder: Path) -> Path:
     """Compile the library into `folder`, and return the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     source = Path(__file__).with_name("nvml.c")
-    flags = ["-shared", "-fPIC", "-O1", "-Wall"]
+    flags = ["-shared", "-fPIC", "-O1", "-Wall", f"-Wl,-soname,{LIBRARY}"]
     subprocess.run(["cc", *flags, "-o", folder / LIBRARY, source, "-ldl"], check=True)
     return folder
