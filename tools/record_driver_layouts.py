@@ -19,6 +19,7 @@ _FOLDERS = (
 )
 _HEADERS = (
     *("nvos.h", "nv_escape.h", "uvm_ioctl.h", "nvmisc.h", "ctrl/ctrl2080/ctrl2080fb.h", "ctrl/ctrl2080/ctrl2080gpu.h"),
+    "ctrl/ctrl0000/ctrl0000unix.h",
     *(f"class/cl{number}.h" for number in ("0000", "0001", "0040", "0080", "2080")),
 )
 _FIELDS = {

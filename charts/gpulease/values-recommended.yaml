@@ -2,3 +2,6 @@
 cap:
   default: true
   translated: true
+# It takes effect only for pods with gpulease.io/park.
+parking:
+  enabled: true

@@ -26,9 +26,9 @@ rbac:
 # Add a ResourceQuota for the critical priority classes. Some clusters, such as GKE's, admit no such pod without one.
 criticalPodsQuota: true
 
-
 # Add a SecurityContextConstraints for the device plugin, and let OpenShift choose the other pods' user and group.
 openShift: false
+
 api:
   # Requests per second that kube-scheduler and each service may send to the API server.
   qps: 500
@@ -59,6 +59,15 @@ cap:
   default: false
   # Whether pods that are translated from HAMi or Volcano, which cap them too, are.
   translated: false
+
+# A pod with gpulease.io/park has its GPU memory moved to host RAM where it would otherwise be evicted.
+parking:
+  # Needs driver 580. The device plugin gets CUDA, the host's cgroups to read, and SYS_PTRACE, DAC_OVERRIDE and KILL.
+  enabled: false
+  # How long parking or restoring one pod may take. After that it is evicted.
+  timeout: 5m
+  # A parked pod that has waited this long for its cards is evicted, so that its controller can place it elsewhere.
+  wakeDeadline: 1h
 
 # Taken off a grant, up to half of it, before GPULEASE_MEMORY_FRACTION is worked out. It is for CUDA's own memory.
 contextMiB: 768

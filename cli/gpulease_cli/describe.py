@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 
-from gpulease.model.lease import Lease
+from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import POD, Card, Health, Holder, Ledger, Shares
 from gpulease.model.ledger_format import read_shares
 from gpulease.model.node import Node
 from gpulease.model.quantities import format_mib
+from gpulease.model.reasons import PARKED_FOR
 from gpulease.model.request import Request
 from gpulease_cli.words import counted, listed
 
@@ -46,6 +47,10 @@ def granted(lease: Lease) -> str:
     if len(sizes) > 1 and len(set(sizes)) == 1:
         return f"{sizes[0]} on each of {len(sizes)} GPUs of {lease.node}"
     return f"{' + '.join(sizes) or 'GPU memory'} on {lease.node}"
+
+
+def is_waking(lease: Lease) -> bool:
+    return lease.phase is Phase.PARKED and lease.reason not in PARKED_FOR
 
 
 def condition(lease: Lease | None, kind: str) -> str:

@@ -31,6 +31,8 @@ SECTIONS = {
     },
     "Hold GPU memory": {
         "reserve": _own("leases:reserve", "Set memory aside for pods to come."),
+        "park": _own("parking:park", "Move a pod's GPU memory to host RAM, and free its room."),
+        "wake": _own("parking:wake", "Give a parked pod its room back."),
         "resize": _own("leases:resize", "Change the memory or the ttl of a running pod or a reservation."),
         "renew": _own("leases:renew", "Start a lease's ttl again."),
         "release": _own("leases:release", "Give a reservation back."),

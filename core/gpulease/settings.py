@@ -68,6 +68,10 @@ class Settings:
     overuse_policy: str = "warn"
     overuse_grace: float = 120.0
 
+    parking_enabled: bool = False
+    parking_timeout: float = 300.0
+    wake_deadline: float = 3600.0
+
     # On the node.
     delivery: str = "env"
     driver_dir: str = ""

@@ -20,8 +20,11 @@
 
 enum { FORMAT = 1, MAX_CARDS = 64 /* the most that a request can name */ };
 
+enum mode { AWAKE, PARKING, PARKED, RESTORING };
+
 struct limits {
-    u32 format, cards, parked, reserved;
+    u32 format, cards;
+    _Atomic u32 mode, slack_kib; /* the driver needs a little more than the limit to park and to restore */
     char grant[48];
     char pod[384]; /* as `kubectl gpulease resize` takes it */
     struct {
@@ -35,18 +38,22 @@ struct limits {
 #define REGION (1LL << 56)
 #define REGION_OF(card) (((card) + 1) * REGION)
 
+/* Before the regions, each flag has a byte. */
+#define BYTE_OF(flag) (2 * (off_t)(flag))
 /* A refusal may be due to a rival's charge that is about to be taken back, so it takes this many looks in a row. */
 enum { LOOKS = 3, LONGEST_PAUSE_NS = 500 * 1000 };
 
-static const struct limits *limits;
+static const struct limits *_Atomic limits;
 static int file = -1;
 static struct stat file_identity;
 static struct {
     off_t place; /* 0 until one is claimed */
     u64 kib;
+    u64 settled_kib; /* without a charge that is only being tried */
 } own[MAX_CARDS];
+static int flags[FLAGS];
 static bool explained;
-
+static bool moved_out; /* it has given memory up while being parked, and is to get that back first */
 /* Only has to differ between processes, whose ids repeat across containers. */
 static u64 random_number(void) {
     struct timespec now;
@@ -121,19 +128,33 @@ static bool has_count(void) {
     if (file < 0 || fstat(file, &file_identity) != 0) return false;
     for (int card = 0; card < MAX_CARDS; card++)
         if (own[card].place) publish(card, own[card].kib);
+    for (int flag = 0; flag < FLAGS; flag++)
+        if (flags[flag] > 0) lock(F_RDLCK, BYTE_OF(flag), 1);
     return true;
+}
+
+static bool must_wait(void) {
+    enum mode mode = limits->mode;
+    if (mode == AWAKE || mode == PARKED) return mode == PARKED;
+    bool is_being_moved = moved_out;
+    for (u32 card = 0; card < limits->cards; card++) is_being_moved |= own[card].settled_kib > 0;
+    return !is_being_moved;
+}
+
+static u64 limit_of(int card) {
+    return must_wait() ? 0 : limits->card[card].limit_kib + (is_parked() ? limits->slack_kib : 0);
 }
 
 /* What the limit leaves once this process has `own_kib`. Below zero if that is too much, or cannot be told. */
 static int64_t left_with(int card, u64 own_kib) {
-    u64 limit = limits->card[card].limit_kib, used = own_kib;
+    u64 limit = limit_of(card), used = own_kib;
     return add_others(REGION_OF(card), REGION_OF(card + 1), &used) ? (int64_t)(limit - used) : -1;
 }
 
 /* The range is raised first and the sum taken after, so of two that race, one at least sees the other. */
 static bool charge_one(int card, u64 kib) {
     u64 before = own[card].kib, after = before + kib;
-    if (kib >= PLACE - 1 - before || after > limits->card[card].limit_kib || !claim_place(card)) return false;
+    if (kib >= PLACE - 1 - before || after > limit_of(card) || !claim_place(card)) return false;
     for (;;) {
         bool published = publish(card, after);
         if (published && left_with(card, after) >= 0) return true;
@@ -171,27 +192,39 @@ int card_with_uuid(const char *uuid) {
     return OTHER_CARD;
 }
 
-bool charge(int card, u64 kib) {
+enum verdict charge(int card, u64 kib) {
     if (!has_limits() || !has_count() || card == OTHER_CARD) {
         explain(OTHER_CARD, kib);
-        return false;
+        return REFUSED;
     }
+    if (must_wait()) return MUST_WAIT;
     int first = card == EVERY_CARD ? 0 : card, end = card == EVERY_CARD ? (int)limits->cards : card + 1;
     for (int each = first; each < end; each++) {
         if (charge_one(each, kib)) continue;
-        explain(each, kib);
-        while (each-- > first) publish(each, own[each].kib - kib);
-        return false;
+        bool waits = must_wait(); /* parking may have begun meanwhile */
+        if (!waits) explain(each, kib);
+        while (each-- > first) publish(each, own[each].settled_kib);
+        return waits ? MUST_WAIT : REFUSED;
     }
-    return true;
+    for (int each = first; each < end; each++) own[each].settled_kib = own[each].kib;
+    moved_out &= is_parked();
+    return CHARGED;
 }
 
 void recharge(int card, u64 from_kib, u64 to_kib) {
     if (from_kib == to_kib) return;
     if (!has_count()) file = -1;
+    moved_out |= is_parked();
     for (int each = 0; each < (int)limits->cards; each++)
-        if (each == card || card == EVERY_CARD) publish(each, own[each].kib - from_kib + to_kib);
+        if (each == card || card == EVERY_CARD) publish(each, own[each].settled_kib += to_kib - from_kib);
 }
+
+void change_flag(enum flag flag, int change) {
+    flags[flag] += change;
+    if (has_count()) lock(flags[flag] > 0 ? F_RDLCK : F_UNLCK, BYTE_OF(flag), 1);
+}
+
+bool is_parked(void) { return limits && limits->mode != AWAKE; }
 
 bool card_figures(int card, u64 *size_kib, u64 *free_kib) {
     if (card < 0 || !has_limits() || !has_count()) return false;
@@ -203,5 +236,6 @@ bool card_figures(int card, u64 *size_kib, u64 *free_kib) {
 
 void forget_count(void) {
     memset(own, 0, sizeof own);
-    explained = false;
+    memset(flags, 0, sizeof flags);
+    explained = moved_out = false;
 }

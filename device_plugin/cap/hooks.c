@@ -16,6 +16,7 @@
 #include <unistd.h>
 
 #include "count.h"
+#include "mutex.h"
 #include "objects.h"
 
 #define EXPORTED __attribute__((visibility("default")))
@@ -28,30 +29,8 @@ static void *(*_Atomic next_mmap)(void *, size_t, int, int, int, off_t);
 static void *(*_Atomic next_mmap64)(void *, size_t, int, int, int, off_t);
 static int (*_Atomic next_munmap)(void *, size_t);
 
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static _Thread_local bool has_mutex __attribute__((tls_model("initial-exec")));
-static int saved_errno, saved_cancel_state; /* of the thread that has the mutex */
-
-/* Nothing between this and `leave` changes errno for the program, or lets its thread be cancelled. */
-static void enter(void) {
-    int error = errno, cancel_state;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    has_mutex = true;
-    pthread_mutex_lock(&mutex);
-    saved_errno = error;
-    saved_cancel_state = cancel_state;
-}
-
-static void leave(void) {
-    int error = saved_errno, cancel_state = saved_cancel_state;
-    pthread_mutex_unlock(&mutex);
-    has_mutex = false;
-    pthread_setcancelstate(cancel_state, &cancel_state);
-    errno = error;
-}
-
 static void start_afresh(void) {
-    mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    forget_mutex();
     forget_objects();
     forget_count();
 }
@@ -92,6 +71,23 @@ static void record(struct object *object, int card, u64 kib) {
     object->kib = kib;
 }
 
+/* In a parked pod an allocation waits, which wakes the pod, and does not fail. */
+static bool charge_once_awake(int card, u64 kib) {
+    enum verdict verdict = charge(card, kib);
+    if (verdict != MUST_WAIT) return verdict == CHARGED;
+    change_flag(A_CALL_WAITS, 1);
+    while ((verdict = charge(card, kib)) == MUST_WAIT) nap();
+    change_flag(A_CALL_WAITS, -1);
+    return verdict == CHARGED;
+}
+
+/* The driver may park such a process and then fail to restore it. Nothing tells when the sharing ends. */
+static void note_sharing(void) {
+    enter();
+    change_flag(SHARES_MEMORY, 1);
+    leave();
+}
+
 struct allocation {
     u32 client, parent, *handle, *status;
     u64 *bytes;
@@ -101,7 +97,7 @@ static int allocate(struct call call, struct allocation memory) {
     u64 asked = (kib_of(*memory.bytes) + LARGEST_PAGE_KIB - 1) / LARGEST_PAGE_KIB * LARGEST_PAGE_KIB;
     enter();
     int card = card_of(find_object(memory.client, memory.parent));
-    bool fits = charge(card, asked);
+    bool fits = charge_once_awake(card, asked);
     leave();
     if (!fits) {
         *memory.status = NV_ERR_NO_MEMORY; /* the driver's own answer, so every library takes its usual way out */
@@ -177,8 +173,11 @@ static int duplicate(struct call call) {
     enter();
     struct object *added = add_object(copy->hClient, copy->hObject, find_object(copy->hClient, copy->hParent));
     struct object *original = find_object(copy->hClientSrc, copy->hObjectSrc);
+    bool foreign = !find_object(copy->hClientSrc, copy->hClientSrc);
+    bool across_cards = added && original && original->kib && card_of(added) != original->card;
     if (added && original && original != added) share_memory(added, original);
     leave();
+    if (foreign || across_cards) note_sharing();
     return result;
 }
 
@@ -218,6 +217,9 @@ static int control(struct call call) {
         NV2080_CTRL_FB_GET_INFO_V2_PARAMS *info = control->params;
         if (sizeof *info + info->fbInfoListSize * sizeof *info->fbInfoList <= control->paramsSize)
             show_grant(control, info->fbInfoList, info->fbInfoListSize);
+    } else if (control->cmd == NV0000_CTRL_CMD_OS_UNIX_EXPORT_OBJECT_TO_FD ||
+               control->cmd == NV0000_CTRL_CMD_OS_UNIX_EXPORT_OBJECTS_TO_FD) {
+        note_sharing();
     }
     return result;
 }
@@ -269,7 +271,7 @@ static int validate_range(struct call call) {
     if (result != 0 || !is_uvm(call.fd) || range->rmStatus != NV_OK) return result;
     enter();
     if (!is_managed(range->base)) {
-        if (charge(EVERY_CARD, kib_of(range->length)))
+        if (charge_once_awake(EVERY_CARD, kib_of(range->length)))
             record(add_managed(range->base), EVERY_CARD, kib_of(range->length));
         else
             range->rmStatus = NV_ERR_NO_MEMORY;
@@ -303,7 +305,7 @@ EXPORTED int ioctl(int fd, unsigned long request, ...) {
 
 /* Before the call, since another thread may be given the address at once. */
 static void unmapping(void *address, size_t length) {
-    if (!has_managed() || has_mutex) return;
+    if (!has_managed() || has_mutex()) return;
     enter();
     remove_managed((u64)address, length);
     leave();

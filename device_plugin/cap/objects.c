@@ -111,7 +111,7 @@ struct object *detach_object(struct object *object) {
         object->previous_sibling->next_sibling = object->next_sibling;
     else if (object->parent)
         object->parent->first_child = object->next_sibling;
-    if (object->parent == &managed) managed_count--;
+    if (object->parent == &managed && --managed_count == 0) change_flag(HAS_MANAGED_MEMORY, -1);
     object->parent = object->previous_sibling = object->next_sibling = NULL;
     return object;
 }
@@ -139,7 +139,7 @@ struct object *add_managed(u64 address) {
     struct object *object = add(address >> GRANULE_BITS, &managed);
     if (object) {
         object->address = address;
-        managed_count++;
+        if (managed_count++ == 0) change_flag(HAS_MANAGED_MEMORY, 1);
     }
     return object;
 }

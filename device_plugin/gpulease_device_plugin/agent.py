@@ -1,4 +1,4 @@
-"""Keeps one node's ledger true to its machine: cards, usage, adoption and release. One loop makes every write."""
+"""Keeps one node's ledger true to its machine: cards, usage, adoption, parking, release. One loop makes every write."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from dataclasses import replace
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import ApiError, Conflict
 from gpulease.model.ledger import Ledger
-from gpulease.model.names import API_VERSION, CAP_FEATURE, NO_BACKUP_LABEL, RESIZE_FEATURE
+from gpulease.model.names import API_VERSION, CAP_FEATURE, NO_BACKUP_LABEL, PARK_FEATURE, RESIZE_FEATURE
 from gpulease.model.times import Clock
 from gpulease.settings import Settings
 from gpulease.wakeup import Wakeup
@@ -20,7 +20,8 @@ from gpulease_device_plugin.capping import Capping
 from gpulease_device_plugin.gate import Gate
 from gpulease_device_plugin.idleness import Idleness
 from gpulease_device_plugin.inventory import with_cards
-from gpulease_device_plugin.machine import Caps, Machine, ProbeFailed
+from gpulease_device_plugin.machine import Caps, Checkpointer, Machine, ProbeFailed
+from gpulease_device_plugin.parking.parker import Parker, Report
 from gpulease_device_plugin.release import Departures
 from gpulease_device_plugin.usage import Readings, with_figures, with_verdicts
 from gpulease_device_plugin.watch import DRA_DRIVER, NodeWatch
@@ -42,7 +43,14 @@ class NodeAgent:
     """The device plugin's loop. It probes the machine, and writes to the ledger what has changed."""
 
     def __init__(
-        self, watch: NodeWatch, node: str, machine: Machine, caps: Caps, settings: Settings, clock: Clock = time.time
+        self,
+        watch: NodeWatch,
+        node: str,
+        machine: Machine,
+        caps: Caps,
+        checkpointer: Checkpointer,
+        settings: Settings,
+        clock: Clock = time.time,
     ) -> None:
         self.gate = Gate(watch, node, settings, clock)
         self.ready = False
@@ -51,7 +59,10 @@ class NodeAgent:
         self._departures = Departures(watch, machine)
         self._idleness = Idleness()
         self._capping = Capping(caps)
-        self._features = (CAP_FEATURE, RESIZE_FEATURE) if caps.available else (RESIZE_FEATURE,)
+        self._parker = Parker(watch, node, machine, checkpointer, settings, clock, self._wakeup.set)
+        parks = caps.available and settings.parking_enabled
+        able = {CAP_FEATURE: caps.available, RESIZE_FEATURE: True, PARK_FEATURE: parks}
+        self._features = tuple(feature for feature, has in able.items() if has)
         self._readings: Readings = {}
         self._probe_error = ""
         self._registered = True
@@ -61,7 +72,6 @@ class NodeAgent:
         self._written_at = -math.inf
 
     def probe_soon(self) -> None:
-        """Probe soon."""
         self._next_probe = min(self._next_probe, self._probed_at + _QUICKEST_PROBES)
         self._wakeup.set()
 
@@ -74,11 +84,15 @@ class NodeAgent:
         self._watch.listeners[self._node] = self._wakeup.set
         await self._watch.synced()
         await self._watch.dra_known.wait()
+        async with asyncio.TaskGroup() as tasks:
+            await self._keep_reconciling(tasks)
+
+    async def _keep_reconciling(self, tasks: asyncio.TaskGroup) -> None:
         last_error = ""
         while True:
             try:
-                await self._reconcile()
-            except ApiError as error:
+                await self._reconcile(tasks)
+            except (ApiError, ProbeFailed) as error:
                 log.log(logging.DEBUG if str(error) == last_error else logging.WARNING, "%s: %s", self._node, error)
                 last_error, pause = str(error), _RETRY
             else:
@@ -93,7 +107,7 @@ class NodeAgent:
             self._node, None, lambda ledger: Idleness().marked(replace(ledger, closed=STOPPED))
         )
 
-    async def _reconcile(self) -> None:
+    async def _reconcile(self, tasks: asyncio.TaskGroup) -> None:
         if self._node in self._watch.ledgers.set_aside:
             # Being Ready lets a rollout go on to the build that can read it.
             self.ready, self._next_probe = True, self._clock() + self._settings.probe_interval
@@ -104,8 +118,12 @@ class NodeAgent:
             return
         shrinking = self._capping.follow(ledger)
         released = await self._released(ledger)
-        # A reading from before a release would show the pod's memory as unaccounted.
-        probing = shrinking or self._clock() >= self._next_probe or bool(released and not self._probe_error)
+        self._parker.follow(ledger, tasks)
+        reports = self._parker.reports()
+        # A reading from before a release, or before parking, would show the pod's memory as unaccounted.
+        probing = (
+            shrinking or bool(reports) or self._clock() >= self._next_probe or bool(released and not self._probe_error)
+        )
         if probing:
             await self._probe(ledger)
         if self._probe_error:
@@ -118,18 +136,23 @@ class NodeAgent:
             readings_changed
             or claims
             or released
+            or reports
             or outdated
             or (probing and self._capping.applied(ledger, 0) != ledger)
         ):
             try:
-                await self._write(ledger, closed, released, claims)
+                await self._write(ledger, closed, released, claims, reports)
             except ApiError:
                 self._next_probe = min(self._next_probe, self._clock() + _RETRY)
                 raise
         self.ready = True
 
-    async def _write(self, seen: Ledger, closed: str, released: AbstractSet[str], claims: Claims | None) -> None:
+    async def _write(
+        self, seen: Ledger, closed: str, released: AbstractSet[str], claims: Claims | None, reports: list[Report]
+    ) -> None:
         readings, now = self._readings, self._clock()
+        if claims:
+            claims = replace(claims, pods=[(pod, grant and self._parker.as_found(grant)) for pod, grant in claims.pods])
 
         def without_figures(ledger: Ledger) -> Ledger:
             here = {pod.uid for pod in self._watch.pods_on[self._node] if needs_grant(pod)}
@@ -144,7 +167,10 @@ class NodeAgent:
                 ledger = with_cards(ledger, list(readings.values()))
             if claims:
                 ledger = with_adopted(ledger, claims, now)
-            return self._idleness.marked(with_verdicts(self._capping.applied(ledger, now), readings, now))
+            ledger = self._capping.applied(ledger, now)
+            for report in reports:
+                ledger = report(ledger)
+            return self._idleness.marked(with_verdicts(ledger, readings, now))
 
         def edit(ledger: Ledger) -> Ledger:
             # A ledger that was made again must get its cards and its adopted grants in one write: the next pass's.
@@ -155,6 +181,8 @@ class NodeAgent:
             self._written_at, self._figures_due = now, math.inf
         elif self._figures_due == math.inf:
             self._last_unchanged = seen, readings
+
+        self._parker.written(reports)
 
     def _figures_are_due(self, ledger: Ledger, now: float) -> bool:
         if with_figures(ledger, self._readings) == ledger:

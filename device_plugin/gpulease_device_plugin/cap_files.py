@@ -8,15 +8,20 @@ import fcntl
 import mmap
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from enum import IntEnum
 from pathlib import Path
+from typing import Literal
 
 from gpulease.model.parsing import MAX_GPUS
+from gpulease_device_plugin.machine import Mode
 
 LIMITS, COUNT = "limits", "count"
 
 _FORMAT = 1
-_HEADER = struct.Struct("=4I48s384s")  # format, cards, parked, reserved, the grant's id, the pod
+_HEADER = struct.Struct("=4I48s384s")  # format, cards, mode, slack, the grant's id, the pod
+_MODE_WORD, _SLACK_WORD = 2, 3
 _CARD = struct.Struct("=48sQQ")  # UUID, the limit, the size to show
 _SIZE = _HEADER.size + MAX_GPUS * _CARD.size
 _FLOCK = struct.Struct("hhqqi0q")
@@ -25,7 +30,15 @@ _PLACE, _REGION = 1 << 32, 1 << 56
 _MOST_PROCESSES = 1024
 
 
-def create(folder: Path, grant_id: str, pod: str, limits_mib: Mapping[str, int]) -> None:
+class Flag(IntEnum):
+    """What a process can tell, by the byte of `count` that it locks for it."""
+
+    A_CALL_WAITS = 0
+    HAS_MANAGED_MEMORY = 2
+    SHARES_MEMORY = 4
+
+
+def create(folder: Path, grant_id: str, pod: str, limits_mib: Mapping[str, int], mode: Mode = Mode.AWAKE) -> None:
     """Makes what is missing, or what a crash left unfinished. `pod` is how the library's advice names it."""
     folder.mkdir(exist_ok=True)
     for name in (COUNT, LIMITS):
@@ -33,37 +46,74 @@ def create(folder: Path, grant_id: str, pod: str, limits_mib: Mapping[str, int])
             (folder / name).touch()
             (folder / name).chmod(0o644)
     if not _uuids(folder):
-        header = _HEADER.pack(_FORMAT, len(limits_mib), 0, 0, grant_id.encode(), pod.encode())
+        header = _HEADER.pack(_FORMAT, len(limits_mib), mode, 0, grant_id.encode(), pod.encode())
         cards = b"".join(_CARD.pack(uuid.encode(), mib << 10, mib << 10) for uuid, mib in limits_mib.items())
         with (folder / LIMITS).open("r+b") as file:
             file.write((header + cards).ljust(_SIZE, b"\0"))
 
 
 def set_limits(folder: Path, limits_mib: Mapping[str, int]) -> None:
-    """In place, and each figure in one store, since processes read them at any moment."""
     uuids = _uuids(folder)
-    with (
-        (folder / LIMITS).open("r+b") as file,
-        mmap.mmap(file.fileno(), _SIZE) as mapped,
-        memoryview(mapped).cast("Q") as words,
-    ):
+    with _words(folder, "Q") as words:
         for index, uuid in enumerate(uuids):
             end = (_HEADER.size + (index + 1) * _CARD.size) // words.itemsize
             words[end - 2] = words[end - 1] = limits_mib.get(uuid, 0) << 10
 
 
+def set_mode(folder: Path, mode: Mode, slack_mib: int) -> None:
+    with _words(folder, "I") as words:
+        words[_SLACK_WORD] = slack_mib << 10
+        words[_MODE_WORD] = mode
+
+
+def mode_of(folder: Path) -> Mode:
+    with _words(folder, "I") as words:
+        return Mode(words[_MODE_WORD])
+
+
 def counted_mib(folder: Path) -> dict[str, int] | None:
     """What the pod's processes have charged, by card. None if that cannot be told."""
-    descriptor = os.open(folder / COUNT, os.O_RDONLY)
-    try:
-        sums = {uuid: _locked_kib(descriptor, (index + 1) * _REGION) for index, uuid in enumerate(_uuids(folder))}
-    finally:
-        os.close(descriptor)
-    return (
-        {uuid: -(-kib // 1024) for uuid, kib in sums.items() if kib is not None}
-        if sums and None not in sums.values()
-        else None
-    )
+    charges = _charges(folder)
+    return {uuid: _mib_up(sum(kib for _, kib in held)) for uuid, held in charges.items()} if charges else None
+
+
+def mib_by_pid(folder: Path) -> dict[int, int] | None:
+    """A process keeps its place when it has given everything up, so parked ones are listed too."""
+    if (charges := _charges(folder)) is None:
+        return None
+    sums: dict[int, int] = {}
+    for pid, kib in (each for held in charges.values() for each in held):
+        sums[pid] = sums.get(pid, 0) + kib
+    # The kernel gives 0 for a process that we cannot see, and -1 for a lock that has no process.
+    return {pid: _mib_up(kib) for pid, kib in sums.items()} if min(sums, default=1) > 0 else None
+
+
+def is_up(folder: Path, flag: Flag) -> bool:
+    with (folder / COUNT).open("rb", buffering=0) as file:
+        return _lock_in(file.fileno(), flag, flag + 1) is not None
+
+
+@contextmanager
+def _words(folder: Path, kind: Literal["I", "Q"]) -> Iterator[memoryview]:
+    """For changes in place, each figure in one store, since processes read them at any moment."""
+    with (
+        (folder / LIMITS).open("r+b") as file,
+        mmap.mmap(file.fileno(), _SIZE) as mapped,
+        memoryview(mapped).cast(kind) as words,
+    ):
+        yield words
+
+
+def _mib_up(kib: int) -> int:
+    return -(-kib // 1024)
+
+
+def _charges(folder: Path) -> dict[str, list[tuple[int, int]]] | None:
+    """Each process's pid and KiB, by card."""
+    with (folder / COUNT).open("rb", buffering=0) as file:
+        found = {uuid: _places(file.fileno(), (index + 1) * _REGION) for index, uuid in enumerate(_uuids(folder))}
+    whole = {uuid: held for uuid, held in found.items() if held is not None}
+    return whole if whole and len(whole) == len(found) else None
 
 
 def _uuids(folder: Path) -> list[str]:
@@ -74,18 +124,25 @@ def _uuids(folder: Path) -> list[str]:
     ]
 
 
-def _locked_kib(descriptor: int, region: int) -> int | None:
+def _places(descriptor: int, region: int) -> list[tuple[int, int]] | None:
     """A query names any one lock in its range, so both sides of that are searched."""
-    kib, ranges = 0, [(region, region + _REGION)]
+    held, ranges = [], [(region, region + _REGION)]
     for _ in range(2 * _MOST_PROCESSES + 1):
         start, end = ranges.pop()
-        query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, end - start, 0)
-        kind, _, found, length, _ = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, query))
-        if kind != fcntl.F_UNLCK:
+        if lock := _lock_in(descriptor, start, end):
+            found, length, pid = lock
             if found < start or length <= 0:
                 return None
-            kib, place = kib + length - 1, found - found % _PLACE
+            held.append((pid, length - 1))
+            place = found - found % _PLACE
             ranges += [(low, high) for low, high in ((start, place), (place + _PLACE, end)) if low < high]
         if not ranges:
-            return kib
+            return held
     return None
+
+
+def _lock_in(descriptor: int, start: int, end: int) -> tuple[int, int, int] | None:
+    """Its start, its length and its process."""
+    query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, end - start, 0)
+    kind, _, found, length, pid = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, query))
+    return None if kind == fcntl.F_UNLCK else (found, length, pid)

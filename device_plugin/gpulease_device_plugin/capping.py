@@ -4,10 +4,10 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
-from gpulease.model.ledger import POD, Grant, Ledger
+from gpulease.model.ledger import POD, Grant, Ledger, ParkState
 from gpulease.model.quantities import format_mib
 from gpulease.rules.amending import is_shrinking, lowered
-from gpulease_device_plugin.machine import Caps, ProbeFailed
+from gpulease_device_plugin.machine import Caps, Mode, ProbeFailed
 from gpulease_device_plugin.usage import Readings
 
 log = logging.getLogger(__name__)
@@ -18,8 +18,14 @@ _TOLERANCE_MIB = 64
 Counts = Mapping[str, Mapping[str, int] | None]  # by grant id; None where it is capped and the count cannot be read
 
 
+def first_mode(grant: Grant) -> Mode:
+    """For a pod whose first container starts. It may have been parked before that."""
+    return Mode.AWAKE if grant.park_state is ParkState.AWAKE else Mode.PARKED
+
+
 def limits_of(grant: Grant) -> dict[str, int]:
-    return {share.uuid: share.memory_mib for share in grant.allowed}
+    """A parked pod keeps them. What stops it is its `Mode`."""
+    return {share.uuid: share.memory_mib for share in grant.entitled}
 
 
 class Capping:
@@ -37,7 +43,7 @@ class Capping:
         before, self._in_force = self._in_force, {}
         for grant in ledger.grants:
             known = before.get(grant.id)
-            if grant.holder.kind == POD and (known is None or known.sizes != grant.sizes):
+            if grant.holder.kind == POD and (known is None or limits_of(known) != limits_of(grant)):
                 try:
                     self._caps.set_limits(grant.id, limits_of(grant))
                 except ProbeFailed as error:

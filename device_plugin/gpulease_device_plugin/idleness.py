@@ -3,7 +3,7 @@
 from collections.abc import Set as AbstractSet
 from dataclasses import replace
 
-from gpulease.model.ledger import Grant, Ledger
+from gpulease.model.ledger import Grant, Ledger, ParkState
 from gpulease_device_plugin.usage import Readings, pods_of
 
 
@@ -31,13 +31,16 @@ class Idleness:
 
     def _marked(self, grant: Grant) -> Grant:
         since = self._last_busy.get(grant.id)
-        yielded = since is not None and self._probed_at - since >= (grant.yield_after or 0)
+        parked = grant.park_state is ParkState.PARKED
+        yielded = not parked and since is not None and self._probed_at - since >= (grant.yield_after or 0)
         if yielded == (grant.idle_since is not None):
             return grant
         return replace(grant, idle_since=round(since, 3) if since is not None and yielded else None)
 
 
 def _idle(ledger: Ledger, grant: Grant, readings: Readings, ready_pods: AbstractSet[str]) -> bool:
+    if grant.park_state is ParkState.PARKED:
+        return False  # its idle time starts again when it has woken, or two pods would swap without end
     pods = pods_of(ledger, grant)
     if not ready_pods >= set(pods):
         return False  # it pulls its image or loads its model

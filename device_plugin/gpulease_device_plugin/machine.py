@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
+from enum import IntEnum, StrEnum
 from typing import Protocol
 
 from gpulease.model.ledger import Health
@@ -58,3 +59,61 @@ class Machine(Protocol):
 
     async def live_pods(self) -> AbstractSet[str]:
         """The UIDs of the pods that have any process left, a sandbox included, or raise ProbeFailed."""
+
+
+class DriverRefused(Exception):
+    """The driver has answered, with an error."""
+
+
+class Mode(IntEnum):
+    """What the cap's library lets a pod allocate. Where it does not, an allocation waits."""
+
+    AWAKE = 0
+    PARKING = 1  # only the processes that hold memory, with a little slack for the driver
+    PARKED = 2  # nothing
+    RESTORING = 3  # only the processes that were parked, with that slack
+
+
+class ProcessState(IntEnum):
+    """CUDA's CUprocessState."""
+
+    RUNNING = 0
+    LOCKED = 1
+    CHECKPOINTED = 2
+    FAILED = 3
+
+
+class Step(StrEnum):
+    """The driver's calls, without their prefix cuCheckpointProcess."""
+
+    LOCK = "Lock"
+    CHECKPOINT = "Checkpoint"
+    RESTORE = "Restore"
+    UNLOCK = "Unlock"
+
+
+class Checkpointer(Protocol):
+    """What parking needs of the node. Any of it may raise ProbeFailed, and then nothing is known of the outcome."""
+
+    def mode(self, grant_id: str) -> Mode | None:
+        """It outlasts the plugin. None for a grant that no capped container has been started under."""
+
+    def set_mode(self, grant_id: str, mode: Mode) -> None:
+        """In force when it returns. Does nothing for such a grant."""
+
+    def processes(self, grant_id: str) -> Mapping[int, int]:
+        """The MiB that each holds now, by pid, of the pod's processes that have ever held any."""
+
+    async def wait_for_call(self, grant_id: str) -> None:
+        """Returns once a CUDA call waits in the pod."""
+
+    async def obstacle(self, grant_id: str, promised_mib: int) -> str:
+        """Why the pod cannot be parked now, if other pods are about to take that much RAM. It names no figure."""
+
+    async def state(self, pid: int) -> ProcessState:
+        """Raises DriverRefused too."""
+
+    async def step(self, step: Step, pid: int) -> None:
+        """Raises DriverRefused too. It can hang, and may be cancelled."""
+
+    def kill(self, pid: int) -> None: ...

@@ -19,6 +19,8 @@ from gpulease_device_plugin.delivery.store import Store
 from gpulease_device_plugin.hardware.machine import NvmlMachine
 from gpulease_device_plugin.kubelet.registration import Registration
 from gpulease_device_plugin.kubelet.slot_owners import SlotOwners
+from gpulease_device_plugin.parking.checkpointer import CudaCheckpointer
+from gpulease_device_plugin.parking.helpers import Helpers
 from gpulease_device_plugin.report import print_probe
 from gpulease_device_plugin.watch import NodeWatch
 
@@ -56,6 +58,13 @@ _LAST_BINDS = 2.0
     show_default=True,
     help="Without it, the node takes no capped pod.",
 )
+@click.option(
+    "--cgroups",
+    type=click.Path(path_type=Path),
+    default="/sys/fs/cgroup",
+    show_default=True,
+    help="The host's cgroups, where parking looks for RAM.",
+)
 @click.option("--probe", is_flag=True, help="Print the cards and who uses them, and exit. Needs no cluster.")
 @health_options(9404)
 def command(
@@ -66,6 +75,7 @@ def command(
     proc: Path,
     state_dir: Path,
     cap_library: Path,
+    cgroups: Path,
     probe: bool,
     health_host: str,
     health_port: int,
@@ -81,7 +91,11 @@ def command(
     if not (kubelet_dir / "device-plugins").is_dir():
         raise click.UsageError(f"{kubelet_dir} has no folder device-plugins; give the kubelet's root as --kubelet-dir")
     store = _open_store(state_dir.absolute(), cap_library, machine, settings)
-    run(_serve(kubeconfig, settings, node_name, machine, store, kubelet_dir.absolute(), (health_host, health_port)))
+    checkpointer = CudaCheckpointer(
+        store.cap_folder, Helpers(lambda: machine.library("libcuda.so")), proc, cgroups, settings
+    )
+    health_address = health_host, health_port
+    run(_serve(kubeconfig, settings, node_name, machine, store, checkpointer, kubelet_dir.absolute(), health_address))
 
 
 def _open_store(folder: Path, library: Path, machine: NvmlMachine, settings: Settings) -> Store:
@@ -103,13 +117,14 @@ async def _serve(
     node_name: str,
     machine: NvmlMachine,
     store: Store,
+    checkpointer: CudaCheckpointer,
     kubelet_dir: Path,
     health_address: tuple[str, int],
 ) -> None:
     stop = stop_signal()
     async with connect(kubeconfig, settings) as api:
         watch = NodeWatch(api, node_name)
-        agent = NodeAgent(watch, node_name, machine, store, settings)
+        agent = NodeAgent(watch, node_name, machine, store, checkpointer, settings)
         agent.set_registered(False)
         owners = SlotOwners(kubelet_dir / "pod-resources" / "kubelet.sock")
         courier = Courier(store, owners, agent.gate, watch, node_name, machine.minors)

@@ -80,6 +80,7 @@ class Cluster:
         status = self.ledger()["status"]
         assert not status.get("closed"), status["closed"]
         return status.get("gpus")
+
     def _has_rolled_out(self, workload):
         restarts = self.kubectl("get", "pods", f"--namespace={SYSTEM}", "--output=jsonpath={..restartCount}")
         if any(int(count) >= 3 for count in restarts.split()):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from e2e.harness.cards import healthy_cards
 from gpulease_sandbox.programs import cache_dir
-from tests.cap.rig import build_program
+from tests.cap.rig import LIBCUDA, build_program
 from tests.support import nvml
 from tools.build_image import build_with_buildah, debian_base, run
 
@@ -46,7 +46,7 @@ def _build_gpu_workload(folder: Path) -> None:
     """It has an NVML of its own, since no NVIDIA runtime is here to mount one under `delivery: env`."""
     nvml.Driver(nvml.build(folder / "nvml"), healthy_cards())
     build_program(folder)
-    files = {f"{STAND_INS}/{name}": folder / name for name in ("program", "libstandin.so")}
+    files = {f"{STAND_INS}/{name}": folder / name for name in ("program", "libstandin.so", LIBCUDA)}
     files |= {f"/usr/lib/{name}": folder / "nvml" / name for name in (nvml.LIBRARY, "state")}
     _build_from_files(
         GPU_WORKLOAD, PRODUCT, files, "sh", "--env=PATH=/opt/gpulease/bin:/usr/bin:/bin", "--entrypoint=[]"

@@ -14,6 +14,7 @@ from gpulease.model.names import CONTROLLER_LABEL
 from gpulease.model.pod import Pod
 from gpulease.model.priority_class import ClassQuota, PriorityClass
 from gpulease.model.times import Clock
+from gpulease.rules.amending import growth_ask, real_holder, wants_room
 from gpulease.rules.queue import class_objection, reservation_ask
 from gpulease.settings import Settings
 from gpulease_operator.decide.pod import follows_a_yield
@@ -75,7 +76,9 @@ class OperatorCluster(Cluster):
         return node in self.ledgers.set_aside or node in self.nodes.set_aside
 
     def waiting_ask(self, holder: Holder) -> Ask | None:
-        """The holder's request, if it is valid and waits for a grant."""
+        """The holder's request, if it is valid and waits for a grant. For a `growth_holder`, its wish to wake."""
+        if (real := real_holder(holder)) != holder:
+            return self._waking_ask(real)
         if holder.kind == POD:
             pod = self.pod(holder)
             if pod is None or not pod.waiting or (ask := pod.ask) is None:
@@ -85,6 +88,16 @@ class OperatorCluster(Cluster):
         if lease is None or not lease.waiting or self.class_objection(lease):
             return None
         return reservation_ask(lease, self.priority_classes.items)
+
+    def _waking_ask(self, holder: Holder) -> Ask | None:
+        pod, lease = self.pod(holder), self.lease(holder)
+        if pod is None or pod.leaving or (lease and lease.phase is Phase.REVOKING):
+            return None
+        node, grant = self._bookings_of.get(holder.uid, {}).get(pod.grant_id) or ("", None)
+        if grant is None or grant.parking is None or not wants_room(grant):
+            return None
+        ask = growth_ask(self.ledgers.items[node], grant, grant.parking.sizes, grant.parking.wake_at or 0)
+        return ask and replace(ask, may_preempt=pod.may_preempt)
 
     def class_objection(self, lease: Lease) -> str:
         return class_objection(lease, self.priority_classes.items, self._class_quotas_in[lease.namespace])

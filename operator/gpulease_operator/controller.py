@@ -20,6 +20,7 @@ from gpulease_operator.executor import Executor
 from gpulease_operator.lease_writer import LeaseWriter
 from gpulease_operator.ledgers import LedgerSweep
 from gpulease_operator.nominations import Nominations
+from gpulease_operator.parking import ParkingOrders
 from gpulease_operator.pods import PodReconciler
 from gpulease_operator.quotas import QuotaSweep
 from gpulease_operator.reservations import ReservationReconciler
@@ -49,8 +50,10 @@ class Operator:
         self._scheduler = Scheduler(cluster, lambda ask: self._holders.add(real_holder(ask.holder)), self._is_queued)
         self._resizer = Resizer(cluster, self._scheduler)
         lease_writer = LeaseWriter(cluster, self._events)
-        executor = Executor(cluster, self._scheduler.rooms, lease_writer, self._events)
-        nominations = Nominations(cluster, self._scheduler.nominator.planner.evictability)
+        evictability = self._scheduler.nominator.planner.evictability
+        orders = ParkingOrders(cluster, evictability)
+        executor = Executor(cluster, self._scheduler.rooms, lease_writer, self._events, orders)
+        nominations = Nominations(cluster, evictability)
         self._pods = PodReconciler(cluster, executor, lease_writer, nominations)
         self._reservations = ReservationReconciler(cluster, executor, self._scheduler, nominations)
         self._quotas = WorkQueue(QuotaSweep(cluster).reconcile, clock)

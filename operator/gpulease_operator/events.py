@@ -49,12 +49,24 @@ def notices(lease: Lease) -> Iterator[Notice]:
         reason = "ResizeWaiting" if resize["status"] == "True" else resize["reason"]
         occasion = f"{lease.spec.get('resizeTime')}/{resize['reason']}"
         yield Notice(reason, occasion, resize.get("message", ""), warning=resize["reason"] in HOPELESS)
+    yield from _parking_notices(lease)
     for kind in lease_status.WARNINGS:
         if (found := lease_status.condition(lease.status, kind)) and found["status"] == "True":
             occasion = (
                 lease.status.get("expiresAt", "") if kind == lease_status.EXPIRING else found["lastTransitionTime"]
             )
             yield Notice(kind, occasion, found.get("message", ""))
+
+
+def _parking_notices(lease: Lease) -> Iterator[Notice]:
+    able, step = (lease_status.condition(lease.status, kind) for kind in (lease_status.PARKABLE, lease_status.PARKED))
+    if lease.phase is Phase.REVOKING or not able or not step:
+        return
+    if able["status"] == "False":
+        yield Notice(able["reason"], able["message"], able["message"])
+    if step["reason"] not in (lease_status.ORDERED, lease_status.AWAKE):
+        occasion = f"{step['lastTransitionTime']}/{step['message']}"
+        yield Notice(step["reason"], occasion, step["message"], warning=step["reason"] == lease_status.NOT_PARKED)
 
 
 class Events:

@@ -16,8 +16,9 @@ async def evict(api: Api, pod: Pod, reason: Reason, grace: int) -> str:
     return obstacle
 
 
-async def is_blocked(api: Api, pod: Pod) -> bool:
-    return bool(await _ask_to_evict(api, pod, pod.grace, dry_run=True))
+async def obstacle_to(api: Api, pod: Pod) -> str:
+    """What would block an eviction."""
+    return await _ask_to_evict(api, pod, pod.grace, dry_run=True)
 
 
 async def delete(api: Api, pod: Pod, reason: Reason, grace: int) -> None:

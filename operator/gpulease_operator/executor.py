@@ -19,19 +19,23 @@ from gpulease_operator.decide import decision as act
 from gpulease_operator.decide.causes import ledger_shows
 from gpulease_operator.events import Events
 from gpulease_operator.lease_writer import LeaseWriter
+from gpulease_operator.parking import ParkingOrders
 
 
 class Applied(NamedTuple):
     """What came of a decision."""
 
     lease: Lease  # as it was written
-    obstacle: str  # why the API server refused an eviction, if it did
+    obstacle: str  # why an eviction, or parking, was refused
 
 
 class Executor:
     """An `ApiError` stops it where it is. The work queue then has the holder read and decided on again."""
 
-    def __init__(self, cluster: OperatorCluster, rooms: Rooms, lease_writer: LeaseWriter, events: Events) -> None:
+    def __init__(
+        self, cluster: OperatorCluster, rooms: Rooms, lease_writer: LeaseWriter, events: Events, orders: ParkingOrders
+    ) -> None:
+        self._orders = orders
         self._cluster, self._rooms, self._lease_writer, self._events = cluster, rooms, lease_writer, events
 
     async def apply(self, lease: Lease, decision: act.Decision) -> Applied:
@@ -56,6 +60,11 @@ class Executor:
                     await self._drop(action)
                 case act.Evict():
                     obstacle = await eviction.evict(self._cluster.api, action.pod, action.reason, action.grace)
+                case act.Park():
+                    obstacle = await self._orders.park(action)
+                case act.Obey():
+                    if await self._is_current(lease):  # or an earlier order could follow a later one
+                        await self._orders.obey(action)
                 case act.DeletePod():
                     await eviction.delete(self._cluster.api, action.pod, action.reason, action.grace)
                 case act.AnnotatePod():

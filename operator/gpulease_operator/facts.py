@@ -5,7 +5,7 @@ import contextlib
 from gpulease.kube.errors import SetAside
 from gpulease.model.lease import Lease
 from gpulease.model.ledger import POD, Grant, Holder, Ledger, Nomination
-from gpulease.rules.amending import growth_ask
+from gpulease.rules.amending import growth_ask, real_holder
 from gpulease.rules.nomination import nominee_fits
 from gpulease.rules.quota import UNLIMITED, Headroom
 from gpulease_operator.cluster import OperatorCluster
@@ -42,7 +42,9 @@ def grant_facts(cluster: OperatorCluster, lease: Lease, node: str, grant_id: str
 
 
 def growth_headroom(cluster: OperatorCluster, lease: Lease, ledger: Ledger, grant: Grant) -> Headroom:
-    ask = growth_ask(ledger, grant, wanted_sizes(lease, ledger, grant), 0) if lease.resized_at else None
+    ask = (
+        growth_ask(ledger, grant, wanted_sizes(lease, ledger, grant), 0) if lease.resized_at or grant.vacated else None
+    )
     return cluster.headroom(ask) if ask else UNLIMITED
 
 
@@ -55,9 +57,9 @@ async def read_live(cluster: OperatorCluster, facts: GrantFacts) -> None:
     for nomination in ledger.nominations:
         if (facts.grant.reservation or facts.grant.id) in nomination.victims:
             with contextlib.suppress(SetAside):  # then it evicts nobody, and other causes still count
-                await cluster.read_lease(nomination.holder)
-                if nomination.holder.kind == POD:
-                    await cluster.read_pod(nomination.holder)
+                await cluster.read_lease(nominee := real_holder(nomination.holder))
+                if nominee.kind == POD:
+                    await cluster.read_pod(nominee)
 
 
 def _is_abandoned(cluster: OperatorCluster, ledger: Ledger, grant: Grant) -> bool:
@@ -71,7 +73,7 @@ def _preemptor(cluster: OperatorCluster, ledger: Ledger, grant_id: str) -> Nomin
     """Only the one nomination that its request's lease names may evict, and only while it is needed."""
     for nomination in ledger.nominations:
         if grant_id in nomination.victims and not cluster.bookings_of(nomination.holder):
-            ask, lease = cluster.waiting_ask(nomination.holder), cluster.lease(nomination.holder)
+            ask, lease = cluster.waiting_ask(nomination.holder), cluster.lease(real_holder(nomination.holder))
             pinned = lease is not None and lease.status.get("nomination", {}).get("id") == nomination.id
             if ask and pinned and not nominee_fits(nomination, ask, ledger, cluster.headroom(ask)):
                 return nomination

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gpulease.model.lease import Phase
-from gpulease.model.ledger import Health, Ledger
+from gpulease.model.ledger import Health, Ledger, ParkState
 from gpulease.rules.quota import is_charged
 from gpulease_operator.cluster import OperatorCluster
 
@@ -30,6 +30,8 @@ GAUGES = {
     "gpulease_waiters": ("Pending leases.", ("namespace", "reason")),
     "gpulease_longest_wait_seconds": ("The age of the oldest Pending lease.", ("namespace",)),
     "gpulease_namespace_booked_bytes": ("Memory that is granted to a namespace.", ("namespace",)),
+    "gpulease_parked_leases": ("Pods that are parked, and whether they want to wake.", ("namespace", "waking")),
+    "gpulease_parked_bytes": ("Memory that parked pods have given up.", ("namespace",)),
     "gpulease_over_budget_leases": ("Pods that use more than they were granted.", ("namespace",)),
 }
 _BYTE_SECONDS = "gpulease_memory_byte_seconds"
@@ -77,7 +79,7 @@ class ClusterCollector(Collector):
         if not self._cluster.ready:
             return
         gauges, counter = _empty_gauges(), _empty_counter()
-        for name, labels, value in (*self._cards(), *self._quotas(), *self._namespaces()):
+        for name, labels, value in (*self._cards(), *self._quotas(), *self._namespaces(), *self._parked()):
             gauges[name].add_metric(labels, value)
         for namespace in self._chargeback.booked_mib:
             counter.add_metric([namespace], self._chargeback.mib_seconds(namespace) * _MIB)
@@ -105,6 +107,17 @@ class ClusterCollector(Collector):
                 yield "gpulease_quota_limit_bytes", labels, quota.memory_mib * _MIB
             if quota.leases < math.inf:
                 yield "gpulease_quota_limit_leases", labels, quota.leases
+
+    def _parked(self) -> Iterator[Sample]:
+        leases, mib = Counter[tuple[str, str]](), Counter[str]()
+        for _, grant in self._cluster.bookings.values():
+            if grant.parking:  # a namespace with such pods has its zeros too
+                namespace, parked = grant.holder.namespace, grant.park_state is ParkState.PARKED
+                for waking in (False, True):
+                    leases[namespace, str(waking).lower()] += parked and waking == (grant.parking.wake_at is not None)
+                mib[namespace] += sum(grant.parking.sizes) if grant.vacated else 0
+        yield from (("gpulease_parked_leases", labels, count) for labels, count in leases.items())
+        yield from (("gpulease_parked_bytes", (namespace,), each * _MIB) for namespace, each in mib.items())
 
     def _namespaces(self) -> Iterator[Sample]:
         cluster, now = self._cluster, self._cluster.clock()

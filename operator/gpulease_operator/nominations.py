@@ -5,6 +5,7 @@ from dataclasses import replace
 from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease
 from gpulease.model.ledger import Nomination
+from gpulease.rules.parking import disrupts
 from gpulease.scheduling.evictability import EvictabilityIndex
 from gpulease_operator import eviction
 from gpulease_operator.cluster import OperatorCluster
@@ -62,7 +63,7 @@ class Nominations:
         for grant in filter(None, map(ledger.grant, nomination.victims)):
             if any(self._cluster.is_set_aside(each.holder) for each in (grant, *ledger.inside(grant.id))):
                 return True
-            for pod in self._evictability.pods_under(ledger, grant):
-                if pod.node and not pod.leaving and await eviction.is_blocked(self._cluster.api, pod):
+            for pod in self._evictability.pods_under(ledger, grant) if disrupts(grant) else ():
+                if pod.node and not pod.leaving and await eviction.obstacle_to(self._cluster.api, pod):
                     return True
         return False

@@ -8,6 +8,7 @@ from gpulease.kube.errors import Forbidden
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Holder
 from gpulease.model.pod import Pod
+from gpulease.rules.amending import growth_holder
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.decide import leftovers
 from gpulease_operator.decide.nomination import Choice
@@ -35,6 +36,10 @@ class PodReconciler:
 
     async def reconcile(self, holder: Holder) -> float:
         await self._catch_up(holder)
+        if (waking := growth_holder(holder)).uid in self._cluster.nominations:
+            await self._clear_leftovers(waking)
+        else:
+            self._nominations.forget(waking.uid)
         return min(await self._clear_leftovers(holder), await self._reconcile_lease(holder))
 
     async def _catch_up(self, holder: Holder) -> None:
@@ -81,6 +86,8 @@ class PodReconciler:
         after_yield = pod is not None and cluster.follows_a_yield(pod)
         if pod and (ask := pod.ask) and not (pod.node or pod.finished) and lease.phase is Phase.PENDING:
             choice = await self._nominations.choose(cluster.waiting_ask(pod.holder) or ask, lease)
+        elif pod and pod.node and (ask := cluster.waiting_ask(growth_holder(pod.holder))):
+            choice = await self._nominations.choose(ask, lease)
         last = pod or departed
         node, grant_id = (last.node, last.grant_id) if last else (lease.node, lease.grant_id)
         granted = grant_facts(cluster, lease, node, grant_id) if node else None

@@ -1,9 +1,10 @@
-"""Resizes one holder's grant: read, decide, apply. `decide.resize` has the rule, and `protocol.amend` the steps."""
+"""Resizes one holder's grant, or gives a parked one its room back. `protocol.amend` has the steps."""
 
 import math
 
+from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import POD, Grant, Holder, Ledger
+from gpulease.model.ledger import POD, Grant, Holder, Ledger, ParkState, Sizes
 from gpulease.protocol.amend import amend, settle_amendment
 from gpulease.protocol.holders import HolderState, PodState, ReservationState
 from gpulease.rules import amending
@@ -31,8 +32,14 @@ class Resizer:
             if grant.amendment and amending.is_undecided(grant):
                 self.forget(holder)
                 return await self._settle(node, grant, grant.amendment.started_at, lease)
+            ledger = cluster.ledgers.items[node]
+            if grant.parking and grant.vacated and (ask := cluster.waiting_ask(amending.growth_holder(holder))):
+                return await self._amend(ledger, grant, grant.parking.sizes, ask, None)
             if lease and lease.resized_at and lease.phase is Phase.ACTIVE and lease.grant_id == grant.id:
-                return await self._resize(lease, cluster.ledgers.items[node], grant)
+                target = plan(lease, ledger, grant, growth_headroom(cluster, lease, ledger, grant)).target
+                if target and grant.park_state is ParkState.AWAKE:
+                    ask = amending.growth_ask(ledger, grant, target, lease.resized_at)
+                    return await self._amend(ledger, grant, target, ask, lease)
         self.forget(holder)
         return math.inf
 
@@ -42,13 +49,13 @@ class Resizer:
             self._scheduler.forget(uid)
             self._head_starts.forget(uid)
 
-    async def _resize(self, lease: Lease, ledger: Ledger, grant: Grant) -> float:
+    async def _amend(self, ledger: Ledger, grant: Grant, target: Sizes, ask: Ask | None, wish: Lease | None) -> float:
+        """`ask` is for the further room, and `wish` is the lease that says the size, unless the pod is waking."""
         cluster, now = self._cluster, self._cluster.clock()
-        target = plan(lease, ledger, grant, growth_headroom(cluster, lease, ledger, grant)).target
-        if not target or (state := self._state(grant.holder, lease)) is None or state.committed_to != grant.id:
+        if (state := self._state(grant.holder, wish)) is None or state.committed_to != grant.id:
             self.forget(grant.holder)
             return math.inf
-        if ask := amending.growth_ask(ledger, grant, target, lease.resized_at or now):
+        if ask:
             has_waited = ask.holder.uid in self.waiting
             placed = self._scheduler.place(ask, [ledger.name])
             if not placed.node:
@@ -60,14 +67,14 @@ class Resizer:
             self.waiting.add(ask.holder.uid)
         try:
             # Read after the holder: whoever commits a later wish than this one spoils this commit.
-            if await cluster.read_lease(grant.holder) is lease and cluster.ledgers.get(ledger.name):
+            if (wish is None or await cluster.read_lease(grant.holder) is wish) and cluster.ledgers.get(ledger.name):
                 await amend(cluster, state, ledger.name, grant, target)
         finally:
             self.forget(grant.holder)
         return math.inf
 
     async def _settle(self, node: str, grant: Grant, started_at: float, lease: Lease | None) -> float:
-        state = self._state(grant.holder, lease or Lease.stand_in(grant.holder))
+        state = self._state(grant.holder, lease)
         if state is None:
             return math.inf  # the pod is gone, and its node removes the whole grant
         committed = grant.amendment is not None and state.amended_to == grant.amendment.id
@@ -76,8 +83,8 @@ class Resizer:
         await settle_amendment(self._cluster, node, grant, state)
         return math.inf
 
-    def _state(self, holder: Holder, lease: Lease) -> HolderState | None:
+    def _state(self, holder: Holder, lease: Lease | None) -> HolderState | None:
         if holder.kind != POD:
-            return ReservationState(self._cluster.leases, lease)
+            return ReservationState(self._cluster.leases, lease or Lease.stand_in(holder))
         pod = self._cluster.pod(holder)
         return PodState(self._cluster, pod) if pod else None

@@ -6,10 +6,12 @@ from dataclasses import replace
 
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import LEASE, Grant, Holder, Ledger
+from gpulease.model.names import ENABLED_LABEL
 from gpulease.model.node import Node
 from gpulease.model.pod import Pod
 from gpulease.model.priority_class import ClassQuota
 from gpulease.model.quota import Quota
+from gpulease.rules.amending import real_holder
 from gpulease.rules.expiry import warning_time
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.work import WorkQueue
@@ -67,7 +69,7 @@ class Triggers:
 
     def _enqueue(self, holders: Iterable[Holder]) -> None:
         for holder in holders:
-            self._holders.add(holder)
+            self._holders.add(real_holder(holder))
 
     def _enqueue_by_urgency(self, holder: Holder) -> None:
         urgent = holder.kind == LEASE or holder.uid in self._cluster.nominations
@@ -83,7 +85,7 @@ class Triggers:
         if old and (new is None or (new.uid, new.deleting, new.finished) != (old.uid, old.deleting, old.finished)):
             self._sweep(old.namespace)
             self._enqueue_reservation_of(old.holder)
-            if old.node and self._cluster.is_down(old.node):
+            if old.node and (self._cluster.is_down(old.node) or (old.request and old.request.park)):
                 self._holders.add(old.holder)
 
     def _lease_changed(self, old: Lease | None, new: Lease | None) -> None:
@@ -142,7 +144,7 @@ class Triggers:
             self._holders.add_at(new.holder, warning_time(new.expires_at, ttl, self._cluster.settings.expiry_warning))
         if (new.over_since, new.bypassed_since) != ((old.over_since, old.bypassed_since) if old else (None, None)):
             self._holders.add(new.holder)
-        if new.amendment != (old and old.amendment):
+        if new.amendment != (old and old.amendment) or (old and new.parking != old.parking):
             self._holders.add(new.holder)
         if old and (old.booked, old.amendment) != (new.booked, new.amendment):
             self._sweep(new.holder.namespace)
@@ -164,7 +166,7 @@ class Triggers:
             if self._cluster.ready:
                 self._enqueue_all_on(name)
 
-        elif old.cordoned != new.cordoned:
+        elif (old.cordoned, old.labels.get(ENABLED_LABEL)) != (new.cordoned, new.labels.get(ENABLED_LABEL)):
             self._enqueue_all_on(name)
 
     def _enqueue_all_on(self, node: str) -> None:

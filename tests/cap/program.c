@@ -182,6 +182,13 @@ static void obey(const char *command, const number *n, char **argv) {
         munmap((void *)n[1], n[0]);
     } else if (IS("remap")) { /* BYTES ADDRESS */
         reserve((void *)n[1], n[0]);
+    } else if (IS("cuda-alloc")) { /* BYTES */
+        printf("%d", cuMemAlloc(n[0]));
+    } else if (IS("cuda-call")) {
+        printf("%d", cuCtxSynchronize());
+    } else if (IS("export")) {
+        NVOS54_PARAMETERS call = {client, 2, NV0000_CTRL_CMD_OS_UNIX_EXPORT_OBJECTS_TO_FD, 0, &bytes, sizeof bytes, 1};
+        ioctl(stand_in_control(), RM_REQUEST(NV_ESC_RM_CONTROL, call), &call);
     } else if (IS("unknown-layout")) { /* of an allocation */
         u64 longer[8] = {0, (u64)NV01_MEMORY_LOCAL_USER << 32, 1};
         int result = ioctl(stand_in_control(), RM_REQUEST(NV_ESC_RM_ALLOC, longer), longer);

@@ -9,6 +9,7 @@ from gpulease_device_plugin import cap_files
 HERE = Path(__file__).parent
 SOURCE = HERE.parents[1] / "device_plugin/cap"
 UUIDS = [f"GPU-{index:08x}-0000-4000-8000-5eed00000000" for index in range(3)]
+LIBCUDA = "libcuda.so.1"
 MIB = 1 << 20
 OK, NO_MEMORY = 0, 0x51
 
@@ -24,7 +25,9 @@ def build_library(folder, *flags, pod_folder="pod"):
 
 def build_program(folder, *flags, linked=()):
     subprocess.run([*_CC, *flags, "-shared", "-o", folder / "libstandin.so", HERE / "stand_in.c"], check=True)
-    libraries = f"-L{folder}", "-Wl,-rpath,$ORIGIN,--no-as-needed", *linked, "-lstandin", "-pthread"
+    cuda = "-shared", f"-Wl,-soname,{LIBCUDA}", "-o", folder / LIBCUDA, HERE / "stand_in_cuda.c"
+    subprocess.run([*_CC, *flags, *cuda], check=True)
+    libraries = f"-L{folder}", "-Wl,-rpath,$ORIGIN,--no-as-needed", *linked, "-lstandin", f"-l:{LIBCUDA}", "-pthread"
     subprocess.run([*_CC, *flags, "-o", folder / "program", HERE / "program.c", *libraries], check=True)
     return folder / "program"
 

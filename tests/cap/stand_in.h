@@ -18,3 +18,7 @@ u32 rm_free(u32 client, u32 handle);
 u32 rm_open_card(u32 card, u32 *client, u32 device, u32 subdevice);
 u32 rm_figures(u32 client, u32 subdevice, u32 *total_kib, u32 *free_kib);
 u64 rm_total_kib(const char *uuid);
+
+/* The stand-in libcuda's. */
+int cuMemAlloc(u64 bytes);
+int cuCtxSynchronize(void);

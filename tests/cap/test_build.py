@@ -28,4 +28,5 @@ def test_it_needs_only_glibc_2_17_and_exports_only_what_it_wraps(tmp_path, archi
     assert machine in elf
     assert set(re.findall(r"Shared library: \[(lib\S+)\]", elf)) <= {"libc.so.6", "libdl.so.2", "libpthread.so.0"}
     assert max(int(minor) for minor in re.findall(r"@GLIBC_2\.(\d+)", elf)) <= 17 and "GLIBC_PRIVATE" not in elf
-    assert set(re.findall(r"(?:GLOBAL|WEAK) +\w+ +\d+ (\S+)", elf)) == {"ioctl", "mmap", "mmap64", "munmap"}
+    wrapped = {"ioctl", "mmap", "mmap64", "munmap", "pthread_rwlock_rdlock", "pthread_rwlock_wrlock"}
+    assert set(re.findall(r"(?:GLOBAL|WEAK) +\w+ +\d+ (\S+)", elf)) == wrapped

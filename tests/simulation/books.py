@@ -86,8 +86,12 @@ def taken(ledger, inside=None, field="memoryMiB"):
     return sums
 
 
-def is_open(ledger, uuid):
-    scopes = [ledger["spec"].get(key) or {} for key in ("cordon", "drain")]
+def park_state(grant):
+    return grant.get("parking", {}).get("state", "Awake")
+
+
+def is_open(ledger, uuid, stopped_by=("cordon", "drain")):
+    scopes = [ledger["spec"].get(key) or {} for key in stopped_by]
     stopped = any(scope.get("node") or uuid in scope.get("gpus", ()) for scope in scopes)
     return cards(ledger)[uuid]["health"] == "Healthy" and not stopped and not status(ledger).get("closed")
 

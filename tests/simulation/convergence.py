@@ -4,15 +4,17 @@ import math
 from collections import Counter
 
 from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, PODS, QUOTAS
+from gpulease_device_plugin.machine import Mode
 from tests.simulation import books
 from tests.simulation.books import status
+from tests.simulation.driver import CHECKPOINTED, RUNNING
 from tests.simulation.loop import clock
 from tests.simulation.scheduler import offered_nodes
 from tests.simulation.users import PRIORITIES
 
 
 def complaints(world):
-    for check in (_grants, _resizes, _charges, _waiters, _leases, _machines):
+    for check in (_grants, _resizes, _parking, _charges, _waiters, _leases, _machines):
         yield from check(world)
 
 
@@ -47,11 +49,13 @@ def _resizes(world):
         ledger = server.find(LEDGERS, status(lease).get("node"))
         if (grant := books.grants(ledger).get(status(lease).get("grantId"))) is None:
             continue
+        if books.park_state(grant) != "Awake":
+            continue
         allowed, booked, inside = books.allowed(grant), books.devices(grant), grant.get("reservation")
         sandboxes = [
             each for each in world.hosts[books.name(ledger)].sandboxes.values() if each.grant_id == grant["id"]
         ]
-        used = books.taken(ledger, grant["id"]) + sum((Counter(each.uses) for each in sandboxes), Counter())
+        used = books.taken(ledger, grant["id"]) + sum((Counter(each.held) for each in sandboxes), Counter())
         if "targetMiB" in grant.get("amendment", ()) or any(
             booked[uuid] > max(allowed[uuid], used[uuid]) for uuid in booked
         ):
@@ -69,6 +73,21 @@ def _resizes(world):
         fits = all(taken[uuid] + mib <= sizes[uuid] for uuid, mib in more.items()) and (affordable or not more)
         if set(allowed.values()) != {wanted} and fits and len(set(booked.values())) == 1:
             yield "stuck resize", f"{books.name(lease)} could have {wanted} MiB: {status(lease)}"
+
+
+def _parking(world):
+    """By now, whoever wanted to wake has woken or has met the deadline."""
+    for host in world.hosts.values():
+        grants = books.grants(world.server.find(LEDGERS, host.name))
+        for sandbox in host.sandboxes.values():
+            grant = grants.get(sandbox.grant_id, {})
+            parking, state = grant.get("parking", {}), books.park_state(grant)
+            expected = {"Awake": (Mode.AWAKE, RUNNING), "Parked": (Mode.PARKED, CHECKPOINTED)}.get(state)
+            if not expected or sandbox.mode is not expected[0] or set(sandbox.states.values()) - {expected[1]}:
+                yield "left locked", f"{grant} is in mode {sandbox.mode.name} with {sandbox.states}"
+            waits = "wakeAt" in parking or (host.driver.has_call(sandbox) and not parking.get("held"))
+            if state == "Parked" and (waits or books.size(grant)):
+                yield "never woken", str(grant)
 
 
 def _charges(world):
@@ -157,8 +176,9 @@ def _leases(world):
         if books.finished(pod):
             continue
         state, key = status(leases.get(uid)), books.held_id(pod)
+        phase = "Parked" if books.park_state(books.all_grants(server).get(key, {})) == "Parked" else "Active"
         if (state.get("phase"), state.get("grantId"), state.get("node")) != (
-            ("Active", key, books.node_of(pod)) if key else ("Pending", None, None)
+            (phase, key, books.node_of(pod)) if key else ("Pending", None, None)
         ):
             yield "stale lease", f"{books.name(pod)} holds {key}, and its lease says {state}"
     for uid, lease in leases.items():
@@ -168,7 +188,7 @@ def _leases(world):
         phase = status(lease).get("phase")
         if phase in (None, "Revoking") or status(lease)["reason"] in ("Scheduling", "WaitingForPreemption"):
             yield "stale lease", f"{books.name(lease)} says {status(lease)}"
-        elif phase == "Active" and "ttl" in lease["spec"] and books.deadline(lease) < clock():
+        elif phase in ("Active", "Parked") and "ttl" in lease["spec"] and books.deadline(lease) < clock():
             yield "never expired", books.name(lease)
 
 

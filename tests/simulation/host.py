@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -9,11 +10,12 @@ from gpulease.kube.api import NODES, PODS
 from gpulease.model.ledger import Health
 from gpulease.model.times import format_time
 from gpulease_device_plugin.agent import NodeAgent
-from gpulease_device_plugin.capping import limits_of
+from gpulease_device_plugin.capping import first_mode, limits_of
 from gpulease_device_plugin.gate import GateClosed
-from gpulease_device_plugin.machine import CardReading, PodUse, ProbeFailed
+from gpulease_device_plugin.machine import CardReading, Mode, PodUse, ProbeFailed
 from gpulease_device_plugin.watch import NodeWatch
 from tests.simulation import books
+from tests.simulation.driver import LOCKED, RUNNING, Driver
 from tests.simulation.loop import clock
 from tests.simulation.world import Service
 
@@ -32,6 +34,17 @@ class Sandbox:
     limits: dict | None = None  # if it is capped
     part: int = 1  # it wants its limit divided by this
 
+    mode: Mode = Mode.AWAKE
+    states: dict = field(default_factory=dict)  # of its processes that have allocated, by pid
+    calling: bool = False  # it is idle, but for one CUDA call
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    @property
+    def held(self):
+        """What of `uses` is on the cards."""
+        on_card = sum(state in (RUNNING, LOCKED) for state in self.states.values())
+        return {uuid: mib * on_card // len(self.states) for uuid, mib in self.uses.items()} if on_card else {}
+
 
 class Host:
     available = True
@@ -46,6 +59,8 @@ class Host:
         self.online = True
         self._world, self._server = world, world.server
         self._deleted = {}
+        self._pids = itertools.count(1)
+        self.driver = Driver(world, self)
         world.hosts[name] = self
         world.server.listeners.append(self._notice)
         self.report(ready=True)
@@ -67,11 +82,13 @@ class Host:
 
     def counted(self, grant_id):
         capped = (each for each in self.sandboxes.values() if each.grant_id == grant_id and each.limits is not None)
-        return next((dict(each.uses) for each in capped), None)
+        return next((dict(each.held) for each in capped), None)
 
     async def _follow_limit(self, sandbox):
         """It takes what a higher limit allows, and may or may not give up what a lower one does not."""
         await self._world.pause(20)
+        while sandbox.mode is not Mode.AWAKE and books.uid(sandbox.pod) in self.sandboxes:
+            await asyncio.sleep(1)
         if self.sandboxes.get(books.uid(sandbox.pod)) is sandbox:
             keeps = self._world.rng.random() < 0.3
             before = sandbox.uses
@@ -81,12 +98,23 @@ class Host:
             for listener in self._world.on_growth if any(sandbox.uses[uuid] > before[uuid] for uuid in before) else ():
                 listener(self, sandbox)
 
+    def allocate(self, sandbox):
+        """A new container's first allocations. In a parked pod they wait."""
+        if not sandbox.states and sandbox.mode is Mode.AWAKE:
+            sandbox.states = {next(self._pids): RUNNING for _ in range(self._world.rng.randint(1, 3))}
+            for listener in self._world.on_growth if sandbox.limits else ():
+                listener(self, sandbox)
+
+    def in_use(self, uuid):
+        return self._uses_of(uuid).total()
+
     def used(self):
-        return sum((Counter(sandbox.uses) for sandbox in self.sandboxes.values()), Counter())
+        return sum((Counter(sandbox.held) for sandbox in self.sandboxes.values()), Counter())
 
     def report(self, ready):
         if self._server.find(NODES, self.name) is None:
-            self._server.create(NODES, {"kind": "Node", "metadata": {"name": self.name, "labels": {"host": self.name}}})
+            labels = {"host": self.name, "gpulease.io/enabled": "true"}
+            self._server.create(NODES, {"kind": "Node", "metadata": {"name": self.name, "labels": labels}})
         condition = {"type": "Ready", "status": str(ready), "lastTransitionTime": format_time(int(clock()))}
         state = {"allocatable": {"gpulease.io/slot": "256", "cpu": "8"}, "conditions": [condition]}
         self._server.patch(NODES, self.name, None, {"status": state}, "status")
@@ -98,7 +126,7 @@ class Host:
 
     def _build_agent(self, api, own_clock):
         watch = NodeWatch(api, self.name)
-        agent = NodeAgent(watch, self.name, self, self, self._world.settings, own_clock)
+        agent = NodeAgent(watch, self.name, self, self, self.driver, self._world.settings, own_clock)
         return agent, [watch.run(), agent.run()]
 
     async def _answer(self, result):
@@ -111,10 +139,14 @@ class Host:
         size = self.sizes[uuid]
         if uuid in self.failed_cards:
             return CardReading(uuid, index, self.model, size, size, Health.FAILED, "Xid 79", None, None)
-        uses = Counter({uid: each.uses[uuid] for uid, each in self.sandboxes.items() if uuid in each.uses})
-        uses.update({uid: mib for uid, mib in self.stray_use.get(uuid, {}).items() if uid is None or uid in uses})
+        uses = self._uses_of(uuid)
         pods = {uid: PodUse(mib, self.sandboxes[uid].busy) for uid, mib in uses.items() if uid}
         return CardReading(uuid, index, self.model, size, size, used_mib=uses.total(), pods=pods)
+
+    def _uses_of(self, uuid):
+        uses = Counter({uid: each.held[uuid] for uid, each in self.sandboxes.items() if uuid in each.held})
+        uses.update({uid: mib for uid, mib in self.stray_use.get(uuid, {}).items() if uid is None or uid in uses})
+        return uses
 
     def _notice(self, change):
         pod = change.new or change.old
@@ -163,6 +195,8 @@ class Host:
         if idler or world.rng.random() < 0.5:
             await asyncio.Event().wait()  # a server
         await asyncio.sleep(world.rng.uniform(0, 60))
+        while sandbox.mode is not Mode.AWAKE and sandbox.busy:
+            await asyncio.sleep(1)
         return world.rng.choice(("Succeeded", "Failed"))
 
     async def _admitted(self, sandbox):
@@ -170,10 +204,12 @@ class Host:
 
         async def ask(agent):
             with contextlib.suppress(GateClosed):
-                limits = limits_of(await agent.gate.admit(pod["metadata"]["namespace"], pod["metadata"]["name"]))
+                grant = await agent.gate.admit(pod["metadata"]["namespace"], pod["metadata"]["name"])
+                limits, sandbox.mode = limits_of(grant), first_mode(grant)
                 sandbox.grant_id, sandbox.part = books.note(pod, "id"), rng.choice((1, 1, 2))
                 sandbox.uses = {uuid: mib // sandbox.part for uuid, mib in limits.items()}
-                sandbox.limits = limits if rng.random() < 0.7 else None
+                sandbox.limits = limits if grant.parking or rng.random() < 0.7 else None
+                self.allocate(sandbox)
                 return True
 
         with contextlib.suppress(ConnectionError):

@@ -3,6 +3,7 @@
 import math
 
 from gpulease.kube.api import LEASES, LEDGERS, NODES, PODS, QUOTAS
+from gpulease_device_plugin.machine import Mode
 from tests.simulation import books
 from tests.simulation.books import status
 from tests.simulation.loop import clock
@@ -58,11 +59,11 @@ class Invariants:
             self._check_amendment(new)
 
     def _check_compatibility(self, old, new):
-        if "requires" in status(old) or "requires" in status(new):
+        if any("later" in status(each).get("requires", ()) for each in (old, new)):
             self._set_aside_at = clock()
         if self._world.network.caller == "world":
             return
-        if "requires" in status(old):
+        if "later" in status(old).get("requires", ()):
             self._fail("wrote what it cannot read", books.name(new))
         after = books.parts(status(new))
         for key, part in books.parts(status(old)).items():
@@ -94,6 +95,8 @@ class Invariants:
                 "amendment"
             ):
                 self._check_resized(before[key], grant, new, version)
+            if key in before and books.park_state(grant) != books.park_state(before[key]):
+                self._check_parking(grant)
             if grant.get("stranded"):
                 self._uncharged.add(key)
             if grant.get("closing"):
@@ -144,18 +147,19 @@ class Invariants:
         key, was, now = new["id"], books.devices(old), books.devices(new)
         if new.get("closing") == "GrantLost" and "amendment" not in old and key in self._erased:
             return  # an orphaned reservation grows with the pods that are adopted into it
-        if "amendment" not in old and "amendment" not in new:
+        is_parked = books.park_state(new) == "Parked"
+        if "amendment" not in old and "amendment" not in new and not (is_parked and books.park_state(old) == "Parking"):
             self._fail("grant changed", f"{key}, without an amendment")
         if "amendment" in new:
             self._granted_version.setdefault(new["amendment"]["id"], version)
         for uuid in (uuid for uuid in now if now[uuid] > was[uuid]):
             card = books.cards(ledger)[uuid]
-            if not books.is_open(ledger, uuid):
+            if not books.is_open(ledger, uuid, ("drain",) if is_parked else ("cordon", "drain")):
                 self._fail("granted where closed", f"{key} grows on {uuid}")
             if "reservation" not in new and books.taken(ledger)[uuid] + card["unaccountedMiB"] > card["memoryMiB"]:
                 self._fail("overbooked", f"{key} grows into memory of {uuid} that is in use outside any grant")
         if any(books.allowed(new)[uuid] > mib for uuid, mib in books.allowed(old).items()):
-            self._world.seen["grants grown"] += 1
+            self._world.seen["grants given their room back" if is_parked else "grants grown"] += 1
             if old.get("amendment", {}).get("id") not in self._committed:
                 self._fail("grown without a commit", key)
         if "targetMiB" in old.get("amendment", ()) and "targetMiB" not in new.get("amendment", ()):
@@ -168,12 +172,26 @@ class Invariants:
             ):
                 self._fail("committed resize undone", key)
         elif any(now[uuid] < was[uuid] for uuid in now):
-            self._world.seen["grants shrunk"] += 1
+            self._world.seen["grants shrunk"] += not is_parked
         for sandbox in self._world.hosts[books.name(ledger)].sandboxes.values():
             for uuid in (uuid for uuid in now if sandbox.grant_id == key and now[uuid] < was[uuid]):
-                most = max(sandbox.uses[uuid], (sandbox.limits or {}).get(uuid, 0))
+                limits = {} if sandbox.mode is Mode.PARKED else sandbox.limits or {}
+                most = max(sandbox.held.get(uuid, 0), limits.get(uuid, 0))
                 if now[uuid] < most and key not in self._erased:
                     self._fail("grant freed early", f"{key} books {now[uuid]} MiB, and its container may use {most}")
+
+    def _check_parking(self, grant):
+        key, parking = grant["id"], grant["parking"]
+        outcome = "NotParked" if parking["state"] == "Awake" and "failure" in parking else parking["state"]
+        self._world.seen[f"parking: {outcome}"] += 1
+        if (parking["state"] == "Parking") != self._world.network.caller.startswith("operator"):
+            self._fail("parked by the wrong hand", f"{self._world.network.caller} made {key} {parking['state']}")
+        if parking["state"] == "Parking" and parking["reason"] not in ("ParkedByHand", *self._causes.get(key, ())):
+            self._fail("parked without cause", f"{key} for {parking['reason']}")
+        if parking["state"] == "Parked" and any(
+            share.get("compute") or share["memoryMiB"] for share in grant["devices"]
+        ):
+            self._fail("parked and booked", key)
 
     def _check_amendment(self, holder):
         key, amendment_id = books.held_id(holder), books.amendment_id(holder)
@@ -223,6 +241,7 @@ class Invariants:
 
     def _check_nomination(self, nomination, ledger):
         self._world.seen[f"nominations for {nomination['reason'].lower()}"] += 1
+        self._world.seen["nominations for waking"] += nomination["holder"]["uid"].endswith("/growth")
         for key in nomination["victims"]:
             if (victim := books.grants(ledger).get(key)) is None:
                 continue
@@ -311,6 +330,9 @@ class Invariants:
 
     def _check_use(self, host, sandbox):
         who = books.name(sandbox.pod)
+        grant = books.grants(self._server.find(LEDGERS, host.name)).get(sandbox.grant_id)
+        if grant and sandbox.held and not any(books.allowed(grant).values()):
+            self._fail("woken without room", f"{who} allocates under {grant}")
         for uuid in sandbox.uses:
             if host.used()[uuid] > host.sizes[uuid]:
                 self._fail(

@@ -5,6 +5,7 @@ from gpulease.model.quota import Quota
 from gpulease.protocol import amend, undo
 from gpulease.protocol.holders import PodState, ReservationState
 from gpulease_device_plugin import watch
+from gpulease_device_plugin.parking.mover import Mover
 from tests.simulation.host import Host
 
 
@@ -28,6 +29,7 @@ SAFEGUARDS = {
     "pod-version": [(PodState, "_preconditions", property(lambda state: {"uid": state._pod.uid}))],
     "rollback": [(undo, "roll_back", _nothing)],
     "growth-charge": [(amend, "_charge", _nothing)],
+    "parked-check": [(Mover, "_park", _nothing)],
     "process-check": [(Host, "live_pods", _nothing)],
 }
 

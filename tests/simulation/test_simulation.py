@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.simulation.driver import DRIVER_FAULTS
 from tests.simulation.network import FAULTS, WATCH_FAULTS
 
 pytestmark = pytest.mark.slow
@@ -16,8 +17,9 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 QUICK_SET = "0..49"
 MUST_HAPPEN = (
-    *(f"fault: {kind}" for kind in (*FAULTS, *WATCH_FAULTS)),
+    *(f"fault: {kind}" for kind in (*FAULTS, *WATCH_FAULTS, *DRIVER_FAULTS)),
     *(f"revoked: {reason}" for reason in ("Expired", "Preempted", "Drained", "NodeLost", "GPUFailed")),
+    *(f"parking: {state}" for state in ("Parked", "Awake", "NotParked", "Lost")),
     "containers started",
     "grants adopted",
     "objects given unknown fields",
@@ -59,7 +61,9 @@ def test_a_seed_replays_alone_and_under_another_hash_seed():
     assert first["digest"] != last["digest"]
 
 
-@pytest.mark.parametrize("safeguard", ["fence", "ledger-version", "pod-version", "rollback", "process-check"])
+@pytest.mark.parametrize(
+    "safeguard", ["fence", "ledger-version", "pod-version", "rollback", "process-check", "parked-check"]
+)
 def test_a_missing_safeguard_is_caught(safeguard):
     """It searches, since any change to the product's timing changes what a given seed does."""
     caught = simulate("0..199", "--first", "--without", safeguard)[-1]

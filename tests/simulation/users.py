@@ -7,6 +7,7 @@ from functools import partial
 from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, NODES, PODS, PRIORITY_CLASSES, QUOTAS
 from gpulease.model.request import InvalidRequest
 from gpulease.model.times import format_time
+from gpulease_device_plugin.machine import Mode
 from gpulease_webhook.leases import admit_update
 from tests.simulation import books
 from tests.simulation.loop import clock
@@ -24,7 +25,7 @@ class Users:
     def __init__(self, world):
         self._world, self._server, self._rng = world, world.server, world.rng
         self._repairs = set()
-        self._traits = {trait for trait in ("ttl", "priority", "yield", "choosy") if self._rng.random() < 0.6}
+        self._traits = {trait for trait in ("ttl", "priority", "yield", "choosy", "park") if self._rng.random() < 0.6}
         optional = {
             self.reserve: 3, self.delete_pod: 4, self.force_delete_pod: 2, self.replace_pod: 2, self.renew: 4,
             self.delete_lease: 2, self.change_quota: 2, self.toggle_quota: 1, self.toggle_budget: 1,
@@ -34,6 +35,8 @@ class Users:
             self.restore_reservation: 2, self.restore_etcd: 0.5, self.kubectl_cordon: 1, self.delete_with_finalizer: 1,
             self.deploy_idler: 2, self.resize: 6,
         }  # fmt: skip
+        if "park" in self._traits:
+            optional |= {self.call_cuda: 6, self.order_parking: 3, self.run_short_of_ram: 0.5, self.open_notebook: 4}
         scaled = {act: weight * self._rng.choice((0, 0, 1, 1, 4)) for act, weight in optional.items()}
         self._mix = {self.create_pod: 12} | {act: weight for act, weight in scaled.items() if weight}
         self._inner_share = self._rng.choice((0.3, 0.7)) if self.reserve in self._mix else 0
@@ -74,6 +77,8 @@ class Users:
             }
         elif rng.random() < 0.1:
             wish["serial-start"] = "true"
+        if "park" in self._traits and rng.random() < 0.6:
+            wish["park"] = "true"
         if "priority" in self._traits:
             spec["priority"] = rng.choice((0, *PRIORITIES.values()))
             spec["preemptionPolicy"] = "Never" if rng.random() < 0.15 else "PreemptLowerPriority"
@@ -96,6 +101,30 @@ class Users:
             labels, spec = {"gpulease.io/managed": "true", "app": "idler"}, {"containers": [{"name": "main"}]}
             name = f"{controller}-{self._server.version}"
             self._create(PODS, "Pod", "red", name, spec, annotations=annotations, labels=labels, ownerReferences=owners)
+
+    def open_notebook(self):
+        name = self._rng.choice(POD_NAMES)
+        if not self._server.find(PODS, name, "blue"):
+            wish = {"memory": "6144Mi", "yield-when-idle": "10s", "park": "true"}
+            annotations = {f"gpulease.io/{key}": value for key, value in wish.items()}
+            labels, spec = {"gpulease.io/managed": "true", "app": "idler"}, {"containers": [{"name": "main"}]}
+            self._create(PODS, "Pod", "blue", name, spec, annotations=annotations, labels=labels)
+
+    def call_cuda(self):
+        for sandbox in self._any_host().sandboxes.values():
+            sandbox.calling |= sandbox.mode is not Mode.AWAKE and self._rng.random() < 0.7
+
+    def order_parking(self):
+        if lease := self._any(LEASES, lambda lease: "podRef" in lease["spec"] and "grantId" in books.status(lease)):
+            order = {
+                "action": self._rng.choice(("Park", "Hold", "Wake", "Wake")),
+                "id": f"order-{self._server.version}",
+            }
+            self._server.replace(LEASES, {**lease, "spec": {**lease["spec"], "parking": order}})
+
+    def run_short_of_ram(self):
+        host = self._any_host()
+        self._for_a_while("a shortage of RAM", host.name, *_switch(host.driver, "short_of_ram"))
 
     def _replace_yielded(self, change):
         if change.resource != PODS or not change.new or books.deleted(change.old) or not books.deleted(change.new):
@@ -183,7 +212,7 @@ class Users:
 
     def renew(self):
         if old := self._any(
-            LEASES, lambda lease: "ttl" in lease["spec"] and books.status(lease).get("phase") == "Active"
+            LEASES, lambda lease: "ttl" in lease["spec"] and books.status(lease).get("phase") in ("Active", "Parked")
         ):
             lease = copy(old)
             lease["spec"]["renewTime"] = format_time(clock())

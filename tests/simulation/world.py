@@ -26,6 +26,7 @@ class World:
         self.digest = hashlib.sha256()
         self.echo = echo
         self.skew = self.rng.choice((0, 0, 3))  # how far a process's clock may be off
+        self.sign_works = self.rng.random() < 0.8
         self._own = Process("world")
         # Deadlines are short, so that a few minutes hold whole lives and the network's stalls outlast them.
         self.settings = Settings(
@@ -44,6 +45,9 @@ class World:
             overuse_policy=self.rng.choice(("warn", "evict")),
             overuse_grace=10.0,
             serial_start_timeout=30.0,
+            parking_enabled=True,
+            parking_timeout=30.0,
+            wake_deadline=60.0,
         )
 
     @property

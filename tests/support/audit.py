@@ -18,19 +18,19 @@ def size_of(grant):
 
 
 def overbookings(ledger, before=None):
-    """With the version `before`, only where this one added a grant: a card may shrink under older ones."""
+    """With the version `before`, only where this one added or grew a grant: a card may shrink under older ones."""
     name, grants = ledger["metadata"]["name"], grants_in(ledger)
     # A room is a card, or a reservation's part of a card.
     rooms = {("", card["uuid"]): card["memoryMiB"] for card in ledger.get("status", {}).get("gpus", [])}
     rooms |= {(grant["id"], share["uuid"]): share["memoryMiB"] for grant in grants for share in grant["devices"]}
-    known = {grant["id"] for grant in grants_in(before)}
+    known = {grant["id"]: size_of(grant) for grant in grants_in(before)}
     memory, compute, judged = Counter(), Counter(), set()
     for grant in grants:
         for share in grant["devices"]:
             room = grant.get("reservation", ""), share["uuid"]
             memory[room] += share["memoryMiB"]
             compute[room] += share.get("compute", 0)
-            if grant["id"] not in known or (room[0] and room not in rooms):
+            if size_of(grant) > known.get(grant["id"], -1) or (room[0] and room not in rooms):
                 judged.add(room)
     faults = [f"{name} lists grant {id} twice" for id, count in Counter(g["id"] for g in grants).items() if count > 1]
     for room in sorted(judged):
@@ -71,6 +71,9 @@ def leaks(ledgers, quotas, pods, leases):
     faults += [f"{node} lacks grant {id} of holder {uid}" for id, (node, uid) in claimed.items() if id not in grants]
     waiting = {pod["metadata"]["uid"] for pod in pods if not pod["spec"].get("nodeName")}
     waiting |= {each["metadata"]["uid"] for each in leases if each.get("status", {}).get("phase") in (None, "Pending")}
+    waiting |= {
+        f"{grant['holder']['uid']}/growth" for _, grant in grants.values() if "wakeAt" in grant.get("parking", ())
+    }
     faults += [
         f"{ledger['metadata']['name']} keeps a nomination for {_named(nomination['holder'])}, which does not wait"
         for ledger in ledgers

@@ -16,14 +16,16 @@ def admit_reservation(lease: Json, settings: Settings) -> list[str]:
     request_from_spec(spec)
     spec.pop("renewTime", None)
     spec.pop("resizeTime", None)
+    _refuse_parking_a_reservation(spec)
     add_tolerations(spec, settings.tolerations)
     return spec_warnings(spec)
 
 
 def admit_update(lease: Json, old: Json, now: float) -> list[str]:
-    """The CRD refuses a change to anything but `memory`, `ttl` and the two times."""
+    """The CRD refuses a change to anything but `memory`, `ttl`, the two times and `parking`."""
     spec, old_spec = lease.setdefault("spec", {}), old["spec"]
     _keep_added_tolerations(spec, old_spec)
+    _refuse_parking_a_reservation(spec)
     renewing = spec.get("renewTime") not in (None, old_spec.get("renewTime"))
     resizing, retiming = (spec.get(key) != old_spec.get(key) for key in ("memory", "ttl"))
     for key in ("renewTime", "resizeTime"):
@@ -38,6 +40,8 @@ def admit_update(lease: Json, old: Json, now: float) -> list[str]:
         raise InvalidRequest("the lease has no ttl, so it does not expire and needs no renewal")
     if stored.phase is Phase.PENDING and stored.is_reservation and (resizing or retiming):
         return spec_warnings(spec) if resizing else []
+    if resizing and stored.phase is Phase.PARKED:
+        raise InvalidRequest("the pod is parked; wake it, and then resize it")
     _check_active(stored, now, "changed" if resizing or retiming else "renewed")
     if renewing or retiming:
         # Replicas' clocks differ a little, and a renewal must never bring the deadline forward.
@@ -45,6 +49,11 @@ def admit_update(lease: Json, old: Json, now: float) -> list[str]:
     if resizing:
         spec["resizeTime"] = format_time(now)
     return spec_warnings(spec) if resizing else []
+
+
+def _refuse_parking_a_reservation(spec: Json) -> None:
+    if "parking" in spec and "podRef" not in spec:
+        raise InvalidRequest("only a pod can be parked; to give a reservation's room back, resize or release it")
 
 
 def _keep_added_tolerations(spec: Json, old_spec: Json) -> None:
@@ -67,7 +76,7 @@ def _check_active(lease: Lease, now: float, changed: str) -> None:
         raise InvalidRequest("the lease is still Pending; its ttl starts with its grant, so renew it once it is Active")
     if lease.phase is Phase.PENDING:
         raise InvalidRequest(f"the lease is still Pending, and its pod waits for what its annotations say; {again}")
-    if lease.phase is not Phase.ACTIVE:
+    if lease.phase not in (Phase.ACTIVE, Phase.PARKED):
         raise InvalidRequest(f"the lease is {lease.phase} and can no longer be {changed}; {again}")
     if lease.deadline is not None and now >= lease.deadline:
         ago = format_duration(now - lease.deadline)

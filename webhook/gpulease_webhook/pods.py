@@ -7,6 +7,7 @@ from gpulease.model.quantities import quoted
 from gpulease.model.request import InvalidRequest
 from gpulease.settings import Settings
 from gpulease_webhook.containers import all_containers, equip_containers, resources_of
+from gpulease_webhook.parking import add_parking_ram, check_parking
 from gpulease_webhook.tolerations import add_tolerations
 from gpulease_webhook.translation import absorb_whole_cards, translate
 
@@ -38,7 +39,12 @@ def admit_pod(pod: Json, settings: Settings) -> list[str]:
     add_tolerations(spec, settings.tolerations)
     # Whole cards have no neighbour to protect.
     capped = (settings.cap_default if request.cap is None else request.cap) and bool(request.lease or not request.whole)
-    equip_containers(spec, annotations, request.containers, capped=capped, by_runtime=settings.delivery == "env")
+    if request.park:
+        check_parking(spec, request)
+    by_runtime = settings.delivery == "env"
+    equip_containers(spec, annotations, request.containers, capped=capped or request.park, by_runtime=by_runtime)
+    if request.park:
+        warnings += add_parking_ram(spec, request, settings)
     return warnings + annotation_warnings(annotations) + _set_scheduler(spec, settings) + _set_runtime(spec, settings)
 
 

@@ -34,14 +34,18 @@ affinity: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 
-{{/* The same, and what the Deployments add. Takes (list $ component values). */}}
+{{- define "gpulease.podSecurityContext" -}}
+{{- if .Values.openShift }}
+{{- omit .Values.podSecurityContext "runAsUser" "runAsGroup" | toYaml }}
+{{- else }}
+{{- toYaml .Values.podSecurityContext }}
+{{- end }}
+{{- end }}
+
+{{/* podSpec, and what the Deployments add. Takes (list $ component values). */}}
 {{- define "gpulease.replicaSpec" -}}
 {{ include "gpulease.podSpec" . }}
-{{- $context := (index . 0).Values.podSecurityContext }}
-{{- if (index . 0).Values.openShift }}
-{{- $context = omit $context "runAsUser" "runAsGroup" }}
-{{- end }}
-securityContext: {{- toYaml $context | nindent 2 }}
+securityContext: {{- include "gpulease.podSecurityContext" (index . 0) | nindent 2 }}
 nodeSelector: {{- merge (dict "kubernetes.io/os" "linux") ((index . 2).nodeSelector | default dict) | toYaml | nindent 2 }}
 topologySpreadConstraints:
   - maxSkew: 1

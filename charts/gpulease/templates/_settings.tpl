@@ -44,6 +44,9 @@
   "restoreGrace" .leases.restoreGrace
   "capDefault" (.cap).default
   "capTranslated" (.cap).translated
+  "parkingEnabled" (.parking).enabled
+  "parkingTimeout" (.parking).timeout
+  "wakeDeadline" (.parking).wakeDeadline
   "contextMiB" .contextMiB
   "delivery" .delivery
   "driverDir" .driverDir

@@ -1,5 +1,6 @@
 {{- $plugin := .Values.devicePlugin -}}
 {{- $byRuntime := eq (.Values.delivery | default "env") "env" -}}
+{{- $parking := (.Values.parking).enabled -}}
 {{- $stateDir := $plugin.stateDir | default "/var/lib/gpulease" | clean -}}
 {{- if and (eq (.Values.delivery | default "") "devices") (not .Values.driverDir) }}
 {{- fail "delivery is devices, so set driverDir to the host's folder with the driver's lib64" }}
@@ -34,13 +35,16 @@ spec:
             - --health-port=9404
             - --kubelet-dir=/var/lib/kubelet
             - {{ print "--state-dir=" $stateDir | quote }}
+            {{- if $parking }}
+            - --cgroups=/host/cgroups
+            {{- end }}
           env:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
             # These make NVIDIA's runtime mount every card and NVML.
             - {name: NVIDIA_VISIBLE_DEVICES, value: {{ ternary "all" "void" $byRuntime }}}
-            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: {{ ternary "compute,utility" "utility" (not (not $parking)) | quote }}}
             {{- with $plugin.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -50,6 +54,11 @@ spec:
           resources: {{- toYaml $plugin.resources | nindent 12 }}
           {{- /* Without NVIDIA's runtime, it opens the cards and loads the host's NVML by itself. */}}
           {{- $more := ternary dict (dict "privileged" true "allowPrivilegeEscalation" true) $byRuntime }}
+          {{- /* The driver reaches a process through its descriptors in /proc, whichever user it runs as. */}}
+          {{- if $parking }}
+          {{- $added := concat (($plugin.securityContext.capabilities).add | default list) (list "SYS_PTRACE" "DAC_OVERRIDE" "KILL") }}
+          {{- $more = merge $more (dict "capabilities" (dict "add" (uniq $added))) }}
+          {{- end }}
           securityContext: {{- merge $more $plugin.securityContext | toYaml | nindent 12 }}
           volumeMounts:
             {{- include "gpulease.volumeMounts" . | nindent 12 }}
@@ -57,6 +66,9 @@ spec:
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             # At the host's own path, since the kubelet is told paths in it.
             - {name: state, mountPath: {{ $stateDir | quote }}}
+            {{- if $parking }}
+            - {name: cgroups, mountPath: /host/cgroups, readOnly: true}
+            {{- end }}
             {{- with $plugin.extraVolumeMounts }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -68,6 +80,10 @@ spec:
         {{- end }}
         - name: state
           hostPath: {path: {{ $stateDir | quote }}, type: DirectoryOrCreate}
+        {{- if $parking }}
+        - name: cgroups
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
+        {{- end }}
         {{- with $plugin.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -12,6 +12,7 @@ allowPrivilegeEscalation: true
 allowHostIPC: false
 allowHostNetwork: false
 allowHostPorts: false
+allowedCapabilities: [SYS_PTRACE, DAC_OVERRIDE, KILL]
 readOnlyRootFilesystem: false
 runAsUser: {type: RunAsAny}
 seLinuxContext: {type: RunAsAny}

@@ -3,15 +3,16 @@
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import Card, Grant, Holder, Ledger, Share, per_card
+from gpulease.model.ledger import Card, Grant, Holder, Ledger, ParkState, Share, per_card
 from gpulease.model.quota import Quota
+from gpulease.model.reasons import Reason
 from gpulease.model.times import format_optional, format_time
 from gpulease.rules.queue import nominated_ahead
 from gpulease.rules.room import room_of
-from gpulease_cli.describe import card_trouble, condition, node_trouble, shares_of, wish
+from gpulease_cli.describe import card_trouble, condition, is_waking, node_trouble, shares_of, wish
 from gpulease_cli.view import Queued, View
 
 _LOWEST_PRIORITY = -(2**31)
@@ -34,6 +35,10 @@ class HolderPicture:
     ending: str | None  # why it was told to stop
     over_budget: bool
     yielding: bool
+
+    parked_at: str | None = None  # then `memory_mib` is what it has booked for waking, if anything
+    parked_mib: int | None = None  # what it gets back
+    waits_for: str | None = None  # to wake
 
 
 @dataclass(frozen=True)
@@ -151,7 +156,7 @@ def _node(ledger: Ledger, view: View, leases: Mapping[Holder, Lease]) -> NodePic
 def _holder(grant: Grant, share: Share, ledger: Ledger, lease: Lease | None) -> HolderPicture:
     outer = ledger.grant(grant.reservation)
     revoked = lease.reason if lease and lease.phase in (Phase.REVOKING, Phase.ENDED) else ""
-    return HolderPicture(
+    picture = HolderPicture(
         kind=grant.holder.kind,
         namespace=grant.holder.namespace,
         name=grant.holder.name,
@@ -165,6 +170,15 @@ def _holder(grant: Grant, share: Share, ledger: Ledger, lease: Lease | None) -> 
         ending=revoked or grant.closing or None,
         over_budget=grant.over_since is not None,
         yielding=grant.idle_since is not None,
+    )
+    if grant.parking is None or grant.park_state is not ParkState.PARKED:
+        return picture
+    reason = lease.reason if lease and is_waking(lease) else Reason.WAKING.value
+    return replace(
+        picture,
+        parked_at=format_optional(grant.parking.since),
+        parked_mib=next(each.memory_mib for each in grant.entitled if each.uuid == share.uuid),
+        waits_for=reason if grant.parking.wake_at else None,
     )
 
 
@@ -189,11 +203,12 @@ def _own_card(uuid: str, holders: list[HolderPicture]) -> CardPicture:
 
 
 def _own_holder(lease: Lease, share: Share) -> HolderPicture:
+    parked = lease.phase is Phase.PARKED
     return HolderPicture(
         kind=lease.holder.kind,
         namespace=lease.namespace,
         name=lease.holder.name,
-        memory_mib=share.memory_mib,
+        memory_mib=0 if parked else share.memory_mib,
         used_mib=share.used_mib,
         compute=share.compute or None,
         priority=lease.status.get("priority", 0),
@@ -203,6 +218,9 @@ def _own_holder(lease: Lease, share: Share) -> HolderPicture:
         ending=lease.reason if lease.phase is Phase.REVOKING else None,
         over_budget=bool(condition(lease, "OverBudget")),
         yielding=False,
+        parked_at=lease.status.get("parkedAt") if parked else None,
+        parked_mib=share.memory_mib if parked else None,
+        waits_for=lease.reason if is_waking(lease) else None,
     )
 
 

@@ -132,6 +132,10 @@ class Screen:
         if holder.ending:
             yield f"stopping ({holder.ending})", "yellow"
             return
+        if holder.parked_at:
+            yield f"{size(holder.parked_mib or 0)} parked for {span(self._now - parse_time(holder.parked_at))}", "cyan"
+        if holder.waits_for:
+            yield f"wants to wake ({holder.waits_for})", "yellow"
         if holder.yielding:
             yield "idle, will yield", "cyan"
         if holder.expires_at:

@@ -48,7 +48,10 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
     charged = [
         lease
         for lease in case.view.leases.values()
-        if lease.namespace == namespace and lease.has_grant and not lease.status.get("reservation")
+        if lease.namespace == namespace
+        and lease.has_grant
+        and lease.phase is not Phase.PARKED
+        and not lease.status.get("reservation")
     ]
     if charged and reason is Reason.WAITING_FOR_QUOTA:
         sized = sorted(((total_mib(shares_of(lease)), lease.holder.name) for lease in charged), reverse=True)

@@ -1,12 +1,12 @@
 """A lease that was granted: what it holds, what keeps its pod from starting, or why it ended."""
 
-from gpulease.model import names
+from gpulease.model import lease_status, names
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.names import Json
 from gpulease.model.pod import Pod
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import Reason
-from gpulease_cli.describe import condition, granted, shares_of
+from gpulease_cli.describe import condition, granted, holder_name, is_waking, shares_of
 from gpulease_cli.session import Session
 from gpulease_cli.view import View
 from gpulease_cli.why.explanation import Explanation
@@ -20,6 +20,8 @@ _AFTER_AN_ENDING = {
     Reason.NODE_LOST: "Create it again; it goes to another node.",
     Reason.GPU_FAILED: "Create it again; it goes to another card.",
     Reason.OVER_BUDGET: "Ask for more memory, or size the program by $GPULEASE_MEMORY_MIB.",
+    Reason.WAKE_FAILED: "Create it again. Its GPU state could not be brought back.",
+    Reason.WAKE_DEADLINE: "Create it again; it goes to any card with room. An admin can raise parking.wakeDeadline.",
     Reason.GRANT_LOST: "Create it again, and it gets a new grant.",
 }
 
@@ -29,7 +31,7 @@ def explain_granted(session: Session, lease: Lease, pod: Json | None, view: View
         answer = _active(session, lease, view, now)
         _add_unstarted(answer, pod)
         return answer
-    return _ending(lease, now)
+    return _parked(session, lease, view, now) if lease.phase is Phase.PARKED else _ending(lease, now)
 
 
 def _ago(lease: Lease, field: str, now: float) -> str:
@@ -63,8 +65,32 @@ def _active(session: Session, lease: Lease, view: View, now: float) -> Explanati
         answer.details.append(overuse)
         answer.fixes.append(_AFTER_AN_ENDING[Reason.OVER_BUDGET])
     answer.details += filter(None, (condition(lease, "CapBypassed"), condition(lease, "Resizing")))
+    for kind in (lease_status.PARKABLE, lease_status.PARKED):
+        answer.details += filter(None, [(lease_status.condition(lease.status, kind) or {}).get("message")])
     if blocker := condition(lease, "EvictionBlocked"):
         answer.details.append(f"It is due to be evicted. {blocker}")
+    return answer
+
+
+def _parked(session: Session, lease: Lease, view: View, now: float) -> Explanation:
+    answer = Explanation(lease.holder, lease.phase, lease.reason, f"was parked{_ago(lease, 'parkedAt', now)}")
+    answer.details += [lease.status.get("message", ""), f"When it wakes, it gets {granted(lease)} back."]
+    if not is_waking(lease):
+        answer.fixes.append(f"To wake it now: {session.hint(f'wake {lease.holder.name}', lease.namespace)}")
+        return answer
+    ledger = view.ledgers.get(lease.node) if view.ledgers else None
+    grant, cards = ledger.grant(lease.grant_id) if ledger else None, {share.uuid for share in shares_of(lease)}
+    if ledger and grant and grant.parking and grant.parking.wake_at:
+        answer.details.append(f"It has wanted to wake for {span(now - grant.parking.wake_at)}.")
+        for other in ledger.outer_grants if grant.vacated else ():
+            if mib := sum(share.memory_mib for share in other.devices if share.uuid in cards):
+                own = view.namespace is None or other.holder.namespace == lease.namespace
+                who = holder_name(other.holder) if own else "a holder of another namespace"
+                answer.details.append(f"On its cards, {who} has {format_mib(mib)} at priority {other.priority}.")
+    if lease.reason == Reason.WAITING_FOR_QUOTA:
+        answer.fixes.append("Stop or park another pod of the namespace, or have its GPUQuota raised.")
+    elif lease.reason not in (Reason.WAKING, Reason.WAITING_FOR_PREEMPTION):
+        answer.fixes.append("Stop or park a pod on its cards. It cannot move to others with its state.")
     return answer
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpulease.model.ledger import Grant, Holder, Shares
+from gpulease.model.ledger import Grant, Holder, Parking, Shares
 from gpulease.model.request import Request
 
 
@@ -20,6 +20,7 @@ class Ask:
     reservation_id: str = ""  # the grant that the lease of `request.lease` holds, where that is known
 
     grows: bool = False  # it is for more memory under a grant that is charged already
+    wakes: bool = False  # that grant is parked, and wants its room back
     replaces: str = ""  # the orphaned grant that a reservation takes over, with the pods inside it
 
     def grant(self, grant_id: str, devices: Shares, granted_at: float, reservation: str = "") -> Grant:
@@ -33,4 +34,5 @@ class Ask:
             reservation=reservation,
             expires_at=granted_at + self.request.ttl if self.request.ttl else None,
             yield_after=self.request.yield_when_idle,
+            parking=Parking() if self.request.park else None,
         )

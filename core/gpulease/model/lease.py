@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from gpulease.model.compatibility import check_requires, known_value
 from gpulease.model.ledger import LEASE, POD, Holder
@@ -18,11 +19,27 @@ class Phase(StrEnum):
 
     PENDING = "Pending"
     ACTIVE = "Active"
+    PARKED = "Parked"
     REVOKING = "Revoking"
     ENDED = "Ended"
 
 
 _PHASES = frozenset(Phase)
+
+
+class Action(StrEnum):
+    """What an owner can order. A pod that is held stays parked even when it has GPU work to do."""
+
+    PARK = "Park"
+    HOLD = "Hold"
+    WAKE = "Wake"
+
+
+class Order(NamedTuple):
+    """An owner's order. Each id is obeyed once."""
+
+    action: Action
+    id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +67,7 @@ class Lease:
         check_requires(status)
         known_value(status.get("phase", Phase.PENDING), _PHASES, "phase")
         known_value(status.get("reason", ""), STORED_REASONS, "reason")
+        known_value(spec.get("parking", {}).get("action", Action.WAKE), tuple(Action), "order")
         try:
             request, request_error = request_from_spec(spec), ""
         except InvalidRequest as error:
@@ -114,7 +132,7 @@ class Lease:
 
     @property
     def has_grant(self) -> bool:
-        return self.phase in (Phase.ACTIVE, Phase.REVOKING)
+        return self.phase in (Phase.ACTIVE, Phase.PARKED, Phase.REVOKING)
 
     @property
     def waiting(self) -> bool:
@@ -142,3 +160,8 @@ class Lease:
     @property
     def resized_at(self) -> float | None:
         return optional_time(self.spec.get("resizeTime"))
+
+    @property
+    def order(self) -> Order | None:
+        given = self.spec.get("parking")
+        return Order(Action(given["action"]), given["id"]) if given else None

@@ -20,6 +20,10 @@ EVICTION_BLOCKED = "EvictionBlocked"
 CAP_BYPASSED = "CapBypassed"
 RESIZING = "Resizing"
 RESIZE_IN_PROGRESS = "InProgress"  # one of that condition's reasons
+PARKABLE = "Parkable"
+PARKED = "Parked"
+# Its reasons, beside Parking and Parked.
+ORDERED, AWAKE, WOKEN, NOT_PARKED = "Ordered", "Awake", "Woken", "NotParked"
 WARNINGS = (EXPIRING, OVER_BUDGET, CAP_BYPASSED, EVICTION_BLOCKED)
 
 _MAX_MESSAGE = 1024
@@ -27,6 +31,7 @@ _MAX_MESSAGE = 1024
 _STATUS_FIELDS = frozenset(
     {"phase", "reason", "message", "node", "gpus", "memory", "devices", "usedMiB", "grantId", "reservation", "priority"}
     | {"grantedAt", "expiresAt", "revokedAt", "endedAt", "nomination", "fence", "amendmentId", "conditions"}
+    | {"parkedAt"}
 )
 _CONDITION_FIELDS = frozenset({"type", "status", "reason", "message", "lastTransitionTime", "observedGeneration"})
 
@@ -50,7 +55,7 @@ def pending_status(
 
 
 def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> Json:
-    sizes = dict.fromkeys(map(format_mib, grant.sizes))
+    sizes = dict.fromkeys(format_mib(share.memory_mib) for share in grant.entitled)
     used = [share.used_mib for share in grant.devices if share.used_mib is not None]
     same = lease.grant_id == grant.id
     # The ledger's deadline is for a lease that was deleted and made again, and so has lost its renewal.
@@ -61,7 +66,7 @@ def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> Json:
         node=node,
         gpus=len(grant.devices),
         memory=",".join(sizes),
-        devices=write_shares(replace(share, unknown=unknown.get(share.uuid)) for share in grant.allowed),
+        devices=write_shares(replace(share, unknown=unknown.get(share.uuid)) for share in grant.entitled),
         usedMiB=sum(used) if used else None,
         grantId=grant.id,
         amendmentId=lease.status.get("amendmentId") if same else None,
@@ -72,6 +77,10 @@ def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> Json:
     )
     cards = "1 GPU" if len(grant.devices) == 1 else f"each of {len(grant.devices)} GPUs"
     return _in_phase(lease, held, Phase.ACTIVE, Reason.GRANTED, f"Holds {held['memory']} on {cards} of {node}.", now)
+
+
+def parked_status(lease: Lease, held: Json, since: float, reason: Reason, message: str, now: float) -> Json:
+    return _in_phase(lease, {**held, "parkedAt": format_time(since)}, Phase.PARKED, reason, message, now)
 
 
 def recorded_grant(lease: Lease) -> Grant:
@@ -87,12 +96,13 @@ def revoking_status(
     lease: Lease, held: Json, reason: Reason, message: str, now: float, since: float | None = None
 ) -> Json:
     revoked_at = lease.status.get("revokedAt") or format_time(since or now)
+    held = {key: value for key, value in held.items() if key != "nomination"}
     return _in_phase(lease, {**held, "revokedAt": revoked_at}, Phase.REVOKING, reason, message, now)
 
 
 def ended_status(lease: Lease, reason: Reason, message: str, now: float) -> Json:
     status = lease.status or pending_status(lease, reason, message, now)
-    kept = {key: value for key, value in status.items() if key not in ("usedMiB", "nomination")}
+    kept = {key: value for key, value in status.items() if key not in ("usedMiB", "nomination", "parkedAt")}
     kept["conditions"] = _without_warnings(status)
     kept.setdefault("endedAt", format_time(now))
     return _in_phase(lease, kept, Phase.ENDED, reason, message, now)
@@ -101,7 +111,7 @@ def ended_status(lease: Lease, reason: Reason, message: str, now: float) -> Json
 def _in_phase(lease: Lease, status: Json, phase: Phase, reason: Reason, message: str, now: float) -> Json:
     unknown = unknown_fields(lease.status, _STATUS_FIELDS) or {}
     status = {**unknown, **status, "phase": phase.value, "reason": reason.value, "message": message[:_MAX_MESSAGE]}
-    granted = phase in (Phase.ACTIVE, Phase.REVOKING) and "grantId" in status
+    granted = phase in (Phase.ACTIVE, Phase.PARKED, Phase.REVOKING) and "grantId" in status
     return with_condition(lease, status, GRANTED, granted, Reason.GRANTED if granted else reason, "", now)
 
 
@@ -137,4 +147,6 @@ def with_warning(lease: Lease, status: Json, kind: str, message: str, now: float
 
 
 def _without_warnings(status: Json) -> list[Json]:
-    return [each for each in status.get("conditions", ()) if each["type"] not in (*WARNINGS, RESIZING)]
+    return [
+        each for each in status.get("conditions", ()) if each["type"] not in (*WARNINGS, RESIZING, PARKABLE, PARKED)
+    ]

@@ -114,6 +114,34 @@ class Amendment:
     unknown: Json | None = field(default=None, compare=False, repr=False)
 
 
+class ParkState(StrEnum):
+    """Only the operator starts Parking, and only the node's plugin reports any other state."""
+
+    AWAKE = "Awake"
+    PARKING = "Parking"
+    PARKED = "Parked"  # also while it is being woken, when it books its room again
+    LOST = "Lost"  # its GPU state cannot be brought back
+
+
+@dataclass(frozen=True, slots=True)
+class Parking:
+    """A pod's offer to be parked instead of evicted, and what has come of it."""
+
+    state: ParkState = ParkState.AWAKE
+    id: str = ""  # names the last time that it was told to park
+    reason: str = ""  # why that was
+    message: str = ""  # the last thing that happened
+    since: float | None = None  # in this state
+    sizes: Sizes = ()  # this and `compute` are what it booked before it was parked
+    compute: int = 0
+    wake_at: float | None = None  # since when it wants its room back
+    held: bool = False  # only its owner wakes it
+    order: str = ""  # the last of its owner's orders that was dealt with
+    obstacle: str = ""  # why it cannot be parked now
+    failure: str = ""  # why the last try failed
+    unknown: Json | None = field(default=None, compare=False, repr=False)
+
+
 @dataclass(frozen=True, slots=True)
 class Grant:
     """The right of one holder to shares of one node's cards. Its id names the attempt that made it."""
@@ -133,6 +161,7 @@ class Grant:
     bypassed_since: float | None = None
     bypass: str = ""  # what the driver shows beyond the cap's count
     amendment: Amendment | None = None
+    parking: Parking | None = None
     unknown: Json | None = field(default=None, compare=False, repr=False)
 
     @property
@@ -152,6 +181,36 @@ class Grant:
     def allowed(self) -> Shares:
         """Its devices, at `sizes`."""
         return resized(self.devices, self.sizes) if self.amendment else self.devices
+
+    @property
+    def park_state(self) -> ParkState:
+        return self.parking.state if self.parking else ParkState.AWAKE
+
+    @property
+    def parks(self) -> bool:
+        """Whether it gives way by being parked."""
+        if self.parking is None or self.parking.state is ParkState.LOST:
+            return False
+        return self.parking.state is not ParkState.AWAKE or not (self.parking.obstacle or self.parking.failure)
+
+    @property
+    def vacated(self) -> bool:
+        """It is parked, and has not been given its room back."""
+        return self.parking is not None and not any(self.sizes)
+
+    @property
+    def entitled(self) -> Shares:
+        """What its holder has while it is awake."""
+        if self.parking is None or not self.vacated:
+            return self.allowed
+        return tuple(replace(each, compute=self.parking.compute) for each in resized(self.devices, self.parking.sizes))
+
+    def booking(self, sizes: Iterable[int]) -> Shares:
+        """Its devices at these sizes. A parked grant books its compute together with its memory."""
+        devices = resized(self.devices, sizes)
+        if self.parking is None or self.parking.state is ParkState.AWAKE:
+            return devices
+        return tuple(replace(each, compute=self.parking.compute if each.memory_mib else 0) for each in devices)
 
     @property
     def orphaned(self) -> bool:

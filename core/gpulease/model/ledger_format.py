@@ -15,19 +15,20 @@ from gpulease.model.ledger import (
     Ledger,
     Nomination,
     NominationReason,
+    Parking,
+    ParkState,
     Refusal,
     Scope,
     Share,
     Shares,
 )
-from gpulease.model.names import API_VERSION, NO_BACKUP_LABEL, Json
+from gpulease.model.names import API_VERSION, NO_BACKUP_LABEL, PARK_FEATURE, Json
 from gpulease.model.reasons import STORED_REASONS
 from gpulease.model.times import format_optional, format_time, optional_time, parse_time
 
-# `requires` is only checked, and so travels with the unknown fields.
 _STATUS_FIELDS = frozenset(
     {"gpus", "grants", "nominations", "refusals", "closed", "gpuCount", "grantCount", "memoryMiB", "bookedMiB"}
-    | {"features"}
+    | {"features", "requires"}
 )
 _CARD_FIELDS = frozenset(
     {"uuid", "index", "model", "memoryMiB", "totalMiB", "unaccountedMiB", "usedMiB", "health", "reason"}
@@ -37,12 +38,17 @@ _SHARE_FIELDS = frozenset({"uuid", "memoryMiB", "compute", "usedMiB"})
 _GRANT_FIELDS = frozenset(
     {"id", "holder", "devices", "grantedAt", "priority", "reservation", "expiresAt", "yieldAfterSeconds"}
     | {"closing", "stranded", "idleSince", "overBudgetSince", "capBypassedSince", "capBypassed", "amendment"}
+    | {"parking"}
 )
 _AMENDMENT_FIELDS = frozenset({"id", "sizesMiB", "targetMiB", "bookedBeforeMiB", "startedAt", "inUse"})
+_PARKING_FIELDS = frozenset(
+    {"state", "id", "reason", "message", "since", "sizesMiB", "compute", "wakeAt", "held", "order", "obstacle"}
+    | {"failure"}
+)
 _NOMINATION_FIELDS = frozenset({"id", "holder", "devices", "priority", "createdAt", "reason", "victims"})
 _REFUSAL_FIELDS = frozenset({"holder", "message"})
 
-_HEALTHS, _NOMINATION_REASONS = frozenset(Health), frozenset(NominationReason)
+_HEALTHS, _NOMINATION_REASONS, _PARK_STATES = frozenset(Health), frozenset(NominationReason), frozenset(ParkState)
 
 
 def read_ledger(body: Json) -> Ledger:
@@ -79,6 +85,7 @@ def write_ledger(ledger: Ledger) -> Json:
             refusals=[_write_refusal(each) for each in ledger.refusals] or None,
             closed=ledger.closed or None,
             features=list(ledger.features) or None,
+            requires=[PARK_FEATURE] if any(grant.parking for grant in ledger.grants) else None,
             gpuCount=len(ledger.cards),
             grantCount=len(ledger.grants),
             memoryMiB=sum(card.memory_mib for card in ledger.cards),
@@ -165,6 +172,7 @@ def _read_grant(grant: Json) -> Grant:
         bypassed_since=optional_time(grant.get("capBypassedSince")),
         bypass=grant.get("capBypassed", ""),
         amendment=_read_amendment(grant["amendment"]) if "amendment" in grant else None,
+        parking=_read_parking(grant["parking"]) if "parking" in grant else None,
         unknown=unknown_fields(grant, _GRANT_FIELDS),
     )
 
@@ -187,6 +195,43 @@ def _write_grant(grant: Grant) -> Json:
         capBypassedSince=format_optional(grant.bypassed_since),
         capBypassed=grant.bypass or None,
         amendment=_write_amendment(grant.amendment) if grant.amendment else None,
+        parking=_write_parking(grant.parking) if grant.parking else None,
+    )
+
+
+def _read_parking(parking: Json) -> Parking:
+    return Parking(
+        state=ParkState(known_value(parking["state"], _PARK_STATES, "state of parking")),
+        id=parking.get("id", ""),
+        reason=known_value(parking.get("reason", ""), STORED_REASONS, "reason for parking"),
+        message=parking.get("message", ""),
+        since=optional_time(parking.get("since")),
+        sizes=tuple(parking.get("sizesMiB", ())),
+        compute=parking.get("compute", 0),
+        wake_at=optional_time(parking.get("wakeAt")),
+        held=parking.get("held", False),
+        order=parking.get("order", ""),
+        obstacle=parking.get("obstacle", ""),
+        failure=parking.get("failure", ""),
+        unknown=unknown_fields(parking, _PARKING_FIELDS),
+    )
+
+
+def _write_parking(parking: Parking) -> Json:
+    return to_stored(
+        parking.unknown,
+        state=parking.state.value,
+        id=parking.id or None,
+        reason=parking.reason or None,
+        message=parking.message or None,
+        since=format_optional(parking.since),
+        sizesMiB=list(parking.sizes) or None,
+        compute=parking.compute or None,
+        wakeAt=format_optional(parking.wake_at),
+        held=parking.held or None,
+        order=parking.order or None,
+        obstacle=parking.obstacle or None,
+        failure=parking.failure or None,
     )
 
 

@@ -43,4 +43,4 @@ NVIDIA_RESOURCE = "nvidia.com/gpu"
 RIVAL_RESOURCES = (NVIDIA_RESOURCE, "volcano.sh/vgpu-", "volcano.sh/gpu-", "aliyun.com/gpu-")
 
 # What a ledger's `status.features` may say that its node can do.
-CAP_FEATURE, RESIZE_FEATURE = "cap", "resize"
+CAP_FEATURE, RESIZE_FEATURE, PARK_FEATURE = "cap", "resize", "park"

@@ -30,6 +30,8 @@ _MISTAKEN_KEYS = {
     "idle": "yield-when-idle",
     "reservation": "lease",
     "limit": "cap",
+    "suspend": "park",
+    "swap": "park",
 }
 
 
@@ -129,6 +131,7 @@ KEYS = (
     Key("yield-when-idle", "yieldWhenIdle", _positive_duration, format_duration),
     Key("serial-start", None, _switch),
     Key("cap", None, _switch),
+    Key("park", None, _switch),
     Key("lease", None, _lease_name),
 )
 _BY_ANNOTATION = {key.annotation: key for key in KEYS}

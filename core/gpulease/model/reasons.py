@@ -30,6 +30,9 @@ class Reason(StrEnum):
     INVALID_REQUEST = "InvalidRequest"
     # Holding.
     GRANTED = "Granted"
+    # Parked. A lease in that phase can also be Preempted or Yielded, or wait as a new one does.
+    PARKED_BY_HAND = "ParkedByHand"
+    WAKING = "Waking"
     # Ending.
     EXPIRED = "Expired"
     PREEMPTED = "Preempted"
@@ -39,6 +42,8 @@ class Reason(StrEnum):
     GPU_FAILED = "GPUFailed"
     OVER_BUDGET = "OverBudget"
     GRANT_LOST = "GrantLost"
+    WAKE_FAILED = "WakeFailed"
+    WAKE_DEADLINE = "WakeDeadline"
     RELEASED = "Released"
     POD_SUCCEEDED = "PodSucceeded"
     POD_FAILED = "PodFailed"
@@ -78,6 +83,9 @@ HOPELESS = frozenset(
         Reason.INVALID_REQUEST,
     }
 )
+# Why a pod is parked. A Parked lease with any other reason wants to wake.
+PARKED_FOR = (Reason.PREEMPTED, Reason.YIELDED, Reason.PARKED_BY_HAND)
+
 # Endings that are the pod's own doing, and no revocation by gpulease.
 ENDED_BY_POD = (Reason.POD_DELETED, Reason.POD_SUCCEEDED, Reason.POD_FAILED)
 

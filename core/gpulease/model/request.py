@@ -33,7 +33,10 @@ class Request:
     yield_when_idle: int | None = None  # seconds
     serial_start: bool | None = None  # unset: the chart's default
     cap: bool | None = None  # unset: the chart's default
+    park: bool = False
     lease: str | None = None
+
+    mib_by_card: tuple[tuple[str, int], ...] = ()  # in place of `memory_mib`, for a growth that differs by card
 
     @property
     def whole(self) -> bool:

@@ -73,4 +73,4 @@ async def _decide(cluster: Cluster, node: str, grant: Grant, amendment_id: str, 
         metrics.ROLLBACKS.inc()
         log_decision("rollback", grant.holder, node, "NotResized", id=amendment_id, to=sizes, message=str(failure))
     else:
-        log_decision("resize", grant.holder, node, "Resized", id=amendment_id, to=sizes)
+        log_decision("resize", grant.holder, node, "Waking" if grant.vacated else "Resized", id=amendment_id, to=sizes)

@@ -1,4 +1,4 @@
-"""Changing the size of a grant: what it needs, and the edits of the ledger at each step.
+"""Changing the size of a grant, which is also how a parked one wakes: what it needs, and the ledger's edits.
 
 An amendment books the larger of the present and the target size. Each edit applies only to the amendment that it
 names, so a late or a repeated one changes nothing.
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import Amendment, Grant, Holder, Ledger, Share, Sizes, per_card, resized
+from gpulease.model.ledger import Amendment, Grant, Holder, Ledger, ParkState, Share, Sizes, per_card, resized
 from gpulease.model.reasons import Reason, Refused
 from gpulease.model.request import Request
 from gpulease.rules import placement
@@ -41,15 +41,17 @@ def growth_ask(ledger: Ledger, grant: Grant, target: Sizes, asked_at: float) -> 
     """The further memory as a request, to take its place in the queue. None if enough is booked already."""
     if not (more := _more(grant, target)):
         return None
-    outer = ledger.grant(grant.reservation)
+    outer, alike = ledger.grant(grant.reservation), len({share.memory_mib for share in more}) == 1
     request = Request(
-        memory_mib=max(share.memory_mib for share in more),
+        memory_mib=more[0].memory_mib if alike else None,
+        mib_by_card=() if alike else tuple((share.uuid, share.memory_mib) for share in more),
+        compute=more[0].compute,
         gpus=len(more),
         uuids=tuple(share.uuid for share in more),
         lease=outer.holder.name if outer else None,
     )
-    holder = growth_holder(grant.holder)
-    return Ask(holder, request, grant.priority, asked_at, False, reservation_id=grant.reservation, grows=True)
+    ask = Ask(growth_holder(grant.holder), request, grant.priority, asked_at, reservation_id=grant.reservation)
+    return replace(ask, grows=True, wakes=grant.vacated, may_preempt=grant.vacated)
 
 
 def refusal(ledger: Ledger, grant: Grant, target: Sizes, left: Headroom) -> Reason | None:
@@ -73,17 +75,31 @@ def refusal(ledger: Ledger, grant: Grant, target: Sizes, left: Headroom) -> Reas
 def begun(ledger: Ledger, seen: Grant, target: Sizes, amendment_id: str, now: float, left: Headroom) -> Ledger:
     """Changes nothing if the grant is no longer as it was seen, or has an undecided amendment. Raises Refused."""
     grant = ledger.grant(seen.id)
-    if (
-        grant is None
-        or grant.closing
-        or (grant.sizes, grant.booked) != (seen.sizes, seen.booked)
-        or is_undecided(grant)
-    ):
+    if grant is None or _standing(grant) != _standing(seen) or not _is_amendable(grant):
         return ledger
     if reason := refusal(ledger, grant, target, left):
         raise Refused(reason)
     amendment = Amendment(amendment_id, grant.sizes, target, grant.booked, now)
-    return ledger.changed(grant.id, devices=resized(grant.devices, map(max, grant.booked, target)), amendment=amendment)
+    # The booking takes the place of any room that was kept for it.
+    others = tuple(each for each in ledger.nominations if each.holder != growth_holder(grant.holder))
+    devices = grant.booking(map(max, grant.booked, target))
+    return replace(ledger, nominations=others).changed(grant.id, devices=devices, amendment=amendment)
+
+
+def _standing(grant: Grant) -> object:
+    return grant.sizes, grant.booked, grant.parking and grant.parking.id
+
+
+def _is_amendable(grant: Grant) -> bool:
+    """While it is not awake, the only amendment is the one that wakes it."""
+    if grant.closing or is_undecided(grant):
+        return False
+    return grant.park_state is ParkState.AWAKE or wants_room(grant)
+
+
+def wants_room(grant: Grant) -> bool:
+    parking = grant.parking
+    return parking is not None and parking.state is ParkState.PARKED and parking.wake_at is not None and grant.vacated
 
 
 def as_committed(grant: Grant) -> Grant:
@@ -124,12 +140,15 @@ def lowered(ledger: Ledger, measured: Grant, used_mib: Mapping[str, int]) -> Led
 
 def _decided(grant: Grant, amendment: Amendment, sizes: Sizes, booked: Sizes) -> Grant:
     rest = None if booked == sizes else replace(amendment, sizes=sizes, target=(), booked_before=())
-    return replace(grant, devices=resized(grant.devices, booked), amendment=rest)
+    return replace(grant, devices=grant.booking(booked), amendment=rest)
 
 
 def _more(grant: Grant, target: Sizes) -> list[Share]:
-    pairs = zip(grant.devices, target, strict=True)
-    return [Share(share.uuid, mib - share.memory_mib) for share, mib in pairs if mib > share.memory_mib]
+    return [
+        Share(now.uuid, then.memory_mib - now.memory_mib, then.compute - now.compute)
+        for now, then in zip(grant.devices, grant.booking(target), strict=True)
+        if then.memory_mib > now.memory_mib
+    ]
 
 
 def _whole_room(ledger: Ledger, grant: Grant) -> Room:

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import Ledger, Share, Shares
+from gpulease.model.ledger import Grant, Health, Ledger, Parking, Scope, Share, Shares
+from gpulease.model.names import PARK_FEATURE
 from gpulease.model.reasons import Reason, Refused
 from gpulease.model.request import Request
 from gpulease.rules import placement
@@ -18,6 +19,8 @@ def room_for(
     ask: Ask, ledger: Ledger, assumed: Collection[Share] = (), *, usable: bool = True, cpu_milli: int = 0
 ) -> Room:
     """The room that this request may use on this node."""
+    if ask.wakes:  # a cordon keeps new pods away, and this one is there already
+        ledger = replace(ledger, cordon=Scope())
     if ask.request.lease is None:
         claims = [*assumed, *nominated_ahead(ledger, ask.holder.uid, ask.priority)]
         return room_of(ledger, claims, usable=usable, cpu_milli=cpu_milli)
@@ -70,7 +73,22 @@ def book(
     devices = placement.choose(request, room, left.budget_mib, {share.uuid for share in prefer})
     if not devices:
         raise Refused(refusal(request, room, left))
-    return ledger.with_grant(ask.grant(grant_id, devices, now, room.reservation))
+    return ledger.with_grant(_offering(ledger, ask.grant(grant_id, devices, now, room.reservation)))
+
+
+def parking_obstacle(ledger: Ledger, grant: Grant) -> str:
+    """What the ledger alone shows to be in the way of parking. The node finds the rest."""
+    if PARK_FEATURE not in ledger.features:
+        return "parking.enabled is off, or the node's device plugin is too old"
+    if grant.reservation:
+        return "it runs inside a reservation, which would keep the room"
+    if any(card and card.health is Health.EXCLUDED for card in (ledger.card(each.uuid) for each in grant.devices)):
+        return "its card is in MIG mode, or is not shared for another reason"
+    return "a program in it gets round the cap" if grant.bypass else ""
+
+
+def _offering(ledger: Ledger, grant: Grant) -> Grant:
+    return replace(grant, parking=Parking(obstacle=parking_obstacle(ledger, grant))) if grant.parking else grant
 
 
 def can_take_over(ask: Ask, ledger: Ledger, left: Headroom) -> bool:

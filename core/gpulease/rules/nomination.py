@@ -25,7 +25,8 @@ def victims_ahead(ledger: Ledger, ask: Ask) -> set[str]:
 def quota_allows(ask: Ask, devices: Shares, ending: Iterable[Grant], left: Headroom) -> bool:
     """Whether the request's quotas will admit it once the grants in `ending`, which are still charged, have gone."""
     own = [grant for grant in ending if grant.holder.namespace == ask.holder.namespace and is_charged(grant)]
-    return left.less(-sum(grant.memory_mib for grant in own), -len(own)).refusal(total_mib(devices)) is None
+    leases = sum(not grant.parks for grant in own)  # a parked pod keeps its lease
+    return left.less(-sum(grant.memory_mib for grant in own), -leases).refusal(total_mib(devices)) is None
 
 
 def nominee_fits(nomination: Nomination, ask: Ask, ledger: Ledger, left: Headroom) -> bool:

@@ -55,6 +55,8 @@ def allows(request: Request, card: CardRoom) -> bool:
 def need_mib(request: Request, card: CardRoom) -> int:
     if request.memory_mib is not None:
         return request.memory_mib
+    if request.mib_by_card:
+        return dict(request.mib_by_card).get(card.uuid, 1)
     if request.memory_percent is None:
         return max(card.size_mib, 1)
     # Rounded down, so that two halves fit on a card of an odd size.

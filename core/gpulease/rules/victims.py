@@ -1,5 +1,6 @@
 """Whom to evict on one node so that a request fits. Choosing is separate from evicting, which is the operator's job."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -56,9 +57,13 @@ def displacement_reason(priority: int, grant: Grant) -> Reason | None:
     return Reason.PREEMPTED if priority > grant.priority else Reason.YIELDED
 
 
-def _order(grant: Grant) -> tuple[int, float, float]:
-    """Who goes first: the lowest priority, then the longest idle, then the newest."""
-    return grant.priority, float("inf") if grant.idle_since is None else grant.idle_since, -grant.granted_at
+def _order(grant: Grant) -> tuple[float, ...]:
+    """Who goes first: the lowest priority; the idle; those that park, by what there is to copy; then the longest idle,
+    and then the newest.
+    """
+    used = (each.memory_mib if each.used_mib is None else each.used_mib for each in grant.devices)
+    to_copy = sum(used) if grant.parks else math.inf
+    return grant.priority, grant.idle_since is None, to_copy, grant.idle_since or 0, -grant.granted_at
 
 
 def _cost(victims: Collection[Grant]) -> tuple[Any, ...]:

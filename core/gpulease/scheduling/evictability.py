@@ -4,10 +4,12 @@ from collections import Counter
 
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import POD, Grant, Ledger
+from gpulease.model.budgets import Budget
+from gpulease.model.ledger import POD, Grant, Holder, Ledger, ParkState
 from gpulease.model.pod import Pod
 from gpulease.rules.disruption import spent_by_evicting
 from gpulease.rules.nomination import victims_ahead
+from gpulease.rules.parking import disrupts, is_stalled
 from gpulease.rules.victims import Evictability
 
 # A pod whose processes outlive its grace period by this much is stuck, and nobody should wait for it.
@@ -21,7 +23,9 @@ class EvictabilityIndex:
         self.deleting_on: Counter[str] = Counter()  # pods, by node
         self._cluster = cluster
         self._over_since: dict[str, dict[str, float]] = {}  # by node, then grant id: its pod is gone or finished
+        self._stalled: dict[str, list[Holder]] = {}  # by node
         cluster.pods.listen(self._count_deleting)
+        cluster.ledgers.listen(self._note_stalled)
         cluster.ledgers.listen(self._forget_removed)
 
     def of(self, ledger: Ledger, ask: Ask) -> Evictability:
@@ -33,17 +37,25 @@ class EvictabilityIndex:
             stopping = None not in stop_times and (grant.holder.kind == POD or grant.closing)
             if any(at is not None and now > at + _OVERDUE for at in stop_times):
                 unevictable.add(grant.id)
-            elif grant.id in already_victims or stopping:
+            elif (
+                grant.id in already_victims or stopping or grant.park_state is ParkState.PARKING or not grant.memory_mib
+            ):
                 leaving.add(grant.id)
-            elif budgets := self._cluster.budgets_in[grant.holder.namespace]:
+            elif disrupts(grant) and (budgets := self._cluster.budgets_in[grant.holder.namespace]):
                 for pod in self.pods_under(ledger, grant):
                     spent = spent_by_evicting(pod, budgets)
                     if spent is None:
                         unevictable.add(grant.id)
                     for budget in spent or ():
                         spends.setdefault(grant.id, []).append(budget.key)
-                        allowed[budget.key] = budget.allowed
+                        allowed[budget.key] = self.allowed_by(budget)
         return Evictability(leaving, unevictable, spends, allowed)
+
+    def allowed_by(self, budget: Budget) -> int:
+        """A parked pod stays Ready, so the budget's own figure does not count those that have work to do."""
+        stalled = (each for holders in self._stalled.values() for each in holders if each.namespace == budget.namespace)
+        pods = (pod for pod in map(self._cluster.pod, stalled) if pod and pod.ready)
+        return budget.allowed - sum(bool(spent_by_evicting(pod, [budget])) for pod in pods)
 
     def pods_under(self, ledger: Ledger, grant: Grant) -> list[Pod]:
         """The unfinished pods that an end of this grant would have to stop."""
@@ -65,6 +77,12 @@ class EvictabilityIndex:
             self.deleting_on[old.node] -= 1
             if not self.deleting_on[old.node]:
                 del self.deleting_on[old.node]
+
+    def _note_stalled(self, old: Ledger | None, new: Ledger | None) -> None:
+        if old:
+            self._stalled.pop(old.name, None)
+        if new and (stalled := [grant.holder for grant in new.grants if is_stalled(grant)]):
+            self._stalled[new.name] = stalled
 
     def _forget_removed(self, old: Ledger | None, new: Ledger | None) -> None:
         over = self._over_since.pop(old.name, {}) if old else {}

@@ -94,7 +94,8 @@ class Nominator:
 
     def _may_nominate(self, ask: Ask) -> bool:
         uid = ask.holder.uid
-        if ask.request.lease or ask.grows or self.preempts_for(uid) or uid in self._rooms.assumptions:
+        resizes = ask.grows and not ask.wakes
+        if ask.request.lease or resizes or self.preempts_for(uid) or uid in self._rooms.assumptions:
             return False
         return self._is_waiting(ask.holder)
 

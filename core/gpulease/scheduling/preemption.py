@@ -30,8 +30,10 @@ class PreemptionPlanner:
     def cheapest_nodes(self) -> list[tuple[int, str]]:
         """Each node with the lowest priority that could displace something there, in that order."""
         for ledger in self._cluster.ledgers.values():
-            if ledger.name not in self._lowest_priority and ledger.outer_grants:
-                self._lowest_priority[ledger.name] = min(map(priority_to_displace, ledger.outer_grants))
+            if ledger.name not in self._lowest_priority and (
+                holding := [grant for grant in ledger.outer_grants if grant.memory_mib]
+            ):
+                self._lowest_priority[ledger.name] = min(map(priority_to_displace, holding))
         return sorted((priority, node) for node, priority in self._lowest_priority.items())
 
     async def best_plan(self, ask: Ask, nodes: Iterable[str], left: Headroom) -> PreemptionPlan | None:

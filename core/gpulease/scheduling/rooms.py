@@ -65,6 +65,8 @@ class Rooms:
     def of(self, ask: Ask, nodes: Iterable[str]) -> list[Room]:
         if ask.request.lease:
             return [self._exact(ask, node) if node in self._with_reservations else _no_room(node) for node in nodes]
+        if ask.wakes:
+            return [self._exact(ask, node) if self._cluster.ledgers.get(node) else _no_room(node) for node in nodes]
         self.refresh()
         if nominated := self._with_nominations:
             return [self._exact(ask, node) if node in nominated else self._plain[node] for node in nodes]

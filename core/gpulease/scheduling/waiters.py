@@ -69,7 +69,16 @@ class Waiters:
 
     def add(self, ask: Ask, nodes: Iterable[str], reason: Reason, budget_mib: float, now: float) -> None:
         node_set = self._node_set(frozenset(nodes))
-        key = node_set, ask.request, ask.priority, ask.may_preempt, ask.after_yield, ask.grows, ask.holder.namespace
+        key: tuple[Any, ...] = (
+            node_set,
+            ask.request,
+            ask.priority,
+            ask.may_preempt,
+            ask.after_yield,
+            ask.grows,
+            ask.wakes,
+        )
+        key += (ask.holder.namespace,)
         equivalents = self._classes.setdefault(key, EquivalenceClass(node_set))
         equivalents.lowest_budget_mib = min(equivalents.lowest_budget_mib, budget_mib)
         known = self.remove(ask.holder.uid)

@@ -1,4 +1,4 @@
-"""The node's own NVIDIA files: its device nodes, its CDI spec and its NVML. The plugin sees them under `root`."""
+"""The node's own NVIDIA files: its device nodes, its CDI spec and libraries. The plugin sees them under `root`."""
 
 import os
 import re
@@ -12,8 +12,6 @@ import yaml
 from gpulease.model.names import Json
 
 CDI_KIND = "gpulease.io/gpu"
-NVML = "libnvidia-ml.so"
-
 _SPEC_FOLDERS = ("run/cdi", "etc/cdi")  # the runtime lets the first win
 _CONTROL_NODES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset")
 _CARD_NODE = re.compile(r"/dev/nvidia[0-9]+")
@@ -66,16 +64,16 @@ class Host:
         for suffix in (".json", ".tmp"):
             self._spec_path(name).with_suffix(suffix).unlink(missing_ok=True)
 
-    def nvml(self, driver_dir: str) -> Path:
+    def library(self, name: str, driver_dir: str) -> Path:
         """In the driver's folder if there is one, and otherwise where NVIDIA's spec mounts it from."""
         if driver_dir:
-            found = sorted((self._root / driver_dir.lstrip("/") / "lib64").glob(f"{NVML}.*"))
+            found = sorted((self._root / driver_dir.lstrip("/") / "lib64").glob(f"{name}.*"))
         else:
             mounts = (self._nvidia_spec().get("containerEdits") or {}).get("mounts") or ()
-            found = [self._root / each["hostPath"].lstrip("/") for each in mounts if f"/{NVML}." in each["hostPath"]]
+            found = [self._root / each["hostPath"].lstrip("/") for each in mounts if f"/{name}." in each["hostPath"]]
         # An absolute link would lead out of the host's files and into our own.
         if (library := next((each for each in found if each.is_file() and not each.is_symlink()), None)) is None:
-            raise CannotDeliver(f"there is no {NVML} in {driver_dir + '/lib64' if driver_dir else 'the CDI spec'}")
+            raise CannotDeliver(f"there is no {name} in {driver_dir + '/lib64' if driver_dir else 'the CDI spec'}")
         return library
 
     def _spec_path(self, name: str) -> Path:

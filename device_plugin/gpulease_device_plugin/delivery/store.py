@@ -22,7 +22,7 @@ from gpulease.model.ledger import Grant
 from gpulease.model.names import Json
 from gpulease.settings import Settings
 from gpulease_device_plugin import cap_files
-from gpulease_device_plugin.capping import limits_of
+from gpulease_device_plugin.capping import first_mode, limits_of
 from gpulease_device_plugin.delivery.host import CDI_KIND, CannotDeliver, Host
 from gpulease_device_plugin.machine import ProbeFailed
 
@@ -84,7 +84,7 @@ class Store:
         if capped:
             self._make_pod_folder(folder / "run")
             pod = f"pod/{grant.holder.name} -n {grant.holder.namespace}"
-            cap_files.create(self._grants / grant.id, grant.id, pod, limits_of(grant))
+            cap_files.create(self._grants / grant.id, grant.id, pod, limits_of(grant), first_mode(grant))
             for file in (cap_files.COUNT, cap_files.LIMITS):
                 _link(self._grants / grant.id / file, folder / "run" / file)
         if delivery == "cdi":
@@ -115,18 +115,22 @@ class Store:
             if folder.name not in live_grants:
                 shutil.rmtree(folder)
 
+    def cap_folder(self, grant_id: str) -> Path | None:
+        """None until a capped container has been through the gate."""
+        return self._grants / grant_id if (self._grants / grant_id / cap_files.LIMITS).exists() else None
+
     def set_limits(self, grant_id: str, limits: Mapping[str, int]) -> None:
         try:
-            if (self._grants / grant_id / cap_files.LIMITS).exists():
-                cap_files.set_limits(self._grants / grant_id, limits)
+            if folder := self.cap_folder(grant_id):
+                cap_files.set_limits(folder, limits)
         except (OSError, ValueError) as error:
             raise ProbeFailed(str(error)) from error
 
     def counted(self, grant_id: str) -> Mapping[str, int] | None:
-        if not (self._grants / grant_id / cap_files.LIMITS).exists():
+        if (folder := self.cap_folder(grant_id)) is None:
             return None
         try:
-            counted = cap_files.counted_mib(self._grants / grant_id)
+            counted = cap_files.counted_mib(folder)
         except OSError as error:
             raise ProbeFailed(str(error)) from error
         if counted is None:

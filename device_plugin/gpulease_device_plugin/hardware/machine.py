@@ -67,14 +67,21 @@ class NvmlMachine:
     async def live_pods(self) -> set[str]:
         return {pod for pod in (await self._scan()).values() if pod}
 
+    def library(self, name: str) -> str:
+        """What to load for one of the driver's. Under `env`, NVIDIA's runtime has mounted it."""
+        delivery, driver_dir = self._settings.delivery, self._settings.driver_dir
+        try:
+            on_host = delivery != "env" and self.host.library(name, driver_dir if delivery == "devices" else "")
+        except (CannotDeliver, OSError) as error:
+            raise ProbeFailed(f"cannot load the node's {name}: {error}") from error
+        return str(on_host or f"{name}.1")
+
     def _load_nvml(self) -> None:
-        """Under `env`, NVIDIA's runtime has mounted it. pynvml finds one that is loaded by its name."""
+        """pynvml finds one that is loaded by its name."""
         if self._settings.delivery != "env":
             try:
-                ctypes.CDLL(
-                    str(self.host.nvml(self._settings.driver_dir if self._settings.delivery == "devices" else ""))
-                )
-            except (CannotDeliver, OSError) as error:
+                ctypes.CDLL(self.library("libnvidia-ml.so"))
+            except OSError as error:
                 raise ProbeFailed(f"cannot load the node's NVML: {error}") from error
 
     async def _read_cards(self) -> list[CardFacts | Fault]:

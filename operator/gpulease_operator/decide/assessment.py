@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gpulease.model import lease_status
 from gpulease.model.lease import Lease
-from gpulease.model.ledger import Grant, Ledger, Nomination
+from gpulease.model.ledger import Grant, Ledger, Nomination, ParkState
 from gpulease.model.names import Json
 from gpulease.model.node import Node
 from gpulease.model.reasons import Reason
@@ -32,7 +32,7 @@ class GrantFacts:
     preemptor: Nomination | None = None  # the one that may evict this grant, or the reservation that it is inside
     abandoned: bool = False  # its node is down, and all of its pods have been told to stop
 
-    headroom: Headroom = UNLIMITED  # for a growth that its lease asks for
+    headroom: Headroom = UNLIMITED  # for a growth that its lease asks for, or for waking
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ def assess(lease: Lease, facts: GrantFacts, settings: Settings, now: float, sinc
     if grant and facts.ledger:
         status = lease_status.with_warning(lease, status, lease_status.OVER_BUDGET, causes.overuse(grant), now)
         status = lease_status.with_warning(lease, status, lease_status.CAP_BYPASSED, grant.bypass, now)
+    if grant and facts.ledger and grant.park_state is ParkState.AWAKE:
         status = resize.with_condition(
             lease, status, resize.plan(lease, facts.ledger, grant, facts.headroom), grant, now
         )

@@ -4,15 +4,20 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gpulease.model.ledger import Grant, Health, Holder, Ledger, Nomination
+from gpulease.model.ledger import Grant, Health, Holder, Ledger, Nomination, ParkState
+from gpulease.model.names import ENABLED_LABEL
 from gpulease.model.node import Node
-from gpulease.model.quantities import format_mib
+from gpulease.model.quantities import format_duration, format_mib
 from gpulease.model.reasons import Reason
 from gpulease.model.times import format_time
 from gpulease.rules.victims import displacement_reason
 from gpulease.settings import Settings
 
 PREEMPTIONS = (Reason.PREEMPTED, Reason.YIELDED)
+
+
+# A plugin that gives up on parking a pod has this long to say so.
+_REPORT_TIME = 60.0
 
 
 @dataclass(frozen=True)
@@ -139,9 +144,27 @@ def _over_budget(facts: Facts) -> Iterator[Cause]:
                 yield _with_grace(facts, Reason.OVER_BUDGET, message, since + settings.overuse_grace)
 
 
+def _cannot_wake(facts: Facts) -> Iterator[Cause]:
+    """Such a pod does no work, so no disruption budget keeps it."""
+    parking, settings = facts.grant.parking if facts.grant else None, facts.settings
+    if parking is None or parking.state is ParkState.AWAKE:
+        return
+    if parking.state is ParkState.LOST:
+        yield Cause(Reason.WAKE_FAILED, f"Its GPU state is lost: {parking.failure}.", force_at=-math.inf)
+    elif facts.node and facts.node.labels.get(ENABLED_LABEL) != "true":
+        message = f"Node {facts.node_name} has lost the label {ENABLED_LABEL}, so nothing there can wake it."
+        yield Cause(Reason.WAKE_FAILED, message, force_at=-math.inf)
+    elif parking.state is ParkState.PARKING:
+        due_at = (parking.since or 0) + settings.parking_timeout + _REPORT_TIME
+        yield Cause(Reason.WAKE_FAILED, f"Node {facts.node_name} never finished parking it.", due_at, due_at)
+    elif parking.wake_at is not None:
+        due_at, waited = parking.wake_at + settings.wake_deadline, format_duration(settings.wake_deadline)
+        yield Cause(Reason.WAKE_DEADLINE, f"It has waited {waited} to wake on {facts.node_name}.", due_at, due_at)
+
+
 def _preempted(facts: Facts) -> Iterator[Cause]:
     grant, rival = facts.grant, facts.preemptor
-    if grant is None or rival is None or grant.reservation:
+    if grant is None or rival is None or grant.reservation or grant.vacated:
         return
     # Another namespace's names are not for this lease's owner to read.
     who = rival.holder.name if rival.holder.namespace == grant.holder.namespace else "a request of another namespace"
@@ -161,6 +184,7 @@ _CHECKS = (
     _drained,
     _reservation_closing,
     _over_budget,
+    _cannot_wake,
     _preempted,
 )
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from gpulease.model.ask import Ask
+from gpulease.model.lease import Order
 from gpulease.model.ledger import Grant, Nomination
 from gpulease.model.names import Json
 from gpulease.model.pod import Pod
@@ -84,6 +85,25 @@ class Evict:
 
 
 @dataclass(frozen=True)
+class Park:
+    """Tell a pod's node to park it, in place of an eviction. A disruption budget may refuse."""
+
+    pod: Pod
+    grant: Grant
+    reason: Reason
+    message: str
+
+
+@dataclass(frozen=True)
+class Obey:
+    """Pass an owner's order to park or wake on to the pod's node."""
+
+    pod: Pod
+    grant: Grant
+    order: Order
+
+
+@dataclass(frozen=True)
 class DeletePod:
     """Stop a pod in spite of its disruption budget. It still gets its grace period."""
 
@@ -127,6 +147,8 @@ Action = (
     | Reopen
     | DropNomination
     | Evict
+    | Park
+    | Obey
     | DeletePod
     | AnnotatePod
     | MarkLease

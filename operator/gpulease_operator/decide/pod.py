@@ -8,12 +8,13 @@ from gpulease.model import lease_status, names
 from gpulease.model.labels import safe_label
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.lease_status import EVICTION_BLOCKED
-from gpulease.model.ledger import Holder
+from gpulease.model.ledger import Holder, ParkState
 from gpulease.model.names import Json
 from gpulease.model.pod import Pod
 from gpulease.model.reasons import ENDED_BY_POD, Reason
 from gpulease.model.scheduler_message import explain_scheduler_message
 from gpulease.model.times import format_time, optional_time
+from gpulease.rules.parking import can_be_told
 from gpulease.settings import Settings
 from gpulease_operator.decide.assessment import GrantFacts, assess, extension
 from gpulease_operator.decide.causes import PREEMPTIONS, Cause
@@ -26,13 +27,18 @@ from gpulease_operator.decide.decision import (
     DropNomination,
     Evict,
     MarkLease,
+    Obey,
+    Park,
     RepeatEvents,
 )
 from gpulease_operator.decide.nomination import Choice
+from gpulease_operator.decide.parking import pending_order, with_parking
 
 _RETRY = 2.0
 
 
+# A parked pod would hang in its first CUDA call, so a longer grace would be of no use to it.
+_PARKED_GRACE = 2
 # A controller replaces a pod as it is evicted, or within this time of its end.
 _REPLACED_IN = 120.0
 
@@ -46,7 +52,7 @@ class PodFacts:
     settings: Settings
     now: float
     granted: GrantFacts | None = None  # None if it was never bound
-    choice: Choice = field(default_factory=Choice)  # among its nominations, while it waits
+    choice: Choice = field(default_factory=Choice)  # among its nominations, while it waits to start or to wake
     gone: bool = False  # then `pod` is how it was last seen
     follows_a_yield: bool = False  # its controller made it when another of its pods had to yield
     obstacle: str = ""  # why the API server has just refused to evict it
@@ -112,18 +118,36 @@ def _waiting(pod: Pod, facts: PodFacts) -> Decision:
 def _running(pod: Pod, granted: GrantFacts, facts: PodFacts) -> Decision:
     lease, now = facts.lease, facts.now
     assessed = assess(lease, granted, facts.settings, now, pod.revoked_at)
-    status = _with_reservation(pod, assessed.status)
+    status = with_parking(lease, _with_reservation(pod, assessed.status), granted, facts.choice, now)
+    grant, cause = granted.grant, assessed.cause
     if pod.deleting:
         status = lease_status.revoking_status(lease, status, *_ending(pod, lease, assessed.cause), now)
         if assessed.cause and (grace := _grace(pod, facts)) < pod.grace:
             return Decision(status, (DeletePod(pod, assessed.cause.reason, grace),), needs_live_read=True)
-    elif cause := assessed.cause:
+    elif cause and not (cause.reason in PREEMPTIONS and grant and grant.parks):
         status = lease_status.revoking_status(lease, status, cause.reason, cause.message, now, pod.revoked_at)
         return _revoking(pod, status, cause, granted, facts)
     reprieved = (lease.phase is Phase.REVOKING or pod.revoked_at is not None) and not pod.deleting
     unmark = (AnnotatePod(pod, {names.GRANT_REVOKED_AT: None}),) if reprieved and pod.revoked_at else ()
     status = lease_status.with_warning(lease, status, EVICTION_BLOCKED, "", now)
-    return Decision(status, (*unmark, *extension(status, granted)), assessed.requeue_at, needs_live_read=reprieved)
+    parking = () if pod.deleting else _parking(pod, cause, granted, facts)
+    return Decision(
+        status,
+        (*unmark, *extension(status, granted), *facts.choice.drops, *parking),
+        min(assessed.requeue_at, facts.choice.requeue_at),
+        needs_live_read=reprieved or any(isinstance(action, Park) for action in parking),
+    )
+
+
+def _parking(pod: Pod, cause: Cause | None, granted: GrantFacts, facts: PodFacts) -> tuple[Action, ...]:
+    """As with an eviction, the reconciler asks again with the obstacle if a disruption budget refuses."""
+    grant = granted.grant
+    if grant and cause and granted.preemptor and can_be_told(grant):
+        if facts.obstacle:
+            return (DropNomination(granted.node_name, granted.preemptor, EVICTION_BLOCKED),)
+        return (Park(pod, grant, cause.reason, cause.message),)
+    order = pending_order(facts.lease, grant)
+    return (Obey(pod, grant, order),) if grant and order else ()
 
 
 def _revoking(pod: Pod, status: Json, cause: Cause, granted: GrantFacts, facts: PodFacts) -> Decision:
@@ -150,6 +174,8 @@ def _revoking(pod: Pod, status: Json, cause: Cause, granted: GrantFacts, facts: 
 
 
 def _grace(pod: Pod, facts: PodFacts) -> int:
+    if facts.granted and facts.granted.grant and facts.granted.grant.park_state in (ParkState.PARKED, ParkState.LOST):
+        return min(pod.grace, _PARKED_GRACE)
     return min(pod.grace, int(facts.settings.max_termination_grace))
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from gpulease.model import lease_status
 from gpulease.model.lease import Lease
-from gpulease.model.ledger import Grant, Ledger, Sizes
+from gpulease.model.ledger import Grant, Ledger, ParkState, Sizes
 from gpulease.model.names import RESIZE_FEATURE, Json
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import sentence
@@ -22,6 +22,8 @@ class Resize(NamedTuple):
 
 def wanted_sizes(lease: Lease, ledger: Ledger, grant: Grant) -> Sizes:
     """A lease that was never resized keeps its size, even where a percentage has come to mean another."""
+    if grant.park_state is not ParkState.AWAKE:
+        return tuple(share.memory_mib for share in grant.entitled) if amending.wants_room(grant) else grant.sizes
     return amending.target_of(lease.request, ledger, grant) if lease.resized_at and lease.request else grant.sizes
 
 

@@ -11,6 +11,7 @@ from gpulease.settings import Settings
 from gpulease_device_plugin.agent import NodeAgent
 from gpulease_device_plugin.gate import GateClosed
 from gpulease_device_plugin.watch import NodeWatch
+from gpulease_sandbox.nodes.checkpointer import SimulatedCheckpointer
 from gpulease_sandbox.nodes.description import NO_PLUGIN
 from gpulease_sandbox.nodes.machine import SimulatedMachine
 from gpulease_sandbox.nodes.retry import until_answered
@@ -45,7 +46,10 @@ class Host:
         description = self.machine.description
         wanted = online and bool(description.cards) and description.fault != NO_PLUGIN
         if wanted and self._agent is None:
-            self._agent = NodeAgent(self.shared.watch, self.name, self.machine, self.machine, self.shared.settings)
+            machine, shared = self.machine, self.shared
+            self._agent = NodeAgent(
+                shared.watch, self.name, machine, machine, SimulatedCheckpointer(machine), shared.settings
+            )
             self._adopt(self.shared.tasks.create_task(self._agent.run()))
         elif not wanted:
             self._agent = None

@@ -1,14 +1,18 @@
 """Simulated cards and the processes on them: what NVML and /proc would tell the node agent."""
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field
 
 from gpulease.model.ledger import Health
-from gpulease_device_plugin.machine import CardReading, PodUse, ProbeFailed
+from gpulease.wakeup import Wakeup
+from gpulease_device_plugin.machine import CardReading, Mode, PodUse, ProbeFailed, ProcessState
 from gpulease_sandbox.nodes.description import PROBE_FAILED, CardSpec, Description, card_uuid
 from gpulease_sandbox.nodes.workload import Workload
+
+_pids = itertools.count(1)
 
 
 @dataclass
@@ -22,6 +26,21 @@ class Processes:
     capped_under: str = ""  # the grant's id
     limits: Mapping[str, int] = field(default_factory=dict)
     held_mib: dict[str, int] = field(default_factory=dict)  # by a capped pod, which a lower limit takes nothing from
+    pid: int = field(default_factory=lambda: next(_pids))
+    mode: Mode = Mode.AWAKE
+    state: ProcessState = ProcessState.RUNNING
+    on_kill: Callable[[], None] = lambda: None
+    changed: Wakeup = field(default_factory=Wakeup)
+
+    @property
+    def on_card(self) -> bool:
+        return self.running and self.state is not ProcessState.CHECKPOINTED
+
+    def start(self) -> None:
+        """In a parked pod, a new process waits at its first allocation."""
+        self.running = True
+        self.state = ProcessState.RUNNING if self.mode is Mode.AWAKE else ProcessState.CHECKPOINTED
+        self.changed.set()
 
 
 class SimulatedMachine:
@@ -49,19 +68,19 @@ class SimulatedMachine:
         return set(self.processes)
 
     def set_limits(self, grant_id: str, limits: Mapping[str, int]) -> None:
-        if processes := self._capped_under(grant_id):
+        if processes := self.capped_under(grant_id):
             processes.limits = limits
 
     def counted(self, grant_id: str) -> Mapping[str, int] | None:
-        if (processes := self._capped_under(grant_id)) is None:
+        if (processes := self.capped_under(grant_id)) is None:
             return None
         cards = {card_uuid(self._node, index): card for index, card in enumerate(self.description.cards)}
-        counting = processes.running and not processes.workload.bypasses_cap
+        counting = processes.on_card and not processes.workload.bypasses_cap
         return {
             uuid: _used_mib(processes, uuid, cards[uuid]) for uuid in processes.limits if counting and uuid in cards
         }
 
-    def _capped_under(self, grant_id: str) -> Processes | None:
+    def capped_under(self, grant_id: str) -> Processes | None:
         return next((each for each in self.processes.values() if each.capped_under == grant_id), None)
 
     def _read_all(self) -> Sequence[CardReading]:
@@ -73,9 +92,12 @@ class SimulatedMachine:
         if index in self.description.failed_cards:
             return CardReading(*identity, Health.FAILED, "the simulated card is lost", used_mib=None, pods=None)
         pods = {
-            uid: PodUse(_used_mib(processes, uuid, card), busy=not processes.workload.idle)
+            uid: PodUse(
+                _used_mib(processes, uuid, card),
+                busy=not processes.workload.idle and processes.state is ProcessState.RUNNING,
+            )
             for uid, processes in self.processes.items()
-            if processes.running and _is_on(processes, uuid, index)
+            if processes.on_card and _is_on(processes, uuid, index)
         }
         used = self.description.host_uses_mib.get(index, 0) + sum(use.memory_mib or 0 for use in pods.values())
         return CardReading(*identity, used_mib=min(used, card.memory_mib), pods=pods, driver="simulated")

@@ -14,8 +14,9 @@ from collections.abc import Callable
 from gpulease.kube.api import PODS
 from gpulease.model.names import CAPPED_SLOT_RESOURCE, GRANT_DEVICES, GRANT_ID, GRANT_MEMORY_MIB, SLOT_RESOURCES, Json
 from gpulease.model.times import parse_time
-from gpulease_device_plugin.capping import limits_of
+from gpulease_device_plugin.capping import first_mode, limits_of
 from gpulease_device_plugin.gate import GateClosed
+from gpulease_device_plugin.machine import Mode
 from gpulease_sandbox.nodes import pod_status
 from gpulease_sandbox.nodes.host import Host
 from gpulease_sandbox.nodes.machine import Processes
@@ -35,10 +36,10 @@ class PodRunner:
         self._host = host
         self._pod = pod
         self._uid, self._namespace, self._name = (pod["metadata"][key] for key in ("uid", "namespace", "name"))
-        self._gone = self._stopping = False
+        self._gone = self._stopping = self._killed = False
         self._mistake = ""
         self._changed = asyncio.Event()
-        self._processes = Processes(granted_mib=_granted_mib(pod))
+        self._processes = Processes(granted_mib=_granted_mib(pod), on_kill=self._sigkill)
         self._reported: pod_status.Report | None = None
         self._restarts, self._since = 0, time.time()
         self._resume()
@@ -77,6 +78,14 @@ class PodRunner:
     def _workload(self) -> Workload:
         return self._processes.workload
 
+    @property
+    def _end(self) -> float:
+        return self._since + self._workload.run_for
+
+    def _sigkill(self) -> None:
+        self._killed = True
+        self._changed.set()
+
     def _resume(self) -> None:
         """After a restart of the simulation, what the status shows as running is running."""
         if self._finished:
@@ -98,6 +107,7 @@ class PodRunner:
             return
         if workload != self._workload:
             self._processes.workload = workload
+            self._processes.changed.set()
             self._host.probe_soon()
 
     async def _play(self) -> None:
@@ -119,13 +129,17 @@ class PodRunner:
         while refusal := self._mistake or await self._ask_gate():
             await self._report(pod_status.waiting("CreateContainerConfigError", refusal, self._restarts))
             await asyncio.sleep(_GATE_RETRY)
-        self._processes.running, self._since = True, time.time()
+        self._processes.start()
+        self._since = time.time()
         self._host.probe_soon()
 
     async def _ask_gate(self) -> str:
         try:
             if _slots_of(self._pod):
-                self._cap(limits_of(await self._host.admit(self._namespace, self._name)))
+                grant = await self._host.admit(self._namespace, self._name)
+                if not self._processes.capped_under:
+                    self._processes.mode = first_mode(grant)
+                self._cap(limits_of(grant))
         except GateClosed as closed:
             return str(closed)
         return ""
@@ -141,7 +155,9 @@ class PodRunner:
             await self._sleep_until(lambda: self._since + min(self._workload.ready_after, self._workload.run_for))
         if self._workload.ready_after <= self._workload.run_for:
             await self._report(pod_status.running(self._since, True, self._restarts))
-        await self._sleep_until(lambda: self._since + self._workload.run_for)
+        await self._sleep_until(lambda: self._end)
+        while self._processes.mode is not Mode.AWAKE:
+            await asyncio.sleep(_GATE_RETRY)  # it cannot finish its work while it is parked
 
     async def _back_off(self) -> None:
         self._processes.running = False
@@ -153,9 +169,9 @@ class PodRunner:
     async def _stop(self) -> None:
         told = time.time()
         if self._processes.running:
-            await self._sleep_until(lambda: min(told + self._workload.stop_delay, self._since + self._workload.run_for))
+            await self._sleep_until(lambda: 0 if self._killed else min(told + self._workload.stop_delay, self._end))
         self._exit()
-        ran_to_its_end = self._processes.running and time.time() >= self._since + self._workload.run_for
+        ran_to_its_end = self._processes.running and time.time() >= self._end
         await self._report(
             pod_status.ended(self._workload.exit_code if ran_to_its_end else _TERMINATED, self._restarts)
         )

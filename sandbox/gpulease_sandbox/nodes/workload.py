@@ -23,6 +23,8 @@ class Workload:
 
     bypasses_cap: bool = False
 
+    park_fails: bool = False
+
     @classmethod
     def of(cls, pod: Json) -> "Workload":
         """Raises ValueError."""
@@ -64,4 +66,5 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "uses": _memory,
     "idle": _flag,
     "bypasses-cap": _flag,
+    "park-fails": _flag,
 }

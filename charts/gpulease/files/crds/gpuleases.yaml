@@ -40,6 +40,9 @@ spec:
         - name: Age
           type: date
           jsonPath: .metadata.creationTimestamp
+        - name: Parked
+          type: date
+          jsonPath: .status.parkedAt
         - name: Used MiB
           type: integer
           jsonPath: .status.usedMiB
@@ -86,7 +89,7 @@ spec:
                     (has(self.priorityClassName) ?
                     has(oldSelf.priorityClassName) && self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName)) &&
                     (has(self.podRef) ? has(oldSelf.podRef) && self.podRef == oldSelf.podRef : !has(oldSelf.podRef))
-                  message: only memory, ttl and renewTime can change; to ask for something else, make another lease
+                  message: only memory, ttl, renewTime and parking can change; to ask for something else, make another lease
               properties:
                 memory:
                   description: Per GPU, such as 8Gi, 8192Mi or 50% (of each card). A bare number is MiB. Unset means
@@ -205,6 +208,20 @@ spec:
                   description: When memory was last changed under a grant. The webhook sets it.
                   type: string
                   format: date-time
+                parking:
+                  description: An order to park or wake a pod that has gpulease.io/park.
+                  type: object
+                  required: [action, id]
+                  properties:
+                    action:
+                      description: After Park, its next CUDA call wakes it. After Hold, only Wake does.
+                      type: string
+                      enum: [Park, Hold, Wake]
+                    id:
+                      description: Any text. Each new one is obeyed once.
+                      type: string
+                      minLength: 1
+                      maxLength: 64
             # Unknown fields are kept at every depth, so that a rollback of the chart does not prune a later build's.
             status:
               description: What became of the request. Written by gpulease.
@@ -219,11 +236,12 @@ spec:
                   items:
                     type: string
                 phase:
-                  description: Revoking means that its pods were told to stop and still hold the memory.
+                  description: Parked means that its GPU memory is in host RAM, and Revoking that its pods were told
+                    to stop and still hold the memory.
                   type: string
-                  enum: [Pending, Active, Revoking, Ended]
+                  enum: [Pending, Active, Parked, Revoking, Ended]
                 reason:
-                  description: Why it waits or ended, in one word.
+                  description: Why it waits, is parked or ended, in one word.
                   type: string
                 message:
                   description: The same in a sentence.
@@ -278,6 +296,10 @@ spec:
                   description: When its ttl ends.
                   type: string
                   format: date-time
+                parkedAt:
+                  description: Since when it is parked.
+                  type: string
+                  format: date-time
                 revokedAt:
                   description: When it was told to end.
                   type: string
@@ -299,13 +321,13 @@ spec:
                       description: The node whose GPULedger holds it.
                       type: string
                 amendmentId:
-                  description: The last resize that was committed.
+                  description: The last resize or wake that was committed.
                   type: string
                 fence:
                   description: The last attempt that was given up; writing it keeps that attempt from committing.
                   type: string
                 conditions:
-                  description: Granted, Expiring, OverBudget, CapBypassed, Resizing and EvictionBlocked.
+                  description: Granted, Expiring, OverBudget, CapBypassed, Resizing, Parkable, Parked and EvictionBlocked.
                   type: array
                   x-kubernetes-list-type: atomic
                   items:

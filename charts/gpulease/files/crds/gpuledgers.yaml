@@ -106,7 +106,7 @@ spec:
                   items:
                     type: string
                 features:
-                  description: What the node's plugin can do, of cap and resize.
+                  description: What the node's plugin can do, of cap, resize and park.
                   type: array
                   x-kubernetes-list-type: atomic
                   items:
@@ -272,6 +272,50 @@ spec:
                           inUse:
                             description: The node has measured more than a smaller size in use, and keeps that booked.
                             type: boolean
+                      parking:
+                        description: The pod has offered to be parked. While it is, devices books nothing.
+                        type: object
+                        required: [state]
+                        x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          state:
+                            description: Awake, Parking, Parked or Lost.
+                            type: string
+                          id:
+                            description: Names the last time that it was told to park.
+                            type: string
+                          reason:
+                            description: Why that was.
+                            type: string
+                          message:
+                            description: The last thing that happened.
+                            type: string
+                          since:
+                            description: When it came into this state.
+                            type: string
+                          sizesMiB:
+                            description: What it gets back when it wakes, in the order of devices.
+                            type: array
+                            items:
+                              type: integer
+                          compute:
+                            description: The compute that it gets back.
+                            type: integer
+                          wakeAt:
+                            description: Since when it wants to wake.
+                            type: string
+                          held:
+                            description: Only its owner wakes it.
+                            type: boolean
+                          order:
+                            description: The id of the last order in its lease that was dealt with.
+                            type: string
+                          obstacle:
+                            description: Why it cannot be parked now.
+                            type: string
+                          failure:
+                            description: Why the last try to park or wake it failed.
+                            type: string
                       closing:
                         description: Why this reservation takes no new pods.
                         type: string

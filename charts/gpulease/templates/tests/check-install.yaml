@@ -35,7 +35,7 @@ metadata:
 spec:
   {{- include "gpulease.podSpec" (list . "test" (pick .Values.operator "tolerations")) | nindent 2 }}
   restartPolicy: Never
-  securityContext: {{- toYaml .Values.podSecurityContext | nindent 4 }}
+  securityContext: {{- include "gpulease.podSecurityContext" . | nindent 4 }}
   containers:
     - name: test
       {{- include "gpulease.image" . | nindent 6 }}

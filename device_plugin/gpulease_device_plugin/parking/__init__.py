@@ -1,0 +1,1 @@
+"""Moving a pod's GPU memory to host RAM and back."""

@@ -1,0 +1,184 @@
+"""Brings each pod that has offered to park into the state that the ledger gives it, and reports how that went.
+
+A pod is to be parked while its grant is Parking or books nothing, and awake otherwise. That holds whatever came
+before, so a restart, a rebuilt ledger and the undoing of a failure need no path of their own.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from gpulease.decision_log import log_decision
+from gpulease.model.ledger import Grant, Ledger, ParkState
+from gpulease.model.pod import same_pod
+from gpulease.model.times import Clock
+from gpulease.rules import parking
+from gpulease.rules.booking import parking_obstacle
+from gpulease.service import running
+from gpulease.settings import Settings
+from gpulease.wakeup import Wakeup
+from gpulease_device_plugin import metrics
+from gpulease_device_plugin.machine import Checkpointer, Machine, Mode, ProbeFailed
+from gpulease_device_plugin.parking.mover import MoveFailed, Mover
+from gpulease_device_plugin.watch import NodeWatch
+
+log = logging.getLogger(__name__)
+
+Report = Callable[[Ledger], Ledger]
+
+_RETRY = 1.0
+# A parked pod that is deleted has this long to stop by itself. It would hang in its first CUDA call.
+_LAST_WORDS = 2.0
+
+
+@dataclass
+class _Ward:
+    """One grant that is being looked after."""
+
+    changed: Wakeup = field(default_factory=Wakeup)
+    report: Report | None = None  # until the agent has written it
+    examine_at: float = -math.inf
+    restore_by: float = math.inf
+
+
+class Parker:
+    """Has a task for each such grant, so that a slow copy holds up nothing else. The agent writes the reports."""
+
+    def __init__(
+        self,
+        watch: NodeWatch,
+        node: str,
+        machine: Machine,
+        checkpointer: Checkpointer,
+        settings: Settings,
+        clock: Clock,
+        on_report: Callable[[], None],
+    ) -> None:
+        self._watch, self._node, self._checkpointer = watch, node, checkpointer
+        self._settings, self._clock, self._on_report = settings, clock, on_report
+        self._mover = Mover(checkpointer, machine, settings)
+        self._wards: dict[str, _Ward] = {}  # by grant id
+
+    def follow(self, ledger: Ledger, tasks: asyncio.TaskGroup) -> None:
+        for grant in ledger.grants:
+            if grant.parking and grant.id not in self._wards:
+                self._wards[grant.id] = _Ward()
+                tasks.create_task(self._look_after(grant.id))
+        for ward in self._wards.values():
+            ward.changed.set()
+
+    def reports(self) -> list[Report]:
+        return [ward.report for ward in self._wards.values() if ward.report]
+
+    def written(self, reports: list[Report]) -> None:
+        for ward in self._wards.values():
+            if ward.report in reports:
+                ward.report = None
+                ward.changed.set()
+
+    def as_found(self, grant: Grant) -> Grant:
+        """For adoption. A pod's annotations do not say that it is parked. Raises ProbeFailed."""
+        is_parked = grant.parking and self._checkpointer.mode(grant.id) is Mode.PARKED
+        return parking.as_parked(grant, self._now()) if is_parked else grant
+
+    async def _look_after(self, grant_id: str) -> None:
+        ward = self._wards[grant_id]
+        while (ledger := self._watch.ledgers.get(self._node)) and (grant := ledger.grant(grant_id)):
+            try:
+                await self._tend(ledger, grant, ward)
+            except ProbeFailed as error:
+                log.warning("%s: %s", grant.holder, error)
+                await asyncio.sleep(self._settings.probe_interval)
+        del self._wards[grant_id]
+
+    async def _tend(self, ledger: Ledger, grant: Grant, ward: _Ward) -> None:
+        """Does the next thing that is due, or waits for one."""
+        mode, state = self._checkpointer.mode(grant.id), grant.park_state
+        pod = same_pod(self._watch.pods.get(grant.holder.name, grant.holder.namespace), grant.holder)
+        if pod and pod.deleting and mode not in (None, Mode.AWAKE):
+            await asyncio.sleep(_LAST_WORDS)
+            for pid in self._checkpointer.processes(grant.id):
+                self._checkpointer.kill(pid)
+        elif ward.report or state is ParkState.LOST or (pod and pod.leaving):
+            await ward.changed.wait(self._settings.probe_interval)
+        elif state is ParkState.PARKING or (grant.vacated and mode not in (None, Mode.PARKED)):
+            await self._park(grant, ward)
+        elif grant.vacated:
+            await self._listen(grant, ward)
+        elif state is ParkState.PARKED or mode not in (None, Mode.AWAKE):
+            await self._wake(grant, ward)
+        elif self._clock() >= ward.examine_at:
+            await self._examine(ledger, grant, ward)
+        else:
+            await ward.changed.wait(ward.examine_at - self._clock())
+
+    async def _examine(self, ledger: Ledger, grant: Grant, ward: _Ward) -> None:
+        ward.examine_at = self._clock() + self._settings.probe_interval
+        obstacle = parking_obstacle(ledger, grant) or await self._mover.obstacle(grant)
+        if grant.parking and obstacle != grant.parking.obstacle:
+            self._report(ward, partial(parking.examined, seen=grant, obstacle=obstacle))
+
+    async def _park(self, grant: Grant, ward: _Ward) -> None:
+        began, ward.restore_by = self._clock(), math.inf
+        try:
+            await self._mover.park(grant)
+        except MoveFailed as failure:
+            self._record(grant, "park", began, str(failure))
+            report = parking.lost if grant.vacated else parking.not_parked
+            self._report(ward, partial(report, seen=grant, failure=str(failure), now=self._now()))
+            # Once the mode is PARKED, an earlier plugin's report of success may still be on its way, and free the room.
+            if not grant.vacated and self._checkpointer.mode(grant.id) is not Mode.PARKED:
+                with contextlib.suppress(MoveFailed):  # `_wake` meets that again, and reports it
+                    await self._mover.restore(grant, lambda: self._has_booking(grant.id))
+        else:
+            self._record(grant, "park", began)
+            if not grant.vacated:
+                self._report(ward, partial(parking.parked, seen=grant, now=self._now()))
+
+    async def _listen(self, grant: Grant, ward: _Ward) -> None:
+        async def report_a_call() -> None:
+            if not parking.is_stalled(grant):
+                await self._checkpointer.wait_for_call(grant.id)
+                self._report(ward, partial(parking.called, seen=grant, now=self._now()))
+
+        async with running(report_a_call()):
+            await ward.changed.wait(self._settings.probe_interval)
+
+    async def _wake(self, grant: Grant, ward: _Ward) -> None:
+        began = self._clock()
+        ward.restore_by = min(ward.restore_by, began + self._settings.wake_deadline)
+        try:
+            if not await self._mover.restore(grant, lambda: self._has_booking(grant.id)):
+                if self._clock() >= ward.restore_by:
+                    raise MoveFailed("its cards never really had the room to restore it")
+                await asyncio.sleep(_RETRY)
+                return
+        except MoveFailed as failure:
+            self._record(grant, "wake", began, str(failure))
+            self._report(ward, partial(parking.lost, seen=grant, failure=str(failure), now=self._now()))
+            return
+        ward.restore_by = math.inf
+        self._record(grant, "wake", began)
+        if grant.parking and grant.park_state is ParkState.PARKED:
+            metrics.WAKE_SECONDS.observe(max(self._clock() - (grant.parking.wake_at or began), 0))
+            self._report(ward, partial(parking.woken, seen=grant, restore_began=began, now=self._now()))
+
+    def _has_booking(self, grant_id: str) -> bool:
+        ledger = self._watch.ledgers.get(self._node)
+        return ledger is not None and (grant := ledger.grant(grant_id)) is not None and not grant.vacated
+
+    def _report(self, ward: _Ward, report: Report) -> None:
+        ward.report = report
+        self._on_report()
+
+    def _record(self, grant: Grant, move: str, began: float, failure: str = "") -> None:
+        seconds, result = self._clock() - began, "failed" if failure else "done"
+        metrics.MOVE_SECONDS.labels(move, result).observe(seconds)
+        log_decision(move, grant.holder, self._node, result.title(), seconds=f"{seconds:.2f}", message=failure)
+
+    def _now(self) -> float:
+        return round(self._clock(), 3)

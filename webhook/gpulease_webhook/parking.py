@@ -1,0 +1,57 @@
+"""Admission of a pod that offers to be parked. The copy of its GPU memory will be charged to its own containers."""
+
+import math
+
+from kubernetes.utils.quantity import parse_quantity
+
+from gpulease.model import names
+from gpulease.model.names import Json
+from gpulease.model.quantities import format_mib, quoted
+from gpulease.model.request import InvalidRequest, Request
+from gpulease.settings import Settings
+from gpulease_webhook.containers import all_containers, is_sidecar, resources_of
+
+PARK = names.REQUEST_PREFIX + "park"
+# It is part of the container, so it is still there when the webhook is called again, and in a copy of the pod.
+RAM_ADDED = "GPULEASE_PARKING_RAM_MIB"
+_MIB = 1 << 20
+
+
+def check_parking(spec: Json, request: Request) -> None:
+    if request.cap is False:
+        raise InvalidRequest(f"{PARK} needs the cap; remove {names.REQUEST_PREFIX}cap, or do not park the pod")
+    for each in spec.get("initContainers", ()):
+        if each["name"] in request.containers and not is_sidecar(each):
+            raise InvalidRequest(
+                f"the init container {quoted(each['name'])} runs without the cap, so {PARK} could not stop it; "
+                "do its GPU work in the app's container, or do not park the pod"
+            )
+
+
+def add_parking_ram(spec: Json, request: Request, settings: Settings) -> list[str]:
+    """Any container with the GPU may come to hold all of the grant. Returns the warnings."""
+    if not settings.parking_enabled:
+        return [f"{PARK} has no effect until an admin sets the chart's parking.enabled"]
+    if request.lease:
+        return [f"{PARK} has no effect inside a reservation, which would keep the room"]
+    if request.memory_mib is None:
+        return [
+            f"{PARK}: the grant's size is not known yet, so add it to the container's RAM request and limit yourself"
+        ]
+    mib, added = request.memory_mib * (request.gpus or 1), []
+    for container in all_containers(spec):
+        is_new = all(each["name"] != RAM_ADDED for each in container.get("env", ()))
+        if is_new and names.CAPPED_SLOT_RESOURCE in resources_of(container):
+            _raise_memory(container["resources"], mib, always_request=True)
+            container["env"].append({"name": RAM_ADDED, "value": str(mib)})
+            added.append(container["name"])
+    _raise_memory(spec.get("resources") or {}, mib * len(added), always_request=False)
+    return [f"{PARK}: {format_mib(mib)} of RAM was added to container {name}, for when it is parked" for name in added]
+
+
+def _raise_memory(resources: Json, mib: int, *, always_request: bool) -> None:
+    for side in ("requests", "limits") if mib else ():
+        amounts = resources.get(side) or {}
+        if "memory" in amounts or (always_request and side == "requests"):
+            total = math.ceil(parse_quantity(amounts.get("memory", "0"))) + mib * _MIB
+            resources[side] = {**amounts, "memory": f"{total // _MIB}Mi" if total % _MIB == 0 else str(total)}
