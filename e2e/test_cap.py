@@ -3,32 +3,21 @@
 import json
 import shlex
 import time
+from functools import partial
 
 import pytest
 
-from e2e.harness import images
+from e2e.harness import images, programs
 from e2e.harness.cards import UUIDS
 from e2e.harness.cluster import eventually
 from e2e.harness.nodes import KindNode
 from e2e.harness.pods import container_ids
+from e2e.harness.programs import CARD, capped_pod
 from e2e.test_restarts import restart_kubelet, restart_plugin
 from tests.cap.rig import MIB, NO_MEMORY, OK
 from tests.support import nvml
 
-CARD = 2
 DRIVER_DIR = "/var/lib/nvidia"
-RESTRICTED = {
-    "allowPrivilegeEscalation": False,
-    "capabilities": {"drop": ["ALL"]},
-    "readOnlyRootFilesystem": True,
-    "runAsNonRoot": True,
-    "seccompProfile": {"type": "RuntimeDefault"},
-}
-# One program for the container's life. It obeys the lines that are added to /work/commands, under an empty environment.
-SERVE = (
-    'cd /work && : > commands && trap "exit 0" TERM; '
-    f'tail -f commands | env -i STAND_IN_CARDS="$GPULEASE_DEVICES" {images.STAND_INS}/program > answers & wait'
-)
 
 
 def prepare_host(node, nvml_folder):
@@ -63,31 +52,8 @@ def delivery(request, reinstalled):
     return request.param
 
 
-def capped_pod(team, name, memory, containers):
-    def container(name):
-        mounts = [{"name": name, "mountPath": "/work"}]
-        return {
-            "name": name,
-            "image": images.GPU_WORKLOAD,
-            "command": ["sh", "-c", SERVE],
-            "volumeMounts": mounts,
-            "securityContext": RESTRICTED,
-        }
-
-    spec = {
-        "containers": list(map(container, containers)),
-        "volumes": [{"name": each, "emptyDir": {}} for each in containers],
-    }
-    return team.pod(name, spec, memory=memory, cap="true", uuids=UUIDS[CARD], containers=",".join(containers))
-
-
 def test_a_pod_is_held_to_its_grant_and_follows_a_resize(cluster, node, team, delivery, figure):
-    def shell(pod, container, script):
-        return team.kubectl("exec", pod, f"--container={container}", "--", "sh", "-c", script).split()
-
-    def ask(pod, container, command):
-        wait = 'until [ "$(wc -l < answers)" = "$(wc -l < commands)" ]; do sleep 0.05; done'
-        return list(map(int, shell(pod, container, f"cd /work; echo {command} >> commands; {wait}; tail -1 answers")))
+    shell, ask = partial(programs.shell, team), partial(programs.ask, team)
 
     def alloc(pod, container, handle, mib):
         return ask(pod, container, f"alloc 0 {handle} {mib * MIB}")[0]

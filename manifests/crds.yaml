@@ -47,6 +47,9 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.parkedAt
+      name: Parked
+      type: date
     - jsonPath: .status.usedMiB
       name: Used MiB
       priority: 1
@@ -110,6 +113,26 @@ spec:
                   type: string
                 description: Labels that the node must have.
                 maxProperties: 64
+                type: object
+              parking:
+                description: An order to park or wake a pod that has gpulease.io/park.
+                properties:
+                  action:
+                    description: After Park, its next CUDA call wakes it. After Hold,
+                      only Wake does.
+                    enum:
+                    - Park
+                    - Hold
+                    - Wake
+                    type: string
+                  id:
+                    description: Any text. Each new one is obeyed once.
+                    maxLength: 64
+                    minLength: 1
+                    type: string
+                required:
+                - action
+                - id
                 type: object
               podRef:
                 description: Set by gpulease on the lease that records a pod's request.
@@ -198,8 +221,8 @@ spec:
             x-kubernetes-validations:
             - message: set memory (such as 8Gi), gpus or both
               rule: has(self.podRef) || has(self.memory) || has(self.gpus)
-            - message: only memory, ttl and renewTime can change; to ask for something
-                else, make another lease
+            - message: only memory, ttl, renewTime and parking can change; to ask
+                for something else, make another lease
               rule: '(has(self.gpus) ? has(oldSelf.gpus) && self.gpus == oldSelf.gpus
                 : !has(oldSelf.gpus)) && (has(self.compute) ? has(oldSelf.compute)
                 && self.compute == oldSelf.compute : !has(oldSelf.compute)) && (has(self.models)
@@ -223,11 +246,11 @@ spec:
             description: What became of the request. Written by gpulease.
             properties:
               amendmentId:
-                description: The last resize that was committed.
+                description: The last resize or wake that was committed.
                 type: string
               conditions:
-                description: Granted, Expiring, OverBudget, CapBypassed, Resizing
-                  and EvictionBlocked.
+                description: Granted, Expiring, OverBudget, CapBypassed, Resizing,
+                  Parkable, Parked and EvictionBlocked.
                 items:
                   properties:
                     lastTransitionTime:
@@ -325,12 +348,17 @@ spec:
                 - node
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              parkedAt:
+                description: Since when it is parked.
+                format: date-time
+                type: string
               phase:
-                description: Revoking means that its pods were told to stop and still
-                  hold the memory.
+                description: Parked means that its GPU memory is in host RAM, and
+                  Revoking that its pods were told to stop and still hold the memory.
                 enum:
                 - Pending
                 - Active
+                - Parked
                 - Revoking
                 - Ended
                 type: string
@@ -338,7 +366,7 @@ spec:
                 description: Its priority, where that is not 0.
                 type: integer
               reason:
-                description: Why it waits or ended, in one word.
+                description: Why it waits, is parked or ended, in one word.
                 type: string
               requires:
                 description: Features that a process must know before it may write
@@ -482,7 +510,7 @@ spec:
                 description: Why the node's plugin allows no new grants.
                 type: string
               features:
-                description: What the node's plugin can do, of cap and resize.
+                description: What the node's plugin can do, of cap, resize and park.
                 items:
                   type: string
                 type: array
@@ -654,6 +682,54 @@ spec:
                     overBudgetSince:
                       description: Since when it uses more than it was granted.
                       type: string
+                    parking:
+                      description: The pod has offered to be parked. While it is,
+                        devices books nothing.
+                      properties:
+                        compute:
+                          description: The compute that it gets back.
+                          type: integer
+                        failure:
+                          description: Why the last try to park or wake it failed.
+                          type: string
+                        held:
+                          description: Only its owner wakes it.
+                          type: boolean
+                        id:
+                          description: Names the last time that it was told to park.
+                          type: string
+                        message:
+                          description: The last thing that happened.
+                          type: string
+                        obstacle:
+                          description: Why it cannot be parked now.
+                          type: string
+                        order:
+                          description: The id of the last order in its lease that
+                            was dealt with.
+                          type: string
+                        reason:
+                          description: Why that was.
+                          type: string
+                        since:
+                          description: When it came into this state.
+                          type: string
+                        sizesMiB:
+                          description: What it gets back when it wakes, in the order
+                            of devices.
+                          items:
+                            type: integer
+                          type: array
+                        state:
+                          description: Awake, Parking, Parked or Lost.
+                          type: string
+                        wakeAt:
+                          description: Since when it wants to wake.
+                          type: string
+                      required:
+                      - state
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     priority:
                       description: The holder's priority.
                       type: integer

@@ -327,7 +327,10 @@ data:
         161
       ],
       "maxTerminationGrace": "10m",
-      "restoreGrace": "5m"
+      "parkingEnabled": false,
+      "parkingTimeout": "5m",
+      "restoreGrace": "5m",
+      "wakeDeadline": "1h"
     }
 
 ---
@@ -377,6 +380,9 @@ spec:
       type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
+      type: date
+    - jsonPath: .status.parkedAt
+      name: Parked
       type: date
     - jsonPath: .status.usedMiB
       name: Used MiB
@@ -441,6 +447,26 @@ spec:
                   type: string
                 description: Labels that the node must have.
                 maxProperties: 64
+                type: object
+              parking:
+                description: An order to park or wake a pod that has gpulease.io/park.
+                properties:
+                  action:
+                    description: After Park, its next CUDA call wakes it. After Hold,
+                      only Wake does.
+                    enum:
+                    - Park
+                    - Hold
+                    - Wake
+                    type: string
+                  id:
+                    description: Any text. Each new one is obeyed once.
+                    maxLength: 64
+                    minLength: 1
+                    type: string
+                required:
+                - action
+                - id
                 type: object
               podRef:
                 description: Set by gpulease on the lease that records a pod's request.
@@ -529,8 +555,8 @@ spec:
             x-kubernetes-validations:
             - message: set memory (such as 8Gi), gpus or both
               rule: has(self.podRef) || has(self.memory) || has(self.gpus)
-            - message: only memory, ttl and renewTime can change; to ask for something
-                else, make another lease
+            - message: only memory, ttl, renewTime and parking can change; to ask
+                for something else, make another lease
               rule: '(has(self.gpus) ? has(oldSelf.gpus) && self.gpus == oldSelf.gpus
                 : !has(oldSelf.gpus)) && (has(self.compute) ? has(oldSelf.compute)
                 && self.compute == oldSelf.compute : !has(oldSelf.compute)) && (has(self.models)
@@ -554,11 +580,11 @@ spec:
             description: What became of the request. Written by gpulease.
             properties:
               amendmentId:
-                description: The last resize that was committed.
+                description: The last resize or wake that was committed.
                 type: string
               conditions:
-                description: Granted, Expiring, OverBudget, CapBypassed, Resizing
-                  and EvictionBlocked.
+                description: Granted, Expiring, OverBudget, CapBypassed, Resizing,
+                  Parkable, Parked and EvictionBlocked.
                 items:
                   properties:
                     lastTransitionTime:
@@ -656,12 +682,17 @@ spec:
                 - node
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              parkedAt:
+                description: Since when it is parked.
+                format: date-time
+                type: string
               phase:
-                description: Revoking means that its pods were told to stop and still
-                  hold the memory.
+                description: Parked means that its GPU memory is in host RAM, and
+                  Revoking that its pods were told to stop and still hold the memory.
                 enum:
                 - Pending
                 - Active
+                - Parked
                 - Revoking
                 - Ended
                 type: string
@@ -669,7 +700,7 @@ spec:
                 description: Its priority, where that is not 0.
                 type: integer
               reason:
-                description: Why it waits or ended, in one word.
+                description: Why it waits, is parked or ended, in one word.
                 type: string
               requires:
                 description: Features that a process must know before it may write
@@ -813,7 +844,7 @@ spec:
                 description: Why the node's plugin allows no new grants.
                 type: string
               features:
-                description: What the node's plugin can do, of cap and resize.
+                description: What the node's plugin can do, of cap, resize and park.
                 items:
                   type: string
                 type: array
@@ -985,6 +1016,54 @@ spec:
                     overBudgetSince:
                       description: Since when it uses more than it was granted.
                       type: string
+                    parking:
+                      description: The pod has offered to be parked. While it is,
+                        devices books nothing.
+                      properties:
+                        compute:
+                          description: The compute that it gets back.
+                          type: integer
+                        failure:
+                          description: Why the last try to park or wake it failed.
+                          type: string
+                        held:
+                          description: Only its owner wakes it.
+                          type: boolean
+                        id:
+                          description: Names the last time that it was told to park.
+                          type: string
+                        message:
+                          description: The last thing that happened.
+                          type: string
+                        obstacle:
+                          description: Why it cannot be parked now.
+                          type: string
+                        order:
+                          description: The id of the last order in its lease that
+                            was dealt with.
+                          type: string
+                        reason:
+                          description: Why that was.
+                          type: string
+                        since:
+                          description: When it came into this state.
+                          type: string
+                        sizesMiB:
+                          description: What it gets back when it wakes, in the order
+                            of devices.
+                          items:
+                            type: integer
+                          type: array
+                        state:
+                          description: Awake, Parking, Parked or Lost.
+                          type: string
+                        wakeAt:
+                          description: Since when it wants to wake.
+                          type: string
+                      required:
+                      - state
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     priority:
                       description: The holder's priority.
                       type: integer
@@ -1576,7 +1655,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: device-plugin
       annotations:
-        checksum/settings: "ecafd3354742898634694969258b52476c8d65928fa289c1edf631dd6cfe69b1"
+        checksum/settings: "ebb756e5871b9c90bf56b3737a31f465483456f90934337dd8b4aa8b9e88c4d9"
     spec:
       serviceAccountName: gpulease-device-plugin
       enableServiceLinks: false
@@ -1605,7 +1684,7 @@ spec:
                 fieldRef: {fieldPath: spec.nodeName}
             # These make NVIDIA's runtime mount every card and NVML.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
-            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: "utility"}
           ports:
             - {name: http, containerPort: 9404}
           startupProbe:
@@ -1683,7 +1762,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: operator
       annotations:
-        checksum/settings: "ecafd3354742898634694969258b52476c8d65928fa289c1edf631dd6cfe69b1"
+        checksum/settings: "ebb756e5871b9c90bf56b3737a31f465483456f90934337dd8b4aa8b9e88c4d9"
     spec:
       serviceAccountName: gpulease-operator
       enableServiceLinks: false
@@ -1777,7 +1856,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: scheduler
       annotations:
-        checksum/settings: "ecafd3354742898634694969258b52476c8d65928fa289c1edf631dd6cfe69b1"
+        checksum/settings: "ebb756e5871b9c90bf56b3737a31f465483456f90934337dd8b4aa8b9e88c4d9"
         checksum/scheduler: "c6bd94c204285047cf2b73cedce776e5df5f1b43a62b301405ee8636c23c787a"
         kubectl.kubernetes.io/default-container: extender
     spec:
@@ -1910,7 +1989,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: webhook
       annotations:
-        checksum/settings: "ecafd3354742898634694969258b52476c8d65928fa289c1edf631dd6cfe69b1"
+        checksum/settings: "ebb756e5871b9c90bf56b3737a31f465483456f90934337dd8b4aa8b9e88c4d9"
     spec:
       serviceAccountName: gpulease-webhook
       enableServiceLinks: false

@@ -119,6 +119,18 @@ def test_the_plugin_is_privileged_only_where_no_runtime_gives_it_the_cards(platf
     assert f"--state-dir={state}" in plugin["args"] and {"name": "state", "mountPath": state} in plugin["volumeMounts"]
 
 
+def test_the_plugin_gets_what_parking_needs_only_when_that_is_on():
+    def rights(objects):
+        (plugin,) = pod_of(objects, "device-plugin")["spec"]["containers"]
+        (driver,) = (each["value"] for each in plugin["env"] if each["name"] == "NVIDIA_DRIVER_CAPABILITIES")
+        context = plugin["securityContext"]
+        return context["capabilities"], context.get("privileged"), driver, ("Job", "gpulease-uninstall") in objects
+
+    assert rights(render()) == ({"drop": ["ALL"]}, None, "utility", False)
+    capabilities = {"drop": ["ALL"], "add": ["SYS_PTRACE", "DAC_OVERRIDE", "KILL"]}
+    assert rights(render(f"--values={CHART}/values-recommended.yaml")) == (capabilities, None, "compute,utility", True)
+
+
 def test_devices_need_the_drivers_folder():
     with pytest.raises(Refused, match="set driverDir"):
         render("--set=delivery=devices")

@@ -1,5 +1,6 @@
 """Each file in manifests/examples, applied as it is. Simulated nodes pull no image and run no command."""
 
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -93,3 +94,21 @@ def test_the_quota_holds_back_its_own_team_only(scene, apply):
     first.delete()
     second.wait_running()
     assert scene.find(QUOTAS)[0].used_mib == 48 * 1024
+
+
+def test_ten_notebooks_share_one_card(scene, apply):
+    node = scene.node("24Gi")
+    apply("parked-notebooks", "yield-when-idle: 2m", 'yield-when-idle: 1s\n        sandbox.gpulease.io/idle: "true"')
+    eventually(lambda: Counter(lease.phase for lease in scene.find(LEASES)) == {"Parked": 9, "Active": 1}, timeout=120)
+    assert [pod.phase for pod in scene.find(PODS)] == ["Running"] * 10 and node.booked_mib == 20480
+
+
+def test_the_job_is_parked_for_an_urgent_pod_and_goes_on(scene, apply):
+    scene.node("40Gi")
+    apply("parked-job")
+    job = pod_of(scene, "app=finetune").wait_running()
+    assert job.get()["spec"]["containers"][0]["resources"]["requests"]["memory"] == "38Gi"
+    urgent = scene.running_pod("20Gi", priority=10)
+    job.lease.wait_phase("Parked")
+    urgent.delete()
+    job.lease.wait_active()

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from gpulease.model.budgets import Budget
-from gpulease.model.ledger import NominationReason, Scope
+from gpulease.model.ledger import NominationReason, Parking, Scope
 from gpulease.rules import placement
 from gpulease.rules.disruption import spent_by_evicting
 from gpulease.rules.nomination import can_succeed, quota_allows
@@ -36,6 +36,26 @@ PLANS = {
         ledger([12], grant("x", 4, idle_since=9.0), grant("y", 4, idle_since=1.0), grant("busy", 4, granted_at=99.0)),
         ask(4, **HIGH),
         ["y"],
+    ),
+    "one that parks, before the longest idle": (
+        ledger([8], grant("x", 4, idle_since=1.0), grant("parks", 4, idle_since=9.0, parking=Parking())),
+        ask(4),
+        ["parks"],
+    ),
+    "not one that only would like to park": (
+        ledger([8], grant("x", 4, granted_at=9.0), grant("cannot", 4, parking=Parking(obstacle="RAM"))),
+        ask(4, **HIGH),
+        ["x"],
+    ),
+    "an idle one, before a busy one that parks": (
+        ledger([8], grant("x", 4, idle_since=1.0), grant("parks", 4, parking=Parking())),
+        ask(4, **HIGH),
+        ["x"],
+    ),
+    "the least to copy": (
+        ledger([10], grant("small", 4, parking=Parking()), grant("large", 6, parking=Parking(), granted_at=9.0)),
+        ask(4, **HIGH),
+        ["small"],
     ),
     "the newest": (ledger([8], grant("new", 4, granted_at=9.0), grant("old", 4)), ask(4, **HIGH), ["new"]),
     "for compute": (ledger([80], grant("x", 1, compute=80), grant("y", 40)), ask(1, compute=50, **HIGH), ["x"]),

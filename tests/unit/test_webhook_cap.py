@@ -77,3 +77,41 @@ def test_without_nvidias_runtime(delivery):
 def test_the_fraction_leaves_room_for_cudas_own_memory(gib, context_mib, of_card, of_grant):
     written = size_annotations(grant("p", gib), ledger([80]), context_mib, capped=True)
     assert (written[names.GRANT_MEMORY_FRACTION], written[names.GRANT_CAPPED_FRACTION]) == (of_card, of_grant)
+
+
+PARKING = Settings(parking_enabled=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "written", "limit", "expected"),
+    [
+        (PARKING, {"memory": "8Gi"}, None, ("8192Mi", None)),
+        (PARKING, {"memory": "8Gi", "gpus": "2"}, "1.5Gi", ("16384Mi", "17920Mi")),
+        (PARKING, {"memory": "1Gi"}, "1G", ("1024Mi", "2073741824")),
+        (PARKING, {"memory": "50%"}, "1Gi", (None, "1Gi")),
+        (PARKING, {"gpus": "1"}, None, (None, None)),
+        (PARKING, {"memory": "1Gi", "lease": "desk"}, None, (None, None)),
+        (Settings(), {"memory": "8Gi"}, "1Gi", (None, "1Gi")),
+    ],
+)
+def test_parking_brings_the_cap_and_adds_the_grant_to_the_ram_once(settings, written, limit, expected):
+    resources = admitted(settings, limit and {"memory": limit}, park="true", **written)["containers"][0]["resources"]
+    assert names.CAPPED_SLOT_RESOURCE in resources["limits"]
+    assert (resources["requests"].get("memory"), resources["limits"].get("memory")) == expected
+
+
+def test_the_pods_own_ram_grows_with_its_containers_and_the_author_is_told():
+    own = {"requests": {"memory": "2Gi"}, "limits": {"memory": "4Gi"}}
+    annotations = {"gpulease.io/memory": "1Gi", "gpulease.io/park": "true"}
+    pod = {"metadata": {"annotations": annotations}, "spec": {"containers": [{"name": "a"}], "resources": own}}
+    assert ["1Gi of RAM was added to container a" in each for each in admit_foreign_pod(pod, PARKING)] == [True]
+    assert admit_foreign_pod(pod, PARKING) == []
+    assert own == {"requests": {"memory": "3072Mi"}, "limits": {"memory": "5120Mi"}}
+
+
+@pytest.mark.parametrize(
+    ("written", "complaint"), [({"cap": "false"}, "needs the cap"), ({"containers": "setup,main"}, "without the cap")]
+)
+def test_what_parking_could_not_stop_is_refused(written, complaint):
+    with pytest.raises(InvalidRequest, match=complaint):
+        admitted(PARKING, init=[{"name": "setup"}], memory="1Gi", park="true", **written)

@@ -20,6 +20,7 @@ class Helpers:
     def __init__(self, libcuda: Callable[[], str]) -> None:
         self._libcuda = libcuda
         self._idle: list[Process] = []
+        self._started: list[Process] = []
         self._has_worked = False
 
     async def check(self) -> None:
@@ -40,8 +41,8 @@ class Helpers:
         return state
 
     async def close(self) -> None:
-        while self._idle:
-            await _end(self._idle.pop()).wait()
+        for process in self._started:
+            await _end(process).wait()
 
     @contextlib.asynccontextmanager
     async def _one(self) -> AsyncIterator[Process]:
@@ -64,6 +65,7 @@ class Helpers:
             process = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE)
         except OSError as error:
             raise ProbeFailed(f"the device plugin cannot start its helper: {error}") from error
+        self._started = [process, *(each for each in self._started if each.returncode is None)]
         try:
             async with asyncio.timeout(_START_TIMEOUT):
                 if complaint := await _line(process):

@@ -1,0 +1,111 @@
+"""The ledger's edits for parking and waking, in any order and however late."""
+
+import contextlib
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from gpulease.model.lease import Action, Order
+from gpulease.model.ledger import Parking, ParkState, Scope, Share
+from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.reasons import Reason, Refused
+from gpulease.rules import amending, parking
+from gpulease.rules.nomination import quota_allows
+from gpulease.rules.quota import UNLIMITED, Headroom
+from tests.unit.builders import GI, ask, grant, ledger, shares
+
+
+def step(edit, books, *arguments):
+    return edit(books, books.grant("p"), *arguments)
+
+
+def parked(books):
+    return step(parking.parked, step(parking.told, books, "one", Reason.PREEMPTED, "", 10), 12)
+
+
+def test_a_parked_grant_books_nothing_and_gets_all_back():
+    before = grant("p", 6, "ab", compute=70, parking=Parking())
+    books = parked(ledger([8, 8], before))
+    assert books.booked == {"a": (0, 0), "b": (0, 0)} and books.grant("p").entitled == before.devices
+    assert read_ledger(stored := write_ledger(books)) == books and stored["status"]["requires"] == ["park"]
+
+    begun = step(amending.begun, books, before.sizes, "wake", 20, UNLIMITED)
+    assert begun.booked == {"a": (6 * GI, 70), "b": (6 * GI, 70)} and begun.grant("p").vacated
+    assert amending.decided(begun, "p", "wake", committed=False) == books
+    woken = step(parking.woken, amending.decided(begun, "p", "wake", committed=True), 21, 22).grant("p")
+    assert (woken.devices, woken.park_state, woken.parking.wake_at) == (before.devices, ParkState.AWAKE, None)
+
+
+@pytest.mark.parametrize(
+    ("others", "fields", "left", "expected"),
+    [
+        ((), {"cordon": Scope(node=True)}, UNLIMITED, None),
+        ((), {"drain": Scope(gpus=("a",))}, UNLIMITED, Reason.GPUS_UNAVAILABLE),
+        ((grant("x", 1, "b"),), {}, UNLIMITED, Reason.WAITING_FOR_MEMORY),
+        ((grant("x", 1, "a", compute=40),), {}, UNLIMITED, Reason.WAITING_FOR_MEMORY),
+        ((grant("x", 2, "a", compute=30),), {}, UNLIMITED, None),
+        ((), {}, Headroom(21 * GI), Reason.WAITING_FOR_QUOTA),
+    ],
+)
+def test_waking_needs_its_own_size_on_each_of_its_cards(others, fields, left, expected):
+    unequal = replace(grant("p", 1, parking=Parking()), devices=(Share("a", 6 * GI, 70), Share("b", 16 * GI, 70)))
+    books = parked(ledger([8, 16], unequal))
+    books = replace(books, grants=(*books.grants, *others), **fields)
+    assert step(amending.refusal, books, unequal.sizes, left) == expected
+
+
+@pytest.mark.parametrize(("idle_since", "wake_at"), [(None, 10), (1.0, None)])
+def test_only_a_pod_that_was_idle_needs_a_sign(idle_since, wake_at):
+    books = parked(ledger([8], grant("p", 4, idle_since=idle_since, parking=Parking())))
+    assert (books.grant("p").parking.wake_at, books.grant("p").idle_since) == (wake_at, None)
+    assert step(parking.called, books, 30).grant("p").parking.wake_at == (wake_at or 30)
+
+
+def test_a_held_pod_wakes_only_by_hand():
+    books = step(parking.obeyed, ledger([8], grant("p", 4, parking=Parking())), Order(Action.HOLD, "1"), "one", 10)
+    books = step(parking.called, step(parking.parked, books, 11), 12)
+    assert not amending.wants_room(books.grant("p"))
+    assert amending.wants_room(step(parking.obeyed, books, Order(Action.WAKE, "2"), "two", 13).grant("p"))
+
+
+def test_a_victim_that_parks_frees_memory_in_a_quota_and_no_lease():
+    victim = grant("p", 4, parking=Parking())
+    assert quota_allows(ask(4), shares(4), [victim], Headroom(0, 1))
+    assert not quota_allows(ask(4), shares(4), [victim], Headroom(0, 0))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_late_and_repeated_edits_never_overbook_or_lose_a_size(seed):
+    """Each edit is made from the ledger as it was, and applied at any later time, any number of times."""
+    rng, books, edits = random.Random(seed), ledger([8], grant("p", 6, compute=60, parking=Parking())), []
+    states = set()
+    for now in range(1, 400):
+        seen, name = books.grant("p"), f"id{now}"
+        made = {
+            ParkState.AWAKE: [partial(parking.told, parking_id=name, reason=Reason.YIELDED, message="", now=now)],
+            ParkState.PARKING: [partial(parking.parked, now=now)] * 3
+            + [partial(parking.not_parked, failure="x", now=now)],
+            ParkState.PARKED: [partial(amending.begun, target=(6 * GI,), amendment_id=name, now=now, left=UNLIMITED)]
+            if seen.vacated
+            else [partial(parking.woken, restore_began=now, now=now)],
+        }[seen.park_state]
+        order = partial(parking.obeyed, order=Order(rng.choice(list(Action)), name), parking_id=name, now=now)
+        edits.append(partial(rng.choice([*made, *made, order]), seen=seen))
+        if seen.amendment:
+            edits.append(
+                partial(amending.decided, grant_id="p", amendment_id=seen.amendment.id, committed=rng.random() < 0.7)
+            )
+        with contextlib.suppress(Refused):
+            books = rng.choice(edits[-rng.choice((1, 1, 5, 400)) :])(books)
+        if rng.random() < 0.3:
+            books = books.without("x")
+        elif not books.grant("x") and books.booked["a"] == (0, 0):
+            books = books.with_grant(grant("x", 6, compute=60))
+
+        pod = books.grant("p")
+        assert books.booked["a"] in ((0, 0), (6 * GI, 60)) and pod.entitled == shares(6, compute=60)
+        assert pod.park_state is ParkState.PARKED or (pod.devices, pod.amendment) == (pod.entitled, None)
+        states.add(pod.park_state)
+    assert states == {ParkState.AWAKE, ParkState.PARKING, ParkState.PARKED}
