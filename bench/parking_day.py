@@ -1,7 +1,7 @@
 """A simulated day of notebooks or of model servers: the cards that they need and the waits, with and without parking.
 
 Placement and the choice of victims are the product's. The demand is made up, from a seed, and copying takes the time
-that one H100 was measured to take outside gpulease. Without parking, nobody gives way, as nobody would lose their state.
+that one H100 was measured to take outside gpulease. Without parking, nobody gives way.
 """
 
 import heapq
@@ -51,9 +51,9 @@ def notebooks(rng: random.Random, count: int) -> Iterator[Pod]:
 
 
 def model_servers(rng: random.Random, count: int) -> Iterator[Pod]:
-    """Up all day. Requests take 3 s. The server of rank n gets one every 2 n squared seconds, and at least one in 2 h."""
+    """Up all day. A request takes 3 s. The server of rank n pauses for 2 n squared seconds on average."""
     for rank in range(1, count + 1):
-        gap, bursts, total = min(2.0 * rank**2, 2 * HOUR), [], 0.0
+        gap, bursts, total = 2.0 * rank**2, [], 0.0
         while total < 24 * HOUR:
             bursts.append((rng.expovariate(1 / gap), 3.0))
             total += sum(bursts[-1])

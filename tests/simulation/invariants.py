@@ -358,7 +358,8 @@ class Invariants:
             return
         self._revoked.add(key)
         self._world.seen[f"revoked: {reason}"] += 1
-        if reason == "Expired" and "expiresAt" in was and clock() + self._world.skew < books.deadline(old) - 0.001:
+        by_its_own_ttl = reason == "Expired" and "expiresAt" in was and self._outer.get(key) not in self._revoked
+        if by_its_own_ttl and clock() + self._world.skew < books.deadline(old) - 0.001:
             self._fail("expired early", f"{books.name(new)} had {books.deadline(old) - clock():.3f} s left")
         if reason in ("Preempted", "Yielded", "Drained", "GPUFailed", "NodeLost", "GrantLost", "OverBudget"):
             outer = self._outer.get(key)
