@@ -5,7 +5,6 @@ of the GPUs, and place each once, with no departures. Pods without a GPU are kep
 """
 
 import csv
-import math
 import random
 import statistics
 from collections.abc import Iterator, Sequence
@@ -19,6 +18,7 @@ from gpulease.model.ask import Ask
 from gpulease.model.ledger import POD, Card, Holder, Ledger
 from gpulease.model.request import Request
 from gpulease.rules import booking, placement
+from gpulease.rules.quota import UNLIMITED
 from gpulease.rules.room import Room, room_of
 from gpulease.rules.room_table import RoomTable
 
@@ -89,7 +89,7 @@ def allocated(pods: Sequence[TracePod], sizes: Sequence[TraceNode], seed: int) -
         # kube-scheduler offers the nodes with enough CPU and RAM, filter names the best, and bind books the cards.
         cpu_milli, memory_mib = pod.cpu_milli, pod.memory_mib
         offered = [key for key, n in nodes.items() if n.free_cpu_milli >= cpu_milli and n.free_memory_mib >= memory_mib]
-        shortlist = (nodes[key].room for key in table.scan(pod.request, offered, math.inf, cpu_milli).shortlist)
+        shortlist = (nodes[key].room for key in table.scan(pod.request, offered, UNLIMITED, cpu_milli).shortlist)
         if room := placement.best(pod.request, shortlist, cpu_milli=cpu_milli):
             nodes[room.node].take(pod, str(number))
             table.put(nodes[room.node].room)

@@ -384,6 +384,9 @@ spec:
     - jsonPath: .status.parkedAt
       name: Parked
       type: date
+    - jsonPath: .status.borrowed
+      name: Borrowed
+      type: boolean
     - jsonPath: .status.usedMiB
       name: Used MiB
       priority: 1
@@ -582,6 +585,10 @@ spec:
               amendmentId:
                 description: The last resize or wake that was committed.
                 type: string
+              borrowed:
+                description: It is beyond its team's guarantee, so another team may
+                  reclaim its room.
+                type: boolean
               conditions:
                 description: Granted, Expiring, OverBudget, CapBypassed, Resizing,
                   Parkable, Parked and EvictionBlocked.
@@ -715,6 +722,9 @@ spec:
               revokedAt:
                 description: When it was told to end.
                 format: date-time
+                type: string
+              team:
+                description: The GPUTeam that its grant counts under.
                 type: string
               usedMiB:
                 description: Memory in use over all its cards, where it is known.
@@ -1117,6 +1127,10 @@ spec:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       type: array
+                    guaranteed:
+                      description: Its team was guaranteed the room. It then ranks
+                        above any priority.
+                      type: boolean
                     holder:
                       description: The pod or reservation.
                       properties:
@@ -1150,6 +1164,11 @@ spec:
                       enum:
                       - Preemption
                       - Starvation
+                      - Quota
+                      type: string
+                    target:
+                      description: For Quota, whose victims make room in a quota or
+                        a team, the node of its devices.
                       type: string
                     victims:
                       description: The ids of the grants to evict.
@@ -1283,6 +1302,10 @@ spec:
                 - message: write a size with a unit, such as 80Gi, 512Mi or 1.5Ti,
                     or 0 to allow none
                   rule: 'type(self) == int ? (self == 0 || self >= 64) : self.matches(''^(0|6[4-9]|[7-9][0-9]|[1-9][0-9]{2,}|[0-9]+([.][0-9]+)?(Mi|Gi|Ti|Pi|M|G|T))$'')'
+              preemptWithin:
+                description: When it is full, its holders that have yielded or have
+                  a lower priority give way.
+                type: boolean
             type: object
             x-kubernetes-validations:
             - message: set memory, leases or both
@@ -1326,6 +1349,248 @@ spec:
     storage: true
     subresources:
       status: {}
+---
+# Source: gpulease/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    helm.sh/resource-policy: keep
+  labels:
+    app.kubernetes.io/instance: gpulease
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/version: 0.1.0
+  name: gputeams.gpulease.io
+spec:
+  group: gpulease.io
+  names:
+    categories:
+    - gpu
+    kind: GPUTeam
+    listKind: GPUTeamList
+    plural: gputeams
+    shortNames:
+    - gt
+    singular: gputeam
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.guaranteed
+      name: Guaranteed
+      type: string
+    - jsonPath: .status.used
+      name: Used
+      type: string
+    - jsonPath: .status.borrowed
+      name: Borrowed
+      type: string
+    - jsonPath: .status.waiting
+      name: Waiting
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Status
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[?(@.type=="Ready")].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: Some namespaces, and the cards that they are guaranteed and may
+          have at most.
+        properties:
+          spec:
+            description: The terms. Lowering a limit stops new grants and evicts nothing.
+            properties:
+              defaults:
+                description: For new pods and reservations that do not say.
+                properties:
+                  park:
+                    description: Whether pods are parked instead of evicted.
+                    type: boolean
+                  ttl:
+                    description: Such as 8h.
+                    maxLength: 24
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write whole days, hours, minutes or seconds, such as
+                        7d, 8h or 1h30m
+                      rule: self.matches('^([1-9][0-9]{0,2}d|[1-9][0-9]{0,3}h|[1-9][0-9]{0,4}[ms]){1,3}$')
+                  yieldWhenIdle:
+                    description: Such as 30m.
+                    maxLength: 24
+                    type: string
+                    x-kubernetes-validations:
+                    - message: write whole days, hours, minutes or seconds, such as
+                        7d, 8h or 1h30m
+                      rule: self.matches('^([1-9][0-9]{0,2}d|[1-9][0-9]{0,3}h|[1-9][0-9]{0,4}[ms]){1,3}$')
+                type: object
+              gpus:
+                description: A card counts under the first entry that matches it.
+                  Others are borrowed, with no limit.
+                items:
+                  properties:
+                    guaranteed:
+                      description: Cards that it may reclaim, and keeps. A share counts
+                        as its fraction of a card.
+                      maximum: 1000000
+                      minimum: 0
+                      type: number
+                    limit:
+                      description: The most cards that it may hold. Unset means no
+                        limit.
+                      maximum: 1000000
+                      minimum: 0
+                      type: number
+                    models:
+                      description: They match whole words in any case. Unset means
+                        any model.
+                      items:
+                        maxLength: 128
+                        pattern: ^[A-Za-z0-9][A-Za-z0-9 ._()+/-]*$
+                        type: string
+                      maxItems: 32
+                      type: array
+                  type: object
+                  x-kubernetes-validations:
+                  - message: guaranteed is above limit; the limit counts guaranteed
+                      and borrowed cards together
+                    rule: '!has(self.guaranteed) || !has(self.limit) || self.guaranteed
+                      <= self.limit'
+                maxItems: 32
+                type: array
+              maxTtl:
+                description: The longest ttl. A request without one gets it.
+                maxLength: 24
+                type: string
+                x-kubernetes-validations:
+                - message: write whole days, hours, minutes or seconds, such as 7d,
+                    8h or 1h30m
+                  rule: self.matches('^([1-9][0-9]{0,2}d|[1-9][0-9]{0,3}h|[1-9][0-9]{0,4}[ms]){1,3}$')
+              namespaceSelector:
+                description: Its further namespaces, by their labels.
+                properties:
+                  matchExpressions:
+                    items:
+                      properties:
+                        key:
+                          type: string
+                        operator:
+                          enum:
+                          - In
+                          - NotIn
+                          - Exists
+                          - DoesNotExist
+                          type: string
+                        values:
+                          items:
+                            type: string
+                          type: array
+                      required:
+                      - key
+                      - operator
+                      type: object
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      type: string
+                    type: object
+                type: object
+                x-kubernetes-map-type: atomic
+              namespaces:
+                description: Its namespaces. One that two teams claim belongs to the
+                  older.
+                items:
+                  maxLength: 63
+                  pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                  type: string
+                maxItems: 1000
+                type: array
+              weight:
+                description: Its share of what is borrowed, against other teams' weights;
+                  1 if unset.
+                maximum: 1000000
+                minimum: 0.001
+                type: number
+            type: object
+            x-kubernetes-validations:
+            - message: say who is in the team, with namespaces, namespaceSelector
+                or both
+              rule: has(self.namespaces) || has(self.namespaceSelector)
+          status:
+            description: What it holds. Written by gpulease.
+            properties:
+              amendmentId:
+                description: The last resize that was charged.
+                type: string
+              borrowed:
+                description: Of those, the borrowed ones.
+                type: string
+              charges:
+                additionalProperties:
+                  additionalProperties:
+                    type: integer
+                  type: object
+                description: Millionths of a card, by grant id and model. Kept only
+                  while it has a limit.
+                type: object
+                x-kubernetes-map-type: atomic
+              conditions:
+                description: Ready, which is false for NamespaceConflict, UnknownModel
+                  or Oversubscribed.
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+                x-kubernetes-list-type: atomic
+              gpus:
+                description: For each entry, its models, guarantee and limit, and
+                  the cards used and borrowed.
+                items:
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+                x-kubernetes-list-type: atomic
+              guaranteed:
+                description: Its guarantees, in words.
+                type: string
+              namespaces:
+                description: The first 100 of those that it has.
+                items:
+                  type: string
+                type: array
+                x-kubernetes-list-type: atomic
+              requires:
+                description: Features that a process must know before it may write
+                  this object. One that lacks any sets the object aside.
+                items:
+                  type: string
+                type: array
+                x-kubernetes-list-type: atomic
+              swept:
+                description: Whether the grants older than its limit are counted.
+                  Until then the limit admits nothing.
+                type: boolean
+              used:
+                description: The cards that it holds, in words.
+                type: string
+              waiting:
+                description: Its Pending leases.
+                type: integer
+            type: object
+            x-kubernetes-preserve-unknown-fields: true
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
 
 ---
 # Source: gpulease/templates/device-plugin-rbac.yaml
@@ -1358,13 +1623,15 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
-  - {apiGroups: [""], resources: [nodes, resourcequotas], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [nodes, namespaces, resourcequotas], verbs: [get, list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch]}
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get, list, watch]}
   - {apiGroups: [gpulease.io], resources: [gpuleases], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [get, list, watch, patch, delete]}
-  - {apiGroups: [gpulease.io], resources: [gpuquotas], verbs: [get, list, watch]}
-  - {apiGroups: [gpulease.io], resources: [gpuleases/status, gpuledgers/status, gpuquotas/status], verbs: [update]}
+  - {apiGroups: [gpulease.io], resources: [gpuquotas, gputeams], verbs: [get, list, watch]}
+  - apiGroups: [gpulease.io]
+    resources: [gpuleases/status, gpuledgers/status, gpuquotas/status, gputeams/status]
+    verbs: [update]
 
 ---
 # Source: gpulease/templates/scheduler-rbac.yaml
@@ -1379,10 +1646,10 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
-  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [nodes, namespaces], verbs: [get, list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch]}
-  - {apiGroups: [gpulease.io], resources: [gpuledgers, gpuquotas], verbs: [get, list, watch]}
-  - {apiGroups: [gpulease.io], resources: [gpuledgers/status, gpuquotas/status], verbs: [update]}
+  - {apiGroups: [gpulease.io], resources: [gpuledgers, gpuquotas, gputeams], verbs: [get, list, watch]}
+  - {apiGroups: [gpulease.io], resources: [gpuledgers/status, gpuquotas/status, gputeams/status], verbs: [update]}
   - {apiGroups: [gpulease.io], resources: [gpuleases], verbs: [get]}
 ---
 # Source: gpulease/templates/user-roles.yaml
@@ -1396,8 +1663,8 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
-  # Ledgers are cluster-wide, so only a ClusterRoleBinding gives access to them.
-  - {apiGroups: [gpulease.io], resources: [gpuleases, gpuquotas, gpuledgers], verbs: [get, list, watch]}
+  # Ledgers and teams are cluster-wide, so only a ClusterRoleBinding gives access to them.
+  - {apiGroups: [gpulease.io], resources: [gpuleases, gpuquotas, gpuledgers, gputeams], verbs: [get, list, watch]}
 ---
 # Source: gpulease/templates/user-roles.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -1428,6 +1695,8 @@ rules:
     resources: [mutatingwebhookconfigurations]
     resourceNames: [gpulease]
     verbs: [get, list, watch, update, patch]
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
+  - {apiGroups: [gpulease.io], resources: [gputeams], verbs: [list, watch]}
 ---
 # Source: gpulease/templates/device-plugin-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

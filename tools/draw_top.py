@@ -13,11 +13,11 @@ from rich.console import Console
 from rich.terminal_theme import MONOKAI
 from rich.text import Text
 
-from gpulease.kube.api import LEASES, PODS, QUOTAS
+from gpulease.kube.api import LEASES, NAMESPACES, PODS, QUOTAS
 from gpulease.model.labels import lease_name
 from gpulease.model.names import API_VERSION, REQUEST_PREFIX, Json
 from gpulease_sandbox import startup
-from gpulease_sandbox.client import NAMESPACES, SERVICE_ACCOUNTS
+from gpulease_sandbox.client import SERVICE_ACCOUNTS
 from gpulease_sandbox.nodes.description import PREFIX
 from gpulease_sandbox.plan import NodeGroup, Plan
 from gpulease_sandbox.sandbox import Sandbox

@@ -38,7 +38,7 @@ def _table(headings: Row, rows: Iterable[Row]) -> str:
 
 def _resources() -> str:
     sections = []
-    for name in ("gpuleases", "gpuquotas", "gpuledgers"):
+    for name in ("gpuleases", "gpuquotas", "gputeams", "gpuledgers"):
         crd = yaml.safe_load((_CHART / f"files/crds/{name}.yaml").read_text())["spec"]
         schema = crd["versions"][0]["schema"]["openAPIV3Schema"]
         scope = "In a namespace" if crd["scope"] == "Namespaced" else "Cluster-wide"
@@ -53,7 +53,7 @@ def _fields(schema: dict[str, Any], prefix: str) -> Iterator[Row]:
         kind = ", ".join(field.get("enum", ())) or field.get("format") or field.get("type", "integer or string")
         yield f"`{prefix}{name}`", kind, field["description"]
         # These repeat Kubernetes' own types.
-        if name not in ("tolerations", "conditions"):
+        if name not in ("tolerations", "conditions", "namespaceSelector"):
             yield from _fields(field.get("items", field), f"{prefix}{name}{'[]' if 'items' in field else ''}.")
 
 

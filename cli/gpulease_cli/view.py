@@ -1,11 +1,16 @@
 """Reads as much of the cluster as the user may."""
 
 import asyncio
-from dataclasses import dataclass
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple
 
-from gpulease.kube.api import LEASES, LEDGERS, NODES, PODS, PRIORITY_CLASSES, QUOTAS, Api
+from gpulease.kube.api import LEASES, LEDGERS, NAMESPACES, NODES, PODS, PRIORITY_CLASSES, QUOTAS, TEAMS, Api
 from gpulease.kube.cache import Cache
+from gpulease.kube.errors import NotFound
 from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Holder, Ledger
@@ -14,11 +19,15 @@ from gpulease.model.node import Node
 from gpulease.model.pod import MANAGED_PODS, Pod
 from gpulease.model.priority_class import PriorityClass
 from gpulease.model.quota import Quota
-from gpulease.model.reasons import Reason
+from gpulease.model.reasons import HOPELESS, Reason
 from gpulease.model.request import Request
 from gpulease.model.scheduler_message import explain_scheduler_message
-from gpulease.rules.queue import queue_key, reservation_ask
-from gpulease.rules.quota import accounts
+from gpulease.model.team import Cards, Namespace, Team
+from gpulease.rules import placement
+from gpulease.rules.queue import in_turn, queue_key, reservation_ask
+from gpulease.rules.quota import Account, Headroom, accounts, headroom
+from gpulease.rules.room import room_of
+from gpulease.rules.standings import Standings
 from gpulease_cli.reading import if_allowed, load
 
 
@@ -31,6 +40,7 @@ class Queued(NamedTuple):
     created_at: float
     reason: str
     message: str
+    ask: Ask | None  # with its rank among teams, as it will be when its turn comes
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,9 @@ class View:
     nodes: Cache[Node] | None
     classes: Cache[PriorityClass] | None
 
+    teams: Cache[Team] | None
+    namespaces: Cache[Namespace] | None
+
     @classmethod
     async def load(cls, api: Api, namespace: str | None) -> "View":
         leases = await load(api, LEASES, Lease.from_json, namespace)
@@ -55,33 +68,75 @@ class View:
             if_allowed(load(api, NODES, Node.from_json)),
             if_allowed(load(api, PRIORITY_CLASSES, PriorityClass.from_json)),
         )
-        return cls(namespace, leases, *others)
+        teams = await _teams(api)
+        namespaces = await if_allowed(load(api, NAMESPACES, Namespace.from_json)) if teams and teams.items else None
+        return cls(namespace, leases, *others, teams, namespaces)
 
     @property
     def caches(self) -> list[Cache[Any] | None]:
-        return [self.leases, self.unbound_pods, self.quotas, self.ledgers, self.nodes]
+        return [self.leases, self.unbound_pods, self.quotas, self.ledgers, self.nodes, self.teams, self.namespaces]
 
     @property
     def node_map(self) -> dict[str, Node] | None:
         return self.nodes.items if self.nodes else None
 
-    def accounts(self, ask: Ask) -> list[Quota]:
-        return accounts(ask, self.quotas.values() if self.quotas else ())
+    def standings(self) -> Standings:
+        """As the caches are now. Without the ledgers, nothing is known of what a team holds."""
+        if self.teams is None or self.ledgers is None:
+            return Standings({}, {}, {})
+        return Standings(self.teams.items, self.namespaces.items if self.namespaces else {}, self.ledgers.items)
+
+    def accounts(self, ask: Ask) -> list[Account]:
+        return accounts(
+            ask, self.quotas.values() if self.quotas else (), self.standings().team_of(ask.holder.namespace)
+        )
+
+    def headroom(self, ask: Ask) -> Headroom:
+        return replace(headroom(self.accounts(ask)), guarantee=self.standings().spare(ask))
 
     def queue(self) -> list[Queued]:
-        """In queue order. Pods are taken from the pods themselves where possible, since their leases may lag."""
+        """In queue order, taking each to be served before the next."""
+        standings, lines = self.standings(), dict[object, list[Queued]]()
+        waiting = sorted(self._waiting(), key=lambda each: (-each.priority, each.created_at, each.holder.name))
+        if not standings.active or self.ledgers is None:
+            return waiting
+        for each in waiting:
+            lines.setdefault((each.holder.namespace, each.request), []).append(each)
+        rooms, now = list(map(room_of, self.ledgers.values())), time.time()
+        samples = {room.kind or room.node: room for room in rooms}.values()
+
+        @cache
+        def costs(request: Request) -> list[Cards]:
+            among = rooms if placement.named_uuids(request) else samples
+            return sorted({cards for room in among for cards in placement.possible_costs(request, room)})
+
+        def ranked(each: Queued) -> Ask:
+            ask = each.ask or Ask(each.holder, Request(), each.priority, each.created_at)
+            return standings.ranked(ask, costs(ask.request), now)
+
+        queue = []
+        for each in in_turn(lines.values(), lambda each: queue_key(ranked(each))):
+            queue.append(each._replace(ask=each.ask and ranked(each)))
+            if each.ask and not each.ask.request.lease and each.reason not in HOPELESS:
+                spare = standings.spare(each.ask)
+                inside = (cards for cards in costs(each.ask.request) if spare and spare.admits(cards))
+                standings.assume(each.ask, "", next(chain(inside, costs(each.ask.request)), ()))
+        return queue
+
+    def _waiting(self) -> Iterator[Queued]:
+        """Pods are taken from the pods themselves where possible, since their leases may lag."""
         pending = {lease.holder: lease for lease in self.leases.values() if lease.phase is Phase.PENDING}
-        queue = [
-            Queued(holder, lease.request, self._priority_of(lease), lease.created_at, *_recorded(lease))
-            for holder, lease in pending.items()
-            if lease.is_reservation or self.unbound_pods is None
-        ]
+        for holder, lease in pending.items():
+            if lease.is_reservation or self.unbound_pods is None:
+                ask = self.ask_of(lease)
+                yield Queued(
+                    holder, lease.request, ask.priority if ask else 0, lease.created_at, *_recorded(lease), ask
+                )
         for pod in self.unbound_pods.values() if self.unbound_pods else ():
             if pod.waiting:
-                lease = pending.get(pod.holder)
-                why = _recorded(lease) if lease else explain_scheduler_message(pod.scheduler_message)
-                queue.append(Queued(pod.holder, pod.request, pod.priority, pod.created_at, *why))
-        return sorted(queue, key=lambda each: (queue_key(each), each.holder.name))
+                recorded = pending.get(pod.holder)
+                why = _recorded(recorded) if recorded else explain_scheduler_message(pod.scheduler_message)
+                yield Queued(pod.holder, pod.request, pod.priority, pod.created_at, *why, pod.ask)
 
     def ask_of(self, lease: Lease) -> Ask | None:
         """Where the class cannot be looked up, the priority is the one that the operator has recorded."""
@@ -90,8 +145,12 @@ class View:
         recorded = lease.status.get("priority", 0)
         return Ask(lease.holder, lease.request, recorded, lease.created_at) if lease.request else None
 
-    def _priority_of(self, lease: Lease) -> int:
-        return ask.priority if (ask := self.ask_of(lease)) else 0
+
+async def _teams(api: Api) -> Cache[Team] | None:
+    try:
+        return await if_allowed(load(api, TEAMS, Team.from_json))
+    except NotFound:  # the cluster has an earlier gpulease
+        return None
 
 
 def _recorded(lease: Lease) -> tuple[str, str]:

@@ -63,7 +63,7 @@ def _assume(cluster: Cluster, rooms: Rooms, ask: Ask, node: str) -> Shares:
     rooms.forget(ask.holder.uid)
     own = cluster.nominations.get(ask.holder.uid, {}).get(node)
     prefer = [share.uuid for share in own.devices] if own else []
-    if devices := placement.choose(ask.request, rooms.of(ask, [node])[0], prefer=prefer):
+    if devices := placement.choose(ask.request, rooms.of(ask, [node])[0], rooms.headroom(ask), prefer):
         rooms.assume(ask, node, devices, math.inf)
     return devices
 

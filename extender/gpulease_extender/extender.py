@@ -15,7 +15,7 @@ from gpulease.model.pod import Pod, has_soft_preferences
 from gpulease.model.reasons import REFUSALS, TEXT_PREFIX, Reason, Refused, failure_text
 from gpulease.model.times import Clock
 from gpulease.rules import placement
-from gpulease.rules.nomination import quota_allows
+from gpulease.rules.nomination import accounts_allow
 from gpulease.rules.queue import queue_key
 from gpulease.rules.victims import room_without
 from gpulease.scheduling.scheduler import Scheduler
@@ -108,7 +108,7 @@ class Extender:
             return False
         ending = [grant for grant in ledger.grants if grant.holder.uid in uids]
         devices = placement.choose(ask.request, room_without(ask, ledger, {grant.id for grant in ending}))
-        return bool(devices) and quota_allows(ask, devices, ending, self.scheduler.rooms.headroom(ask))
+        return bool(devices) and accounts_allow(ask, ledger, devices, ending, self.scheduler.rooms.headroom(ask))
 
     def _refusing(self, args: Json, refusals: dict[str, Reason]) -> Json:
         """The nodes are marked unresolvable, since kube-scheduler's own preemption cannot see GPU memory."""

@@ -22,9 +22,10 @@ from gpulease_operator.ledgers import LedgerSweep
 from gpulease_operator.nominations import Nominations
 from gpulease_operator.parking import ParkingOrders
 from gpulease_operator.pods import PodReconciler
-from gpulease_operator.quotas import QuotaSweep
+from gpulease_operator.quotas import QuotaSweep, TeamSweep
 from gpulease_operator.reservations import ReservationReconciler
 from gpulease_operator.resizes import Resizer
+from gpulease_operator.teams import TeamReports
 from gpulease_operator.triggers import Bursts, Triggers
 from gpulease_operator.work import WorkQueue
 
@@ -57,18 +58,23 @@ class Operator:
         self._pods = PodReconciler(cluster, executor, lease_writer, nominations)
         self._reservations = ReservationReconciler(cluster, executor, self._scheduler, nominations)
         self._quotas = WorkQueue(QuotaSweep(cluster).reconcile, clock)
+        self._teams = WorkQueue(TeamSweep(cluster).reconcile, clock)
+        self._team_reports = TeamReports(cluster, self._holders.add_deferred)
         self._ledgers = WorkQueue(LedgerSweep(cluster).reconcile, clock)
-        self._triggers = Triggers(cluster, self._holders, self._quotas, self._ledgers)
+        self._triggers = Triggers(cluster, self._holders, self._quotas, self._teams, self._ledgers)
 
     async def run(self, watched_by_kopf: tuple[Cache[Any], ...] = ()) -> None:
         """The caches in `watched_by_kopf` get their events from the caller, and are only listed from here."""
         async with asyncio.TaskGroup() as group:
             for cache in self.cluster.caches:
-                group.create_task(self._keep_listing(cache) if cache in watched_by_kopf else cache.run())
+                group.create_task(
+                    self._keep_listing(cache) if cache in watched_by_kopf else self.cluster.keep_current(cache)
+                )
             await self.cluster.synced()
             self._reservations.enqueue_pending()
             loops: list[Coroutine[Any, Any, None]] = [self._scheduler.run(), self._events.run(), self._keep_sweeping()]
-            for loop in (*loops, self._holders.run(), self._quotas.run(), self._ledgers.run()):
+            queues = self._holders, self._quotas, self._teams, self._ledgers
+            for loop in (*loops, self._team_reports.run(), *(queue.run() for queue in queues)):
                 group.create_task(loop)
             self.ready = True
 
@@ -86,11 +92,12 @@ class Operator:
         )
 
     async def _keep_sweeping(self) -> None:
-        """Quotas are also swept on a timer, since a charge can land after its rollback and no event says so."""
+        """Accounts are also swept on a timer, since a charge can land after its rollback and no event says so."""
         while True:
             for _ in range(_SWEEPS_PER_RESYNC):
                 for namespace in self.cluster.quotas_in.groups:
                     self._quotas.add(namespace)
+                self._triggers.sweep_teams()
                 await asyncio.sleep(self.cluster.settings.sweep_interval)
             self._triggers.resync()
 

@@ -4,12 +4,13 @@ import contextlib
 
 from gpulease.kube.errors import SetAside
 from gpulease.model.lease import Lease
-from gpulease.model.ledger import POD, Grant, Holder, Ledger, Nomination
+from gpulease.model.ledger import POD, Grant, Holder, Ledger
 from gpulease.rules.amending import growth_ask, real_holder
-from gpulease.rules.nomination import nominee_fits
+from gpulease.rules.nomination import as_nominee, nominee_fits
 from gpulease.rules.quota import UNLIMITED, Headroom
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.decide.assessment import GrantFacts
+from gpulease_operator.decide.causes import Preemptor
 from gpulease_operator.decide.leftovers import BookedGrant, LeftoverFacts
 from gpulease_operator.decide.resize import wanted_sizes
 
@@ -36,9 +37,17 @@ def grant_facts(cluster: OperatorCluster, lease: Lease, node: str, grant_id: str
     grant = ledger.grant(grant_id) if ledger else None
     if ledger is None or grant is None or grant.holder != lease.holder:
         return GrantFacts(node, cluster.nodes.get(node), ledger, None)
-    preemptor = _preemptor(cluster, ledger, grant.reservation or grant.id)
+    preemptor = _preemptor(cluster, ledger, ledger.grant(grant.reservation) or grant)
     abandoned, left = _is_abandoned(cluster, ledger, grant), growth_headroom(cluster, lease, ledger, grant)
-    return GrantFacts(node, cluster.nodes.get(node), ledger, grant, preemptor, abandoned, left)
+    return GrantFacts(
+        node, cluster.nodes.get(node), ledger, grant, preemptor, abandoned, left, *team_facts(cluster, grant)
+    )
+
+
+def team_facts(cluster: OperatorCluster, grant: Grant) -> tuple[str, bool]:
+    """Its GPUTeam, and whether it is borrowed. A pod inside a reservation borrows if that does."""
+    team, outer = cluster.standings.team_of(grant.holder.namespace), cluster.bookings.get(grant.reservation)
+    return team.name if team and team.uid else "", cluster.standings.is_borrowed(outer.grant if outer else grant)
 
 
 def growth_headroom(cluster: OperatorCluster, lease: Lease, ledger: Ledger, grant: Grant) -> Headroom:
@@ -69,12 +78,13 @@ def _is_abandoned(cluster: OperatorCluster, ledger: Ledger, grant: Grant) -> boo
     return all(pod is None or pod.leaving for pod in pods)
 
 
-def _preemptor(cluster: OperatorCluster, ledger: Ledger, grant_id: str) -> Nomination | None:
+def _preemptor(cluster: OperatorCluster, ledger: Ledger, grant: Grant) -> Preemptor | None:
     """Only the one nomination that its request's lease names may evict, and only while it is needed."""
     for nomination in ledger.nominations:
-        if grant_id in nomination.victims and not cluster.bookings_of(nomination.holder):
+        if grant.id in nomination.victims and not cluster.bookings_of(nomination.holder):
             ask, lease = cluster.waiting_ask(nomination.holder), cluster.lease(real_holder(nomination.holder))
-            pinned = lease is not None and lease.status.get("nomination", {}).get("id") == nomination.id
-            if ask and pinned and not nominee_fits(nomination, ask, ledger, cluster.headroom(ask)):
-                return nomination
+            if ask and lease and lease.status.get("nomination", {}).get("id") == nomination.id:
+                ask, target = as_nominee(ask, nomination, cluster.clock()), cluster.ledgers.get(nomination.target)
+                if not nominee_fits(nomination, ask, ledger, target, cluster.headroom(ask)):
+                    return Preemptor(nomination, ask, cluster.standing(grant, ask))
     return None

@@ -1,6 +1,8 @@
 """Keeps one order across two queues: the extender's, of pods, and the operator's, of reservations."""
 
 from gpulease.model.ask import Ask
+from gpulease.rules import placement
+from gpulease.rules.room import room_of
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.decide.head_start import goes_first
 
@@ -28,5 +30,14 @@ class HeadStarts:
     def _pod_is_ahead(self, ask: Ask, node_name: str) -> bool:
         cluster = self._cluster
         node, ledger = cluster.nodes.items[node_name], cluster.ledgers.items[node_name]
-        refused = (pod for pod in cluster.pods.values() if pod.refused and pod.waiting)
-        return any(goes_first(pod, ask, node, ledger, cluster.quotas_in[pod.namespace]) for pod in refused)
+        room, now = room_of(ledger), cluster.clock()
+
+        def ranked(each: Ask) -> Ask:
+            costs = placement.possible_costs(each.request, room) if cluster.standings.active else ()
+            return cluster.standings.ranked(each, costs, now)
+
+        own = ranked(ask)
+        refused = ((pod, pod.ask) for pod in cluster.pods.values() if pod.refused and pod.waiting)
+        return any(
+            goes_first(pod, ranked(its), cluster.headroom(its), own, node, ledger) for pod, its in refused if its
+        )

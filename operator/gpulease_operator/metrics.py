@@ -9,13 +9,16 @@ from prometheus_client.registry import Collector
 
 from gpulease.model.lease import Phase
 from gpulease.model.ledger import Health, Ledger, ParkState
+from gpulease.model.team import CARD
 from gpulease.rules.quota import is_charged
 from gpulease_operator.cluster import OperatorCluster
+from gpulease_operator.teams import waiting_by_team
 
 _MIB = 2**20
 _CARD = ("node", "uuid", "model")
 _QUOTA = ("namespace", "quota")
 
+_ENTRY = ("team", "models")
 GAUGES = {
     "gpulease_gpu_capacity_bytes": ("Memory that a card can grant.", _CARD),
     "gpulease_gpu_booked_bytes": ("Memory that is granted on a card.", _CARD),
@@ -27,6 +30,11 @@ GAUGES = {
     "gpulease_quota_limit_bytes": ("A quota's limit on memory, if it has one.", _QUOTA),
     "gpulease_quota_used_leases": ("Leases charged to a quota.", _QUOTA),
     "gpulease_quota_limit_leases": ("A quota's limit on leases, if it has one.", _QUOTA),
+    "gpulease_team_guaranteed_cards": ("Cards that a team is guaranteed.", _ENTRY),
+    "gpulease_team_limit_cards": ("A team's limit, if it has one.", _ENTRY),
+    "gpulease_team_used_cards": ("Cards that a team holds.", _ENTRY),
+    "gpulease_team_borrowed_cards": ("Of those, the borrowed ones.", _ENTRY),
+    "gpulease_team_waiters": ("A team's Pending leases.", ("team",)),
     "gpulease_waiters": ("Pending leases.", ("namespace", "reason")),
     "gpulease_longest_wait_seconds": ("The age of the oldest Pending lease.", ("namespace",)),
     "gpulease_namespace_booked_bytes": ("Memory that is granted to a namespace.", ("namespace",)),
@@ -79,7 +87,13 @@ class ClusterCollector(Collector):
         if not self._cluster.ready:
             return
         gauges, counter = _empty_gauges(), _empty_counter()
-        for name, labels, value in (*self._cards(), *self._quotas(), *self._namespaces(), *self._parked()):
+        for name, labels, value in (
+            *self._cards(),
+            *self._quotas(),
+            *self._namespaces(),
+            *self._parked(),
+            *self._teams(),
+        ):
             gauges[name].add_metric(labels, value)
         for namespace in self._chargeback.booked_mib:
             counter.add_metric([namespace], self._chargeback.mib_seconds(namespace) * _MIB)
@@ -107,6 +121,22 @@ class ClusterCollector(Collector):
                 yield "gpulease_quota_limit_bytes", labels, quota.memory_mib * _MIB
             if quota.leases < math.inf:
                 yield "gpulease_quota_limit_leases", labels, quota.leases
+
+    def _teams(self) -> Iterator[Sample]:
+        cluster = self._cluster
+        waiting = waiting_by_team(cluster) if cluster.standings.active else Counter[str]()
+        for team in cluster.teams.values():
+            position = cluster.standings.position(team)
+            yield "gpulease_team_waiters", (team.name,), waiting[team.name]
+            amounts = list(zip(team.entries, position.used, position.by_entry(position.borrowed), strict=True))
+            # An entry that repeats an earlier one counts nothing, and would repeat its series.
+            for entry, used, borrowed in {each[0].title: each for each in reversed(amounts)}.values():
+                labels = team.name, entry.title
+                yield "gpulease_team_guaranteed_cards", labels, entry.guaranteed / CARD
+                yield "gpulease_team_used_cards", labels, used / CARD
+                yield "gpulease_team_borrowed_cards", labels, borrowed / CARD
+                if entry.limit < math.inf:
+                    yield "gpulease_team_limit_cards", labels, entry.limit / CARD
 
     def _parked(self) -> Iterator[Sample]:
         leases, mib = Counter[tuple[str, str]](), Counter[str]()

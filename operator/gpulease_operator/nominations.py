@@ -5,6 +5,7 @@ from dataclasses import replace
 from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease
 from gpulease.model.ledger import Nomination
+from gpulease.rules.nomination import as_nominee
 from gpulease.rules.parking import disrupts
 from gpulease.scheduling.evictability import EvictabilityIndex
 from gpulease_operator import eviction
@@ -55,7 +56,8 @@ class Nominations:
 
     def _candidate(self, ask: Ask, node: str, nomination: Nomination) -> Candidate:
         ledger = self._cluster.ledgers.items[node]
-        return Candidate(nomination, ledger, self._cluster.usable(node), self._evictability.of(ledger, ask))
+        ask, target = as_nominee(ask, nomination, self._cluster.clock()), self._cluster.ledgers.get(nomination.target)
+        return Candidate(nomination, ledger, self._cluster.usable(node), self._evictability.of(ledger, ask), target)
 
     async def _is_blocked(self, node: str, nomination: Nomination) -> bool:
         if (ledger := self._cluster.ledgers.get(node)) is None:

@@ -11,6 +11,7 @@ from gpulease.model.node import Node
 from gpulease.model.pod import Pod
 from gpulease.model.priority_class import ClassQuota
 from gpulease.model.quota import Quota
+from gpulease.model.team import Team
 from gpulease.rules.amending import real_holder
 from gpulease.rules.expiry import warning_time
 from gpulease_operator.cluster import OperatorCluster
@@ -43,15 +44,23 @@ class Triggers:
     """Listens to the caches, and puts on the work queues what each change concerns."""
 
     def __init__(
-        self, cluster: OperatorCluster, holders: WorkQueue[Holder], quotas: WorkQueue[str], ledgers: WorkQueue[str]
+        self,
+        cluster: OperatorCluster,
+        holders: WorkQueue[Holder],
+        quotas: WorkQueue[str],
+        teams: WorkQueue[str],
+        ledgers: WorkQueue[str],
     ) -> None:
         self._cluster, self._holders, self._quotas, self._ledgers = cluster, holders, quotas, ledgers
+        self._teams = teams
         self._pending: dict[Holder, None] = {}  # reservations
         cluster.pods.listen(self._pod_changed)
         cluster.leases.listen(self._lease_changed)
         cluster.ledgers.listen(self._ledger_changed)
         cluster.nodes.listen(self._node_changed)
         cluster.quotas.listen(self._quota_changed)
+        cluster.teams.listen(self._team_changed)
+        cluster.team_watch.on_new_terms.append(self.sweep_teams)
         cluster.priority_classes.listen(lambda old, new: self._enqueue(self._pending))
 
         cluster.class_quotas.listen(self._class_quota_changed)
@@ -78,6 +87,17 @@ class Triggers:
     def _sweep(self, namespace: str) -> None:
         if namespace in self._cluster.quotas_in.groups:
             self._quotas.add_at(namespace, self._cluster.clock() + _SWEEP_GATHER)
+
+        if (team := self._cluster.standings.team_of(namespace)) and team.has_limit:
+            self._teams.add_at(team.name, self._cluster.clock() + _SWEEP_GATHER)
+
+    def sweep_teams(self) -> None:
+        for name in self._cluster.teams.items:
+            self._teams.add(name)
+
+    def _team_changed(self, old: Team | None, new: Team | None) -> None:
+        if (team := new or old) and (new is None or (new.has_limit and not new.swept)):
+            self._teams.add(team.name)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         for pod in filter(None, (old, new)):

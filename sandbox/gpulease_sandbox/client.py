@@ -16,7 +16,6 @@ from gpulease.kube.errors import NotFound, Unavailable, error_for
 from gpulease.model.names import Json
 from gpulease_sandbox.credentials import Login
 
-NAMESPACES = Resource("", "v1", "namespaces", False)
 SERVICE_ACCOUNTS = Resource("", "v1", "serviceaccounts", True)
 
 _TIMEOUT = 60

@@ -6,8 +6,7 @@ import urllib.error
 
 import pytest
 
-from gpulease.kube.api import Resource
-from gpulease_sandbox.client import NAMESPACES
+from gpulease.kube.api import NAMESPACES, Resource
 from gpulease_sandbox.folder import write_whole
 from tests.chart.render import render, scheduler_config_of
 from tests.support.cluster import Cluster

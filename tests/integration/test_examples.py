@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from gpulease.kube.api import LEASES, PODS, QUOTAS
+from gpulease.kube.api import LEASES, PODS, QUOTAS, TEAMS
 from gpulease.model.names import CAPPED_SLOT_RESOURCE
 from tests.support.scene import DEPLOYMENTS, JOBS
-from tests.support.waiting import consistently, eventually
+from tests.support.waiting import consistently, eventually, eventually_equal
 
 EXAMPLES = Path(__file__).parents[2] / "manifests" / "examples"
 
@@ -112,3 +112,15 @@ def test_the_job_is_parked_for_an_urgent_pod_and_goes_on(scene, apply):
     job.lease.wait_phase("Parked")
     urgent.delete()
     job.lease.wait_active()
+
+
+def test_the_teams_have_their_guarantees(scene, apply):
+    scene.node(*["80Gi"] * 8)
+    scene.node(*["24Gi"] * 8, model="L4")
+    apply("teams")
+
+    def said():
+        statuses = (team.get("status", {}) for team in scene.api.items(TEAMS))
+        return [(each.get("guaranteed"), [c["reason"] for c in each.get("conditions", ())]) for each in statuses]
+
+    eventually_equal(said, [("4 A100, 0.5 other", ["Ready"]), ("4 A100, 6 L4", ["Ready"])])

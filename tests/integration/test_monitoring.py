@@ -88,6 +88,7 @@ def prometheus(cluster, scene, tmp_path):
 def test_every_panel_has_data_and_two_operators_count_nothing_twice(scene, prometheus):
     scene.node("16Gi", "16Gi")
     scene.quota("80Gi", leases=8)
+    scene.team({"guaranteed": 1}, namespaces=[scene.namespace])
     scene.running_pod("1Gi", ttl="1s").wait_gone()
     scene.running_pod("12Gi", uses="4Gi")
     scene.running_pod("8Gi", uses="4Gi")
@@ -105,6 +106,9 @@ def test_every_panel_has_data_and_two_operators_count_nothing_twice(scene, prome
         "Booked by namespace": [[20 * GIB]],
         "Quota use": [[20 / 80], [2 / 8]],
         "Waiting, by reason": [[1]],
+        "Cards by team": [[1.25], [1]],
+        "Borrowed cards": [[0.5]],
+        "Waiting, by team": [[1]],
     }
     eventually_equal(lambda: {title: prometheus.panel(title) for title in expected}, expected)
     eventually_equal(lambda: [title for title in QUERIES if not all(prometheus.panel(title))], [])

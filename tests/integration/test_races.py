@@ -1,4 +1,4 @@
-"""Binds that race. The pods are parked, so that the test decides which extender binds which, and when."""
+"""Binds that race. kube-scheduler leaves the pods alone, so the test decides which extender binds which, and when."""
 
 from functools import partial
 

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from gpulease.kube.api import LEASES, LEDGERS, PODS
 
+NAMESPACES = ("red", "blue", "green")
 NOTE = "grant.gpulease.io/"
 
 

@@ -3,9 +3,9 @@
 import math
 from collections import Counter
 
-from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, PODS, QUOTAS
+from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, PODS, QUOTAS, TEAMS
 from gpulease_device_plugin.machine import Mode
-from tests.simulation import books
+from tests.simulation import books, teams
 from tests.simulation.books import status
 from tests.simulation.driver import CHECKPOINTED, RUNNING
 from tests.simulation.loop import clock
@@ -14,7 +14,7 @@ from tests.simulation.users import PRIORITIES
 
 
 def complaints(world):
-    for check in (_grants, _resizes, _parking, _charges, _waiters, _leases, _machines):
+    for check in (_grants, _resizes, _parking, _charges, _waiters, _leases, _machines, teams.complaints):
         yield from check(world)
 
 
@@ -70,6 +70,8 @@ def _resizes(world):
         sizes = books.allowed(books.grants(ledger)[inside]) if inside else world.hosts[books.name(ledger)].sizes
         more = {uuid: wanted - mib for uuid, mib in booked.items() if wanted > mib}
         affordable = inside or sum(more.values()) <= _quota_left(server, grant["holder"]["namespace"], leases=0)
+        within_limit = teams.cards(ledger, more) <= teams.limit_left(server, grant["holder"]["namespace"], ledger)
+        affordable = inside or (affordable and within_limit)
         fits = all(taken[uuid] + mib <= sizes[uuid] for uuid, mib in more.items()) and (affordable or not more)
         if set(allowed.values()) != {wanted} and fits and len(set(booked.values())) == 1:
             yield "stuck resize", f"{books.name(lease)} could have {wanted} MiB: {status(lease)}"
@@ -112,17 +114,36 @@ def _waiters(world):
             if world.settings.preemption and _fits(world.server, waiter, _after_preemption(world.server, waiter, node)):
                 yield "stuck waiter", f"{waiter['kind']} {books.name(waiter)} could preempt on {node}"
 
+            if world.settings.preemption and _could_reclaim(world.server, waiter, world.server.find(LEDGERS, node)):
+                yield "stuck waiter", f"{waiter['kind']} {books.name(waiter)} could reclaim on {node}"
+
+
+def _could_reclaim(server, waiter, ledger):
+    namespace, borrowed = waiter["metadata"]["namespace"], teams.borrowed_ids(server)
+    if not server.all(TEAMS) or waiter["spec"].get("preemptionPolicy") == "Never" or "lease" in _wish(waiter):
+        return False
+    staying = [
+        grant
+        for grant in books.grants(ledger).values()
+        if grant["id"] not in borrowed
+        or not teams.is_foreign(server, grant, namespace)
+        or server.list(BUDGETS, grant["holder"]["namespace"]).items
+    ]
+    cleared = {**ledger, "status": {**status(ledger), "grants": staying}}
+    return _fits(server, waiter, cleared, teams.guarantee_left(server, namespace, ledger))
+
 
 def _after_preemption(server, waiter, node):
     ledger, spec = server.find(LEDGERS, node), waiter["spec"]
     if spec.get("preemptionPolicy") == "Never" or "lease" in _wish(waiter):
         return ledger
     priority = spec.get("priority", PRIORITIES.get(spec.get("priorityClassName"), 0))
-    after_yield = books.note(waiter, "after-yield")
+    after_yield, borrowed = books.note(waiter, "after-yield"), teams.borrowed_ids(server)
     staying = [
         grant
         for grant in books.grants(ledger).values()
         if grant.get("priority", 0) >= priority + ("idleSince" in grant and not after_yield)
+        or (teams.is_foreign(server, grant, waiter["metadata"]["namespace"]) and grant["id"] not in borrowed)
         or server.list(BUDGETS, grant["holder"]["namespace"]).items
     ]
     return {**ledger, "status": {**status(ledger), "grants": staying}}
@@ -134,7 +155,7 @@ def _wish(waiter):
     return {key.removeprefix("gpulease.io/"): value for key, value in waiter["metadata"]["annotations"].items()}
 
 
-def _fits(server, waiter, ledger):
+def _fits(server, waiter, ledger, most_cards=math.inf):
     wish, namespace, cards = _wish(waiter), waiter["metadata"]["namespace"], books.cards(ledger)
     sizes, inside, count = {uuid: card["memoryMiB"] for uuid, card in cards.items()}, None, int(wish.get("gpus", 1))
     if "lease" in wish:
@@ -148,12 +169,13 @@ def _fits(server, waiter, ledger):
         if nomination["holder"]["uid"] != books.uid(waiter) and not inside:
             memory.update(books.devices(nomination))
             compute.update({device["uuid"]: device.get("compute", 0) for device in nomination["devices"]})
-    needs = []
+    needs, most_cards = [], min(most_cards, teams.limit_left(server, namespace, ledger))
     for uuid, size in sizes.items():
         asked = wish.get("memory", "100%")
         need = size * int(asked[:-1]) // 100 if asked.endswith("%") else books.mib(asked)
         if wish.get("models", "") in cards[uuid]["model"] and need <= size - memory[uuid]:
-            needs += [need] * (compute[uuid] + int(wish.get("compute", 0)) <= 100)
+            affordable = inside or count * teams.cards(ledger, {uuid: need}) <= most_cards
+            needs += [need] * bool(affordable and compute[uuid] + int(wish.get("compute", 0)) <= 100)
     return len(needs) >= count and (inside or sum(sorted(needs)[:count]) <= _quota_left(server, namespace))
 
 

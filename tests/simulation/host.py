@@ -191,8 +191,9 @@ class Host:
         await world.pause(10)
         await self._set_status(pod, "Running", ready=True)
         idler = pod["metadata"]["labels"]["app"] == "idler"
-        sandbox.busy = not idler and world.rng.random() < 0.5
-        if idler or world.rng.random() < 0.5:
+        server = pod["metadata"]["labels"]["app"] == "server"
+        sandbox.busy = server or (not idler and world.rng.random() < 0.5)
+        if idler or server or world.rng.random() < 0.5:
             await asyncio.Event().wait()  # a server
         await asyncio.sleep(world.rng.uniform(0, 60))
         while sandbox.mode is not Mode.AWAKE and sandbox.busy:

@@ -1,10 +1,11 @@
 """What must hold after every write to the API server, and whenever a container starts."""
 
 import math
+from collections import Counter
 
-from gpulease.kube.api import LEASES, LEDGERS, NODES, PODS, QUOTAS
+from gpulease.kube.api import LEASES, LEDGERS, NODES, PODS, QUOTAS, TEAMS
 from gpulease_device_plugin.machine import Mode
-from tests.simulation import books
+from tests.simulation import books, teams
 from tests.simulation.books import status
 from tests.simulation.loop import clock
 from tests.simulation.network import LONGEST_DELAY
@@ -24,6 +25,8 @@ class Invariants:
         self._committed = set()
         self._cordoned = set()  # with kubectl, at some time
         self._revoked = set()
+        self._ever_borrowed = set()
+        self._with_guarantee = set()  # the teams that have had one
         self._set_aside_at = -math.inf
         self._silent = set()  # nodes that could not, at some time, tell whether a deleted pod still runs
         world.server.listeners.append(self._check)
@@ -35,6 +38,10 @@ class Invariants:
         old, new = change.old, change.new
         if change.resource in (LEDGERS, LEASES, QUOTAS) and old and new:
             self._check_compatibility(old, new)
+        if change.resource in (LEDGERS, TEAMS) and self._server.all(TEAMS):
+            promised = (t for t in self._server.all(TEAMS) if any(each["guaranteed"] for each in t["spec"]["gpus"]))
+            self._with_guarantee.update(map(books.name, promised))
+            self._ever_borrowed |= teams.borrowed_ids(self._server)
         if change.resource == LEDGERS:
             self._check_ledger(old, new, change.version)
         elif change.resource == NODES and not books.is_ready(new):
@@ -220,6 +227,8 @@ class Invariants:
         standing = [each for each in status(new).get("nominations", ()) if each in status(old).get("nominations", ())]
         served = {each["holder"]["uid"] for ledger in (old, new) for each in books.grants(ledger).values()}
         nominee = any(each["holder"] == grant["holder"] for each in status(old).get("nominations", ()))
+        team = teams.team_of(self._server, grant["holder"]["namespace"])
+        may_be_guaranteed = books.name(team) in self._with_guarantee
         # Later grants of the same write may have a higher priority, so they are left out.
         order = list(books.grants(new))
         claims = [books.grants(new)[key] for key in order[: order.index(grant["id"]) + 1]]
@@ -227,6 +236,7 @@ class Invariants:
             each
             for each in standing
             if each["holder"]["uid"] not in served and each["priority"] >= grant.get("priority", 0) + nominee
+            if "target" not in each and (each.get("guaranteed") or not may_be_guaranteed)
         ]
         for uuid in books.devices(grant):
             if sum(books.devices(each).get(uuid, 0) for each in claims) > books.cards(new)[uuid]["memoryMiB"]:
@@ -248,13 +258,20 @@ class Invariants:
             holder = books.holder_of(self._server, victim)
             leaving = books.held_id(holder) != key or books.deleted(holder) or key in self._revoked
             lead = nomination["priority"] - victim.get("priority", 0)
-            if not (leaving or lead > 0 or (lead == 0 and "idleSince" in victim)):
+            foreign = teams.is_foreign(self._server, victim, nomination["holder"]["namespace"])
+            # A cache can be far behind, so a grant counts as guaranteed only if it has never been anything else.
+            if foreign and not (leaving or key in self._ever_borrowed or "idleSince" in victim):
+                self._fail("guaranteed grant taken", f"{key} for {nomination['id']}")
+            reclaims = foreign and nomination.get("guaranteed")
+            if not (leaving or reclaims or lead > 0 or (lead == 0 and "idleSince" in victim)):
                 self._fail("unjust victim", f"{key} for {nomination['id']}")
             if not leaving and not self._world.settings.preemption:
                 self._fail("unjust victim", f"{key}, with preemption off")
-            if not books.devices(victim).keys() & books.devices(nomination).keys():
+            if "target" in nomination and foreign:
+                self._fail("unjust victim", f"{key} is in none of the accounts of {nomination['id']}")
+            if "target" not in nomination and not books.devices(victim).keys() & books.devices(nomination).keys():
                 self._fail("unjust victim", f"{key} is on none of the cards of {nomination['id']}")
-            self._note_cause([key], "Preempted", "Yielded")
+            self._note_cause([key], "Preempted", "Yielded", *["Reclaimed"] * bool(reclaims))
 
     def _check_commit(self, holder):
         key, kind = books.held_id(holder), holder["kind"]
@@ -293,10 +310,25 @@ class Invariants:
             if grant["holder"]["namespace"] == namespace and "reservation" not in grant and key not in self._uncharged
             if books.held_id(books.holder_of(self._server, grant)) == key or key in running
         ]
+        self._check_limit(namespace, running)
         memory = max((books.mib(spec["memory"]) if "memory" in spec else math.inf for spec in specs), default=math.inf)
         leases = max((spec.get("leases", math.inf) for spec in specs), default=math.inf)
         if sum(held) > memory or len(held) > leases:
             self._fail("quota exceeded", f"{namespace} holds {held}, and may hold {memory} MiB in {leases} leases")
+
+    def _check_limit(self, namespace, running):
+        """Only where the team's terms have never changed, since a new limit binds only the attempts that see it."""
+        team, held = teams.team_of(self._server, namespace), Counter()
+        if team["metadata"].get("generation") != 1:
+            return
+        for grant, entry, cards in teams.held(self._server, team):
+            key = grant["id"]
+            live = books.held_id(books.holder_of(self._server, grant)) == key or key in running
+            if live and cards and key not in self._uncharged:
+                held[entry] += cards * self._committed_size(grant) / books.size(grant)
+        for entry in team["spec"]["gpus"]:
+            if held[str(entry)] > entry.get("limit", math.inf):
+                self._fail("limit exceeded", f"{books.name(team)} holds {float(held[str(entry)])} cards under {entry}")
 
     def _committed_size(self, grant):
         amendment = grant.get("amendment", {})
@@ -361,7 +393,18 @@ class Invariants:
         by_its_own_ttl = reason == "Expired" and "expiresAt" in was and self._outer.get(key) not in self._revoked
         if by_its_own_ttl and clock() + self._world.skew < books.deadline(old) - 0.001:
             self._fail("expired early", f"{books.name(new)} had {books.deadline(old) - clock():.3f} s left")
-        if reason in ("Preempted", "Yielded", "Drained", "GPUFailed", "NodeLost", "GrantLost", "OverBudget"):
+        if reason == "Drained" and "podRef" not in new["spec"] and now["node"] in self._cordoned:
+            return  # its ledger may have been missing at the time
+        if reason in (
+            "Preempted",
+            "Yielded",
+            "Reclaimed",
+            "Drained",
+            "GPUFailed",
+            "NodeLost",
+            "GrantLost",
+            "OverBudget",
+        ):
             outer = self._outer.get(key)
             if reason not in self._causes.get(key, set()) | self._causes.get(outer, set()):
                 self._fail("revoked without cause", f"{books.name(new)} for {reason}")

@@ -9,7 +9,7 @@ from collections import Counter
 from typing import NamedTuple
 from unittest import mock
 
-from gpulease.kube.api import LEDGERS, QUOTAS
+from gpulease.kube.api import LEASES, LEDGERS, QUOTAS, TEAMS
 from gpulease.kube.errors import ApiError
 from gpulease.protocol import ids
 from tests.simulation import books, convergence, memory, story
@@ -25,6 +25,7 @@ STORM = 150
 # Longer than anything that happens by itself takes: a pull, a run, a ttl, a retention, a stalled call.
 QUIET = 100
 LONGEST_CALM = 2000
+EVICTIONS_EACH = 2
 CARDS = ((8192,), (8192, 8192), (16384, 8192), (16384,))
 
 
@@ -78,10 +79,13 @@ async def _play(world):
     await users.repaired()
     # A starving request's nomination lapses and is made anew, hourly by default. That is not what counts as steady.
     object.__setattr__(world.settings, "starvation_hold", 10.0 * LONGEST_CALM)
+    evicted, requests = world.seen["pods evicted"], len(world.server.all(LEASES))
     await _converge(world, "calm")
+    if (evictions := world.seen["pods evicted"] - evicted) > EVICTIONS_EACH * max(requests, 1):
+        world.fail("too many evictions", f"{evictions} in the calm, for {requests} requests")
     users.delete_everything()
     await _converge(world, "emptying")
-    live_uids = {books.uid(body) for resource in (LEDGERS, QUOTAS) for body in world.server.all(resource)}
+    live_uids = {books.uid(body) for resource in (LEDGERS, QUOTAS, TEAMS) for body in world.server.all(resource)}
     for service in world.services:
         for leftover in memory.leftovers(service.instance, live_uids):
             world.fail("leaked memory", leftover)

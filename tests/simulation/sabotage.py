@@ -2,8 +2,11 @@
 
 from gpulease.kube import cluster
 from gpulease.model.quota import Quota
+from gpulease.model.team import Team
 from gpulease.protocol import amend, undo
 from gpulease.protocol.holders import PodState, ReservationState
+from gpulease.rules.standings import Standings
+from gpulease.rules.victims import Standing
 from gpulease_device_plugin import watch
 from gpulease_device_plugin.parking.mover import Mover
 from tests.simulation.host import Host
@@ -26,6 +29,8 @@ SAFEGUARDS = {
     "fence": [(PodState, "fence", _nothing), (ReservationState, "fence", _nothing)],
     "ledger-version": [(module, "write_ledger", _unconditional(module.write_ledger)) for module in (cluster, watch)],
     "quota-version": [(Quota, "to_json", _unconditional(Quota.to_json))],
+    "team-version": [(Team, "to_json", _unconditional(Team.to_json))],
+    "guarantee": [(Standings, "standing", lambda *_: Standing.OWN)],
     "pod-version": [(PodState, "_preconditions", property(lambda state: {"uid": state._pod.uid}))],
     "rollback": [(undo, "roll_back", _nothing)],
     "growth-charge": [(amend, "_charge", _nothing)],

@@ -18,9 +18,10 @@ ROOT = Path(__file__).parents[2]
 QUICK_SET = "0..49"
 MUST_HAPPEN = (
     *(f"fault: {kind}" for kind in (*FAULTS, *WATCH_FAULTS, *DRIVER_FAULTS)),
-    *(f"revoked: {reason}" for reason in ("Expired", "Preempted", "Drained", "NodeLost", "GPUFailed")),
+    *(f"revoked: {reason}" for reason in ("Expired", "Preempted", "Reclaimed", "Drained", "NodeLost", "GPUFailed")),
     *(f"parking: {state}" for state in ("Parked", "Awake", "NotParked", "Lost")),
     "containers started",
+    "nominations for quota",
     "grants adopted",
     "objects given unknown fields",
     "objects set aside",

@@ -4,16 +4,17 @@ import asyncio
 import contextlib
 from functools import partial
 
-from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, NODES, PODS, PRIORITY_CLASSES, QUOTAS
+from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, NODES, PODS, PRIORITY_CLASSES, QUOTAS, TEAMS
+from gpulease.kube.api import NAMESPACES as NAMESPACE_OBJECTS
 from gpulease.model.request import InvalidRequest
 from gpulease.model.times import format_time
 from gpulease_device_plugin.machine import Mode
 from gpulease_webhook.leases import admit_update
 from tests.simulation import books
+from tests.simulation.books import NAMESPACES
 from tests.simulation.loop import clock
 from tests.simulation.server import copy
 
-NAMESPACES = ("red", "blue")
 PRIORITIES = {"low": -10, "high": 10}
 # Few names, so that they are used again.
 POD_NAMES = tuple(f"pod{number}" for number in range(8))
@@ -25,7 +26,9 @@ class Users:
     def __init__(self, world):
         self._world, self._server, self._rng = world, world.server, world.rng
         self._repairs = set()
-        self._traits = {trait for trait in ("ttl", "priority", "yield", "choosy", "park") if self._rng.random() < 0.6}
+        self._traits = {
+            trait for trait in ("ttl", "priority", "yield", "choosy", "park", "teams") if self._rng.random() < 0.6
+        }
         optional = {
             self.reserve: 3, self.delete_pod: 4, self.force_delete_pod: 2, self.replace_pod: 2, self.renew: 4,
             self.delete_lease: 2, self.change_quota: 2, self.toggle_quota: 1, self.toggle_budget: 1,
@@ -37,16 +40,46 @@ class Users:
         }  # fmt: skip
         if "park" in self._traits:
             optional |= {self.call_cuda: 6, self.order_parking: 3, self.run_short_of_ram: 0.5, self.open_notebook: 4}
+        if "teams" in self._traits:
+            optional |= {self.deploy_server: 6, self.change_team: 0.5}
+            self._form_teams()
         scaled = {act: weight * self._rng.choice((0, 0, 1, 1, 4)) for act, weight in optional.items()}
         self._mix = {self.create_pod: 12} | {act: weight for act, weight in scaled.items() if weight}
         self._inner_share = self._rng.choice((0.3, 0.7)) if self.reserve in self._mix else 0
         self._replacing = True
-        world.server.listeners.append(self._replace_yielded)
+        world.server.listeners.append(self._replace_evicted)
         for name, value in PRIORITIES.items():
             self._server.create(PRIORITY_CLASSES, {"metadata": {"name": name}, "value": value})
         for namespace in NAMESPACES:
             if self._rng.random() < 0.6:
                 self._create(QUOTAS, "GPUQuota", namespace, FIRST_QUOTA, self._limits())
+
+    def _form_teams(self):
+        """Green is with red, or in no team. The guarantees often add up to more than exists."""
+        for name in NAMESPACES:
+            self._server.create(NAMESPACE_OBJECTS, {"metadata": {"name": name, "labels": {"team": name}}})
+        members = {"namespaces": self._rng.choice((["red"], ["red", "green"]))}
+        for name, who in (("reds", members), ("blues", {"namespaceSelector": {"matchLabels": {"team": "blue"}}})):
+            self._create(TEAMS, "GPUTeam", None, name, who | self._terms())
+
+    def _terms(self):
+        def entry():
+            guaranteed = self._rng.choice((0, 0.5, 1, 1, 2))
+            limit = {"limit": guaranteed + self._rng.choice((0, 0.5, 1))} if self._rng.random() < 0.4 else {}
+            return {"guaranteed": guaranteed, **limit}
+
+        by_model = [{"models": ["T4"], **entry()}] if self._rng.random() < 0.4 else []
+        return {"gpus": [*by_model, entry()], "weight": self._rng.choice((1, 1, 3))}
+
+    def change_team(self):
+        team = self._any(TEAMS)
+        self._server.replace(TEAMS, {**team, "spec": team["spec"] | self._terms()})
+
+    def deploy_server(self, controller=None):
+        """A Deployment that never idles, whose replacement is there as soon as it is evicted."""
+        controller = controller or f"{self._rng.choice(NAMESPACES)}-{self._rng.choice(list(PRIORITIES))}"
+        namespace, priority = controller.split("-")
+        self._deploy(controller, namespace, "server", {}, {"priority": PRIORITIES[priority]})
 
     async def act_for(self, seconds):
         end = clock() + seconds
@@ -93,14 +126,19 @@ class Users:
     def deploy_idler(self, controller=None):
         """A Deployment whose pod never works. Two with room for one must not take turns for ever."""
         controller = controller or self._rng.choice(("lab", "demo", "toy"))
-        owners = [{"uid": controller, "controller": True}]
-        if not any(
-            p["metadata"].get("ownerReferences") == owners and not books.deleted(p) for p in self._server.all(PODS)
-        ):
-            annotations = {"gpulease.io/memory": "6144Mi", "gpulease.io/yield-when-idle": "10s"}
-            labels, spec = {"gpulease.io/managed": "true", "app": "idler"}, {"containers": [{"name": "main"}]}
-            name = f"{controller}-{self._server.version}"
-            self._create(PODS, "Pod", "red", name, spec, annotations=annotations, labels=labels, ownerReferences=owners)
+        namespace = "blue" if controller == "toy" else "red"
+        self._deploy(controller, namespace, "idler", {"gpulease.io/yield-when-idle": "10s"}, {})
+
+    def _deploy(self, controller, namespace, app, annotations, spec):
+        owners, pods = [{"uid": controller, "controller": True}], self._server.all(PODS)
+        if not any(pod["metadata"].get("ownerReferences") == owners and not books.deleted(pod) for pod in pods):
+            metadata = {
+                "annotations": {"gpulease.io/memory": "6144Mi", **annotations},
+                "labels": {"gpulease.io/managed": "true", "app": app},
+                "ownerReferences": owners,
+            }
+            name, spec = f"{controller}-{self._server.version}", {"containers": [{"name": "main"}], **spec}
+            self._create(PODS, "Pod", namespace, name, spec, **metadata)
 
     def open_notebook(self):
         name = self._rng.choice(POD_NAMES)
@@ -126,13 +164,14 @@ class Users:
         host = self._any_host()
         self._for_a_while("a shortage of RAM", host.name, *_switch(host.driver, "short_of_ram"))
 
-    def _replace_yielded(self, change):
+    def _replace_evicted(self, change):
         if change.resource != PODS or not change.new or books.deleted(change.old) or not books.deleted(change.new):
             return
         if self._replacing and self._world.network.caller != "world":
             for owner in change.new["metadata"].get("ownerReferences", ()):
                 self._world.seen["evicted pods replaced"] += 1
-                asyncio.get_running_loop().call_soon(self.deploy_idler, owner["uid"])
+                deploy = self.deploy_server if "-" in owner["uid"] else self.deploy_idler
+                asyncio.get_running_loop().call_soon(deploy, owner["uid"])
 
     def burst(self):
         for _ in range(4):
@@ -360,7 +399,7 @@ class Users:
 
     def _limits(self):
         memory, leases = {"memory": f"{self._rng.choice((6, 8, 16, 24)) * 1024}Mi"}, {"leases": self._rng.randint(1, 4)}
-        return self._rng.choice((memory, memory, leases, memory | leases))
+        return self._rng.choice((memory, memory, leases, memory | leases)) | {"preemptWithin": self._rng.random() < 0.5}
 
     def _any(self, resource, wanted=bool):
         candidates = list(filter(wanted, self._server.all(resource)))

@@ -7,11 +7,22 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, NODES, PODS, PRIORITY_CLASSES, QUOTAS, Resource
+from gpulease.kube.api import (
+    BUDGETS,
+    LEASES,
+    LEDGERS,
+    NAMESPACES,
+    NODES,
+    PODS,
+    PRIORITY_CLASSES,
+    QUOTAS,
+    TEAMS,
+    Resource,
+)
 from gpulease.kube.errors import Conflict, Forbidden, NotFound
 from gpulease.model.names import API_VERSION, REQUEST_PREFIX
 from gpulease.model.quantities import parse_memory
-from gpulease_sandbox.client import NAMESPACES, SERVICE_ACCOUNTS
+from gpulease_sandbox.client import SERVICE_ACCOUNTS
 from gpulease_sandbox.follower import Follower
 from gpulease_sandbox.nodes.description import PREFIX, PROBE_FAILED, CardSpec, node_object
 from tests.support import audit
@@ -134,12 +145,21 @@ class Scene:
         metadata = {"name": name or self._name("reservation"), "namespace": namespace}
         return self.create(LEASES, {"apiVersion": API_VERSION, "kind": "GPULease", "metadata": metadata, "spec": spec})
 
-    def quota(self, memory=None, *, leases=None, name=None, namespace=None, wait=True):
+    def quota(self, memory=None, *, leases=None, name=None, namespace=None, wait=True, **more):
         """Returns once the operator has swept it, since it admits nothing before."""
-        spec = {key: value for key, value in (("memory", memory), ("leases", leases)) if value is not None}
+        spec = {key: value for key, value in (("memory", memory), ("leases", leases)) if value is not None} | more
         metadata = {"name": name or self._name("quota"), "namespace": namespace}
         quota = self.create(QUOTAS, {"apiVersion": API_VERSION, "kind": "GPUQuota", "metadata": metadata, "spec": spec})
         return quota.wait(lambda: quota.status.get("swept"), "was not swept") if wait else quota
+
+    def team(self, *gpus, namespaces=None, name=None, **spec):
+        """Each of `gpus` is an entry. Without `namespaces` it has a new one, which is its handle's `home`."""
+        namespaces = [self.new_namespace()] if namespaces is None else namespaces
+        metadata = {"name": name or self._name(f"{self.id}-team"), "labels": self.selector}
+        spec = {"namespaces": namespaces, "gpus": list(gpus)} | spec
+        team = self.create(TEAMS, {"apiVersion": API_VERSION, "kind": "GPUTeam", "metadata": metadata, "spec": spec})
+        team.home, limited = next(iter(namespaces), None), any("limit" in each for each in gpus)
+        return team.wait(lambda: "used" in team.status and team.status.get("swept", False) == limited, "has no status")
 
     def priority_class(self, value, preemption_policy="PreemptLowerPriority"):
         """Returns its name."""
@@ -182,7 +202,7 @@ class Scene:
         self.assert_never_overbooked()
 
     def describe(self):
-        kinds = "pods,gpuleases,gpuquotas,events"
+        kinds = "pods,gpuleases,gpuquotas,gputeams,events"
         tables = [self.cluster.kubectl("get", kinds, "-owide", "-n", name).stdout for name in self._namespaces]
         ledgers = [f"{each['metadata']['name']}: {each.get('status')}" for each in self.api.items(LEDGERS)]
         return "\n".join(tables + ledgers)
@@ -198,6 +218,7 @@ class Scene:
         for namespace, resource in itertools.product(self._namespaces, (*_OWNERS, PODS, LEASES, QUOTAS, BUDGETS)):
             self.api.delete_all(resource, namespace)
         self.api.delete_all(LEDGERS)
+        self.api.delete_all(TEAMS)
         self.api.delete_all(PRIORITY_CLASSES, labels=f"{SCENE_LABEL}={self.id}")
 
     def _admits_class(self, name):

@@ -12,7 +12,7 @@ from gpulease.model.ledger import Parking, ParkState, Scope, Share
 from gpulease.model.ledger_format import read_ledger, write_ledger
 from gpulease.model.reasons import Reason, Refused
 from gpulease.rules import amending, parking
-from gpulease.rules.nomination import quota_allows
+from gpulease.rules.nomination import accounts_allow
 from gpulease.rules.quota import UNLIMITED, Headroom
 from tests.unit.builders import GI, ask, grant, ledger, shares
 
@@ -72,8 +72,8 @@ def test_a_held_pod_wakes_only_by_hand():
 
 def test_a_victim_that_parks_frees_memory_in_a_quota_and_no_lease():
     victim = grant("p", 4, parking=Parking())
-    assert quota_allows(ask(4), shares(4), [victim], Headroom(0, 1))
-    assert not quota_allows(ask(4), shares(4), [victim], Headroom(0, 0))
+    assert accounts_allow(ask(4), ledger([8]), shares(4), [victim], Headroom(0, 1))
+    assert not accounts_allow(ask(4), ledger([8]), shares(4), [victim], Headroom(0, 0))
 
 
 @pytest.mark.parametrize("seed", range(60))

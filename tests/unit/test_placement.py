@@ -10,9 +10,10 @@ from gpulease.model import cpu
 from gpulease.model.ledger import MAX_GRANTS, POD, Card, Grant, Holder, Ledger, Scope, Share
 from gpulease.model.reasons import Reason
 from gpulease.model.request import Policy, Request
+from gpulease.model.team import CARD, Entry, Team
 from gpulease.rules import placement
 from gpulease.rules.booking import explainer, refusal
-from gpulease.rules.quota import Headroom
+from gpulease.rules.quota import CardBudget, Headroom
 from gpulease.rules.room import Room, room_of
 from gpulease.rules.room_table import RoomTable
 
@@ -74,10 +75,10 @@ def test_the_cards_that_a_request_takes(wanted, room, expected):
 
 
 def test_a_tight_quota_moves_a_percentage_to_the_smaller_card():
-    half, room = Request(memory_percent=50), node(8192, card(8192, 8192))
+    half, room = Request(memory_percent=50, policy=Policy.SPREAD), node(8192, card(8192, 8192))
     assert taken(placement.choose(half, room)) == {"g0": 8192}
-    assert taken(placement.choose(half, room, budget_mib=4096)) == {"g1": 4096}
-    assert taken(placement.choose(half, room, budget_mib=4095)) == {}
+    assert taken(placement.choose(half, room, Headroom(4096))) == {"g1": 4096}
+    assert taken(placement.choose(half, room, Headroom(4095))) == {}
 
 
 def test_a_preferred_card_is_taken_only_if_it_fits():
@@ -163,11 +164,11 @@ def test_a_request_is_placed_exactly_when_it_fits(seed):
         fitting = {each.uuid: needs[each.uuid] for each in room.cards if needs[each.uuid] <= each.free_mib}
         count = wanted.gpus or 1
         fits = not room.full and len(fitting) >= count and sum(sorted(fitting.values())[:count]) <= budget
-        chosen = taken(placement.choose(wanted, room, budget))
+        chosen = taken(placement.choose(wanted, room, Headroom(budget)))
         assert len(chosen) == (count if fits else 0)
         assert chosen.items() <= fitting.items()
         assert sum(chosen.values()) <= budget
-        assert (placement.score(wanted, room, budget) is not None) == fits
+        assert (placement.score(wanted, room, Headroom(budget)) is not None) == fits
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -176,7 +177,7 @@ def test_the_shortcut_explains_as_the_general_rule_does(seed):
     for plain, room, budget, _ in random_cases(seed):
         wanted = replace(plain, compute=rng.choice((0, 100, 101)), models=rng.choice(((), ("T4",), ("A10",))))
         wanted = replace(wanted, **rng.choice(({}, {"uuids": ("G1", "g7")}, {"exclude_uuids": ("g2",)})))
-        if not placement.choose(wanted, room, budget):
+        if not placement.choose(wanted, room, Headroom(budget)):
             assert explainer(wanted, Headroom(budget))(room) == refusal(wanted, room, Headroom(budget))
 
 
@@ -201,8 +202,15 @@ PATHS = {
 def test_which_rooms_the_fast_path_judges(wanted, room, path):
     table = RoomTable()
     table.put(room)
-    scan = table.scan(wanted, ["node"], math.inf, 0)
+    scan = table.scan(wanted, ["node"], Headroom(), 0)
     assert (scan.fitting, scan.slow_path) == ((["node"], []) if path == FAST else ([], ["node"]))
+
+
+def random_team(rng, left):
+    team = Team("team", entries=(Entry(("A10",), limit=9 * CARD), Entry(limit=9 * CARD)))
+    budgets = (CardBudget(team, (rng.randrange(3 * CARD), rng.randrange(3 * CARD))) for _ in range(2))
+    limit, guarantee = (rng.choice((None, each)) for each in budgets)
+    return replace(left, limit=limit, guarantee=guarantee)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -218,12 +226,13 @@ def test_the_table_ranks_and_groups_rooms_as_the_rules_do(seed):
             rooms.pop(gone, None)
         particulars = ({}, {}, {"compute": 101}, {"gpus": 9}, {"models": ("A10",)}, {"uuids": ("g1",)})
         wanted, offered = replace(plain, **rng.choice(particulars)), rng.sample(names, rng.randrange(30))
-        scan = table.scan(wanted, offered, budget, cpu_milli)
+        left = random_team(rng, Headroom(budget))
+        scan = table.scan(wanted, offered, left, cpu_milli)
         fast = [rooms.get(name, Room(name)) for name in offered if name not in scan.slow_path]
-        scores = {each.node: score for each in fast if (score := placement.score(wanted, each, budget, cpu_milli))}
+        scores = {each.node: score for each in fast if (score := placement.score(wanted, each, left, cpu_milli))}
         assert (scan.fitting, scan.scores) == (list(scores), scores)
-        assert rooms.get(scan.best) is placement.best(wanted, fast, budget, cpu_milli)
-        kinds, explain = dict(zip(offered, scan.kinds.tolist(), strict=True)), explainer(wanted, Headroom(budget))
+        assert rooms.get(scan.best) is placement.best(wanted, fast, left, cpu_milli)
+        kinds, explain = dict(zip(offered, scan.kinds.tolist(), strict=True)), explainer(wanted, left)
         assert len({(kinds[each.node], explain(each)) for each in fast}) == len({kinds[each.node] for each in fast})
         compared += len(scores)
     assert compared > 100, "the fast path judged too few rooms for this test to mean anything"

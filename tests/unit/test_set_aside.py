@@ -10,7 +10,7 @@ from gpulease.kube.api import LEASES, LEDGERS, QUOTAS, Listing
 from gpulease.kube.cache import Cache
 from gpulease.kube.cas import StatusWriter
 from gpulease.kube.errors import SetAside
-from gpulease.model import compatibility, lease_status
+from gpulease.model import lease_status
 from gpulease.model.lease import Lease
 from gpulease.model.ledger import Refusal
 from gpulease.model.ledger_format import read_ledger, write_ledger
@@ -142,9 +142,8 @@ async def test_an_unreadable_object_costs_only_itself(caplog, resource, status, 
     assert (sorted(cache.items), set_aside(), cache.set_aside.mentioned) == (["team/odd", "team/plain"], 0, {})
 
 
-def test_a_known_feature_is_no_obstacle_and_stays_required(monkeypatch):
-    monkeypatch.setattr(compatibility, "FEATURES", {"known"})
-    assert write_ledger(read_ledger(body(STATUS | {"requires": ["known"]})))["status"]["requires"] == ["known"]
+def test_a_known_feature_is_no_obstacle_and_is_required_only_while_it_is_in_use():
+    assert "requires" not in write_ledger(read_ledger(body(STATUS | {"requires": ["park"]})))["status"]
 
 
 async def test_an_unreadable_quota_admits_nothing_and_is_never_written():

@@ -9,9 +9,9 @@ from gpulease.model.budgets import Budget
 from gpulease.model.ledger import NominationReason, Parking, Scope
 from gpulease.rules import placement
 from gpulease.rules.disruption import spent_by_evicting
-from gpulease.rules.nomination import can_succeed, quota_allows
+from gpulease.rules.nomination import accounts_allow, can_succeed
 from gpulease.rules.quota import Headroom
-from gpulease.rules.victims import Evictability, may_displace, plan, room_without
+from gpulease.rules.victims import Evictability, displacement_reason, plan, room_without
 from tests.unit.builders import GI, ask, grant, ledger, nomination, pod, reservation, shares
 
 
@@ -113,7 +113,7 @@ def random_case(rng, gpus):
 @pytest.mark.parametrize("seed", range(40))
 def test_the_victims_are_as_few_as_a_search_of_all_sets_finds(seed, gpus):
     books, asking = random_case(random.Random(seed), gpus)
-    candidates = [each.id for each in books.grants if may_displace(asking, each)]
+    candidates = [each.id for each in books.grants if displacement_reason(asking, each)]
     sets = (each for size in range(len(candidates) + 1) for each in itertools.combinations(candidates, size))
     fewest = next((each for each in sets if placement.choose(asking.request, room_without(asking, books, each))), None)
     found = plan(asking, books, Evictability())
@@ -146,7 +146,7 @@ def test_whether_a_nomination_can_succeed(made, grants, evictability, expected):
 @pytest.mark.parametrize(("namespace", "expected"), [("team", True), ("another", False)])
 def test_only_victims_of_its_own_namespace_make_room_in_its_quota(namespace, expected):
     full = Headroom(memory_mib=0, leases=0, limit_mib=8 * GI)
-    assert quota_allows(ask(8), shares(8), [grant("x", 8, namespace=namespace)], full) == expected
+    assert accounts_allow(ask(8), ledger([8]), shares(8), [grant("x", 8, namespace=namespace)], full) == expected
 
 
 DB = Budget("team", "db", 1, {"matchLabels": {"app": "db"}}, 0, spares_unready=True)

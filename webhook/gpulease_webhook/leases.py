@@ -6,14 +6,18 @@ from gpulease.model.names import Json
 from gpulease.model.parsing import request_from_spec, spec_warnings
 from gpulease.model.quantities import format_duration
 from gpulease.model.request import InvalidRequest
+from gpulease.model.team import Team
 from gpulease.model.times import format_time
 from gpulease.settings import Settings
+from gpulease_webhook.team_terms import add_reservation_defaults, check_ttl
 from gpulease_webhook.tolerations import add_tolerations
 
 
-def admit_reservation(lease: Json, settings: Settings) -> list[str]:
+def admit_reservation(lease: Json, settings: Settings, team: Team | None = None) -> list[str]:
     spec = lease.setdefault("spec", {})
     request_from_spec(spec)
+    if team:
+        add_reservation_defaults(spec, team)
     spec.pop("renewTime", None)
     spec.pop("resizeTime", None)
     _refuse_parking_a_reservation(spec)
@@ -21,7 +25,7 @@ def admit_reservation(lease: Json, settings: Settings) -> list[str]:
     return spec_warnings(spec)
 
 
-def admit_update(lease: Json, old: Json, now: float) -> list[str]:
+def admit_update(lease: Json, old: Json, now: float, team: Team | None = None) -> list[str]:
     """The CRD refuses a change to anything but `memory`, `ttl`, the two times and `parking`."""
     spec, old_spec = lease.setdefault("spec", {}), old["spec"]
     _keep_added_tolerations(spec, old_spec)
@@ -35,7 +39,9 @@ def admit_update(lease: Json, old: Json, now: float) -> list[str]:
     if not (renewing or resizing or retiming):
         return []
     stored = _readable(old)
-    request_from_spec(spec)
+    request = request_from_spec(spec)
+    if retiming and team:
+        check_ttl(request.ttl, team, "spec.ttl")
     if renewing and "ttl" not in spec and not retiming:
         raise InvalidRequest("the lease has no ttl, so it does not expire and needs no renewal")
     if stored.phase is Phase.PENDING and stored.is_reservation and (resizing or retiming):

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from gpulease.kube.client import connect
+from gpulease.kube.teams import TeamWatch
 from gpulease.service import health_options, run, running, serve_health, service_options, stop_signal
 from gpulease.settings import Settings
 from gpulease_webhook import metrics
@@ -52,7 +53,9 @@ def command(
             metrics.CERTIFICATE_EXPIRY.set_function(
                 lambda: keeper.serving.expires.timestamp() if keeper.serving else float("nan")
             )
-            async with serve_health(health_host, health_port, lambda: keeper.trusted), running(keeper.run()):
-                await serve(make_app(settings), host, port, stop, keeper.ssl_context)
+            teams = TeamWatch(api)
+            health = serve_health(health_host, health_port, lambda: keeper.trusted and teams.ready)
+            async with health, running(keeper.run(), teams.run()):
+                await serve(make_app(settings, teams.team_of), host, port, stop, keeper.ssl_context)
 
     run(main())

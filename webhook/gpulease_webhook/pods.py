@@ -5,21 +5,23 @@ from gpulease.model.names import Json
 from gpulease.model.parsing import KEYS, annotation_warnings, has_request, request_from_annotations
 from gpulease.model.quantities import quoted
 from gpulease.model.request import InvalidRequest
+from gpulease.model.team import Team
 from gpulease.settings import Settings
 from gpulease_webhook.containers import all_containers, equip_containers, resources_of
 from gpulease_webhook.parking import add_parking_ram, check_parking
+from gpulease_webhook.team_terms import add_pod_defaults
 from gpulease_webhook.tolerations import add_tolerations
 from gpulease_webhook.translation import absorb_whole_cards, translate
 
 _REQUEST_KEYS = frozenset(key.annotation for key in KEYS)
 
 
-def admit_foreign_pod(pod: Json, settings: Settings) -> list[str]:
+def admit_foreign_pod(pod: Json, settings: Settings, team: Team | None = None) -> list[str]:
     """For namespaces that have opted in to translation."""
-    return translate(pod, settings) + admit_pod(pod, settings)
+    return translate(pod, settings) + admit_pod(pod, settings, team)
 
 
-def admit_pod(pod: Json, settings: Settings) -> list[str]:
+def admit_pod(pod: Json, settings: Settings, team: Team | None = None) -> list[str]:
     metadata, spec = pod["metadata"], pod["spec"]
     _strip_grant(metadata)
     annotations = metadata.get("annotations", {})
@@ -29,6 +31,8 @@ def admit_pod(pod: Json, settings: Settings) -> list[str]:
         metadata.get("labels", {}).pop(names.MANAGED_LABEL, None)
         return []
     warnings = absorb_whole_cards(pod, settings)
+    if team:
+        add_pod_defaults(pod, request_from_annotations(annotations), team, settings)
     request = request_from_annotations(annotations)
     if spec.get("nodeName"):
         raise InvalidRequest(

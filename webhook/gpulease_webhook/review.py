@@ -9,6 +9,7 @@ import orjson
 
 from gpulease.model.names import Json
 from gpulease.model.request import InvalidRequest
+from gpulease.model.team import Team
 
 
 class MalformedReview(ValueError):
@@ -22,12 +23,23 @@ class Admission:
     new: Json
     old: Json | None
 
+    team: Team | None = None
+
 
 # Edits `new` in place and returns warnings, or raises InvalidRequest.
 Handler = Callable[[Admission], list[str]]
 
 
-def answer(review: Any, handler: Handler) -> Json:
+def namespace_in(review: Any) -> str:
+    """Empty if the review is malformed, which `answer` then says."""
+    try:
+        namespace = review["request"]["namespace"]
+    except (LookupError, TypeError):
+        return ""
+    return namespace if isinstance(namespace, str) else ""
+
+
+def answer(review: Any, handler: Handler, team: Team | None = None) -> Json:
     try:
         request = review["request"]
         uid, sent = request["uid"], request["object"]
@@ -35,7 +47,7 @@ def answer(review: Any, handler: Handler) -> Json:
             raise TypeError("the uid is no string")
         sent["metadata"].pop("managedFields", None)  # no handler needs them, and they may be nested too deep to copy
         edited = orjson.loads(orjson.dumps(sent))
-        verdict = _verdict(handler, sent, Admission(edited, request.get("oldObject")))
+        verdict = _verdict(handler, sent, Admission(edited, request.get("oldObject"), team))
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise MalformedReview("the body is not an admission.k8s.io/v1 AdmissionReview of this path's kind") from error
     return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": {"uid": uid, **verdict}}

@@ -8,10 +8,12 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
-  - {apiGroups: [""], resources: [nodes, resourcequotas], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [nodes, namespaces, resourcequotas], verbs: [get, list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch]}
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get, list, watch]}
   - {apiGroups: [gpulease.io], resources: [gpuleases], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [get, list, watch, patch, delete]}
-  - {apiGroups: [gpulease.io], resources: [gpuquotas], verbs: [get, list, watch]}
-  - {apiGroups: [gpulease.io], resources: [gpuleases/status, gpuledgers/status, gpuquotas/status], verbs: [update]}
+  - {apiGroups: [gpulease.io], resources: [gpuquotas, gputeams], verbs: [get, list, watch]}
+  - apiGroups: [gpulease.io]
+    resources: [gpuleases/status, gpuledgers/status, gpuquotas/status, gputeams/status]
+    verbs: [update]

@@ -8,10 +8,10 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
-  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [nodes, namespaces], verbs: [get, list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch]}
-  - {apiGroups: [gpulease.io], resources: [gpuledgers, gpuquotas], verbs: [get, list, watch]}
-  - {apiGroups: [gpulease.io], resources: [gpuledgers/status, gpuquotas/status], verbs: [update]}
+  - {apiGroups: [gpulease.io], resources: [gpuledgers, gpuquotas, gputeams], verbs: [get, list, watch]}
+  - {apiGroups: [gpulease.io], resources: [gpuledgers/status, gpuquotas/status, gputeams/status], verbs: [update]}
   - {apiGroups: [gpulease.io], resources: [gpuleases], verbs: [get]}
 {{- if not .Values.scheduler.attach.enabled }}
 {{- /* What kube-scheduler needs changes with each release, and the built-in roles follow it. */}}

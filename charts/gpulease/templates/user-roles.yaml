@@ -8,8 +8,8 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
     {{- end }}
 rules:
-  # Ledgers are cluster-wide, so only a ClusterRoleBinding gives access to them.
-  - {apiGroups: [gpulease.io], resources: [gpuleases, gpuquotas, gpuledgers], verbs: [get, list, watch]}
+  # Ledgers and teams are cluster-wide, so only a ClusterRoleBinding gives access to them.
+  - {apiGroups: [gpulease.io], resources: [gpuleases, gpuquotas, gpuledgers, gputeams], verbs: [get, list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -10,6 +10,8 @@ rules:
     resources: [mutatingwebhookconfigurations]
     resourceNames: [gpulease]
     verbs: [get, list, watch, update, patch]
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
+  - {apiGroups: [gpulease.io], resources: [gputeams], verbs: [list, watch]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -3,19 +3,21 @@
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Card, Grant, Holder, Ledger, ParkState, Share, per_card
 from gpulease.model.quota import Quota
 from gpulease.model.reasons import Reason
+from gpulease.model.request import Request
 from gpulease.model.times import format_optional, format_time
 from gpulease.rules.queue import nominated_ahead
 from gpulease.rules.room import room_of
 from gpulease_cli.describe import card_trouble, condition, is_waking, node_trouble, shares_of, wish
 from gpulease_cli.view import Queued, View
 
-_LOWEST_PRIORITY = -(2**31)
+_LAST_IN_LINE = Ask(Holder("", "", "", ""), Request(), -(2**31))
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class HolderPicture:
     parked_at: str | None = None  # then `memory_mib` is what it has booked for waking, if anything
     parked_mib: int | None = None  # what it gets back
     waits_for: str | None = None  # to wake
+
+    team: str | None = None
+    borrowed: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,18 @@ class QuotaPicture:
 
 
 @dataclass(frozen=True)
+class TeamPicture:
+    """One team as its status has it, with the holders that the user may see."""
+
+    name: str
+    guaranteed: str
+    used: str
+    borrowed: str
+    waiting: int
+    holders: list[HolderPicture]
+
+
+@dataclass(frozen=True)
 class WaiterPicture:
     """One request in the queue."""
 
@@ -103,6 +120,8 @@ class Picture:
     quotas: list[QuotaPicture]
     queue: list[WaiterPicture]
 
+    teams: list[TeamPicture] = field(default_factory=list)
+
 
 def picture_of(view: View, only_nodes: Collection[str] = ()) -> Picture:
     leases = {lease.holder: lease for lease in view.leases.values()}
@@ -117,7 +136,26 @@ def picture_of(view: View, only_nodes: Collection[str] = ()) -> Picture:
         nodes=sorted((node for node in nodes if not only_nodes or node.name in only_nodes), key=_natural_order),
         quotas=[_quota(quota) for quota in quotas],
         queue=[_waiter(each) for each in view.queue()],
+        teams=_teams(view, nodes),
     )
+
+
+def _teams(view: View, nodes: Iterable[NodePicture]) -> list[TeamPicture]:
+    holders: dict[str | None, dict[tuple[str, str], HolderPicture]] = {}
+    for each in (holder for node in nodes for card in node.gpus for holder in card.holders if not holder.reservation):
+        known = holders.setdefault(each.team, {}).get(key := (each.namespace, each.name))
+        holders[each.team][key] = replace(each, memory_mib=each.memory_mib + (known.memory_mib if known else 0))
+    return [
+        TeamPicture(
+            name,
+            team.report.get("guaranteed", ""),
+            team.report.get("used", ""),
+            team.report.get("borrowed", ""),
+            team.report.get("waiting", 0),
+            [each for _, each in sorted(holders.get(name, {}).items())],
+        )
+        for name, team in sorted(view.teams.items.items() if view.teams else ())
+    ]
 
 
 def _natural_order(node: NodePicture) -> str:
@@ -128,7 +166,7 @@ def _node(ledger: Ledger, view: View, leases: Mapping[Holder, Lease]) -> NodePic
     node = (view.node_map or {}).get(ledger.name)
     trouble = node_trouble(ledger, view.node_map) or ("cordoned with kubectl" if node and node.cordoned else "")
     plain = {card.uuid: card.free_mib for room in [room_of(ledger)] for card in room.all_cards}
-    nominated = per_card(nominated_ahead(ledger, "", _LOWEST_PRIORITY))
+    nominated = per_card(nominated_ahead(ledger, _LAST_IN_LINE))
     shown = [grant for grant in ledger.outer_grants if view.namespace in (None, grant.holder.namespace)]
     grants = [each for outer in shown for each in (outer, *ledger.inside(outer.id))]
 
@@ -170,6 +208,8 @@ def _holder(grant: Grant, share: Share, ledger: Ledger, lease: Lease | None) -> 
         ending=revoked or grant.closing or None,
         over_budget=grant.over_since is not None,
         yielding=grant.idle_since is not None,
+        team=lease.status.get("team") if lease else None,
+        borrowed=bool(lease and lease.status.get("borrowed")),
     )
     if grant.parking is None or grant.park_state is not ParkState.PARKED:
         return picture
@@ -218,6 +258,8 @@ def _own_holder(lease: Lease, share: Share) -> HolderPicture:
         ending=lease.reason if lease.phase is Phase.REVOKING else None,
         over_budget=bool(condition(lease, "OverBudget")),
         yielding=False,
+        team=lease.status.get("team"),
+        borrowed=lease.status.get("borrowed", False),
         parked_at=lease.status.get("parkedAt") if parked else None,
         parked_mib=share.memory_mib if parked else None,
         waits_for=lease.reason if is_waking(lease) else None,

@@ -56,7 +56,7 @@ class Screen:
     def lines(self, picture: Picture, height: int | None = None) -> list[Text]:
         """Within `height`, holders go first and then cards, so that the queue stays in sight."""
         above = [_summary(picture), line()]
-        below = self._quotas(picture) + self._queue(picture, height)
+        below = self._teams(picture, with_holders=height is None) + self._quotas(picture) + self._queue(picture, height)
         room = None if height is None else max(2, height - len(above) - len(below))
         picture = replace(picture, nodes=picture.nodes[:room])  # the rest could not be seen
         cards = self._cards(picture, with_holders=True)
@@ -127,6 +127,8 @@ class Screen:
             yield f"priority {holder.priority}", "dim"
         if holder.compute:
             yield f"{holder.compute}% compute", "dim"
+        if holder.borrowed:
+            yield "borrowed", "magenta"
         if holder.over_budget:
             yield "over its grant", "red"
         if holder.ending:
@@ -141,6 +143,15 @@ class Screen:
         if holder.expires_at:
             left = parse_time(holder.expires_at) - self._now
             yield f"expires in {span(left)}" if left > 0 else "expired", "yellow" if left < _SOON else "dim"
+
+    def _teams(self, picture: Picture, *, with_holders: bool) -> list[Text]:
+        rows = [_heading("TEAM / HOLDER", "GUARANTEED", "USED", "BORROWED", "WAITING")]
+        for team in picture.teams:
+            rows.append([(team.name, "bold"), team.guaranteed, team.used, team.borrowed, str(team.waiting)])
+            for each in team.holders if with_holders else ():
+                name, held = line("  ", (f"{each.namespace}/", "dim"), each.name), size(each.memory_mib)
+                rows.append([name, "", held, held if each.borrowed else "", ""])
+        return [line(), *table(rows, right=(1, 2, 3, 4))] if picture.teams else []
 
     def _quotas(self, picture: Picture) -> list[Text]:
         rows = [_heading("QUOTA", "", "MEMORY", "LEASES"), *map(self._quota_row, picture.quotas)]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from gpulease.model.ask import Ask
 from gpulease_cli.session import Session
 from gpulease_cli.view import View
+from gpulease_cli.why.line import Line
 from gpulease_cli.why.survey import Survey
 
 # How many nodes get lines of their own.
@@ -19,3 +20,4 @@ class Case(NamedTuple):
     view: View
     survey: Survey
     now: float
+    line: Line

@@ -8,7 +8,9 @@ from gpulease.model.lease import Phase
 from gpulease.model.ledger import MAX_GRANTS, total_mib
 from gpulease.model.names import ENABLED_LABEL
 from gpulease.model.quantities import format_mib
+from gpulease.model.quota import Quota
 from gpulease.model.reasons import Reason
+from gpulease.model.team import CARD, format_cards
 from gpulease.rules import placement
 from gpulease.rules.quota import MAX_CHARGES, headroom
 from gpulease_cli.describe import card_trouble, granted, shares_of
@@ -27,7 +29,7 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
     request, namespace = case.ask.request, case.ask.holder.namespace
     sizes = (placement.smallest_mib(request, verdict.room) for verdict in case.survey.verdicts)
     need = min(filter(None, sizes), default=(request.memory_mib or 0) * (request.gpus or 1))
-    for quota in case.view.accounts(case.ask):
+    for quota in (each for each in case.view.accounts(case.ask) if isinstance(each, Quota)):
         name, left = f"The GPUQuota {quota.name}", headroom([quota])
         if not quota.swept:
             answer.details.append(f"{name} is new, and admits nothing until the operator has counted what is held.")
@@ -41,6 +43,9 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
             answer.details.append(f"{name} allows {limit}, of which {used} is taken{needs}.")
             enough = f" to {format_mib(quota.used_mib + need)}" if need else ""
             answer.fixes.append(f"Have an admin raise spec.memory of {quota.name}{enough}.")
+        if left.refusal(need) is Reason.WAITING_FOR_QUOTA and not quota.preempt_within and _outranks_own(case):
+            gain = "so that idle holders and lower priorities give way"
+            answer.fixes.append(f"Have an admin set spec.preemptWithin on {quota.name}, {gain}.")
     budget = case.survey.left.budget_mib
     if (request.gpus or 1) <= budget < math.inf:
         each = format_mib(int(budget) // (request.gpus or 1))
@@ -57,6 +62,31 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
         sized = sorted(((total_mib(shares_of(lease)), lease.holder.name) for lease in charged), reverse=True)
         holders = listed([f"{name} ({format_mib(mib)})" for mib, name in sized])
         answer.fixes.append(f"End other leases of the namespace. It has {holders}.")
+
+
+def _outranks_own(case: Case) -> bool:
+    """A user who may not read ledgers cannot tell which holders are idle now, only which have offered to yield."""
+    own = (each for each in case.view.leases.values() if each.namespace == case.ask.holder.namespace and each.has_grant)
+    return any(each.status.get("priority", 0) + ("yieldWhenIdle" not in each.spec) <= case.ask.priority for each in own)
+
+
+def _team_limit(answer: Explanation, reason: Reason, case: Case) -> None:
+    if (limit := case.survey.left.limit) is None:
+        answer.fixes.append("End other leases of the team, or have an admin raise the limit of its GPUTeam.")
+        return
+    team, rooms = limit.team, (verdict.room for verdict in case.survey.refused_for(reason))
+    needs = [team.by_entry(cards) for room in rooms for cards in placement.possible_costs(case.ask.request, room)]
+    if not team.swept:
+        answer.details.append(f"The limit of {team.name} is new, and admits nothing until the operator has counted.")
+    for at, (entry, held) in enumerate(zip(team.entries, team.charged, strict=True)):
+        if (need := min((each[at] for each in needs if each[at]), default=0)) and held + need > entry.limit:
+            most, has, wants = map(format_cards, (entry.limit, held, need))
+            answer.details.append(
+                f"{team.name} may have {most} cards ({entry.title}) and has {has}; this needs {wants}."
+            )
+            answer.fixes.append(f"Have an admin raise that limit to {math.ceil((held + need) * 100 / CARD) / 100:g}.")
+    if reason is Reason.WAITING_FOR_TEAM_LIMIT:
+        answer.fixes.append("End other leases of the team. Those that are idle or have a lower priority give way.")
 
 
 def _unavailable(answer: Explanation, reason: Reason, case: Case) -> None:
@@ -146,6 +176,8 @@ _CAUSES: dict[Reason, Callable[[Explanation, Reason, Case], None]] = {
     Reason.WAITING_FOR_COMPUTE: explain_shortage,
     Reason.WAITING_FOR_QUOTA: _quota,
     Reason.EXCEEDS_QUOTA: _quota,
+    Reason.WAITING_FOR_TEAM_LIMIT: _team_limit,
+    Reason.EXCEEDS_TEAM_LIMIT: _team_limit,
     Reason.GPUS_UNAVAILABLE: _unavailable,
     Reason.NEVER_FITS: _never_fits,
     Reason.NO_MATCHING_GPU: _no_match,

@@ -16,6 +16,7 @@ _AFTER_AN_ENDING = {
     Reason.EXPIRED: "Next time, ask for a longer ttl or renew before the end.",
     Reason.PREEMPTED: "Use a higher PriorityClass, or a controller that makes the pod again.",
     Reason.YIELDED: "Start it again when you need it, or give yield-when-idle a longer time.",
+    Reason.RECLAIMED: "Stay inside your team's guarantee, or add gpulease.io/park to keep its state next time.",
     Reason.DRAINED: "Create it again; it goes to another card.",
     Reason.NODE_LOST: "Create it again; it goes to another node.",
     Reason.GPU_FAILED: "Create it again; it goes to another card.",
@@ -49,6 +50,10 @@ def _active(session: Session, lease: Lease, view: View, now: float) -> Explanati
         answer.details.append(f"{name}: {format_mib(share.memory_mib)} granted{use}.")
     inside = f", inside the reservation {name}" if (name := lease.status.get("reservation", "")) else ""
     answer.details.append(f"It was granted{_ago(lease, 'grantedAt', now)}{inside}.")
+    if lease.status.get("borrowed"):
+        answer.details.append("It is borrowed, so a team that is inside its guarantee may reclaim its room.")
+    elif team := lease.status.get("team"):
+        answer.details.append(f"It is inside the guarantee of the GPUTeam {team}.")
     if lease.is_reservation:
         pods = [
             each.holder.name

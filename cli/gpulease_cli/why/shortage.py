@@ -11,7 +11,7 @@ from gpulease.model.reasons import Reason
 from gpulease.rules import booking, placement
 from gpulease.rules.queue import nominations_ahead
 from gpulease.rules.room import CardRoom
-from gpulease.rules.victims import priority_to_displace
+from gpulease.rules.victims import Standing, priority_to_displace
 from gpulease_cli.describe import holder_name
 from gpulease_cli.why.case import MOST_NODES, Case
 from gpulease_cli.why.explanation import Explanation
@@ -31,7 +31,7 @@ def explain_shortage(answer: Explanation, reason: Reason, case: Case) -> None:
     request = case.ask.request
     candidates = list(_candidates(case.survey.refused_for(reason), case))
     if not candidates:
-        answer.fixes.append("Ask for less, or use a higher PriorityClass. Otherwise it starts when room comes free.")
+        answer.fixes.append("Ask for less. Otherwise it starts by itself when room comes free.")
         return
     candidates.sort(key=lambda candidate: candidate.missing_mib)
     for candidate in candidates[:MOST_NODES]:
@@ -44,8 +44,9 @@ def explain_shortage(answer: Explanation, reason: Reason, case: Case) -> None:
         answer.fixes.append(f"Ask for {most}% compute or less." if most > 0 else "Ask for no compute.")
     elif (most := max(_largest_fit(each.verdict, case) for each in candidates)) > 0:
         answer.fixes.append(f"Ask for {format_mib(most)} or less{' per GPU' if request.gpus else ''}: that fits now.")
-    if soonest := min(filter(None, (_expiry_that_helps(each.verdict, case) for each in candidates)), default=None):
-        answer.fixes.append(f"Wait {span(soonest[0] - case.now)}: it fits once {soonest[1]} expires, unless renewed.")
+    if soonest := case.line.estimate(case.ask, (each.verdict.ledger for each in candidates), case.now):
+        wait, last = span(soonest[0] - case.now), holder_name(soonest[1])
+        answer.fixes.append(f"Wait {wait}: it fits once {last} expires, unless renewed.")
     if not request.lease:
         answer.fixes += _priority_fix(candidates, case)
     closed = [each.ledger.name for each in case.survey.verdicts if _fits_if_uncordoned(each, case)]
@@ -62,7 +63,7 @@ def _candidates(verdicts: list[Verdict], case: Case) -> Iterator[_Candidate]:
 
 def _largest_fit(verdict: Verdict, case: Case) -> int:
     """The most memory per card with which the same request would be granted here."""
-    request, budget = case.ask.request, case.survey.left.budget_mib
+    request, budget = case.ask.request, case.survey.left
     for mib in sorted({card.free_mib for card in verdict.room.cards if card.free_mib > 0}, reverse=True):
         if placement.choose(replace(request, memory_mib=mib, memory_percent=None), verdict.room, budget):
             return mib
@@ -91,7 +92,7 @@ def _card_lines(verdict: Verdict, card: CardRoom, case: Case) -> Iterator[str]:
         return
     if (stored := ledger.card(card.uuid)) and stored.unaccounted_mib:
         yield f"  {format_mib(stored.unaccounted_mib)} is in use without a grant, by host processes or overuse."
-    for nomination in nominations_ahead(ledger, case.ask.holder.uid, case.ask.priority):
+    for nomination in nominations_ahead(ledger, case.ask):
         for share in (share for share in nomination.devices if share.uuid == card.uuid):
             yield f"  {format_mib(share.memory_mib)} is kept for {holder_name(nomination.holder)}, which is ahead."
 
@@ -106,22 +107,24 @@ def _last_to_go(verdict: Verdict, in_order: list[Grant], case: Case) -> Grant | 
     return None
 
 
-def _expiry_that_helps(verdict: Verdict, case: Case) -> tuple[float, str] | None:
-    expiring = sorted((grant for grant in _rivals(verdict) if grant.expires_at), key=lambda g: g.expires_at or 0)
-    last = _last_to_go(verdict, expiring, case)
-    return (last.expires_at or 0, holder_name(last.holder)) if last else None
-
-
 def _priority_fix(candidates: list[_Candidate], case: Case) -> list[str]:
-    verdicts = [each.verdict for each in candidates]
-    to_displace = partial(priority_to_displace, after_yield=case.ask.after_yield)
-    lasts = (_last_to_go(each, sorted(_rivals(each), key=to_displace), case) for each in verdicts)
-    needed = min(map(to_displace, filter(None, lasts)), default=None)
-    if needed is None:
+    """Only where a class exists that would do. No priority takes another team's guaranteed room."""
+    ask, standings = case.ask, case.view.standings()
+    to_displace = partial(priority_to_displace, after_yield=ask.after_yield)
+
+    def exposed(verdict: Verdict) -> list[Grant]:
+        rivals = (g for g in _rivals(verdict) if standings.standing(g, ask.holder.namespace) is not Standing.GUARANTEED)
+        return sorted(rivals, key=to_displace)
+
+    lasts = (_last_to_go(each.verdict, exposed(each.verdict), case) for each in candidates)
+    if (needed := min(map(to_displace, filter(None, lasts)), default=None)) is None:
         return []
-    if case.ask.priority < needed:
-        return [f"Use a PriorityClass above {needed - 1} to preempt holders; it has {case.ask.priority}."]
-    if not case.ask.may_preempt:
+    if ask.priority < needed:
+        classes = case.view.classes.items.items() if case.view.classes else ()
+        enough = [(c.value, name) for name, c in classes if c.value >= needed and c.may_preempt]
+        usable = min((each for each in enough if not each[1].startswith("system-")), default=None)
+        return [f"If it is more urgent than the holders, use the PriorityClass {usable[1]}."] if usable else []
+    if not ask.may_preempt:
         return ["Use a PriorityClass without preemptionPolicy: Never; the holders have a lower priority."]
     return ["It outranks the holders. If none is evicted, preemption is off or a PodDisruptionBudget protects them."]
 
@@ -130,4 +133,4 @@ def _fits_if_uncordoned(verdict: Verdict, case: Case) -> bool:
     opened = replace(verdict.ledger, cordon=Scope(), drain=Scope())
     if verdict.trouble or opened == verdict.ledger:
         return False
-    return booking.fits_now(case.ask, opened, case.survey.left.budget_mib)
+    return booking.fits_now(case.ask, opened, case.survey.left)

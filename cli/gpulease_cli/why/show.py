@@ -2,17 +2,19 @@
 
 import time
 
+from gpulease.kube.api import PODS
 from gpulease.model import names
 from gpulease.model.lease import Phase
 from gpulease.model.parsing import has_request
-from gpulease.model.pod import Pod
+from gpulease.model.pod import MANAGED_PODS, Pod
 from gpulease_cli.lookup import Subject, look_up, pod_of
-from gpulease_cli.reading import warn_of_set_aside
+from gpulease_cli.reading import if_allowed, load, warn_of_set_aside
 from gpulease_cli.session import Session
 from gpulease_cli.terminal import line
 from gpulease_cli.view import View
 from gpulease_cli.why.explanation import Explanation
 from gpulease_cli.why.granted import explain_granted, explain_unrecorded
+from gpulease_cli.why.line import Line
 from gpulease_cli.why.wait import Wait
 from gpulease_cli.why.waiting import explain_wait
 
@@ -25,7 +27,8 @@ async def show(session: Session, name: str | None, *, everywhere: bool) -> None:
         return
     subject = await look_up(session, name, pods_first=True, everywhere=everywhere)
     namespace = subject.lease.namespace if subject.lease else (subject.pod or {})["metadata"]["namespace"]
-    explanation = explain(session, subject, await _load(session, namespace), time.time())
+    view = await _load(session, namespace)
+    explanation = explain(session, subject, view, await _line(session, view), time.time())
     session.terminal.result(explanation, explanation.lines())
 
 
@@ -35,12 +38,23 @@ async def _load(session: Session, namespace: str | None) -> View:
     return view
 
 
+async def _line(session: Session, view: View) -> Line:
+    """From every namespace, if the user may see them all."""
+    if not view.queue():
+        return Line((), None, {})
+    whole = (await if_allowed(View.load(session.api, None)) if view.namespace else None) or view
+    pods = await if_allowed(load(session.api, PODS, Pod.from_json, whole.namespace, labels=MANAGED_PODS))
+    deadlines = {pod.uid: pod.ends_by for pod in pods.values() if pod.ends_by} if pods else {}
+    return Line(whole.queue(), whole.namespace, deadlines)
+
+
 async def _show_queue(session: Session, view: View) -> None:
     waiting = [each.holder for each in view.queue()]
     shown = waiting if session.terminal.output else waiting[:_MOST_WAITERS]
     leases = {lease.holder: lease for lease in view.leases.values()}
     subjects = [Subject(await pod_of(session, holder), leases.get(holder)) for holder in shown]
-    explanations = [explain(session, subject, view, time.time()) for subject in subjects if any(subject)]
+    known = await _line(session, view)
+    explanations = [explain(session, subject, view, known, time.time()) for subject in subjects if any(subject)]
     lines = [each for explanation in explanations for each in (line(), *explanation.lines())][1:]
     if hidden := len(waiting) - len(shown):
         lines += [line(), line(f"{hidden} more wait; `{session.hint('top')}` lists them.")]
@@ -48,19 +62,19 @@ async def _show_queue(session: Session, view: View) -> None:
     session.terminal.result(explanations, lines or [nothing])
 
 
-def explain(session: Session, subject: Subject, view: View, now: float) -> Explanation:
+def explain(session: Session, subject: Subject, view: View, known: Line, now: float) -> Explanation:
     body, lease = subject
     if body is not None:
         pod = Pod.from_json(body)
         if not pod.managed:
             return _explain_unmanaged(pod, body)
         if pod.waiting:
-            return explain_wait(session, Wait.of_pod(body, lease), view, now)
+            return explain_wait(session, Wait.of_pod(body, lease), view, known, now)
         if lease is None or lease.phase is Phase.PENDING:
             return explain_unrecorded(session, body)
     assert lease is not None
     if lease.phase is Phase.PENDING:
-        return explain_wait(session, Wait.of_lease(lease, view.ask_of(lease)), view, now)
+        return explain_wait(session, Wait.of_lease(lease, view.ask_of(lease)), view, known, now)
     return explain_granted(session, lease, body, view, now)
 
 

@@ -1,5 +1,6 @@
 """Every node judged as the filter judges it. Only the extender's short-lived assumptions are missing."""
 
+import time
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ from gpulease.model.ask import Ask
 from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import Reason, nearest
 from gpulease.rules import booking, placement
-from gpulease.rules.quota import Headroom, headroom
+from gpulease.rules.quota import Headroom
 from gpulease.rules.room import Room
 from gpulease_cli.describe import node_trouble
 from gpulease_cli.view import View
@@ -41,12 +42,13 @@ class Survey:
 
 
 def survey(wait: Wait, ask: Ask, view: View) -> Survey:
-    result = Survey(headroom(view.accounts(ask)))
+    result = Survey(view.headroom(ask))
+    standings, now = view.standings(), time.time()
     for ledger in sorted(view.ledgers.values() if view.ledgers else (), key=lambda ledger: ledger.name):
         node = view.nodes.get(ledger.name) if view.nodes else None
         usable = node.usable if node else view.nodes is None
-        room = booking.room_for(ask, ledger, usable=usable)
-        fits = placement.choose(ask.request, room, result.left.budget_mib)
+        room = booking.room_for(standings.ranked_on(ask, ledger, now), ledger, usable=usable)
+        fits = placement.choose(ask.request, room, result.left)
         reason = None if fits else booking.refusal(ask.request, room, result.left)
         verdict = Verdict(ledger, room, reason, node_trouble(ledger, view.node_map))
         # A node that is down carries taints too, but "not Ready" is the cause that helps.

@@ -4,20 +4,22 @@ from gpulease.model.ask import Ask
 from gpulease.model.lease import Phase
 from gpulease.model.ledger import POD, NominationReason, total_mib
 from gpulease.model.quantities import format_mib
-from gpulease.model.reasons import REFUSALS, Reason, sentence
+from gpulease.model.reasons import HOPELESS, REFUSALS, Reason, sentence
 from gpulease.model.scheduler_message import scheduler_verdict
+from gpulease.rules import placement
 from gpulease_cli.describe import condition, holder_name, wish
 from gpulease_cli.session import Session
 from gpulease_cli.view import View
 from gpulease_cli.why.case import Case
 from gpulease_cli.why.causes import add_figures
 from gpulease_cli.why.explanation import Explanation
+from gpulease_cli.why.line import Line
 from gpulease_cli.why.survey import Survey, survey
 from gpulease_cli.why.wait import Wait
 from gpulease_cli.words import listed, span
 
 
-def explain_wait(session: Session, wait: Wait, view: View, now: float) -> Explanation:
+def explain_wait(session: Session, wait: Wait, view: View, line: Line, now: float) -> Explanation:
     wanted = f" for {wish(wait.ask.request)}" if wait.ask else ""
     answer = Explanation(wait.holder, Phase.PENDING, wait.reason, f"has waited {span(now - wait.since)}{wanted}")
     if gates := [gate["name"] for gate in wait.spec.get("schedulingGates") or ()]:
@@ -28,15 +30,29 @@ def explain_wait(session: Session, wait: Wait, view: View, now: float) -> Explan
         answer.details.append(wait.message)
         answer.fixes.append("Correct the request, and create it again.")
     else:
-        case = Case(session, wait.ask, view, survey(wait, wait.ask, view), now)
+        case = Case(session, wait.ask, view, survey(wait, wait.ask, view), now, line)
         if view.ledgers is None:
             _from_records(answer, wait, case)
         elif not _nominated(answer, wait.ask, view):
             _from_ledgers(answer, wait, case)
+        if answer.reason not in (*HOPELESS, Reason.UNSCHEDULABLE, Reason.WAITING_FOR_PREEMPTION):
+            answer.details += filter(None, [_standing(case), line.place_of(wait.holder)])
         if wait.ask.after_yield:
             answer.details.append("It replaces a pod that has yielded, so no idle pod yields to it.")
             answer.fixes.append("Delete it when you need it again. The next pod counts as demand.")
     return answer
+
+
+def _standing(case: Case) -> str:
+    team = case.view.standings().team_of(case.ask.holder.namespace)
+    if team is None or case.ask.request.lease:
+        return ""
+    if not team.uid:
+        return "Its namespace is in no GPUTeam, so it can only borrow what teams leave free."
+    costs = (c for each in case.survey.verdicts for c in placement.possible_costs(case.ask.request, each.room))
+    if any(map(case.survey.left.guarantees, costs)):
+        return f"It is inside the guarantee of the GPUTeam {team.name}, so it may reclaim what other teams borrow."
+    return f"It is beyond the guarantee of the GPUTeam {team.name}, so it would borrow."
 
 
 def _from_records(answer: Explanation, wait: Wait, case: Case) -> None:
@@ -99,6 +115,8 @@ def _nominated(answer: Explanation, ask: Ask, view: View) -> bool:
                 answer.details.append(f"It has waited long, so {room} is kept for it as it comes free.")
                 return False
             answer.reason = Reason.WAITING_FOR_PREEMPTION
+            if nomination.target:
+                room = "Room in its quota or under its team's limit"
             answer.details.append(f"{room} is kept for it, and is its own once these have stopped:")
             for victim in filter(None, map(ledger.grant, nomination.victims)):
                 blocker = condition(leases.get(victim.holder), "EvictionBlocked")

@@ -27,6 +27,7 @@ class Resource:
 
 PODS = Resource("", "v1", "pods", True)
 NODES = Resource("", "v1", "nodes", False)
+NAMESPACES = Resource("", "v1", "namespaces", False)
 EVENTS = Resource("", "v1", "events", True)
 SECRETS = Resource("", "v1", "secrets", True)
 RESOURCE_QUOTAS = Resource("", "v1", "resourcequotas", True)
@@ -35,6 +36,9 @@ PRIORITY_CLASSES = Resource("scheduling.k8s.io", "v1", "priorityclasses", False)
 LEDGERS = Resource(GROUP, VERSION, "gpuledgers", False)
 LEASES = Resource(GROUP, VERSION, "gpuleases", True)
 QUOTAS = Resource(GROUP, VERSION, "gpuquotas", True)
+
+
+TEAMS = Resource(GROUP, VERSION, "gputeams", False)
 
 
 class Listing(NamedTuple):

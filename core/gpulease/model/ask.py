@@ -22,6 +22,9 @@ class Ask:
     grows: bool = False  # it is for more memory under a grant that is charged already
     wakes: bool = False  # that grant is parked, and wants its room back
     replaces: str = ""  # the orphaned grant that a reservation takes over, with the pods inside it
+    # Its rank among teams, which changes with what they hold. `Standings` works it out when it is needed.
+    guaranteed: bool = False
+    borrowing: float = 0.0  # what its team borrows, for its weight
 
     def grant(self, grant_id: str, devices: Shares, granted_at: float, reservation: str = "") -> Grant:
         """The one place where a request's terms become a grant's, whether the grant is new or is being adopted."""

@@ -31,7 +31,7 @@ _MAX_MESSAGE = 1024
 _STATUS_FIELDS = frozenset(
     {"phase", "reason", "message", "node", "gpus", "memory", "devices", "usedMiB", "grantId", "reservation", "priority"}
     | {"grantedAt", "expiresAt", "revokedAt", "endedAt", "nomination", "fence", "amendmentId", "conditions"}
-    | {"parkedAt"}
+    | {"parkedAt", "team", "borrowed"}
 )
 _CONDITION_FIELDS = frozenset({"type", "status", "reason", "message", "lastTransitionTime", "observedGeneration"})
 
@@ -102,7 +102,7 @@ def revoking_status(
 
 def ended_status(lease: Lease, reason: Reason, message: str, now: float) -> Json:
     status = lease.status or pending_status(lease, reason, message, now)
-    kept = {key: value for key, value in status.items() if key not in ("usedMiB", "nomination", "parkedAt")}
+    kept = {key: value for key, value in status.items() if key not in ("usedMiB", "nomination", "parkedAt", "borrowed")}
     kept["conditions"] = _without_warnings(status)
     kept.setdefault("endedAt", format_time(now))
     return _in_phase(lease, kept, Phase.ENDED, reason, message, now)

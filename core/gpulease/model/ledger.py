@@ -15,7 +15,7 @@ from functools import cached_property
 from typing import Any
 
 from gpulease.model.names import Json
-from gpulease.model.reasons import Reason
+from gpulease.model.reasons import DISPLACED, Reason
 
 # Bounds a ledger at about 200 KiB with one card to a grant. A kubelet runs 110 pods by default.
 MAX_GRANTS = 512
@@ -25,7 +25,7 @@ LEASE = "GPULease"
 
 
 # A reservation that is closed for one of these may open again, so a reason that lasts takes their place.
-REVOCABLE = (Reason.PREEMPTED, Reason.YIELDED, Reason.DRAINED, Reason.GRANT_LOST)
+REVOCABLE = (*DISPLACED, Reason.DRAINED, Reason.GRANT_LOST)
 
 
 class Health(StrEnum):
@@ -224,6 +224,8 @@ class NominationReason(StrEnum):
     PREEMPTION = "Preemption"
     STARVATION = "Starvation"
 
+    QUOTA = "Quota"  # the victims make room in its quota or under its team's limit, and only that room is kept
+
 
 @dataclass(frozen=True, slots=True)
 class Nomination:
@@ -236,6 +238,8 @@ class Nomination:
     created_at: float
     reason: NominationReason = NominationReason.PREEMPTION
     victims: tuple[str, ...] = ()  # grant ids
+    guaranteed: bool = False  # by its team, when it was made
+    target: str = ""  # for QUOTA: the node of `devices`, which need not be the victims'
     unknown: Json | None = field(default=None, compare=False, repr=False)
 
 

@@ -45,7 +45,9 @@ _PARKING_FIELDS = frozenset(
     {"state", "id", "reason", "message", "since", "sizesMiB", "compute", "wakeAt", "held", "order", "obstacle"}
     | {"failure"}
 )
-_NOMINATION_FIELDS = frozenset({"id", "holder", "devices", "priority", "createdAt", "reason", "victims"})
+_NOMINATION_FIELDS = frozenset(
+    {"id", "holder", "devices", "priority", "createdAt", "reason", "victims", "guaranteed", "target"}
+)
 _REFUSAL_FIELDS = frozenset({"holder", "message"})
 
 _HEALTHS, _NOMINATION_REASONS, _PARK_STATES = frozenset(Health), frozenset(NominationReason), frozenset(ParkState)
@@ -268,6 +270,8 @@ def _read_nomination(nomination: Json) -> Nomination:
         created_at=parse_time(nomination["createdAt"]),
         reason=NominationReason(known_value(nomination["reason"], _NOMINATION_REASONS, "nomination reason")),
         victims=tuple(nomination.get("victims", ())),
+        guaranteed=nomination.get("guaranteed", False),
+        target=nomination.get("target", ""),
         unknown=unknown_fields(nomination, _NOMINATION_FIELDS),
     )
 
@@ -282,6 +286,8 @@ def _write_nomination(nomination: Nomination) -> Json:
         createdAt=format_time(nomination.created_at),
         reason=nomination.reason.value,
         victims=list(nomination.victims),
+        guaranteed=nomination.guaranteed or None,
+        target=nomination.target or None,
     )
 
 

@@ -47,6 +47,7 @@ class Pod:
     capped: bool
     amendment_id: str  # the last resize that was committed to it
     resized_mib: tuple[int, ...]  # its size on each card since then
+    ends_by: float | None  # by its activeDeadlineSeconds
     admitted: bool  # its kubelet has taken it on
     rival_resources: tuple[str, ...]  # other device plugins' GPUs in its limits
 
@@ -85,6 +86,7 @@ class Pod:
             node_selector=None if node else spec.get("nodeSelector"),
             tolerations=None if node else spec.get("tolerations"),
             admitted="startTime" in status,
+            ends_by=_active_deadline(spec, status) if "activeDeadlineSeconds" in spec else None,
             capped=any(names.CAPPED_SLOT_RESOURCE in _limits(container) for container in containers),
             amendment_id=(amendment_id := annotations.get(names.GRANT_AMENDMENT, "") if written else ""),
             resized_mib=tuple(map(int, annotations[names.GRANT_MEMORY_MIB].split(","))) if amendment_id else (),
@@ -159,6 +161,11 @@ def _parse_request(written: tuple[tuple[str, str], ...]) -> tuple[Request | None
 def _latest(status: Json, state: str, field: str) -> float | None:
     states = (each.get("state", {}).get(state) for each in status.get("containerStatuses") or ())
     return optional_time(max((each.get(field) or "" for each in states if each), default=""))
+
+
+def _active_deadline(spec: Json, status: Json) -> float | None:
+    started_at = optional_time(status.get("startTime"))
+    return started_at and started_at + int(spec["activeDeadlineSeconds"])
 
 
 def _controller(metadata: Json) -> str:

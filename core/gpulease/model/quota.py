@@ -32,6 +32,7 @@ class Quota:
     version: int = 0
     memory_mib: float = math.inf
     leases: float = math.inf
+    preempt_within: bool = False
     charges: Mapping[str, int] = field(default_factory=dict)
     swept: bool = False  # until then, the charges do not cover the grants that were there first
     amendment_id: str = ""  # the last one that was charged
@@ -48,6 +49,7 @@ class Quota:
             version=int(metadata["resourceVersion"]),
             memory_mib=_limit_mib(spec.get("memory")),
             leases=spec.get("leases", math.inf),
+            preempt_within=spec.get("preemptWithin", False),
             charges=status.get("charges") or {},
             swept=status.get("swept", False),
             amendment_id=status.get("amendmentId", ""),

@@ -14,6 +14,7 @@ class Reason(StrEnum):
     WAITING_FOR_MEMORY = "WaitingForMemory"
     WAITING_FOR_COMPUTE = "WaitingForCompute"
     WAITING_FOR_QUOTA = "WaitingForQuota"
+    WAITING_FOR_TEAM_LIMIT = "WaitingForTeamLimit"
     WAITING_FOR_PREEMPTION = "WaitingForPreemption"
     WAITING_FOR_RESERVATION = "WaitingForReservation"
     TOO_MANY_GRANTS = "TooManyGrants"
@@ -23,6 +24,7 @@ class Reason(StrEnum):
     UNSCHEDULABLE = "Unschedulable"
     # Hopeless until somebody changes the request or the cluster.
     EXCEEDS_QUOTA = "ExceedsQuota"
+    EXCEEDS_TEAM_LIMIT = "ExceedsTeamLimit"
     EXCEEDS_RESERVATION = "ExceedsReservation"
     NEVER_FITS = "NeverFits"
     NO_MATCHING_GPU = "NoMatchingGPU"
@@ -30,13 +32,14 @@ class Reason(StrEnum):
     INVALID_REQUEST = "InvalidRequest"
     # Holding.
     GRANTED = "Granted"
-    # Parked. A lease in that phase can also be Preempted or Yielded, or wait as a new one does.
+    # Parked. A lease in that phase can also say whom it gave way to, or wait as a new one does.
     PARKED_BY_HAND = "ParkedByHand"
     WAKING = "Waking"
     # Ending.
     EXPIRED = "Expired"
     PREEMPTED = "Preempted"
     YIELDED = "Yielded"
+    RECLAIMED = "Reclaimed"
     DRAINED = "Drained"
     NODE_LOST = "NodeLost"
     GPU_FAILED = "GPUFailed"
@@ -61,10 +64,12 @@ REFUSALS = {
     Reason.EXCEEDS_QUOTA: "the request is larger than the namespace's GPUQuota",
     Reason.TOO_MANY_CHARGES: "the namespace's GPUQuota tracks as many leases as it can",
     Reason.WAITING_FOR_QUOTA: "waiting for room in the namespace's GPUQuota",
+    Reason.WAITING_FOR_TEAM_LIMIT: "waiting for room under the limit of the namespace's GPUTeam",
     Reason.TOO_MANY_GRANTS: "the node holds as many grants as it can",
     Reason.WAITING_FOR_COMPUTE: "waiting for free GPU compute",
     Reason.WAITING_FOR_MEMORY: "waiting for free GPU memory",
     Reason.GPUS_UNAVAILABLE: "the GPUs that would fit are cordoned, unhealthy or offline",
+    Reason.EXCEEDS_TEAM_LIMIT: "the request is larger than the limit of the namespace's GPUTeam",
     Reason.EXCEEDS_RESERVATION: "the request can never fit in its reservation",
     Reason.WAITING_FOR_RESERVATION: "the reservation is not active on a node that the pod can use",
     Reason.NEVER_FITS: "the request can never fit, as the GPUs are too small or too few",
@@ -76,6 +81,7 @@ _RANK = {reason: rank for rank, reason in enumerate(REFUSALS)}
 HOPELESS = frozenset(
     {
         Reason.EXCEEDS_QUOTA,
+        Reason.EXCEEDS_TEAM_LIMIT,
         Reason.EXCEEDS_RESERVATION,
         Reason.NEVER_FITS,
         Reason.NO_MATCHING_GPU,
@@ -83,8 +89,10 @@ HOPELESS = frozenset(
         Reason.INVALID_REQUEST,
     }
 )
+# Why a holder gives way to a request.
+DISPLACED = (Reason.PREEMPTED, Reason.YIELDED, Reason.RECLAIMED)
 # Why a pod is parked. A Parked lease with any other reason wants to wake.
-PARKED_FOR = (Reason.PREEMPTED, Reason.YIELDED, Reason.PARKED_BY_HAND)
+PARKED_FOR = (*DISPLACED, Reason.PARKED_BY_HAND)
 
 # Endings that are the pod's own doing, and no revocation by gpulease.
 ENDED_BY_POD = (Reason.POD_DELETED, Reason.POD_SUCCEEDED, Reason.POD_FAILED)

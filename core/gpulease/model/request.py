@@ -1,7 +1,9 @@
 """What a pod or a reservation asks for, after parsing."""
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import lru_cache
 
 
 class InvalidRequest(ValueError):
@@ -41,3 +43,12 @@ class Request:
     @property
     def whole(self) -> bool:
         return self.memory_mib is None and self.memory_percent is None
+
+
+def _words(text: str) -> str:
+    return " " + " ".join(re.findall(r"[^\W_]+", text.casefold())) + " "
+
+
+@lru_cache(maxsize=4096)
+def names_model(wanted: tuple[str, ...], model: str) -> bool:
+    return any(_words(each) in _words(model) for each in wanted)

@@ -4,20 +4,18 @@ As with a grant, the caller reads the holder first, and the commit is conditiona
 a charge; the quota sweep does, once the ledger books less.
 """
 
-import contextlib
-
 from gpulease import metrics
 from gpulease.decision_log import log_decision
 from gpulease.kube.cluster import Cluster
-from gpulease.kube.errors import ApiError, Conflict, NotFound, Unavailable
+from gpulease.kube.errors import ApiError, Conflict, Unavailable
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import Grant, Sizes
+from gpulease.model.ledger import Grant, Ledger, Sizes
 from gpulease.model.reasons import Refused
 from gpulease.protocol import ids
 from gpulease.protocol.holders import HolderState
 from gpulease.protocol.undo import fenced
 from gpulease.rules import amending
-from gpulease.rules.quota import UNLIMITED, charge_growth
+from gpulease.rules.quota import UNLIMITED, amount_of, charge_growth
 
 
 async def amend(cluster: Cluster, holder: HolderState, node: str, seen: Grant, target: Sizes) -> None:
@@ -33,7 +31,7 @@ async def amend(cluster: Cluster, holder: HolderState, node: str, seen: Grant, t
         raise Conflict(409, f"grant {seen.id} has changed, or is being resized by another")
     try:
         if growth:
-            await _charge(cluster, growth, grant, amendment_id)
+            await _charge(cluster, growth, grant, ledger, amendment_id)
     except (Refused, ApiError) as error:
         await _decide(cluster, node, grant, amendment_id, error)
         raise
@@ -56,12 +54,11 @@ async def settle_amendment(cluster: Cluster, node: str, grant: Grant, holder: Ho
     await _decide(cluster, node, grant, amendment_id, None if committed else Conflict(409, "it was not committed"))
 
 
-async def _charge(cluster: Cluster, growth: Ask, grant: Grant, amendment_id: str) -> None:
-    for quota in cluster.accounts(growth):
-        with contextlib.suppress(NotFound):
-            await cluster.quota_writer.change(
-                quota.name, quota.namespace, lambda live: charge_growth(live, grant.id, grant.memory_mib, amendment_id)
-            )
+async def _charge(cluster: Cluster, growth: Ask, grant: Grant, ledger: Ledger, amendment_id: str) -> None:
+    for account in cluster.accounts(growth):
+        await cluster.change_account(
+            account, lambda live: charge_growth(live, grant.id, amount_of(grant, ledger, live), amendment_id)
+        )
 
 
 async def _decide(cluster: Cluster, node: str, grant: Grant, amendment_id: str, failure: Exception | None) -> None:

@@ -1,4 +1,4 @@
-"""One attempt to grant: book the cards, charge the quotas, and commit to the holder.
+"""One attempt to grant: book the cards, charge the accounts, and commit to the holder.
 
 The caller reads the holder first, before any write. Every write to the holder is conditional on that version or on
 this attempt's own write, so an attempt that was fenced off can never commit, however late it comes.
@@ -13,12 +13,11 @@ from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError, Conflict, NotFound, Unavailable
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Grant, Ledger, Shares
-from gpulease.model.quota import Quota
 from gpulease.model.reasons import Reason, Refused
 from gpulease.protocol import ids, undo
 from gpulease.protocol.holders import HolderState
 from gpulease.rules.booking import book
-from gpulease.rules.quota import charge
+from gpulease.rules.quota import Account, amount_of, charge
 
 
 class HolderChanged(Conflict):
@@ -35,9 +34,9 @@ async def attempt(
 ) -> Grant:
     """Returns the committed grant, or raises Refused or an ApiError."""
     grant, ledger = await _book(cluster, ask, node, prefer)
-    charged: list[Quota] = []
+    charged: list[Account] = []
     try:
-        await _charge(cluster, ask, grant, charged)
+        await _charge(cluster, ask, grant, ledger, charged)
         on_charged()
         prepared = await _prepare(holder, grant, ledger)
     except (Refused, ApiError) as error:
@@ -61,11 +60,13 @@ async def _book(cluster: Cluster, ask: Ask, node: str, prefer: Shares) -> tuple[
     if not cluster.usable(node):
         raise Refused(Reason.GPUS_UNAVAILABLE)
     grant_id, now = ids.new_id(), round(cluster.clock(), 3)
-    # Looking at the quotas first keeps a request that they refuse out of the ledger altogether.
+    # Looking at the accounts first keeps a request that they refuse out of the ledger altogether.
     left = cluster.headroom(ask)
     try:
         ledger = await cluster.ledger_writer.change(
-            node, None, lambda live: book(live, ask, grant_id, now, left, prefer)
+            node,
+            None,
+            lambda live: book(live, cluster.standings.ranked_on(ask, live, now), grant_id, now, left, prefer),
         )
     except NotFound:
         raise Refused(Reason.NO_GPUS) from None
@@ -78,15 +79,13 @@ async def _book(cluster: Cluster, ask: Ask, node: str, prefer: Shares) -> tuple[
     return grant, ledger
 
 
-async def _charge(cluster: Cluster, ask: Ask, grant: Grant, charged: list[Quota]) -> None:
-    for quota in cluster.accounts(ask):
-        charged.append(quota)  # before the write, whose reply may be lost
-        with contextlib.suppress(NotFound):
-            await cluster.quota_writer.change(
-                quota.name,
-                quota.namespace,
-                lambda live: charge(live.refunded({ask.replaces}), grant.id, grant.memory_mib),
-            )
+async def _charge(cluster: Cluster, ask: Ask, grant: Grant, ledger: Ledger, charged: list[Account]) -> None:
+    def edit(live: Account) -> Account:
+        return charge(live.refunded({ask.replaces}), grant.id, amount_of(grant, ledger, live))
+
+    for account in cluster.accounts(ask):
+        charged.append(account)  # before the write, whose reply may be lost
+        await cluster.change_account(account, edit)
 
 
 async def _prepare(holder: HolderState, grant: Grant, ledger: Ledger) -> HolderState:
@@ -97,7 +96,7 @@ async def _prepare(holder: HolderState, grant: Grant, ledger: Ledger) -> HolderS
 
 
 async def _after_refusal(
-    cluster: Cluster, node: str, grant: Grant, holder: HolderState, charged: list[Quota], refusal: ApiError
+    cluster: Cluster, node: str, grant: Grant, holder: HolderState, charged: list[Account], refusal: ApiError
 ) -> None:
     """Returns only if the holder turns out to be committed under this id after all."""
     if not isinstance(refusal, Conflict):

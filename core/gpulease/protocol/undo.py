@@ -10,9 +10,9 @@ from gpulease.decision_log import log_decision
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError, Conflict, NotFound
 from gpulease.model.ledger import POD, Grant, Holder, Ledger
-from gpulease.model.quota import Quota
 from gpulease.model.reasons import Refused
 from gpulease.protocol.holders import HolderState
+from gpulease.rules.quota import Account
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Settled(Enum):
 
 
 async def roll_back(
-    cluster: Cluster, node: str, grant_id: str, holder: Holder, charged: Iterable[Quota], cause: Refused | ApiError
+    cluster: Cluster, node: str, grant_id: str, holder: Holder, charged: Iterable[Account], cause: Refused | ApiError
 ) -> None:
     """Only for a grant whose commit was never sent, or was refused. What fails here is left to the sweeps."""
     metrics.ROLLBACKS.inc()
@@ -54,8 +54,8 @@ async def settle(cluster: Cluster, node: str, grant: Grant, holder: HolderState,
     if await _remove(cluster, node, grant.id, orphan=has_heir or live is not None):
         metrics.SETTLED.inc()
         log_decision("settle", grant.holder, node, "NotCommitted" if live else "HolderEnded", id=grant.id)
-        quotas = cluster.quotas_in[grant.holder.namespace]
-        await _refund(cluster, grant.id, (quota for quota in quotas if grant.id in quota.charges))
+        accounts = cluster.accounts_of(grant.holder.namespace)
+        await _refund(cluster, grant.id, (account for account in accounts if grant.id in account.charges))
     return Settled.REMOVED
 
 
@@ -86,11 +86,9 @@ async def _remove(cluster: Cluster, node: str, grant_id: str, *, orphan: bool) -
     return ledger.grant(grant_id) is None
 
 
-async def _refund(cluster: Cluster, grant_id: str, quotas: Iterable[Quota]) -> None:
-    for quota in quotas:
+async def _refund(cluster: Cluster, grant_id: str, accounts: Iterable[Account]) -> None:
+    for account in accounts:
         try:
-            await cluster.quota_writer.change(quota.name, quota.namespace, lambda live: live.refunded({grant_id}))
-        except NotFound:
-            pass
+            await cluster.change_account(account, lambda live: live.refunded({grant_id}))
         except ApiError as error:
-            log.warning("charge %s stays in %s/%s until a sweep: %s", grant_id, quota.namespace, quota.name, error)
+            log.warning("charge %s stays in %s until a sweep: %s", grant_id, account.name, error)

@@ -9,8 +9,9 @@ from dataclasses import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Amendment, Grant, Holder, Ledger, ParkState, Share, Sizes, per_card, resized
-from gpulease.model.reasons import Reason, Refused
+from gpulease.model.reasons import HOPELESS, Reason, Refused
 from gpulease.model.request import Request
+from gpulease.model.team import cards_of
 from gpulease.rules import placement
 from gpulease.rules.booking import room_for
 from gpulease.rules.quota import Headroom
@@ -62,10 +63,10 @@ def refusal(ledger: Ledger, grant: Grant, target: Sizes, left: Headroom) -> Reas
     if any(share.memory_mib > sizes.get(share.uuid, 0) for share in resized(grant.devices, target)):
         return Reason.EXCEEDS_RESERVATION if grant.reservation else Reason.NEVER_FITS
     more = _more(grant, target)
-    if sum(target) > left.limit_mib:
-        return Reason.EXCEEDS_QUOTA
-    if left.refusal(sum(share.memory_mib for share in more)):
-        return Reason.WAITING_FOR_QUOTA
+    if (whole := left.refusal(sum(target), cards_of(ledger, resized(grant.devices, target)))) in HOPELESS:
+        return whole
+    if reason := left.refusal(sum(share.memory_mib for share in more), cards_of(ledger, more)):
+        return reason if reason is Reason.WAITING_FOR_TEAM_LIMIT else Reason.WAITING_FOR_QUOTA
     open_cards = room_for(ask, ledger).cards
     if {share.uuid for share in more} - {card.uuid for card in open_cards}:
         return Reason.GPUS_UNAVAILABLE

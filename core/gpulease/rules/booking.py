@@ -1,13 +1,12 @@
 """Adding a grant to a ledger: the one place that decides whether a card has room."""
 
-import math
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Grant, Health, Ledger, Parking, Scope, Share, Shares
 from gpulease.model.names import PARK_FEATURE
-from gpulease.model.reasons import Reason, Refused
+from gpulease.model.reasons import HOPELESS, Reason, Refused
 from gpulease.model.request import Request
 from gpulease.rules import placement
 from gpulease.rules.queue import nominated_ahead
@@ -22,26 +21,26 @@ def room_for(
     if ask.wakes:  # a cordon keeps new pods away, and this one is there already
         ledger = replace(ledger, cordon=Scope())
     if ask.request.lease is None:
-        claims = [*assumed, *nominated_ahead(ledger, ask.holder.uid, ask.priority)]
+        claims = [*assumed, *nominated_ahead(ledger, ask)]
         return room_of(ledger, claims, usable=usable, cpu_milli=cpu_milli)
     reservation = open_reservation(ledger, ask.holder.namespace, ask.request.lease, ask.reservation_id)
     return room_inside(ledger, reservation, assumed, usable=usable) if reservation else Room(ledger.name)
 
 
-def fits_now(ask: Ask, ledger: Ledger, budget_mib: float = math.inf) -> bool:
-    """Whether the node's cards, as they are, have room for the request at no more than `budget_mib`."""
-    return bool(placement.choose(ask.request, room_for(ask, ledger), budget_mib))
+def fits_now(ask: Ask, ledger: Ledger, left: Headroom = UNLIMITED) -> bool:
+    """Whether the node's cards, as they are, have room for the request within `left`."""
+    return bool(placement.choose(ask.request, room_for(ask, ledger), left))
 
 
 def refusal(request: Request, room: Room, left: Headroom) -> Reason:
-    """Why a request is refused here. A quota is named before the cards, unless the request could never fit them."""
+    """Why a request is refused here. An account is named before the cards, unless the request could never fit them."""
     if left is not UNLIMITED:
-        fitting = placement.choose(request, room)
-        smallest = placement.smallest_mib(request, room)
-        if smallest is not None and (reason := left.refusal(smallest)):
-            return reason
-        if fitting:
-            return Reason.WAITING_FOR_QUOTA
+        reasons = [left.refusal(mib, cards) for cards, mib in placement.possible_costs(request, room).items()]
+        if reasons and None not in reasons:
+            return min(filter(None, reasons), key=lambda reason: reason in HOPELESS)
+        if placement.choose(request, room):
+            by_quota = not placement.choose(request, room, replace(left, limit=None))
+            return Reason.WAITING_FOR_QUOTA if by_quota else Reason.WAITING_FOR_TEAM_LIMIT
     return placement.why_not(request, room)
 
 
@@ -70,7 +69,7 @@ def book(
     if ask.replaces:
         return _taken_over(ledger, ask, grant_id, now, left)
     request, room = ask.request, room_for(ask, ledger)
-    devices = placement.choose(request, room, left.budget_mib, {share.uuid for share in prefer})
+    devices = placement.choose(request, room, left, {share.uuid for share in prefer})
     if not devices:
         raise Refused(refusal(request, room, left))
     return ledger.with_grant(_offering(ledger, ask.grant(grant_id, devices, now, room.reservation)))

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Grant, Ledger, Nomination, NominationReason, Shares, total_mib
+from gpulease.model.team import cards_of
 from gpulease.rules.booking import fits_now
 from gpulease.rules.queue import nominations_ahead
-from gpulease.rules.quota import Headroom, is_charged
+from gpulease.rules.quota import UNLIMITED, Headroom, is_charged
 from gpulease.rules.room import misfit
-from gpulease.rules.victims import Evictability, may_displace, room_without
+from gpulease.rules.victims import Evictability, room_without
 
 
 def with_nomination(ledger: Ledger, nomination: Nomination) -> Ledger:
@@ -19,30 +20,61 @@ def with_nomination(ledger: Ledger, nomination: Nomination) -> Ledger:
 
 def victims_ahead(ledger: Ledger, ask: Ask) -> set[str]:
     """The victims of nominations ahead of this request. They count as gone, or their room would be taken off twice."""
-    return {victim for each in nominations_ahead(ledger, ask.holder.uid, ask.priority) for victim in each.victims}
+    return {victim for each in nominations_ahead(ledger, ask) for victim in each.victims}
 
 
-def quota_allows(ask: Ask, devices: Shares, ending: Iterable[Grant], left: Headroom) -> bool:
-    """Whether the request's quotas will admit it once the grants in `ending`, which are still charged, have gone."""
-    own = [grant for grant in ending if grant.holder.namespace == ask.holder.namespace and is_charged(grant)]
-    leases = sum(not grant.parks for grant in own)  # a parked pod keeps its lease
-    return left.less(-sum(grant.memory_mib for grant in own), -leases).refusal(total_mib(devices)) is None
+def accounts_allow(ask: Ask, ledger: Ledger, devices: Shares, ending: Iterable[Grant], left: Headroom) -> bool:
+    """Whether its accounts will admit the request once the grants in `ending`, which are still charged, have gone."""
+    for grant in filter(is_charged, ending) if left is not UNLIMITED else ():
+        left = refunded(left, ask.holder.namespace, grant, ledger)
+    return left.refusal(total_mib(devices), cards_of(ledger, devices)) is None
 
 
-def nominee_fits(nomination: Nomination, ask: Ask, ledger: Ledger, left: Headroom) -> bool:
-    """Whether the room is there, so that nobody more need stop. A larger card counts only if the quotas allow it."""
-    return fits_now(ask, ledger, max(left.budget_mib, total_mib(nomination.devices)))
+def refunded(left: Headroom, namespace: str, grant: Grant, ledger: Ledger) -> Headroom:
+    """What the accounts of this namespace admit once the grant has given way. A parked pod keeps its lease."""
+    same, cards = grant.holder.namespace == namespace, cards_of(ledger, grant.devices)
+    in_team = grant.holder.namespace in left.members
+    return left.less(grant.memory_mib * same, same and not grant.parks, cards if in_team else (), sign=-1)
+
+
+def as_nominee(ask: Ask, nomination: Nomination, now: float) -> Ask:
+    """It keeps the rank that the nomination was written with, unless it has turned out that it may not reclaim."""
+    return replace(ask, guaranteed=nomination.guaranteed and may_reclaim(ask, now))
+
+
+def may_reclaim(ask: Ask, now: float) -> bool:
+    """The replacement of a pod that has yielded waits for as long as that pod was idle."""
+    return not ask.after_yield or now >= ask.created_at + (ask.request.yield_when_idle or 0)
+
+
+def is_spent(nomination: Nomination, ledger: Ledger) -> bool:
+    """One for room in an account has nothing left to do once its victims have given way. More may follow elsewhere."""
+    holding = (grant for grant in map(ledger.grant, nomination.victims) if grant and grant.memory_mib)
+    return nomination.reason is NominationReason.QUOTA and not any(holding)
+
+
+def nominee_fits(nomination: Nomination, ask: Ask, ledger: Ledger, target: Ledger | None, left: Headroom) -> bool:
+    """Whether the room is there, so that nobody more need stop. A larger card counts only if the quotas allow it.
+
+    `target` is the ledger of the nomination's devices.
+    """
+    if nomination.reason is NominationReason.QUOTA:
+        return target is not None and accounts_allow(ask, target, nomination.devices, (), left)
+    cards, mib = cards_of(ledger, nomination.devices), total_mib(nomination.devices)
+    limit = left.limit and left.limit.at_least(cards)
+    return fits_now(ask, ledger, Headroom(max(left.budget_mib, mib), limit=limit))
 
 
 def can_succeed(nomination: Nomination, ask: Ask, ledger: Ledger, evictability: Evictability) -> bool:
     if nomination.reason is NominationReason.STARVATION:
         return not ask.after_yield and _fits_without(nomination, ask, ledger, {grant.id for grant in ledger.grants})
-    to_evict = [
+    staying = (
         grant for grant in map(ledger.grant, nomination.victims) if grant and grant.id not in evictability.leaving
-    ]
-    if any(grant.id in evictability.unevictable or not may_displace(ask, grant) for grant in to_evict):
+    )
+    if not all(evictability.can_end(ask, grant) for grant in staying):
         return False
-    return _fits_without(nomination, ask, ledger, {*evictability.leaving, *nomination.victims})
+    gone = {*evictability.leaving, *nomination.victims}
+    return nomination.reason is NominationReason.QUOTA or _fits_without(nomination, ask, ledger, gone)
 
 
 def _fits_without(nomination: Nomination, ask: Ask, ledger: Ledger, gone: Collection[str]) -> bool:

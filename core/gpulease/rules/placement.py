@@ -1,15 +1,16 @@
 """Which cards a request takes, how good a node is for it, and why it does not fit."""
 
 import math
-import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from typing import Any
 
 from gpulease.model import cpu
 from gpulease.model.ledger import Share, Shares
 from gpulease.model.reasons import Reason
-from gpulease.model.request import Policy, Request
+from gpulease.model.request import Policy, Request, names_model
+from gpulease.model.team import Cards, as_cards
+from gpulease.rules.quota import UNLIMITED, CardBudget, Headroom
 from gpulease.rules.room import CardRoom, Room
 
 # Compared in order, and lower is better.
@@ -18,15 +19,6 @@ Score = tuple[int, ...]
 Figure = Any
 
 _SHORT_OF_CPU = 1 << 40  # ranks after any real CPU per GiB
-
-
-def _words(text: str) -> str:
-    return " " + " ".join(re.findall(r"[^\W_]+", text.casefold())) + " "
-
-
-@lru_cache(maxsize=4096)
-def _names_model(wanted: tuple[str, ...], model: str) -> bool:
-    return any(_words(each) in _words(model) for each in wanted)
 
 
 def _names_uuid(wanted: tuple[str, ...], uuid: str) -> bool:
@@ -45,9 +37,9 @@ def named_uuids(request: Request) -> frozenset[str]:
 
 def allows(request: Request, card: CardRoom) -> bool:
     return not (
-        (request.models and not _names_model(request.models, card.model))
+        (request.models and not names_model(request.models, card.model))
         or (request.uuids and not _names_uuid(request.uuids, card.uuid))
-        or (request.exclude_models and _names_model(request.exclude_models, card.model))
+        or (request.exclude_models and names_model(request.exclude_models, card.model))
         or (request.exclude_uuids and _names_uuid(request.exclude_uuids, card.uuid))
     )
 
@@ -88,7 +80,28 @@ def nearest_cards(request: Request, room: Room) -> tuple[int, list[CardRoom]] | 
     return sum(mib for (mib, _), _ in nearest), [card for _, card in nearest]
 
 
-def _pick(request: Request, room: Room, budget_mib: float, prefer: Collection[str] = ()) -> list[tuple[int, CardRoom]]:
+def cost_of(request: Request, cards: Iterable[CardRoom]) -> Cards:
+    """What the request comes to on these cards, as a team counts it."""
+    return as_cards((card.model, need_mib(request, card), card.card_mib) for card in cards)
+
+
+def possible_costs(request: Request, room: Room) -> dict[Cards, int]:
+    """What it would come to on each kind of card here that could ever serve it, with the MiB."""
+    count, kinds = card_count(request, room), dict[tuple[str, int], list[CardRoom]]()
+    suitable = sorted((card for card in room.all_cards if fits_when_empty(request, card)), key=lambda c: c.card_mib)
+    for card in suitable:
+        kinds.setdefault((card.model, card.card_mib), []).append(card)
+    choices = (cards[:count] for cards in (*kinds.values(), suitable) if len(cards) >= count)
+    return {cost_of(request, cards): sum(need_mib(request, card) for card in cards) for cards in choices}
+
+
+def merit(request: Request, cards: Sequence[CardRoom], left: Headroom) -> tuple[int, int]:
+    """Which models to prefer, lowest first: those that the team is guaranteed, and for packing the smallest."""
+    borrows = left.guarantee is not None and not left.guarantees(cost_of(request, cards))
+    return int(borrows), 0 if request.policy is Policy.SPREAD else max(card.card_mib for card in cards)
+
+
+def _pick(request: Request, room: Room, left: Headroom, prefer: Collection[str] = ()) -> list[tuple[int, CardRoom]]:
     """The chosen cards with the MiB left on each, or nothing."""
     count = card_count(request, room)
     if len(room.frees) < count or room.frees[-count] < (request.memory_mib or 1):
@@ -104,14 +117,28 @@ def _pick(request: Request, room: Room, budget_mib: float, prefer: Collection[st
         fitting.sort(key=lambda each: (-each[0], each[1].index))
     else:
         fitting.sort()
+    if not room.kind:
+        fitting.sort(key=lambda each: merit(request, [each[1]] * count, left))
     if prefer:
         fitting.sort(key=lambda each: each[1].uuid not in prefer)
-    if budget_mib < math.inf and _needed_mib(fitting[:count]) > budget_mib:
+    picks = _within_limit(request, fitting, count, left.limit)
+    if left.budget_mib < math.inf and _needed_mib(picks) > left.budget_mib:
         # On unequal cards, a percentage of a smaller one may still be within the quota.
         fitting.sort(key=lambda each: each[1].free_mib - each[0])
-        if _needed_mib(fitting[:count]) > budget_mib:
-            return []
-    return fitting[:count]
+        picks = _within_limit(request, fitting, count, left.limit)
+    return picks if _needed_mib(picks) <= left.budget_mib else []
+
+
+def _within_limit(
+    request: Request, fitting: list[tuple[int, CardRoom]], count: int, limit: CardBudget | None
+) -> list[tuple[int, CardRoom]]:
+    if limit is None:
+        return fitting[:count]
+    picks: list[tuple[int, CardRoom]] = []
+    for each in fitting:
+        if len(picks) < count and limit.admits(cost_of(request, (card for _, card in (*picks, each)))):
+            picks.append(each)
+    return picks if len(picks) == count else []
 
 
 def _needed_mib(picks: list[tuple[int, CardRoom]]) -> int:
@@ -123,51 +150,56 @@ def shares_on(request: Request, cards: Iterable[CardRoom]) -> Shares:
     return tuple(Share(card.uuid, need_mib(request, card), request.compute) for card in in_order)
 
 
-def choose(request: Request, room: Room, budget_mib: float = math.inf, prefer: Collection[str] = ()) -> Shares:
-    """The shares that the request takes here, or none. `budget_mib` is what its quotas have left."""
-    return shares_on(request, (card for _, card in _pick(request, room, budget_mib, prefer)))
+def choose(request: Request, room: Room, left: Headroom = UNLIMITED, prefer: Collection[str] = ()) -> Shares:
+    """The shares that the request takes here, or none."""
+    return shares_on(request, (card for _, card in _pick(request, room, left, prefer)))
 
 
-def need_on_alike(request: Request, room: Room, budget_mib: float) -> int:
-    """What it takes of each card in a room whose cards are alike, or 0 if no such room would do."""
-    need, count = need_mib(request, room.cards[0]), request.gpus or 1
-    return need if len(room.cards) >= count and need * count <= budget_mib and allows(request, room.cards[0]) else 0
+def on_alike(request: Request, room: Room, left: Headroom) -> tuple[int, int, int] | None:
+    """For rooms whose cards are all like this one's: what it takes of each, and their `merit`, if they would do."""
+    card, count = room.cards[0], request.gpus or 1
+    need = need_mib(request, card)
+    if len(room.cards) < count or need * count > left.budget_mib or not allows(request, card):
+        return None
+    if left.limit and not left.limit.admits(cost_of(request, [card] * count)):
+        return None
+    return need, *merit(request, [card] * count, left)
 
 
-def rank(policy: Policy, left_mib: Figure, free_mib: Figure, cpu_has: Figure, cpu_wanted: Figure) -> tuple[Figure, ...]:
+def rank(
+    policy: Policy, merits: Sequence[Figure], left_mib: Figure, free_mib: Figure, cpu_has: Figure, cpu_wanted: Figure
+) -> tuple[Figure, ...]:
     """The one rule for how good a node is. `left_mib` is what would be left on the chosen cards; CPU is per GiB.
 
-    Spread takes the emptiest cards, then the emptiest node. Pack takes, in this order:
-
+    The cards' `merit` comes first. Then spread takes the emptiest cards, and the emptiest node. Pack takes:
     1. the tightest cards;
     2. the node with the least CPU per GiB that still covers the pod's, so that no node's CPU runs out before its cards;
     3. the fullest node, which keeps whole nodes for large requests.
     """
     if policy is Policy.SPREAD:
-        return -left_mib, -free_mib
+        return *merits, -left_mib, -free_mib
     # Arithmetic in place of an `if`, so that it works on a column too.
-    return left_mib, cpu_has + (_SHORT_OF_CPU - cpu_has) * (cpu_has < cpu_wanted), free_mib
+    return *merits, left_mib, cpu_has + (_SHORT_OF_CPU - cpu_has) * (cpu_has < cpu_wanted), free_mib
 
 
-def score(request: Request, room: Room, budget_mib: float = math.inf, cpu_milli: int = 0) -> Score | None:
+def score(request: Request, room: Room, left: Headroom = UNLIMITED, cpu_milli: int = 0) -> Score | None:
     """None where the request does not fit."""
-    if not (picks := _pick(request, room, budget_mib)):
+    if not (picks := _pick(request, room, left)):
         return None
-    left_mib, cpu_wanted = sum(left for left, _ in picks), cpu.per_gib(cpu_milli, _needed_mib(picks))
-    return rank(request.policy, left_mib, room.free_mib, room.cpu_per_gib, cpu_wanted)
+    left_mib, cpu_wanted = sum(mib for mib, _ in picks), cpu.per_gib(cpu_milli, _needed_mib(picks))
+    merits = merit(request, [card for _, card in picks], left)
+    return rank(request.policy, merits, left_mib, room.free_mib, room.cpu_per_gib, cpu_wanted)
 
 
-def best(request: Request, rooms: Iterable[Room], budget_mib: float = math.inf, cpu_milli: int = 0) -> Room | None:
+def best(request: Request, rooms: Iterable[Room], left: Headroom = UNLIMITED, cpu_milli: int = 0) -> Room | None:
     """The first of those with the lowest score."""
-    scored = [(value, room) for room in rooms if (value := score(request, room, budget_mib, cpu_milli))]
+    scored = [(value, room) for room in rooms if (value := score(request, room, left, cpu_milli))]
     return min(scored, key=lambda each: each[0])[1] if scored else None
 
 
 def smallest_mib(request: Request, room: Room) -> int | None:
     """The least that the request could ever take here, or None if it never could."""
-    count = card_count(request, room)
-    needs = sorted(need_mib(request, card) for card in room.all_cards if fits_when_empty(request, card))
-    return sum(needs[:count]) if len(needs) >= count else None
+    return min(possible_costs(request, room).values(), default=None)
 
 
 def why_not(request: Request, room: Room) -> Reason:

@@ -1,30 +1,39 @@
 """The one order in which waiting requests are served, and a reservation's place in it."""
 
-from collections.abc import Iterable, Mapping
-from typing import Protocol
+import heapq
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease
-from gpulease.model.ledger import Ledger, Nomination, Share
+from gpulease.model.ledger import Ledger, Nomination, NominationReason, Share
 from gpulease.model.priority_class import ClassQuota, PriorityClass
 from gpulease.model.quantities import quoted
 
 _NO_CLASS = PriorityClass(version=0, value=0, default=True, may_preempt=True)
 
 
-class Queueable(Protocol):
-    """Whatever has a place in the queue."""
-
-    @property
-    def priority(self) -> int: ...
-
-    @property
-    def created_at(self) -> float: ...
+T = TypeVar("T")
 
 
-def queue_key(request: Queueable) -> tuple[int, float]:
-    """Lower goes first: by priority, then by age."""
-    return -request.priority, request.created_at
+def queue_key(ask: Ask) -> tuple[bool, int, float, float]:
+    """Lower goes first: the guaranteed, then by priority, then the team that borrows least, then by age."""
+    return not ask.guaranteed, -ask.priority, ask.borrowing, ask.created_at
+
+
+def in_turn(lines: Iterable[Sequence[T]], key: Callable[[T], Any]) -> Iterator[T]:
+    """Merges lines that are each in order. A key may rise meanwhile, as when its team is served."""
+    waiting = [deque(line) for line in lines if line]
+    heads = [(key(line[0]), number) for number, line in enumerate(waiting)]
+    heapq.heapify(heads)
+    while heads:
+        known, number = heapq.heappop(heads)
+        line = waiting[number]
+        if key(line[0]) == known:
+            yield line.popleft()
+        if line:
+            heapq.heappush(heads, (key(line[0]), number))
 
 
 def reservation_ask(lease: Lease, classes: Mapping[str, PriorityClass]) -> Ask | None:
@@ -58,19 +67,29 @@ def _class_name(lease: Lease, classes: Mapping[str, PriorityClass]) -> str:
     return lease.spec.get("priorityClassName") or min(defaults, key=lambda name: classes[name].value, default="")
 
 
-def nominations_ahead(ledger: Ledger, uid: str, priority: int) -> list[Nomination]:
-    """The nominations whose room a request must leave alone.
+def nominations_ahead(ledger: Ledger, ask: Ask) -> list[Nomination]:
+    """The nominations whose room a request must leave alone. A nominee has the rank that its own was written with.
 
-    Among equal priorities, a nominee gives way only to earlier nominations; otherwise two could block each other.
+    Among equal ranks, a nominee gives way only to earlier nominations; otherwise two could block each other.
     """
-    ahead, passed_own = [], False
-    for nomination in ledger.nominations:
-        if nomination.holder.uid == uid:
+    uid, ahead, passed_own = ask.holder.uid, [], False
+    for_room = [each for each in ledger.nominations if each.reason is not NominationReason.QUOTA]
+    guaranteed = ask.guaranteed or any(each.guaranteed for each in for_room if each.holder.uid == uid)
+    for each in for_room:
+        if each.holder.uid == uid:
             passed_own = True
-        elif nomination.holder.uid not in ledger.holder_uids and nomination.priority >= priority + passed_own:
-            ahead.append(nomination)
+        elif each.holder.uid not in ledger.holder_uids and _rank(each) >= (guaranteed, ask.priority + passed_own):
+            ahead.append(each)
     return ahead
 
 
-def nominated_ahead(ledger: Ledger, uid: str, priority: int) -> list[Share]:
-    return [share for nomination in nominations_ahead(ledger, uid, priority) for share in nomination.devices]
+def nominated_ahead(ledger: Ledger, ask: Ask) -> list[Share]:
+    return (
+        [share for nomination in nominations_ahead(ledger, ask) for share in nomination.devices]
+        if ledger.nominations
+        else []
+    )
+
+
+def _rank(nomination: Nomination) -> tuple[bool, int]:
+    return nomination.guaranteed, nomination.priority

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from gpulease.model import cpu
 from gpulease.model.request import Policy, Request
 from gpulease.rules import placement
+from gpulease.rules.quota import Headroom
 from gpulease.rules.room import Room
 
 Column = NDArray[np.int64]
@@ -88,7 +89,7 @@ class RoomTable:
         if row := self._rows.pop(node, 0):
             self._spare_rows.append(row)
 
-    def scan(self, request: Request, nodes: Sequence[str], budget_mib: float, cpu_milli: int) -> Scan:
+    def scan(self, request: Request, nodes: Sequence[str], left: Headroom, cpu_milli: int) -> Scan:
         rows = np.fromiter(map(self._rows.get, nodes, repeat(0)), np.int64, len(nodes))
         kinds, least_compute, cpu_per_gib, free_mib = self._figures.take(rows, axis=1)
         if request.lease or placement.named_uuids(request):
@@ -96,8 +97,9 @@ class RoomTable:
         elif request.compute:
             kinds[(rows > 0) & (least_compute < request.compute)] = _SLOW_PATH
         count = request.gpus or 1
-        needs = self._needs(request, budget_mib)
-        need = np.array(needs)[kinds]
+        by_kind = self._by_kind(request, left)
+        needs = by_kind[0].tolist()
+        need = by_kind[0][kinds]
         (fitting_at,) = (self._frees[-min(count, len(self._frees))][rows] >= need).nonzero()
         slow_path = [nodes[index] for index in (kinds == _SLOW_PATH).nonzero()[0].tolist()]
         if not len(fitting_at):
@@ -109,13 +111,17 @@ class RoomTable:
             chosen = frees[(frees < need).sum(axis=0) + np.arange(count)[:, None], np.arange(len(fitting_at))]
         left_mib = chosen.sum(axis=0) - need * count
         cpu_wanted = np.array([cpu.per_gib(cpu_milli, each * count) for each in needs])[kinds[fitting_at]]
-        keys = placement.rank(request.policy, left_mib, free_mib[fitting_at], cpu_per_gib[fitting_at], cpu_wanted)
+        merits = list(by_kind[1:, kinds[fitting_at]])
+        keys = placement.rank(
+            request.policy, merits, left_mib, free_mib[fitting_at], cpu_per_gib[fitting_at], cpu_wanted
+        )
         return Scan(nodes, slow_path, kinds, fitting_at, keys)
 
-    def _needs(self, request: Request, budget_mib: float) -> list[int]:
-        """What the request takes of each card, by kind."""
-        needs = (placement.need_on_alike(request, room, budget_mib) for _, room in self._kinds.values())
-        return [_NEVER, _NEVER, *(need or _NEVER for need in needs)]
+    def _by_kind(self, request: Request, left: Headroom) -> Column:
+        """A column for each kind: what the request takes of each card, and the cards' merit."""
+        never = _NEVER, 0, 0
+        found = (placement.on_alike(request, room, left) or never for _, room in self._kinds.values())
+        return np.array([never, never, *found]).T
 
     def _make_space(self, rows: int, cards: int) -> None:
         height, width = self._frees.shape

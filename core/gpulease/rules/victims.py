@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any
 
 from gpulease.model.ask import Ask
@@ -15,6 +16,17 @@ from gpulease.rules.booking import room_for
 from gpulease.rules.room import CardRoom, Room
 
 
+class Standing(Enum):
+    """What a grant is to a request."""
+
+    OWN = auto()  # of the same team; without GPUTeams, every grant is
+    BORROWED = auto()
+    GUARANTEED = auto()
+
+    # Guaranteed, and the replacement of a pod that has yielded. If it yielded too, it would reclaim again, for ever.
+    RETURNED = auto()
+
+
 @dataclass(frozen=True)
 class Evictability:
     """Which of a node's grants could be ended, and at what cost to disruption budgets. All keys are grant ids."""
@@ -24,6 +36,31 @@ class Evictability:
     spends: Mapping[str, Sequence[str]] = field(default_factory=dict)  # a disruption budget for each pod to evict
     allowed: Mapping[str, int] = field(default_factory=dict)  # evictions left, by budget
 
+    standings: Mapping[str, Standing] = field(default_factory=dict)  # of other teams' grants
+
+    def standing(self, grant: Grant) -> Standing:
+        return self.standings.get(grant.id, Standing.OWN)
+
+    def can_end(self, ask: Ask, grant: Grant) -> bool:
+        return grant.id not in self.unevictable and displacement_reason(ask, grant, self.standing(grant)) is not None
+
+    def order(self, grant: Grant) -> tuple[float, ...]:
+        """Who goes first: borrowers; the lowest priority; the idle; those that park, by what there is to copy; then the
+        longest idle, and then the newest.
+        """
+        used = (each.memory_mib if each.used_mib is None else each.used_mib for each in grant.devices)
+        to_copy, idle_since = sum(used) if grant.parks else math.inf, grant.idle_since
+        spared = self.standing(grant) is not Standing.BORROWED
+        return spared, grant.priority, idle_since is None, to_copy, idle_since or 0, -grant.granted_at
+
+    def cost(self, victims: Collection[Grant]) -> tuple[Any, ...]:
+        """Fewer victims cost less. Sets of one size are compared by the victim that `order` would take last."""
+        return len(victims), sorted(map(self.order, victims), reverse=True)
+
+    def within_budgets(self, victims: Iterable[Grant]) -> bool:
+        spent = Counter(budget for grant in victims for budget in self.spends.get(grant.id, ()))
+        return all(times <= self.allowed[budget] for budget, times in spent.items())
+
 
 @dataclass(frozen=True)
 class PreemptionPlan:
@@ -32,43 +69,27 @@ class PreemptionPlan:
     node: str
     devices: Shares
     victims: tuple[Grant, ...]
-
-    @property
-    def cost(self) -> tuple[Any, ...]:
-        return _cost(self.victims)
+    cost: tuple[Any, ...]
+    guaranteed: bool
 
 
 def priority_to_displace(grant: Grant, after_yield: bool = False) -> int:
-    """The one rule for who may displace whom: a higher priority may, and an equal one once the holder has yielded.
+    """A higher priority may displace it, and an equal one once the holder has yielded.
 
     Nobody yields to the replacement of a pod that has yielded, or two idle workloads would take turns for ever.
     """
     return grant.priority + (grant.idle_since is None or after_yield)
 
 
-def may_displace(ask: Ask, grant: Grant) -> bool:
-    return ask.priority >= priority_to_displace(grant, ask.after_yield)
-
-
-def displacement_reason(priority: int, grant: Grant) -> Reason | None:
-    """Why the grant ends for a request of this priority, or None if it need not."""
-    if priority < priority_to_displace(grant):
+def displacement_reason(ask: Ask, grant: Grant, standing: Standing = Standing.OWN) -> Reason | None:
+    """The one rule for who may displace whom: why the grant would end for this request, or None if it need not."""
+    if standing is Standing.BORROWED and ask.guaranteed:
+        return Reason.RECLAIMED
+    if standing is Standing.RETURNED or ask.priority < priority_to_displace(grant, ask.after_yield):
         return None
-    return Reason.PREEMPTED if priority > grant.priority else Reason.YIELDED
-
-
-def _order(grant: Grant) -> tuple[float, ...]:
-    """Who goes first: the lowest priority; the idle; those that park, by what there is to copy; then the longest idle,
-    and then the newest.
-    """
-    used = (each.memory_mib if each.used_mib is None else each.used_mib for each in grant.devices)
-    to_copy = sum(used) if grant.parks else math.inf
-    return grant.priority, grant.idle_since is None, to_copy, grant.idle_since or 0, -grant.granted_at
-
-
-def _cost(victims: Collection[Grant]) -> tuple[Any, ...]:
-    """Fewer victims cost less. Sets of one size are compared by the victim that `_order` would take last."""
-    return len(victims), sorted(map(_order, victims), reverse=True)
+    if standing is Standing.GUARANTEED:
+        return Reason.YIELDED if grant.idle_since is not None and not ask.after_yield else None
+    return Reason.PREEMPTED if ask.priority > grant.priority else Reason.YIELDED
 
 
 def room_without(ask: Ask, ledger: Ledger, gone: Collection[str], assumed: Collection[Share] = ()) -> Room:
@@ -85,20 +106,34 @@ def plan(
     count = placement.card_count(request, room)
     if room.full or len(cards) < count:
         return None
-    candidates = [
-        grant
-        for grant in ledger.outer_grants
-        if may_displace(ask, grant)
-        and grant.id not in evictability.leaving
-        and grant.id not in evictability.unevictable
-    ]
-    search = _Search(request, sorted(candidates, key=_order), evictability)
+    staying = (grant for grant in ledger.outer_grants if grant.id not in evictability.leaving)
+    candidates = [grant for grant in staying if evictability.can_end(ask, grant)]
+    search = _Search(request, sorted(candidates, key=evictability.order), evictability)
     spanning = count > 1 and any(len(grant.devices) > 1 for grant in candidates)
     found = [search.clear(cards, count, first) for first in (cards if spanning else [None])]
-    plans = [
-        PreemptionPlan(ledger.name, placement.shares_on(request, each[0]), tuple(each[1])) for each in found if each
-    ]
-    return min(plans, key=lambda each: each.cost, default=None)
+    best = min(filter(None, found), key=lambda each: evictability.cost(each[1]), default=None)
+    if best is None:
+        return None
+    devices, cost = placement.shares_on(request, best[0]), evictability.cost(best[1])
+    return PreemptionPlan(ledger.name, devices, tuple(best[1]), cost, ask.guaranteed)
+
+
+def fewest(
+    shortages: Iterable[tuple[float, Mapping[str, int]]], pool: list[Grant], rules: Evictability
+) -> list[Grant] | None:
+    """Victims from any node. Each shortage of an account comes with what each grant would free of it, by id."""
+    affordable: list[Grant] = []
+    for grant in sorted(pool, key=rules.order):
+        if grant.id not in rules.spends or rules.within_budgets([*affordable, grant]):
+            affordable.append(grant)
+    chosen: list[Grant] = []
+    for short, frees in shortages:
+        rest = short - sum(frees.get(grant.id, 0) for grant in chosen)
+        others = [(grant, frees[grant.id]) for grant in affordable if frees.get(grant.id) and grant not in chosen]
+        if (more := _cover(rest, others)) is None:
+            return None
+        chosen += more
+    return chosen
 
 
 class _Search:
@@ -121,7 +156,7 @@ class _Search:
             options = [(more, card) for card in choices if (more := self._clear_card(card, victims)) is not None]
             if not options:
                 return None
-            more, card = min(options, key=lambda option: _cost(option[0]))
+            more, card = min(options, key=lambda option: self._evictability.cost(option[0]))
             chosen.append(card)
             victims += more
         return chosen, self._reprieved(chosen, victims)
@@ -131,12 +166,12 @@ class _Search:
         taken_ids = {grant.id for grant in taken}
         pool = [each for each in self._on_card.get(card.uuid, ()) if each[0].id not in taken_ids]
         more = self._fewest(card, taken, pool)
-        if more is None or self._within_budgets([*taken, *more]):
+        if more is None or self._evictability.within_budgets([*taken, *more]):
             return more
         # A budget allows fewer evictions than that, so try again with those that free the most.
         affordable = list(taken)
         for grant, _ in sorted(pool, key=lambda each: -each[1].memory_mib):
-            if self._within_budgets([*affordable, grant]):
+            if self._evictability.within_budgets([*affordable, grant]):
                 affordable.append(grant)
         return self._fewest(card, taken, [each for each in pool if each[0] in affordable])
 
@@ -156,19 +191,15 @@ class _Search:
         return placement.shortfall(self._request, vacated)
 
     def _reprieved(self, cards: list[CardRoom], victims: list[Grant], taken: Sequence[Grant] = ()) -> list[Grant]:
-        """Takes back each victim that is not needed after all, starting with the one that `_order` would take last."""
-        for spared in sorted(victims, key=_order, reverse=True):
+        """Takes back each victim that is not needed after all, starting with the one that would be taken last."""
+        for spared in sorted(victims, key=self._evictability.order, reverse=True):
             rest = [grant for grant in victims if grant is not spared]
             if all(self._shortfall(card, [*taken, *rest]) == (0, 0) for card in cards):
                 victims = rest
         return victims
 
-    def _within_budgets(self, victims: Iterable[Grant]) -> bool:
-        spent = Counter(budget for grant in victims for budget in self._evictability.spends.get(grant.id, ()))
-        return all(times <= self._evictability.allowed[budget] for budget, times in spent.items())
 
-
-def _cover(short: int, pool: list[tuple[Grant, int]]) -> list[Grant] | None:
+def _cover(short: float, pool: list[tuple[Grant, int]]) -> list[Grant] | None:
     """The fewest of `pool` whose amounts add up to `short`. Among such sets, it prefers those early in `pool`."""
     count, total = 0, 0
     for amount in sorted((amount for _, amount in pool), reverse=True):

@@ -49,7 +49,12 @@ class EvictabilityIndex:
                     for budget in spent or ():
                         spends.setdefault(grant.id, []).append(budget.key)
                         allowed[budget.key] = self.allowed_by(budget)
-        return Evictability(leaving, unevictable, spends, allowed)
+        standings = {
+            grant.id: self._cluster.standing(grant, ask)
+            for grant in ledger.outer_grants
+            if self._cluster.standings.active
+        }
+        return Evictability(leaving, unevictable, spends, allowed, standings)
 
     def allowed_by(self, budget: Budget) -> int:
         """A parked pod stays Ready, so the budget's own figure does not count those that have work to do."""

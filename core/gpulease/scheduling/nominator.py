@@ -6,7 +6,7 @@ It waits for no victim. The operator evicts, and the room reaches the nominee li
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpulease import metrics
 from gpulease.decision_log import log_decision
@@ -15,10 +15,13 @@ from gpulease.kube.errors import ApiError
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Holder, Ledger, Nomination, NominationReason, Shares, total_mib
 from gpulease.model.reasons import Reason
+from gpulease.model.team import cards_of
 from gpulease.protocol import ids
 from gpulease.rules import placement
-from gpulease.rules.nomination import quota_allows, with_nomination
+from gpulease.rules.nomination import accounts_allow, is_spent, refunded, with_nomination
 from gpulease.rules.quota import UNLIMITED, Headroom
+from gpulease.rules.victims import displacement_reason
+from gpulease.scheduling.full_accounts import AccountPlanner
 from gpulease.scheduling.preemption import PreemptionPlanner
 from gpulease.scheduling.rooms import Rooms
 from gpulease.scheduling.waiters import EquivalenceClass, Waiter
@@ -26,6 +29,7 @@ from gpulease.scheduling.waiters import EquivalenceClass, Waiter
 log = logging.getLogger(__name__)
 
 _SHORT_OF_ROOM = (Reason.WAITING_FOR_MEMORY, Reason.WAITING_FOR_COMPUTE)
+_SHORT_IN_AN_ACCOUNT = (Reason.WAITING_FOR_QUOTA, Reason.WAITING_FOR_TEAM_LIMIT)
 _FIRST_BACKOFF = 2.0
 _LONGEST_BACKOFF = 120.0
 
@@ -45,13 +49,14 @@ class Nominator:
     def __init__(self, cluster: Cluster, rooms: Rooms, is_waiting: Callable[[Holder], bool]) -> None:
         self.planner = PreemptionPlanner(cluster, rooms)
         self._cluster, self._rooms, self._is_waiting = cluster, rooms, is_waiting
+        self._accounts = AccountPlanner(cluster, rooms, self.planner)
         self._backoffs: dict[str, _Backoff] = {}  # by holder UID
         self._writing_for = ""
         cluster.ledgers.listen(self._back_off_on_lapse)
 
     def preempts_for(self, uid: str) -> bool:
-        nominations = self._cluster.nominations.get(uid, {}).values()
-        return uid == self._writing_for or any(each.reason is NominationReason.PREEMPTION for each in nominations)
+        own, ledgers = self._cluster.nominations.get(uid, {}), self._cluster.ledgers.items
+        return uid == self._writing_for or any(_evicts(each, ledgers[node]) for node, each in own.items())
 
     def defer(self, holder: Holder, seconds: float) -> None:
         if self._is_waiting(holder):  # `forget` has already been called for one that does not wait
@@ -69,9 +74,9 @@ class Nominator:
         without_plan: set[EquivalenceClass] = set()
         with_nominee = {waiter.equivalents for waiter in waiters if waiter.ask.holder.uid in cluster.nominations}
         for waiter in waiters:
-            outranks_somebody = bool(cheapest) and cheapest[0][0] <= waiter.ask.priority
-            if outranks_somebody and waiter.equivalents not in without_plan and self._may_preempt(waiter):
-                if await self._nominate_preempting(waiter, cheapest):
+            has_chance = bool(cheapest) and (cheapest[0][0] <= waiter.ask.priority or cluster.standings.active)
+            if has_chance and waiter.equivalents not in without_plan and self._may_preempt(waiter):
+                if await self._nominate_preempting(waiter, cheapest) or await self._nominate_in_account(waiter):
                     continue
                 without_plan.add(waiter.equivalents)
             if waiter.equivalents not in with_nominee and self._is_starving(waiter):
@@ -79,9 +84,9 @@ class Nominator:
                 await self._nominate_starving(waiter)
 
     def _may_preempt(self, waiter: Waiter) -> bool:
-        """A full quota counts too, since victims of the same namespace make room in it."""
+        """A full account counts too, since victims that are charged to it make room in it."""
         ask, backoff = waiter.ask, self._backoffs.get(waiter.ask.holder.uid)
-        if not ask.may_preempt or waiter.reason not in (*_SHORT_OF_ROOM, Reason.WAITING_FOR_QUOTA):
+        if not ask.may_preempt or waiter.reason not in (*_SHORT_OF_ROOM, *_SHORT_IN_AN_ACCOUNT):
             return False
         return (backoff is None or self._cluster.clock() >= backoff.preempt_from) and self._may_nominate(ask)
 
@@ -90,7 +95,9 @@ class Nominator:
         since = max(ask.created_at + self._cluster.settings.starvation_after, backoff.starve_from if backoff else 0)
         if ask.after_yield:
             return False  # room that is kept for it would stand in the way of those who do need some
-        return self._cluster.clock() >= since and waiter.reason in _SHORT_OF_ROOM and self._may_nominate(ask)
+        # At its team's limit for one model, it may be short of room on another.
+        short = waiter.reason in (*_SHORT_OF_ROOM, Reason.WAITING_FOR_TEAM_LIMIT)
+        return self._cluster.clock() >= since and short and self._may_nominate(ask)
 
     def _may_nominate(self, ask: Ask) -> bool:
         uid = ask.holder.uid
@@ -102,8 +109,14 @@ class Nominator:
     async def _nominate_preempting(self, waiter: Waiter, cheapest: list[tuple[int, str]]) -> bool:
         """Returns whether there was a plan."""
         ask, offered = waiter.ask, waiter.equivalents.node_set.members
-        if not (nodes := [node for priority, node in cheapest if priority <= ask.priority and node in offered]):
+        spare = self._cluster.standings.spare(ask)
+        reclaims = spare is not None and any(map(spare.admits, waiter.equivalents.costs[1]))
+        lent = self._cluster.standings.nodes_lent(ask.holder.namespace) if reclaims else set()
+        outranked = (node for priority, node in cheapest if priority <= ask.priority or node in lent)
+        nodes = [node for node in outranked if node in offered]
+        if not (nodes or reclaims):
             return False
+        nodes += (node for node in self._rooms.with_nominations if reclaims and ask.grows and node in offered)
         # Room that leaving pods are about to free costs no victim, whatever their priority.
         emptying = (node for node in self.planner.evictability.deleting_on if node in offered)
         left = self._headroom(ask)
@@ -115,9 +128,26 @@ class Nominator:
             if plan is None or len(plan.victims) > len(best.victims):
                 return None
             chosen = tuple(grant.id for grant in plan.victims)
-            return self._nomination(ask, plan.devices, NominationReason.PREEMPTION, chosen)
+            return replace(
+                self._nomination(ask, plan.devices, NominationReason.PREEMPTION, chosen), guaranteed=plan.guaranteed
+            )
 
         await self._write(ask, best.node, nominate)
+        return True
+
+    async def _nominate_in_account(self, waiter: Waiter) -> bool:
+        ask = waiter.ask
+        if waiter.reason not in _SHORT_IN_AN_ACCOUNT:
+            return False
+        if (plan := await self._accounts.plan(ask, waiter.equivalents.node_set.nodes)) is None:
+            return False
+        nomination = self._nomination(ask, plan.place.devices, NominationReason.QUOTA, plan.victims)
+
+        def nominate(ledger: Ledger) -> Nomination | None:
+            unchanged = all((grant := ledger.grant(key)) and displacement_reason(ask, grant) for key in plan.victims)
+            return replace(nomination, target=plan.place.node) if unchanged else None
+
+        await self._write(ask, plan.node, nominate)
         return True
 
     async def _nominate_starving(self, waiter: Waiter) -> None:
@@ -127,25 +157,27 @@ class Nominator:
             ledger = self._cluster.ledgers.get(room.node)
             if ledger and not ledger.nominations and (nearest := placement.nearest_cards(ask.request, room)):
                 lacking_mib, devices = nearest[0], placement.shares_on(ask.request, nearest[1])
-                if quota_allows(ask, devices, (), left):
-                    options.append((lacking_mib, room.node, devices))
+                if accounts_allow(ask, ledger, devices, (), left):
+                    options.append((lacking_mib, room.node, devices, left.guarantees(cards_of(ledger, devices))))
         if options:
-            _, node, devices = min(options, key=lambda option: option[0])
-            nomination = self._nomination(ask, devices, NominationReason.STARVATION)
+            _, node, devices, guaranteed = min(options, key=lambda option: option[0])
+            nomination = replace(self._nomination(ask, devices, NominationReason.STARVATION), guaranteed=guaranteed)
             await self._write(ask, node, lambda ledger: None if ledger.nominations else nomination)
         await asyncio.sleep(0)
 
     def _headroom(self, ask: Ask) -> Headroom:
-        """What the quotas leave once the namespace's other nominees are charged, and their victims refunded."""
+        """What the accounts leave once their other nominees are charged, and those nominees' victims refunded."""
         left, namespace = self._rooms.headroom(ask), ask.holder.namespace
         for uid, by_node in self._cluster.nominations.items() if left is not UNLIMITED else ():
             node, other = next(iter(by_node.items()))
-            ledger = self._cluster.ledgers.items[node]
-            counted = uid == ask.holder.uid or uid in ledger.holder_uids or other.reason is NominationReason.STARVATION
-            if other.holder.namespace == namespace and not counted:
-                own = [g for g in map(ledger.grant, other.victims) if g and g.holder.namespace == namespace]
-                more_mib = total_mib(other.devices) - sum(grant.memory_mib for grant in own)
-                left = left.less(max(more_mib, 0), 0 if own else 1)
+            ledger, same = self._cluster.ledgers.items[node], other.holder.namespace == namespace
+            if uid == ask.holder.uid or uid in ledger.holder_uids or other.reason is not NominationReason.PREEMPTION:
+                continue
+            cards = cards_of(ledger, other.devices) if other.holder.namespace in left.members else ()
+            after = left.less(total_mib(other.devices) * same, same, cards)
+            for victim in filter(None, map(ledger.grant, other.victims)):
+                after = refunded(after, namespace, victim, ledger)
+            left = left.least(after)
         return left
 
     def _nomination(
@@ -161,7 +193,7 @@ class Nominator:
 
         def edit(ledger: Ledger) -> Ledger:
             own = (each for each in ledger.nominations if each.holder.uid == uid)
-            if any(each.reason is NominationReason.PREEMPTION for each in own) or not (new := nominate(ledger)):
+            if any(_evicts(each, ledger) for each in own) or not (new := nominate(ledger)):
                 return ledger
             made.append(new)
             return with_nomination(ledger, new)
@@ -192,3 +224,7 @@ class Nominator:
             else:
                 backoff.preempt_from = now + min(_FIRST_BACKOFF * 2 ** min(backoff.lapses, 10), _LONGEST_BACKOFF)
                 backoff.lapses += 1
+
+
+def _evicts(nomination: Nomination, ledger: Ledger) -> bool:
+    return nomination.reason is not NominationReason.STARVATION and not is_spent(nomination, ledger)

@@ -1,17 +1,20 @@
 """Finds the node on which a request costs the fewest victims. It writes nothing and evicts nobody."""
 
 import asyncio
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Ledger
-from gpulease.rules import victims
+from gpulease.model.team import cards_of
+from gpulease.rules import placement, victims
 from gpulease.rules.booking import fits_now
-from gpulease.rules.nomination import quota_allows
-from gpulease.rules.quota import UNLIMITED, Headroom
-from gpulease.rules.victims import PreemptionPlan, priority_to_displace
+from gpulease.rules.nomination import accounts_allow, may_reclaim
+from gpulease.rules.quota import Headroom
+from gpulease.rules.room import room_of
+from gpulease.rules.victims import Evictability, PreemptionPlan, priority_to_displace
 from gpulease.scheduling.evictability import EvictabilityIndex
 from gpulease.scheduling.rooms import Rooms
 
@@ -47,31 +50,54 @@ class PreemptionPlanner:
         return min(plans, key=lambda plan: plan.cost, default=None)
 
     def plan(self, ask: Ask, ledger: Ledger, left: Headroom) -> PreemptionPlan | None:
-        """On one node, and within the request's quotas."""
+        """On one node, and within the request's accounts."""
         if not self._cluster.usable(ledger.name):
             return None
-        plan = self._plan_on_any_card(ask, ledger, left)
-        if plan or left is UNLIMITED or ask.request.memory_mib:
-            return plan
-        # A whole card, or a percentage of one, may be within the quota on the node's smaller cards.
-        for size in sorted({card.memory_mib for card in ledger.cards}, reverse=True)[1:]:
-            larger = (card.uuid for card in ledger.cards if card.memory_mib > size)
-            request = replace(ask.request, exclude_uuids=(*ask.request.exclude_uuids, *larger))
-            if plan := self._plan_on_any_card(replace(ask, request=request), ledger, left):
-                return plan
-        return None
-
-    def _plan_on_any_card(self, ask: Ask, ledger: Ledger, left: Headroom) -> PreemptionPlan | None:
         evictability = self.evictability.of(ledger, ask)
-        plan = victims.plan(ask, ledger, evictability, self._rooms.assumed_on(ledger))
-        if plan is None or (not plan.victims and fits_now(ask, ledger)):
+        plans = (self._plan_on(each, ledger, evictability, left) for each in _choices_of_cards(ask, ledger, left))
+        ordinary = next(filter(None, plans), None)
+        reclaiming = self._plan_to_reclaim(ask, ledger, left)
+        return min(filter(None, (reclaiming, ordinary)), key=lambda plan: plan.cost, default=None)
+
+    def _plan_to_reclaim(self, ask: Ask, ledger: Ledger, left: Headroom) -> PreemptionPlan | None:
+        if left.guarantee is None or not may_reclaim(ask, self._cluster.clock()):
             return None
-        # The charge of a pod that has finished is refunded already, so its end frees no more of the quota.
+        request, count = ask.request, ask.request.gpus or 1
+        # A growth's cards are given, and may each take another amount.
+        on_each = 1 if ask.grows else count
+        cards = room_of(ledger).all_cards
+        beyond = [card.uuid for card in cards if not left.guarantees(placement.cost_of(request, [card] * on_each))]
+        ask = replace(_avoiding(ask, beyond), guaranteed=True)
+        plan = self._plan_on(ask, ledger, self.evictability.of(ledger, ask), left) if len(beyond) < len(cards) else None
+        return plan if plan and left.guarantees(cards_of(ledger, plan.devices)) else None
+
+    def _plan_on(self, ask: Ask, ledger: Ledger, evictability: Evictability, left: Headroom) -> PreemptionPlan | None:
+        plan = victims.plan(ask, ledger, evictability, self._rooms.assumed_on(ledger))
+        if plan is None or (
+            not plan.victims and fits_now(replace(ask, guaranteed=ask.guaranteed and not ask.grows), ledger)
+        ):
+            return None
+        # The charge of a pod that has finished is refunded already, so its end frees no more.
         leaving = (grant for grant in ledger.outer_grants if grant.id in evictability.leaving)
-        quotas = self._cluster.accounts(ask)
-        charged = (each for each in leaving if all(each.id in quota.charges for quota in quotas))
-        return plan if quota_allows(ask, plan.devices, [*plan.victims, *charged], left) else None
+        accounts_of = self._cluster.accounts_of
+        charged = (g for g in leaving if all(g.id in each.charges for each in accounts_of(g.holder.namespace)))
+        return plan if accounts_allow(ask, ledger, plan.devices, [*plan.victims, *charged], left) else None
 
     def _ledger_changed(self, old: Ledger | None, new: Ledger | None) -> None:
         if old:
             self._lowest_priority.pop(old.name, None)
+
+
+def _choices_of_cards(ask: Ask, ledger: Ledger, left: Headroom) -> Iterator[Ask]:
+    """The request, and then the same on fewer cards, in case its accounts refuse it the first that it finds."""
+    yield ask
+    if left.budget_mib < math.inf and not ask.request.memory_mib:
+        for size in sorted({card.memory_mib for card in ledger.cards}, reverse=True)[1:]:
+            yield _avoiding(ask, [card.uuid for card in ledger.cards if card.memory_mib > size])
+    if left.limit and len(models := sorted({card.model for card in ledger.cards})) > 1:
+        for model in models:
+            yield _avoiding(ask, [card.uuid for card in ledger.cards if card.model != model])
+
+
+def _avoiding(ask: Ask, uuids: list[str]) -> Ask:
+    return replace(ask, request=replace(ask.request, exclude_uuids=(*ask.request.exclude_uuids, *uuids)))

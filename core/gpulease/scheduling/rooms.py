@@ -13,6 +13,7 @@ from gpulease.model.ask import Ask
 from gpulease.model.ledger import Ledger, Share, Shares, total_mib
 from gpulease.model.node import Node
 from gpulease.model.reasons import Reason
+from gpulease.model.team import Cards, cards_of
 from gpulease.rules import placement
 from gpulease.rules.booking import explainer, room_for
 from gpulease.rules.quota import UNLIMITED, Headroom, is_chargeable
@@ -57,7 +58,7 @@ class Rooms:
         self._plain = _ByNode()  # the rooms without regard to nominations and reservations
         self._table = RoomTable()
         self._stale: set[str] = set()
-        self._with_nominations: set[str] = set()
+        self.with_nominations: set[str] = set()
         self._with_reservations: set[str] = set()
         cluster.ledgers.listen(self._ledger_changed)
         cluster.nodes.listen(self._node_changed)
@@ -68,17 +69,17 @@ class Rooms:
         if ask.wakes:
             return [self._exact(ask, node) if self._cluster.ledgers.get(node) else _no_room(node) for node in nodes]
         self.refresh()
-        if nominated := self._with_nominations:
+        if nominated := self.with_nominations:
             return [self._exact(ask, node) if node in nominated else self._plain[node] for node in nodes]
         return list(map(self._plain.__getitem__, nodes))
 
-    def scan(self, ask: Ask, nodes: Sequence[str], budget_mib: float) -> Scan:
+    def scan(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> Scan:
         self.refresh()
-        return self._table.scan(ask.request, nodes, budget_mib, ask.cpu_milli)
+        return self._table.scan(ask.request, nodes, left, ask.cpu_milli)
 
     def shortlist(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> list[Room]:
         """The rooms among which the best for this request is."""
-        return self.of(ask, self.scan(ask, nodes, left.budget_mib).shortlist if len(nodes) > _FEW_NODES else nodes)
+        return self.of(ask, self.scan(ask, nodes, left).shortlist if len(nodes) > _FEW_NODES else nodes)
 
     def refusals(self, ask: Ask, scan: Scan, left: Headroom) -> dict[str, Reason]:
         """By node, for a request that fits on none of them."""
@@ -92,11 +93,11 @@ class Rooms:
         """Of the nodes that fit. The request's own assumption is not in its way."""
         own = self.assumptions.get(ask.holder.uid)
         self.forget(ask.holder.uid)
-        budget_mib = self.headroom(ask).budget_mib
-        scan = self.scan(ask, nodes, budget_mib)
+        left = self.headroom(ask)
+        scan = self.scan(ask, nodes, left)
         scores = scan.scores
         for room in self.of(ask, scan.slow_path):
-            if score := placement.score(ask.request, room, budget_mib, ask.cpu_milli):
+            if score := placement.score(ask.request, room, left, ask.cpu_milli):
                 scores[room.node] = score
         if own:
             self.assume(ask, own.node, own.devices, own.expires_at)
@@ -123,9 +124,17 @@ class Rooms:
         ]
 
     def headroom(self, ask: Ask) -> Headroom:
-        """What the quotas leave once the assumptions have become charges."""
+        """What the accounts leave once the assumptions have become charges."""
         left = self._cluster.headroom(ask)
-        return left if left is UNLIMITED else left.less(*self._assumed_in.get(ask.holder.namespace, (0, 0)))
+        if left is UNLIMITED:
+            return left
+        cards = self._cluster.standings.assumed_by(left.limit.team) if left.limit else ()
+        return left.less(*self._assumed_in.get(ask.holder.namespace, (0, 0)), cards)
+
+    def possible_costs(self, ask: Ask, nodes: Iterable[str]) -> set[Cards]:
+        alike = not placement.named_uuids(ask.request)
+        samples = {(alike and room.kind) or room.node: room for room in self.of(ask, nodes)}
+        return {cards for room in samples.values() for cards in placement.possible_costs(ask.request, room)}
 
     def assume(self, ask: Ask, node: str, devices: Shares, expires_at: float) -> None:
         self.forget(ask.holder.uid)
@@ -133,12 +142,16 @@ class Rooms:
         self._assumed_on.setdefault(node, {})[ask.holder.uid] = assumption
         self._count(assumption, 1)
 
+        if self._cluster.standings.active and is_chargeable(ask) and (ledger := self._cluster.ledgers.get(node)):
+            self._cluster.standings.assume(ask, node, cards_of(ledger, devices))
+
     def forget(self, uid: str) -> None:
         if assumption := self.assumptions.pop(uid, None):
             del self._assumed_on[assumption.node][uid]
             if not self._assumed_on[assumption.node]:
                 del self._assumed_on[assumption.node]
             self._count(assumption, -1)
+            self._cluster.standings.forget(assumption.ask)
             self._on_change(assumption.node)
 
     def forget_expired(self, now: float) -> None:
@@ -156,11 +169,12 @@ class Rooms:
     def _exact(self, ask: Ask, node: str) -> Room:
         ledger = self._cluster.ledgers.items[node]
         usable, cpu_milli = _node_facts(self._cluster.nodes.get(node))
+        ask = self._cluster.standings.ranked_on(ask, ledger, self._cluster.clock())
         return room_for(ask, ledger, self.assumed_on(ledger, _reservation_of(ask)), usable=usable, cpu_milli=cpu_milli)
 
     def _ledger_changed(self, old: Ledger | None, new: Ledger | None) -> None:
         if ledger := new or old:
-            (self._with_nominations.add if new and new.nominations else self._with_nominations.discard)(ledger.name)
+            (self.with_nominations.add if new and new.nominations else self.with_nominations.discard)(ledger.name)
             (self._with_reservations.add if new and new.reservations else self._with_reservations.discard)(ledger.name)
             self._changed(ledger.name)
 

@@ -6,8 +6,9 @@ takes the node to the grant protocol, and the ledger decides.
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask
@@ -15,8 +16,8 @@ from gpulease.model.ledger import Holder
 from gpulease.model.reasons import Reason, nearest
 from gpulease.rules import placement
 from gpulease.rules.booking import explainer
-from gpulease.rules.queue import queue_key
-from gpulease.rules.quota import Headroom
+from gpulease.rules.queue import in_turn, queue_key
+from gpulease.rules.quota import UNLIMITED, Headroom
 from gpulease.rules.room import Room
 from gpulease.rules.room_table import Scan
 from gpulease.scheduling.nominator import Nominator
@@ -35,6 +36,8 @@ _SHORTEST_REST, _LONGEST_REST = 0.02, 5.0
 _REST_PER_WAITER = 0.0002
 # The reason of a request that was refused just now is not checked again yet.
 _REASON_AGE = 2.0
+# What a waiter could cost changes only with the models in the cluster.
+_COSTS_LAST = 10.0
 # The pod cache may lag behind kube-scheduler's, but not by this much.
 _POD_CACHE_LAG = 60.0
 
@@ -63,6 +66,8 @@ class Scheduler:
         self._reasons_stale = False
         self._admission_due, self._cycle_due = Wakeup(), Wakeup()
         cluster.quotas.listen(lambda _old, _new: self._room_changed())
+        cluster.teams.listen(lambda _old, _new: self._room_changed())
+        cluster.team_watch.on_new_terms.append(self._terms_changed)
         cluster.budgets.listen(self._cycle_due.set)
 
     def place(self, ask: Ask, offered: Sequence[str], *, all_fitting: bool = False) -> Placement:
@@ -70,20 +75,20 @@ class Scheduler:
         self._admit_waiters()  # first, so that a newcomer cannot take the room that they waited for
         self.rooms.forget(ask.holder.uid)
         left = self.rooms.headroom(ask)
-        scan = self.rooms.scan(ask, offered, left.budget_mib)
+        scan = self.rooms.scan(ask, offered, left)
         shortlist = self.rooms.of(ask, scan.shortlist)
         if not (node := self._assume_best(ask, shortlist, left)):
             return self._refuse(ask, scan, left)
         self.waiters.remove(ask.holder.uid)
         if not all_fitting:
             return Placement(node)
-        others = (room.node for room in shortlist if placement.choose(ask.request, room, left.budget_mib))
+        others = (room.node for room in shortlist if placement.choose(ask.request, room, left))
         return Placement(node, list(dict.fromkeys([*scan.fitting, *others])))
 
     def enqueue(self, ask: Ask, offered: Sequence[str]) -> None:
         """Queues a request without answering it, as for those that were waiting before this process started."""
         if len(self.waiters) < self._cluster.settings.max_waiters:
-            self.waiters.add(ask, offered, Reason.SCHEDULING, -math.inf, self._cluster.clock())
+            self.waiters.add(ask, offered, Reason.SCHEDULING, Headroom(-math.inf), self._cluster.clock())
             self._room_changed()
 
     def forget(self, uid: str) -> None:
@@ -98,7 +103,7 @@ class Scheduler:
         # 2. In queue order, assume room for each waiter that fits now, and wake it.
         self._admit_waiters()
         # 3. Nominate room for those that may preempt, or that starve.
-        await self.nominator.nominate(list(self.waiters))
+        await self.nominator.nominate(list(self._in_order()))
         # 4. Wake those that now wait for another reason than they were told.
         await self._wake_outdated()
 
@@ -134,35 +139,70 @@ class Scheduler:
             self._reasons_stale = True
             self._cycle_due.set()
 
+    def _terms_changed(self) -> None:
+        for waiter in self.waiters:
+            waiter.equivalents.lowest_budget_mib, waiter.equivalents.lowest_limit = -math.inf, ()
+        self._room_changed()
+
+    def _in_order(self) -> Iterator[Waiter]:
+        """A team's rank changes as its waiters are served, so each turn is decided only when it comes."""
+        if not self._cluster.standings.active:
+            return iter(self.waiters)
+        lines: dict[object, list[Waiter]] = {}
+        for waiter in self.waiters:
+            uid = waiter.ask.holder.uid
+            lines.setdefault(uid if uid in self._cluster.nominations else waiter.equivalents, []).append(waiter)
+        ranks: dict[tuple[object, int], Ask] = {}
+
+        def key(waiter: Waiter) -> tuple[Any, ...]:
+            uid = waiter.ask.holder.uid
+            known = uid if uid in self._cluster.nominations else waiter.equivalents, len(self.rooms.assumptions)
+            if known not in ranks:
+                ranks[known] = self._ranked(waiter)
+            return *queue_key(ranks[known])[:-1], waiter.ask.created_at, waiter.arrival
+
+        return in_turn(lines.values(), key)
+
+    def _ranked(self, waiter: Waiter) -> Ask:
+        equivalents, now = waiter.equivalents, self._cluster.clock()
+        if now >= equivalents.costs[0]:
+            equivalents.costs = now + _COSTS_LAST, self.rooms.possible_costs(waiter.ask, equivalents.node_set.nodes)
+        return self._cluster.standings.ranked(waiter.ask, equivalents.costs[1], now)
+
     def _assume_best(self, ask: Ask, rooms: list[Room], left: Headroom) -> str:
         """Returns the node, or nothing. A nominee takes the room that was made for it, if it can."""
         request, own = ask.request, self._cluster.nominations.get(ask.holder.uid)
-        budget_mib = left.budget_mib
-        room = placement.best(request, (room for room in rooms if room.node in own), budget_mib) if own else None
+        room = placement.best(request, (room for room in rooms if room.node in own), left) if own else None
         prefer = [share.uuid for share in own[room.node].devices] if own and room else []
-        if not (room := room or placement.best(request, rooms, budget_mib, ask.cpu_milli)):
+        if not (room := room or placement.best(request, rooms, left, ask.cpu_milli)):
             return ""
-        devices = placement.choose(request, room, budget_mib, prefer)
+        devices = placement.choose(request, room, left, prefer)
         self.rooms.assume(ask, room.node, devices, self._cluster.clock() + ASSUMPTION_TTL)
         return room.node
 
     def _refuse(self, ask: Ask, scan: Scan, left: Headroom) -> Placement:
         known = self.waiters.get(ask.holder.uid)
-        if known is None and not self._make_queue_space(ask):
+        if known is None and not self._make_queue_space(ask, scan.nodes):
             reason = Reason.TOO_MANY_WAITERS
             return Placement(refusals=dict.fromkeys(scan.nodes, reason), reason=reason)
         refusals = self.rooms.refusals(ask, scan, left)
         reason = nearest(set(refusals.values()))
-        self.waiters.add(ask, scan.nodes, reason, left.budget_mib, self._cluster.clock())
+        self.waiters.add(ask, scan.nodes, reason, left, self._cluster.clock())
         if known is None or known.reason is not reason:
             self._cycle_due.set()
         return Placement(refusals=refusals, reason=reason)
 
-    def _make_queue_space(self, ask: Ask) -> bool:
+    def _make_queue_space(self, ask: Ask, nodes: Sequence[str]) -> bool:
         """A full queue gives up its last waiter for a request that comes before it."""
         if len(self.waiters) < self._cluster.settings.max_waiters:
             return True
-        if not self.waiters or queue_key(self.waiters.last.ask) <= queue_key(ask):
+        if not self.waiters:
+            return False
+        last = self.waiters.last.ask
+        if self._cluster.standings.active:
+            ask = self._cluster.standings.ranked(ask, self.rooms.possible_costs(ask, nodes), self._cluster.clock())
+            last = self._ranked(self.waiters.last)
+        if queue_key(last) <= queue_key(ask):
             return False
         self._wake_waiter(self.waiters.last)
         return True
@@ -178,20 +218,26 @@ class Scheduler:
         if self._changed_nodes is None:
             return
         changed, self._changed_nodes = list(self._changed_nodes), None
+        if self._cluster.standings.active:  # a request that has come to be guaranteed passes nominations
+            changed = list({*changed, *self.rooms.with_nominations})
         nodes_to_try: dict[EquivalenceClass, list[str]] = {}
         without_room: set[EquivalenceClass] = set()
-        for waiter in self.waiters:
+        for waiter in self._in_order():
             ask, equivalents = waiter.ask, waiter.equivalents
-            if equivalents in without_room and ask.holder.uid not in self._cluster.nominations:
+            is_nominee = ask.holder.uid in self._cluster.nominations
+            if equivalents in without_room and not is_nominee:
                 continue
             left = self.rooms.headroom(ask)
             if equivalents not in nodes_to_try:
                 nodes_to_try[equivalents] = _worth_trying(waiter, changed, left)
             affordable = left.budget_mib >= (ask.request.memory_mib or 1)
-            if affordable and self._assume_best(ask, self.rooms.shortlist(ask, nodes_to_try[equivalents], left), left):
+            nodes = nodes_to_try[equivalents]
+            if is_nominee and left is not UNLIMITED:  # room in an account may be kept for it alone
+                nodes = equivalents.node_set.nodes
+            if affordable and self._assume_best(ask, self.rooms.shortlist(ask, nodes, left), left):
                 self._wake_waiter(waiter)
             else:
-                equivalents.lowest_budget_mib = min(equivalents.lowest_budget_mib, left.budget_mib)
+                equivalents.note(left)
                 without_room.add(equivalents)
 
     async def _wake_outdated(self) -> None:
@@ -222,10 +268,8 @@ class Scheduler:
 
 
 def _worth_trying(waiter: Waiter, changed: list[str], left: Headroom) -> list[str]:
-    """The nodes that changed; or all, if a quota that may have stood in the way has more room now."""
+    """The nodes that changed; or all, if an account that may have stood in the way has more room now."""
     equivalents, request = waiter.equivalents, waiter.ask.request
-    most_mib = (request.memory_mib or math.inf) * (request.gpus or 1)
-    if equivalents.lowest_budget_mib < min(most_mib, left.budget_mib):
-        equivalents.lowest_budget_mib = left.budget_mib
+    if equivalents.has_more(left, (request.memory_mib or math.inf) * (request.gpus or 1)):
         return equivalents.node_set.nodes
     return [node for node in changed if node in equivalents.node_set.members]

@@ -2,15 +2,18 @@
 
 import itertools
 import math
+import operator
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
 
 from gpulease.model.ask import Ask
 from gpulease.model.reasons import Reason
+from gpulease.model.team import Cards
 from gpulease.rules.queue import queue_key
+from gpulease.rules.quota import Headroom
 
 
 class NodeSet:
@@ -26,7 +29,23 @@ class EquivalenceClass:
     """Waiters that would get the same answer. If one of them does not fit, the others are not tried."""
 
     node_set: NodeSet
-    lowest_budget_mib: float = math.inf  # the tightest that the quotas have been since all nodes were last tried
+    # The tightest that the accounts have been since all nodes were last tried.
+    lowest_budget_mib: float = math.inf
+    lowest_limit: tuple[float, ...] = ()
+    costs: tuple[float, Collection[Cards]] = (-math.inf, ())  # until when it is good, and what it could come to
+
+    def note(self, left: Headroom) -> None:
+        self.lowest_budget_mib = min(self.lowest_budget_mib, left.budget_mib)
+        if left.limit:
+            self.lowest_limit = tuple(map(min, self.lowest_limit or left.limit.left, left.limit.left))
+
+    def has_more(self, left: Headroom, most_mib: float) -> bool:
+        """Whether an account that may have stood in the way has more room now. It says so once."""
+        limit = left.limit.left if left.limit else ()
+        if self.lowest_budget_mib < min(most_mib, left.budget_mib) or any(map(operator.lt, self.lowest_limit, limit)):
+            self.lowest_budget_mib, self.lowest_limit = left.budget_mib, limit
+            return True
+        return False
 
 
 @dataclass(slots=True)
@@ -40,12 +59,12 @@ class Waiter:
     arrival: int  # creation times are whole seconds, so this orders those of one second
 
 
-def _position(waiter: Waiter) -> tuple[tuple[int, float], int]:
+def _position(waiter: Waiter) -> tuple[Any, ...]:
     return queue_key(waiter.ask), waiter.arrival
 
 
 class Waiters:
-    """The queue."""
+    """The queue, by priority and age. Where there are teams, `Scheduler` merges it anew by their ranks."""
 
     def __init__(self) -> None:
         self._by_uid: dict[str, Waiter] = {}
@@ -67,7 +86,7 @@ class Waiters:
     def last(self) -> Waiter:
         return self._in_order[-1]
 
-    def add(self, ask: Ask, nodes: Iterable[str], reason: Reason, budget_mib: float, now: float) -> None:
+    def add(self, ask: Ask, nodes: Iterable[str], reason: Reason, left: Headroom, now: float) -> None:
         node_set = self._node_set(frozenset(nodes))
         key: tuple[Any, ...] = (
             node_set,
@@ -80,7 +99,7 @@ class Waiters:
         )
         key += (ask.holder.namespace,)
         equivalents = self._classes.setdefault(key, EquivalenceClass(node_set))
-        equivalents.lowest_budget_mib = min(equivalents.lowest_budget_mib, budget_mib)
+        equivalents.note(left)
         known = self.remove(ask.holder.uid)
         arrival = known.arrival if known else next(self._arrivals)
         waiter = self._by_uid[ask.holder.uid] = Waiter(ask, equivalents, reason, now, arrival)

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 
 from gpulease.model import lease_status
+from gpulease.model.compatibility import to_stored
 from gpulease.model.lease import Lease
-from gpulease.model.ledger import Grant, Ledger, Nomination, ParkState
+from gpulease.model.ledger import Grant, Ledger, ParkState
 from gpulease.model.names import Json
 from gpulease.model.node import Node
 from gpulease.model.reasons import Reason
@@ -14,7 +15,7 @@ from gpulease.rules.expiry import warning_time
 from gpulease.rules.quota import UNLIMITED, Headroom
 from gpulease.settings import Settings
 from gpulease_operator.decide import causes, resize
-from gpulease_operator.decide.causes import Cause
+from gpulease_operator.decide.causes import Cause, Preemptor
 from gpulease_operator.decide.decision import Extend
 
 # A ledger stores times to the millisecond.
@@ -29,10 +30,13 @@ class GrantFacts:
     node: Node | None
     ledger: Ledger | None
     grant: Grant | None
-    preemptor: Nomination | None = None  # the one that may evict this grant, or the reservation that it is inside
+    preemptor: Preemptor | None = None  # the one that may evict this grant, or the reservation that it is inside
     abandoned: bool = False  # its node is down, and all of its pods have been told to stop
 
     headroom: Headroom = UNLIMITED  # for a growth that its lease asks for, or for waking
+
+    team: str = ""  # the GPUTeam of its namespace
+    borrowed: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,7 @@ def assess(lease: Lease, facts: GrantFacts, settings: Settings, now: float, sinc
     warning = f"It expires at {format_time(deadline)} unless it is renewed." if deadline and now >= warn_at else ""
     status = lease_status.with_warning(lease, status, lease_status.EXPIRING, warning, now)
     if grant and facts.ledger:
+        status |= to_stored(team=facts.team or None, borrowed=facts.borrowed or None)
         status = lease_status.with_warning(lease, status, lease_status.OVER_BUDGET, causes.overuse(grant), now)
         status = lease_status.with_warning(lease, status, lease_status.CAP_BYPASSED, grant.bypass, now)
     if grant and facts.ledger and grant.park_state is ParkState.AWAKE:

@@ -4,20 +4,27 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gpulease.model.ask import Ask
 from gpulease.model.ledger import Grant, Health, Holder, Ledger, Nomination, ParkState
 from gpulease.model.names import ENABLED_LABEL
 from gpulease.model.node import Node
 from gpulease.model.quantities import format_duration, format_mib
-from gpulease.model.reasons import Reason
+from gpulease.model.reasons import DISPLACED, Reason
 from gpulease.model.times import format_time
-from gpulease.rules.victims import displacement_reason
+from gpulease.rules.victims import Standing, displacement_reason
 from gpulease.settings import Settings
-
-PREEMPTIONS = (Reason.PREEMPTED, Reason.YIELDED)
-
 
 # A plugin that gives up on parking a pod has this long to say so.
 _REPORT_TIME = 60.0
+
+
+@dataclass(frozen=True)
+class Preemptor:
+    """The one request that may have a grant ended."""
+
+    nomination: Nomination
+    ask: Ask  # with the rank of its nomination
+    standing: Standing = Standing.OWN  # what the grant is to it
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class Facts:
     ledger: Ledger | None
     grant: Grant | None
     deadline: float | None
-    preemptor: Nomination | None  # of this grant, or of the reservation that it is inside
+    preemptor: Preemptor | None  # of this grant, or of the reservation that it is inside
     revoked_at: float  # or now, if it has not been
     settings: Settings
 
@@ -67,7 +74,7 @@ def ledger_shows(reason: Reason, ledger: Ledger, grant: Grant) -> bool:
         return any(ledger.drain.covers(share.uuid) for share in grant.devices)
     if reason is Reason.GPU_FAILED:
         return any((card := ledger.card(share.uuid)) and card.health is Health.FAILED for share in grant.devices)
-    return reason not in PREEMPTIONS or is_victim(ledger, grant)
+    return reason not in DISPLACED or is_victim(ledger, grant)
 
 
 def _with_grace(facts: Facts, reason: Reason, message: str, due_at: float = -math.inf) -> Cause:
@@ -129,7 +136,7 @@ def _reservation_closing(facts: Facts) -> Iterator[Cause]:
     elif reason is Reason.DRAINED:
         if ledger_shows(reason, facts.ledger, outer):
             yield Cause(reason, message, force_at=facts.ledger.drain.deadline or math.inf)
-    elif reason in PREEMPTIONS:
+    elif reason in DISPLACED:
         if facts.preemptor:
             yield Cause(reason, message)
     else:
@@ -167,10 +174,13 @@ def _preempted(facts: Facts) -> Iterator[Cause]:
     if grant is None or rival is None or grant.reservation or grant.vacated:
         return
     # Another namespace's names are not for this lease's owner to read.
-    who = rival.holder.name if rival.holder.namespace == grant.holder.namespace else "a request of another namespace"
-    reason = displacement_reason(rival.priority, grant)
-    if reason is Reason.PREEMPTED:
-        yield Cause(reason, f"Preempted for {who}, of priority {rival.priority} against {grant.priority}.")
+    holder, priority = rival.ask.holder, rival.ask.priority
+    who = holder.name if holder.namespace == grant.holder.namespace else "a request of another namespace"
+    reason = displacement_reason(rival.ask, grant, rival.standing)
+    if reason is Reason.RECLAIMED:
+        yield Cause(reason, "Reclaimed: it had borrowed its room, which another team is guaranteed.")
+    elif reason is Reason.PREEMPTED:
+        yield Cause(reason, f"Preempted for {who}, of priority {priority} against {grant.priority}.")
     elif reason:
         yield Cause(reason, f"Yielded to {who}, having been idle since {format_time(int(grant.idle_since or 0))}.")
 

@@ -8,7 +8,7 @@ from gpulease.model.ask import Ask
 from gpulease.model.ledger import Ledger, Nomination, NominationReason
 from gpulease.model.names import Json
 from gpulease.model.reasons import Reason
-from gpulease.rules.nomination import can_succeed, nominee_fits, quota_allows
+from gpulease.rules.nomination import accounts_allow, as_nominee, can_succeed, is_spent, nominee_fits
 from gpulease.rules.quota import Headroom
 from gpulease.rules.victims import Evictability
 from gpulease.settings import Settings
@@ -30,6 +30,8 @@ class Candidate:
     ledger: Ledger
     usable: bool
     evictability: Evictability
+
+    target: Ledger | None = None  # of the devices of one that makes room in an account
 
 
 @dataclass(frozen=True)
@@ -73,11 +75,12 @@ class Choice:
 
 
 def choose(facts: NominationFacts) -> Choice:
-    """The first that can succeed: preemption before starvation, then the pinned one, then the oldest."""
+    """The first that can succeed: one with victims before one that only keeps room; the pinned; the oldest."""
 
-    def preference(candidate: Candidate) -> tuple[bool, bool, float, str]:
+    def preference(candidate: Candidate) -> tuple[bool, bool, bool, float, str]:
         each = candidate.nomination
-        return each.reason is NominationReason.STARVATION, each.id != facts.pinned_id, each.created_at, each.id
+        starves, spent = each.reason is NominationReason.STARVATION, is_spent(each, candidate.ledger)
+        return starves, spent, each.id != facts.pinned_id, each.created_at, each.id
 
     choice, drops = Choice(), []
     for candidate in sorted(facts.candidates, key=preference):
@@ -93,7 +96,9 @@ def _judge(candidate: Candidate, facts: NominationFacts) -> Choice | str:
     """The choice of this candidate, or the reason to drop it."""
     nomination, node, now = candidate.nomination, candidate.ledger.name, facts.now
     pinned = nomination.id == facts.pinned_id
-    if facts.booked or (candidate.usable and nominee_fits(nomination, facts.ask, candidate.ledger, facts.headroom)):
+    facts = replace(facts, ask=as_nominee(facts.ask, nomination, now))
+    fits = nominee_fits(nomination, facts.ask, candidate.ledger, candidate.target, facts.headroom)
+    if facts.booked or (candidate.usable and fits) or is_spent(nomination, candidate.ledger):
         since = facts.fits_since[1] if facts.fits_since and facts.fits_since[0] == nomination.id else now
         lapses_at = since + _UNCLAIMED_TIMEOUT
         return Choice(nomination, node, pinned, lapses_at, (nomination.id, since)) if now < lapses_at else "Unclaimed"
@@ -109,8 +114,11 @@ def _can_succeed(candidate: Candidate, facts: NominationFacts, pinned: bool) -> 
         return False
     if nomination.reason is NominationReason.STARVATION:
         fresh = facts.now < nomination.created_at + facts.settings.starvation_hold
-        return fresh and quota_allows(ask, nomination.devices, (), facts.headroom)
-    # The quota is checked only before the pin. Once victims leave, a grant and its charge go at different moments.
+        return fresh and accounts_allow(ask, ledger, nomination.devices, (), facts.headroom)
+    pinned |= nomination.reason is NominationReason.QUOTA  # its other victims may be on other nodes
+    # The accounts are checked only before the pin. Once victims leave, a grant and its charge go at different moments.
     gone = {*nomination.victims, *candidate.evictability.leaving}
     ending = (grant for grant in ledger.outer_grants if grant.id in gone)
-    return facts.settings.preemption and (pinned or quota_allows(ask, nomination.devices, ending, facts.headroom))
+    return facts.settings.preemption and (
+        pinned or accounts_allow(ask, ledger, nomination.devices, ending, facts.headroom)
+    )

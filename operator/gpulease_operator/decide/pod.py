@@ -11,13 +11,13 @@ from gpulease.model.lease_status import EVICTION_BLOCKED
 from gpulease.model.ledger import Holder, ParkState
 from gpulease.model.names import Json
 from gpulease.model.pod import Pod
-from gpulease.model.reasons import ENDED_BY_POD, Reason
+from gpulease.model.reasons import DISPLACED, ENDED_BY_POD, Reason
 from gpulease.model.scheduler_message import explain_scheduler_message
 from gpulease.model.times import format_time, optional_time
 from gpulease.rules.parking import can_be_told
 from gpulease.settings import Settings
 from gpulease_operator.decide.assessment import GrantFacts, assess, extension
-from gpulease_operator.decide.causes import PREEMPTIONS, Cause
+from gpulease_operator.decide.causes import Cause
 from gpulease_operator.decide.decision import (
     Action,
     AnnotatePod,
@@ -124,7 +124,7 @@ def _running(pod: Pod, granted: GrantFacts, facts: PodFacts) -> Decision:
         status = lease_status.revoking_status(lease, status, *_ending(pod, lease, assessed.cause), now)
         if assessed.cause and (grace := _grace(pod, facts)) < pod.grace:
             return Decision(status, (DeletePod(pod, assessed.cause.reason, grace),), needs_live_read=True)
-    elif cause and not (cause.reason in PREEMPTIONS and grant and grant.parks):
+    elif cause and not (cause.reason in DISPLACED and grant and grant.parks):
         status = lease_status.revoking_status(lease, status, cause.reason, cause.message, now, pod.revoked_at)
         return _revoking(pod, status, cause, granted, facts)
     reprieved = (lease.phase is Phase.REVOKING or pod.revoked_at is not None) and not pod.deleting
@@ -144,7 +144,7 @@ def _parking(pod: Pod, cause: Cause | None, granted: GrantFacts, facts: PodFacts
     grant = granted.grant
     if grant and cause and granted.preemptor and can_be_told(grant):
         if facts.obstacle:
-            return (DropNomination(granted.node_name, granted.preemptor, EVICTION_BLOCKED),)
+            return (DropNomination(granted.node_name, granted.preemptor.nomination, EVICTION_BLOCKED),)
         return (Park(pod, grant, cause.reason, cause.message),)
     order = pending_order(facts.lease, grant)
     return (Obey(pod, grant, order),) if grant and order else ()
@@ -161,8 +161,8 @@ def _revoking(pod: Pod, status: Json, cause: Cause, granted: GrantFacts, facts: 
         actions = (*([RepeatEvents()] if resumed else []), Evict(pod, cause.reason, grace))
     elif now >= cause.force_at:
         actions = (DeletePod(pod, cause.reason, grace),)
-    elif cause.reason in PREEMPTIONS and granted.preemptor:
-        actions = (DropNomination(granted.node_name, granted.preemptor, EVICTION_BLOCKED),)
+    elif cause.reason in DISPLACED and granted.preemptor:
+        actions = (DropNomination(granted.node_name, granted.preemptor.nomination, EVICTION_BLOCKED),)
     else:
         if cause.force_at < math.inf:
             obstacle += f" The pod will be deleted at {format_time(math.ceil(cause.force_at))}."

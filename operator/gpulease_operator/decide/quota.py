@@ -1,11 +1,11 @@
-"""Which charges a namespace's quotas must drop, which they lack, and which have the wrong amount."""
+"""Which charges a namespace's quotas, or a team, must drop, which they lack, and which have the wrong amount."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass, field, replace
 
-from gpulease.model.quota import Quota
+from gpulease.rules.quota import Account, Amount, with_charges
 
 # A charge without a grant most likely means that the ledger's watch is behind the quota's, by less than this.
 _WATCH_LAG = 2.0
@@ -13,16 +13,16 @@ _WATCH_LAG = 2.0
 
 @dataclass(frozen=True)
 class QuotaFacts:
-    """One namespace. All keys are grant ids. The quotas were read first, and everything else after them."""
+    """One namespace or one team. All keys are grant ids. The quotas were read first, and everything else after them."""
 
-    quotas: Sequence[Quota]
-    grants: Mapping[str, int]  # MiB of each grant that is in a ledger and inside no reservation
+    quotas: Sequence[Account]
+    grants: Mapping[str, Amount]  # of each grant that is in a ledger and inside no reservation
     now: float
     sweep_interval: float
     ended: AbstractSet[str] = frozenset()  # of those: stranded, finished, or gone from a node that cannot tell more
     committed: AbstractSet[str] = frozenset()  # of those that lack a charge: committed, as live reads have shown
     # Of those charged with another amount: what a ledger that was read live after the quotas books.
-    amounts: Mapping[str, int] = field(default_factory=dict)
+    amounts: Mapping[str, Amount] = field(default_factory=dict)
     undecided: AbstractSet[str] = frozenset()  # of those: an attempt to resize it may be about to charge for itself
     removed: AbstractSet[str] = frozenset()  # seen to leave their ledger
     orphans: Mapping[str, float] = field(default_factory=dict)  # from the last `Corrections`
@@ -36,17 +36,17 @@ class Corrections:
     """What to write to a namespace's quotas, and what to remember until the next sweep."""
 
     refunds: AbstractSet[str]
-    charges: Mapping[str, Mapping[str, int]]  # by quota name; one that is listed counts as swept
+    charges: Mapping[str, Mapping[str, Amount]]  # by quota name; one that is listed counts as swept
     orphans: Mapping[str, float]  # charges without a grant, each with the time at which to list the ledgers for it
 
     @property
     def requeue_at(self) -> float:
         return min(self.orphans.values(), default=math.inf)
 
-    def applied(self, quota: Quota, judged: Quota) -> Quota:
+    def applied(self, quota: Account, judged: Account) -> Account:
         """A charge is added only to the version that was judged. On a later one, it could undo a refund."""
         if quota.version == judged.version and quota.name in self.charges:
-            quota = replace(quota, charges={**quota.charges, **self.charges[quota.name]}, swept=True)
+            quota = replace(with_charges(quota, self.charges[quota.name]), swept=True)
         return quota.refunded(self.refunds)
 
 
@@ -76,9 +76,9 @@ def _orphans(facts: QuotaFacts) -> dict[str, float]:
     return {key: facts.orphans.get(key, facts.now + _WATCH_LAG) for key in without_grant}
 
 
-def _missing(quota: Quota, facts: QuotaFacts) -> dict[str, int]:
+def _missing(quota: Account, facts: QuotaFacts) -> dict[str, Amount]:
     """Once a quota is swept, an attempt under way charges for itself. Doing it here could make two rivals both lose."""
     live = (key for key in facts.grants if key not in quota.charges and key not in facts.ended)
     missing = {key: facts.grants[key] for key in live if not quota.swept or key in facts.committed}
-    charged = ((key, mib, quota.charges.get(key, mib)) for key, mib in facts.amounts.items())
-    return missing | {key: mib for key, mib, now in charged if now > mib or (now < mib and key not in facts.undecided)}
+    charged = ((key, due, quota.charges.get(key, due)) for key, due in facts.amounts.items())
+    return missing | {key: due for key, due, now in charged if now > due or (now < due and key not in facts.undecided)}

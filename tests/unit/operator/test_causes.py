@@ -13,6 +13,7 @@ from gpulease.model.scheduler_message import explain_scheduler_message
 from gpulease.settings import Settings
 from gpulease_operator.decide.causes import Facts, judge
 from tests.unit.builders import grant, ledger, nomination, reservation
+from tests.unit.operator.outline import preemptor
 
 NEVER = math.inf
 NOW = 1000.0
@@ -61,15 +62,20 @@ CASES = {
         NOW + 300,
         NEVER,
     ),
-    "preempted": ({"preemptor": nomination("n", 8, priority=1)}, Reason.PREEMPTED, NEVER, NEVER),
-    "yielded": ({"preemptor": nomination("n", 8), "grant": replace(OWN, idle_since=1.0)}, Reason.YIELDED, NEVER, NEVER),
+    "preempted": ({"preemptor": preemptor(nomination("n", 8, priority=1))}, Reason.PREEMPTED, NEVER, NEVER),
+    "yielded": (
+        {"preemptor": preemptor(nomination("n", 8)), "grant": replace(OWN, idle_since=1.0)},
+        Reason.YIELDED,
+        NEVER,
+        NEVER,
+    ),
     "idle, but above its rival": (
-        {"preemptor": nomination("n", 8), "grant": replace(OWN, idle_since=1.0, priority=1)},
+        {"preemptor": preemptor(nomination("n", 8)), "grant": replace(OWN, idle_since=1.0, priority=1)},
         None,
         None,
         NEVER,
     ),
-    "no longer idle": ({"preemptor": nomination("n", 8)}, None, None, NEVER),
+    "no longer idle": ({"preemptor": preemptor(nomination("n", 8))}, None, None, NEVER),
     "its reservation expired": (inside("Expired"), Reason.EXPIRED, NOW + 300, NEVER),
     "its reservation's drain was cancelled": (inside("Drained"), None, None, NEVER),
     "its reservation's preemptor went away": (inside("Preempted"), None, None, NEVER),

@@ -15,7 +15,7 @@ from gpulease_operator.decide.decision import DropNomination
 from gpulease_operator.decide.nomination import Choice
 from gpulease_operator.decide.pod import PodFacts, decide, follows_a_yield
 from tests.unit.builders import grant, lease, ledger, node, nomination, pod
-from tests.unit.operator.outline import outline
+from tests.unit.operator.outline import outline, preemptor
 
 NOW, NEVER = 1000.0, math.inf
 SETTINGS = Settings(eviction_grace=300, lease_retention=3600, expiry_warning=60)
@@ -45,7 +45,7 @@ RUNNING = PodFacts(POD, active(), SETTINGS, NOW, granted())
 WAITING = {"pod": UNBOUND, "lease": lease(), "granted": None}
 EXPIRED = {"granted": granted(replace(OWN, expires_at=NOW - 10))}
 DRAINED = {"granted": granted(drain=Scope(node=True))}
-PREEMPTED = {"granted": granted(preemptor=RIVAL)}
+PREEMPTED = {"granted": granted(preemptor=preemptor(RIVAL))}
 BLOCKED = {"obstacle": "The budget allows none."}
 
 # The facts that differ from a pod that runs undisturbed; then the status, the actions and the next deadline.

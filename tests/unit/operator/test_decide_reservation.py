@@ -8,12 +8,13 @@ import pytest
 from gpulease.model import lease_status
 from gpulease.model.ledger import Health, Scope
 from gpulease.model.reasons import Reason
+from gpulease.rules.quota import headroom
 from gpulease.settings import Settings
 from gpulease_operator.decide.assessment import GrantFacts
 from gpulease_operator.decide.head_start import goes_first
 from gpulease_operator.decide.reservation import ActiveFacts, PendingFacts, decide
 from tests.unit.builders import GI, ask, grant, lease, ledger, node, nomination, pod, quota, reservation
-from tests.unit.operator.outline import outline
+from tests.unit.operator.outline import outline, preemptor
 
 NOW, NEVER = 1000.0, math.inf
 NEW = lease("r", of_pod=False)
@@ -64,7 +65,7 @@ FAILED_CARD = {"cards": (replace(ledger([8]).cards[0], health=Health.FAILED),)}
 GRANTED = {
     "all is well": (ACTIVE, granted(OWN, INNER), "Active Granted", []),
     "it has expired": (ACTIVE, granted(replace(OWN, expires_at=NOW)), "Revoking Expired", ["Close"]),
-    "it is preempted": (ACTIVE, granted(OWN, INNER, preemptor=RIVAL), "Revoking Preempted", ["Close"]),
+    "it is preempted": (ACTIVE, granted(OWN, INNER, preemptor=preemptor(RIVAL)), "Revoking Preempted", ["Close"]),
     "its card has failed": (ACTIVE, granted(OWN, books=FAILED_CARD), "Revoking GPUFailed", ["Close"]),
     "its pods are stopping": (
         revoking(Reason.DRAINED),
@@ -140,4 +141,5 @@ HEAD_STARTS = {
 @pytest.mark.parametrize(("changes", "quotas", "expected"), HEAD_STARTS.values(), ids=HEAD_STARTS)
 def test_whether_a_pod_goes_first(changes, quotas, expected):
     reserving = replace(ask(4), created_at=5.0)
-    assert goes_first(replace(WAITER, **changes), reserving, node(), ledger([8]), quotas) == expected
+    waiter = replace(WAITER, **changes)
+    assert goes_first(waiter, waiter.ask, headroom(quotas), reserving, node(), ledger([8])) == expected

@@ -43,6 +43,9 @@ spec:
         - name: Parked
           type: date
           jsonPath: .status.parkedAt
+        - name: Borrowed
+          type: boolean
+          jsonPath: .status.borrowed
         - name: Used MiB
           type: integer
           jsonPath: .status.usedMiB
@@ -288,6 +291,12 @@ spec:
                 priority:
                   description: Its priority, where that is not 0.
                   type: integer
+                team:
+                  description: The GPUTeam that its grant counts under.
+                  type: string
+                borrowed:
+                  description: It is beyond its team's guarantee, so another team may reclaim its room.
+                  type: boolean
                 grantedAt:
                   description: When it was granted.
                   type: string

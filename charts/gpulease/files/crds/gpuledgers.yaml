@@ -381,7 +381,13 @@ spec:
                       reason:
                         description: Why it was made.
                         type: string
-                        enum: [Preemption, Starvation]
+                        enum: [Preemption, Starvation, Quota]
+                      guaranteed:
+                        description: Its team was guaranteed the room. It then ranks above any priority.
+                        type: boolean
+                      target:
+                        description: For Quota, whose victims make room in a quota or a team, the node of its devices.
+                        type: string
                       victims:
                         description: The ids of the grants to evict.
                         type: array

@@ -50,6 +50,9 @@ spec:
                   description: How many pods and reservations may hold GPUs at once; 0 allows none.
                   type: integer
                   minimum: 0
+                preemptWithin:
+                  description: When it is full, its holders that have yielded or have a lower priority give way.
+                  type: boolean
             # Unknown fields are kept at every depth, so that a rollback of the chart does not prune a later build's.
             status:
               description: What is charged. Written by gpulease.

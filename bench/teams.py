@@ -1,0 +1,168 @@
+"""Several teams share a cluster, first under hard limits and then with borrowing. It runs on simulated time.
+
+Jobs take their size and length from a pod list of the Alibaba trace. Each team is guaranteed an equal part, and
+submits in busy spells and quiet ones. The queue's order, placement and the victims are the product's. An evicted job
+stops at once, loses its work and queues again.
+"""
+
+import csv
+import heapq
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import mean
+
+import click
+
+from bench.harness.timing import percentile
+from bench.packing import CARD_MIB, TracePod
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import POD, Card, Holder, Ledger
+from gpulease.model.team import CARD, Entry, Team
+from gpulease.rules import booking, placement, victims
+from gpulease.rules.queue import in_turn, queue_key
+from gpulease.rules.quota import CardBudget, Headroom
+from gpulease.rules.room import room_of
+from gpulease.rules.standings import Standings
+
+HOUR = 3600.0
+_SHORTEST, _LONGEST = 60.0, 4 * HOUR
+_SPELL = 6 * HOUR  # on average
+_BUSY_SHARE, _BUSY_LOAD, _QUIET_LOAD = 1 / 3, 2.0, 0.2  # loads are of the team's guarantee
+
+
+@dataclass(frozen=True)
+class Job:
+    ask: Ask
+    seconds: float
+    cards: float
+
+
+def read_shapes(trace: Path) -> list[tuple[TracePod, float]]:
+    try:
+        with trace.open(newline="") as lines:
+            rows = [row for row in csv.DictReader(lines) if row["scheduled_time"] and int(row["num_gpu"])]
+        lengths = (float(row["deletion_time"]) - float(row["scheduled_time"]) for row in rows)
+        pods = (TracePod(*(int(row[column]) for column in TracePod._fields)) for row in rows)
+        return [(pod, min(max(length, _SHORTEST), _LONGEST)) for pod, length in zip(pods, lengths, strict=True)]
+    except (OSError, KeyError, TypeError, ValueError, csv.Error) as error:
+        raise click.ClickException(f"{trace} is not a pod list of the Alibaba trace: {error!r}") from error
+
+
+def jobs_of(team: str, cards: int, shapes: Sequence[tuple[TracePod, float]], end: float, seed: int) -> Iterator[Job]:
+    rng, now, numbers = random.Random(f"{seed}/{team}"), 0.0, itertools.count()
+    card_seconds = mean(pod.num_gpu * pod.gpu_milli / 1000 * seconds for pod, seconds in shapes)
+    while now < end:
+        load = _BUSY_LOAD if rng.random() < _BUSY_SHARE else _QUIET_LOAD
+        until = min(now + rng.expovariate(1 / _SPELL), end)
+        while (now := now + rng.expovariate(load * cards / card_seconds)) < until:
+            (pod, seconds), name = rng.choice(shapes), f"{team}-{next(numbers)}"
+            ask = Ask(Holder(POD, team, name, name), pod.request, created_at=now)
+            yield Job(ask, seconds, pod.num_gpu * pod.gpu_milli / 1000)
+        now = until
+
+
+class Replay:
+    """One cluster, until every job has finished."""
+
+    def __init__(self, teams: Sequence[Team], nodes: int, jobs: Sequence[Job], end: float) -> None:
+        self.waits: dict[str, float] = dict.fromkeys((job.ask.holder.uid for job in jobs), 0.0)
+        self.evictions, self.allocated, self.lost = 0, 0.0, 0.0  # the last two are card-seconds
+        self._ledgers = {
+            str(node): Ledger(str(node), cards=tuple(Card(f"{node}-{n}", n, "GPU", CARD_MIB) for n in range(8)))
+            for node in range(nodes)
+        }
+        self._standings = Standings({team.name: team for team in teams}, {}, self._ledgers)
+        self._waiting: dict[str, tuple[Job, float]] = {}  # by UID, with since when
+        self._running: dict[str, tuple[Job, str, float]] = {}  # by grant id, with the node and the start
+        self._events: list[tuple[float, str, Job]] = sorted(
+            (job.ask.created_at, job.ask.holder.uid, job) for job in jobs
+        )
+        self._now, self._end, self._numbers = 0.0, end, itertools.count()
+
+    def play(self) -> "Replay":
+        while self._events:
+            self._now, key, job = heapq.heappop(self._events)
+            if key == job.ask.holder.uid:
+                self._waiting[key] = job, self._now
+            elif key in self._running:
+                self._stop(key)
+            self._serve()
+        return self
+
+    def _serve(self) -> None:
+        lines: dict[object, list[Job]] = {}
+        for job, _ in self._waiting.values():
+            lines.setdefault((job.ask.holder.namespace, job.ask.request), []).append(job)
+        for job in in_turn([line[:1] for line in lines.values()], lambda job: queue_key(self._ranked(job))):
+            if self._try(job):
+                return self._serve()
+        return None
+
+    def _ranked(self, job: Job) -> Ask:
+        return self._standings.ranked(job.ask, [(("GPU", round(job.cards * CARD)),)], self._now)
+
+    def _try(self, job: Job) -> bool:
+        ask, team = self._ranked(job), self._standings.team_of(job.ask.holder.namespace)
+        assert team is not None
+        left = Headroom(limit=CardBudget(team, (team.entries[0].limit - self._standings.position(team).used[0],)))
+        if left.refusal(0, (("GPU", round(job.cards * CARD)),)):
+            return False
+        room = placement.best(ask.request, map(room_of, self._ledgers.values()), left)
+        plans = [] if room or not ask.guaranteed else list(filter(None, (self._plan(ask, n) for n in self._ledgers)))
+        if plan := min(plans, key=lambda each: each.cost, default=None):
+            for victim in plan.victims:
+                evicted, _, started = self._running[victim.id]
+                self._stop(victim.id)
+                self.evictions, self.lost = self.evictions + 1, self.lost + evicted.cards * (self._now - started)
+                self._waiting[victim.holder.uid] = (
+                    replace(evicted, ask=replace(evicted.ask, created_at=self._now)),
+                    self._now,
+                )
+        if node := room.node if room else plan and plan.node:
+            grant_id = f"grant-{next(self._numbers)}"
+            self._write(booking.book(self._ledgers[node], ask, grant_id, self._now))
+            self.waits[ask.holder.uid] += self._now - self._waiting.pop(ask.holder.uid)[1]
+            self._running[grant_id] = job, node, self._now
+            heapq.heappush(self._events, (self._now + job.seconds, grant_id, job))
+        return bool(node)
+
+    def _plan(self, ask: Ask, node: str) -> victims.PreemptionPlan | None:
+        ledger = self._ledgers[node]
+        standings = {grant.id: self._standings.standing(grant, ask.holder.namespace) for grant in ledger.grants}
+        return victims.plan(ask, ledger, victims.Evictability(standings=standings))
+
+    def _stop(self, grant_id: str) -> None:
+        job, node, started = self._running.pop(grant_id)
+        self.allocated += job.cards * max(min(self._now, self._end) - started, 0)
+        self._write(self._ledgers[node].without(grant_id))
+
+    def _write(self, ledger: Ledger) -> None:
+        old, self._ledgers[ledger.name] = self._ledgers[ledger.name], ledger
+        self._standings.ledger_changed(old, ledger)
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.argument("trace", type=click.Path(path_type=Path))
+@click.option(
+    "--teams", "count", type=click.IntRange(2, 20), default=4, help="Each is guaranteed two nodes of 8 cards."
+)
+@click.option("--days", type=click.IntRange(1, 30), default=4)
+@click.option("--seed", default=1)
+def main(trace: Path, count: int, days: int, seed: int) -> None:
+    shapes, end, names, each = read_shapes(trace), days * 24 * HOUR, [f"team{n}" for n in range(count)], 16
+    jobs = [job for name in names for job in jobs_of(name, each, shapes, end, seed)]
+    click.echo(f"{len(jobs):,} jobs on {each * count} cards, in {days} days\n")
+    click.echo("| | Cards allocated | Mean wait | p95 wait | Evictions | Card-hours lost |\n" + "| --- " * 6 + "|")
+    for title, entry in (("Hard limits", Entry((), each * CARD, each * CARD)), ("Borrowing", Entry((), each * CARD))):
+        teams = [Team(name, name, namespaces=(name,), entries=(entry,)) for name in names]
+        played = Replay(teams, 2 * count, jobs, end).play()
+        waits = list(played.waits.values())
+        figures = f"{played.allocated / end:.1f} | {mean(waits) / 60:.0f} min | {percentile(waits, 95) / 60:.0f} min"
+        click.echo(f"| {title} | {figures} | {played.evictions:,} | {played.lost / HOUR:,.0f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""A request's place in the queue, and when its turn may come."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import Holder, Ledger
+from gpulease.model.reasons import HOPELESS
+from gpulease.rules import booking
+from gpulease.rules.queue import queue_key
+from gpulease_cli.view import Queued
+from gpulease_cli.words import listed
+
+# Why one request is ahead of another, for each part of `queue_key`.
+_GROUNDS = ("inside a team's guarantee", "of a higher priority", "of a team that borrows less", "older")
+
+
+@dataclass(frozen=True)
+class Line:
+    """What is known of the rest of the cluster while requests are explained."""
+
+    queue: Sequence[Queued]
+    only_in: str | None  # the namespace, if the user may not see the others' requests
+    deadlines: Mapping[str, float]  # by UID, of pods with activeDeadlineSeconds
+
+    def place_of(self, holder: Holder) -> str:
+        """Empty for a request that is not in the queue."""
+        contenders = self._contenders(holder)
+        if (own := next((each for each in contenders if each.holder == holder), None)) is None:
+            return ""
+        ahead = contenders[: contenders.index(own)]
+        grounds = Counter(_ground(each, own) for each in ahead)
+        scope = f" among the requests of {self.only_in}" if self.only_in else ""
+        why = listed([f"{grounds[ground]} {ground}" for ground in _GROUNDS if grounds[ground]], len(_GROUNDS))
+        place = f"It is number {len(ahead) + 1} of {len(contenders)} in the queue{scope}."
+        return f"{place} Ahead of it: {why}." if ahead else place
+
+    def estimate(self, ask: Ask, ledgers: Iterable[Ledger], now: float) -> tuple[float, Holder] | None:
+        """When it fits, and after whom, if holders leave only at their deadlines and those ahead are served first."""
+        books, contenders = {each.name: replace(each, nominations=()) for each in ledgers}, self._contenders(ask.holder)
+        place = next((at for at, each in enumerate(contenders) if each.holder == ask.holder), 0)
+        line, ends = [*contenders[:place], ask], []
+        for name, ledger in books.items():
+            for grant in ledger.grants:
+                if end := min(filter(None, (grant.expires_at, self.deadlines.get(grant.holder.uid))), default=0):
+                    ends.append((max(end, now), name, grant.id))
+        heapq.heapify(ends)
+        while ends:
+            at, name, grant_id = heapq.heappop(ends)
+            if (last := books[name].grant(grant_id)) is None:
+                continue
+            rest = tuple(each for each in books[name].grants if grant_id not in (each.id, each.reservation))
+            books[name] = replace(books[name], grants=rest)
+            for each in list(line):
+                if booking.fits_now(each, books[name]):
+                    if each is ask:
+                        return at, last.holder
+                    books[name] = booking.book(books[name], each, each.holder.uid, at)
+                    line.remove(each)
+                    if each.request.ttl:
+                        heapq.heappush(ends, (at + each.request.ttl, name, each.holder.uid))
+        return None
+
+    def _contenders(self, holder: Holder) -> list[Ask]:
+        """Those that can never run stand in nobody's way, and a reservation's pods have a queue of their own."""
+        hopeful = [each.ask for each in self.queue if each.ask and each.reason not in HOPELESS]
+        inside = next((each.request.lease for each in hopeful if each.holder == holder), None)
+        return [each for each in hopeful if each.request.lease == inside]
+
+
+def _ground(rival: Ask, own: Ask) -> str:
+    pairs = zip(_GROUNDS, queue_key(rival), queue_key(own), strict=True)
+    return next((ground for ground, theirs, ours in pairs if theirs < ours), _GROUNDS[-1])

@@ -1,0 +1,172 @@
+"""Where every team stands, kept up as ledgers and teams change. Without a GPUTeam it keeps nothing and costs nothing.
+
+Borrowing needs no object of its own: any process can tell from the ledgers who is guaranteed and who borrows.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import Grant, Ledger, Nomination, NominationReason
+from gpulease.model.team import Cards, Namespace, Team, cards_of
+from gpulease.rules import placement
+from gpulease.rules.nomination import may_reclaim
+from gpulease.rules.quota import CardBudget, is_chargeable, is_charged
+from gpulease.rules.room import room_of
+from gpulease.rules.teams import Holding, Position, alone, claimants
+from gpulease.rules.victims import Standing
+
+_ByNamespace = dict[str, dict[str, Holding]]
+
+
+class Standings:
+    """It reads the three mappings as they are, and must be told of each change to them."""
+
+    def __init__(
+        self, teams: Mapping[str, Team], namespaces: Mapping[str, Namespace], ledgers: Mapping[str, Ledger]
+    ) -> None:
+        self._teams, self._namespaces, self._ledgers = teams, namespaces, ledgers
+        self._held: _ByNamespace | None = None  # by grant id; filled when it is first needed
+        self._nominated: _ByNamespace = {}  # by nomination id
+        self._assumed: _ByNamespace = {}  # by holder UID
+        self._team_names: dict[str, str] = {}  # by namespace; empty for one in none
+        self._members: dict[str, list[str]] = {}  # by team name
+        self._positions: dict[str, Position] = {}  # by team name
+
+    @property
+    def active(self) -> bool:
+        return bool(self._teams)
+
+    def team_of(self, namespace: str) -> Team | None:
+        """None only while there is no GPUTeam at all."""
+        if not self._teams:
+            return None
+        if namespace not in self._team_names:
+            self._team_names[namespace] = next((team.name for team in self.claimants(namespace)), "")
+        return self._teams.get(self._team_names[namespace]) or alone(namespace)
+
+    def claimants(self, namespace: str) -> list[Team]:
+        known = self._namespaces.get(namespace)
+        return claimants(namespace, known.labels if known else None, self._teams.values())
+
+    def is_known(self, namespace: str) -> bool:
+        """False if a selector might take it, and its labels have not been seen yet."""
+        return namespace in self._namespaces or all(team.selector is None for team in self._teams.values())
+
+    def members(self, team: Team) -> list[str]:
+        if team.name not in self._members:
+            named = {*team.namespaces, *(self._namespaces if team.selector is not None else ())}
+            own = (each for each in named if (found := self.team_of(each)) and found.name == team.name)
+            self._members[team.name] = sorted(own)
+        return self._members[team.name]
+
+    def held_in(self, namespaces: Iterable[str]) -> list[Holding]:
+        if self._held is None:
+            self._held = {}
+            for ledger in self._ledgers.values():
+                self.ledger_changed(None, ledger)
+        return [each for namespace in namespaces for each in self._held.get(namespace, {}).values()]
+
+    def position(self, team: Team) -> Position:
+        """It outlasts the versions of the team that only change its charges, and so has none."""
+        if team.name not in self._positions:
+            self._positions[team.name] = Position(replace(team, charges={}), self.held_in(self.members(team)))
+        return self._positions[team.name]
+
+    def is_borrowed(self, grant: Grant) -> bool:
+        team = self.team_of(grant.holder.namespace) if is_charged(grant) and grant.memory_mib else None
+        return team is not None and grant.id not in self.position(team).guaranteed
+
+    def standing(self, grant: Grant, rival_namespace: str) -> Standing:
+        own, rivals = self.team_of(grant.holder.namespace), self.team_of(rival_namespace)
+        if own is None or rivals is None or own.name == rivals.name:
+            return Standing.OWN
+        return Standing.GUARANTEED if grant.id in self.position(own).guaranteed else Standing.BORROWED
+
+    def nodes_lent(self, namespace: str) -> set[str]:
+        """Those on which another team borrows."""
+        self.held_in(())
+        teams = {team.name: team for team in map(self.team_of, self._held or ()) if team}
+        teams.pop(own.name if (own := self.team_of(namespace)) else "", None)
+        return {each.node for team in teams.values() for each in self.position(team).borrowed}
+
+    def spare(self, ask: Ask) -> CardBudget | None:
+        """What of its team's guarantee is left for it. None where there is none."""
+        team = self.team_of(ask.holder.namespace)
+        if team is None or not team.has_guarantee or not is_chargeable(ask):
+            return None
+        return self.position(team).spare(ask.priority, self._expected(team, ask.holder.uid))
+
+    def ranked(self, ask: Ask, costs: Collection[Cards], now: float) -> Ask:
+        """With its rank among teams. `costs` are what it could come to on the nodes that it may use."""
+        if (team := self.team_of(ask.holder.namespace)) is None:
+            return ask
+        spare, borrowing = self.spare(ask), self.position(team).borrowing(self._expected(team, ask.holder.uid))
+        guaranteed = spare is not None and may_reclaim(ask, now) and any(map(spare.admits, costs))
+        return replace(ask, guaranteed=guaranteed, borrowing=borrowing)
+
+    def ranked_on(self, ask: Ask, ledger: Ledger, now: float) -> Ask:
+        """For passing the nominations of one node. A growth has a rank there only through a nomination of its own."""
+        if not (self._teams and ledger.nominations) or ask.grows:
+            return ask
+        return self.ranked(ask, placement.possible_costs(ask.request, room_of(ledger)), now)
+
+    def assume(self, ask: Ask, node: str, cards: Cards) -> None:
+        uid = ask.holder.uid
+        _put(self._assumed, ask.holder.namespace, uid, Holding(-ask.priority, ask.created_at, uid, uid, node, cards))
+
+    def forget(self, ask: Ask) -> None:
+        _put(self._assumed, ask.holder.namespace, ask.holder.uid, None)
+
+    def assumed_by(self, team: Team) -> Cards:
+        assumed = (each for namespace in self.members(team) for each in self._assumed.get(namespace, {}).values())
+        return tuple(part for each in assumed for part in each.cards)
+
+    def membership_changed(self) -> None:
+        """Call it when a namespace's labels have changed, or a team's spec."""
+        self._team_names, self._members, self._positions = {}, {}, {}
+
+    def ledger_changed(self, old: Ledger | None, new: Ledger | None) -> None:
+        if self._held is None:
+            return
+        before, after = (dict(_holdings(ledger)) if ledger else {} for ledger in (old, new))
+        for namespace, key in before | after:
+            if before.get((namespace, key)) != (holding := after.get((namespace, key))):
+                _put(self._held, namespace, key, holding)
+                self._positions.pop(team.name if (team := self.team_of(namespace)) else "", None)
+        for ledger, present in ((old, False), (new, True)):
+            for each in ledger.nominations if ledger else ():
+                holding = _nominated(each, ledger) if ledger and present else None
+                _put(self._nominated, each.holder.namespace, each.id, holding)
+
+    def _expected(self, team: Team, except_uid: str) -> Iterable[Holding]:
+        """Nominations and assumptions count as use, once for each request and only until it has its grant."""
+        served, found = self.position(team).holder_uids, dict[str, Holding]()
+        for index in (self._nominated, self._assumed):
+            for namespace in self.members(team):
+                found |= {each.uid: each for each in index.get(namespace, {}).values()}
+        return [each for uid, each in found.items() if uid != except_uid and uid not in served]
+
+
+def _holdings(ledger: Ledger) -> Iterator[tuple[tuple[str, str], Holding]]:
+    for each in filter(is_charged, ledger.grants):
+        cards = cards_of(ledger, each.devices)
+        holding = Holding(-each.priority, each.granted_at, each.id, each.holder.uid, ledger.name, cards)
+        yield (each.holder.namespace, each.id), holding
+
+
+def _nominated(each: Nomination, ledger: Ledger) -> Holding | None:
+    if each.reason is NominationReason.QUOTA:
+        return None  # it only takes the place of its team's own grants
+    return Holding(
+        -each.priority, each.created_at, each.id, each.holder.uid, ledger.name, cards_of(ledger, each.devices)
+    )
+
+
+def _put(index: _ByNamespace, namespace: str, key: str, holding: Holding | None) -> None:
+    if holding:
+        index.setdefault(namespace, {})[key] = holding
+    elif namespace in index:
+        index[namespace].pop(key, None)
+        if not index[namespace]:
+            del index[namespace]

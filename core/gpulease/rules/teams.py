@@ -1,0 +1,86 @@
+"""Which team a namespace is in, and which of a team's grants are guaranteed."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from gpulease.model.labels import selects
+from gpulease.model.team import Cards, Team
+from gpulease.rules.quota import CardBudget
+
+
+class Holding(NamedTuple):
+    """A grant, or room that a request is expected to take, as a team counts it. These sort by priority and then age."""
+
+    rank: int  # the priority, negated
+    since: float
+    id: str
+    uid: str  # the holder's
+    node: str
+    cards: Cards
+
+
+def claimants(namespace: str, labels: Mapping[str, str] | None, teams: Iterable[Team]) -> list[Team]:
+    """The oldest first, and that one has it. `labels` is None for a namespace that is not known."""
+    found = (t for t in teams if namespace in t.namespaces or (labels is not None and selects(t.selector, labels)))
+    return sorted(found, key=lambda team: (team.created_at, team.name))
+
+
+def alone(namespace: str) -> Team:
+    """Once a GPUTeam exists, a namespace in none is a team with no guarantee. No GPUTeam can have this name."""
+    return Team(f"namespace/{namespace}", namespaces=(namespace,))
+
+
+@dataclass(frozen=True)
+class Position:
+    """One team's grants, set against its guarantee."""
+
+    team: Team
+    held: Sequence[Holding]
+
+    @cached_property
+    def guaranteed(self) -> dict[str, Holding]:
+        """By grant id. Taken by priority and then age, they are those that fit whole."""
+        left, found = self._whole_guarantee, {}
+        for each in sorted(self.held) if self.team.has_guarantee else ():
+            if left.admits(each.cards):
+                left, found[each.id] = left.less(each.cards), each
+        return found
+
+    @cached_property
+    def borrowed(self) -> list[Holding]:
+        """A parked grant takes nothing, and so borrows nothing."""
+        return [each for each in self.held if each.id not in self.guaranteed and any(n for _, n in each.cards)]
+
+    @cached_property
+    def holder_uids(self) -> frozenset[str]:
+        return frozenset(each.uid for each in self.held)
+
+    @cached_property
+    def used(self) -> list[int]:
+        return self.by_entry(self.held)
+
+    def by_entry(self, holdings: Iterable[Holding]) -> list[int]:
+        return self.team.by_entry(part for each in holdings for part in each.cards)
+
+    def spare(self, priority: int, expected: Iterable[Holding]) -> CardBudget:
+        """What a new request of this priority can have and be guaranteed. Lower priorities would then borrow."""
+        left = self._whole_guarantee.less(_joined(each for each in self.guaranteed.values() if each.rank <= -priority))
+        for each in sorted(expected):
+            if each.rank <= -priority and left.admits(each.cards):
+                left = left.less(each.cards)
+        return left
+
+    def borrowing(self, expected: Iterable[Holding]) -> float:
+        """What it has beyond its guarantee, for its weight."""
+        amounts = zip(self.team.entries, self.used, self.by_entry(expected), strict=True)
+        return sum(max(used + more - entry.guaranteed, 0) for entry, used, more in amounts) / self.team.weight
+
+    @property
+    def _whole_guarantee(self) -> CardBudget:
+        return CardBudget(self.team, tuple(entry.guaranteed for entry in self.team.entries))
+
+
+def _joined(holdings: Iterable[Holding]) -> Cards:
+    return tuple(part for each in holdings for part in each.cards)

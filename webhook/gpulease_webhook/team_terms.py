@@ -1,0 +1,48 @@
+"""A team's defaults and its longest ttl, applied to the requests of its namespaces."""
+
+from gpulease.model.names import REQUEST_PREFIX, Json
+from gpulease.model.parsing import request_from_spec
+from gpulease.model.quantities import format_duration
+from gpulease.model.request import InvalidRequest, Request
+from gpulease.model.team import Team
+from gpulease.settings import Settings
+from gpulease_webhook.parking import PARK, check_parking
+
+
+def add_pod_defaults(pod: Json, request: Request, team: Team, settings: Settings) -> None:
+    """A pod inside a reservation gets none, since its reservation has them."""
+    if request.lease:
+        return
+    annotations = pod["metadata"]["annotations"]
+    check_ttl(ttl := request.ttl or _default_ttl(team), team, f"{REQUEST_PREFIX}ttl")
+    for key, seconds in (("ttl", ttl), ("yield-when-idle", team.terms.yield_when_idle)):
+        if seconds:
+            annotations.setdefault(REQUEST_PREFIX + key, format_duration(seconds))
+    if team.terms.park and settings.parking_enabled and _could_park(pod["spec"], request):
+        annotations.setdefault(PARK, "true")
+
+
+def add_reservation_defaults(spec: Json, team: Team) -> None:
+    for key, seconds in (("ttl", _default_ttl(team)), ("yieldWhenIdle", team.terms.yield_when_idle)):
+        if seconds:
+            spec.setdefault(key, format_duration(seconds))
+    check_ttl(request_from_spec(spec).ttl, team, "spec.ttl")
+
+
+def check_ttl(ttl: int | None, team: Team, where: str) -> None:
+    if (most := team.terms.max_ttl) and (ttl is None or ttl > most):
+        raise InvalidRequest(
+            f"{where}: the GPUTeam {team.name} allows a ttl of {format_duration(most)} at most; ask for that, and renew"
+        )
+
+
+def _default_ttl(team: Team) -> int | None:
+    return min(filter(None, (team.terms.ttl, team.terms.max_ttl)), default=None)
+
+
+def _could_park(spec: Json, request: Request) -> bool:
+    try:
+        check_parking(spec, request)
+    except InvalidRequest:
+        return False
+    return True
