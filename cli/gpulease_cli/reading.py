@@ -5,10 +5,11 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar, cast
 
-from gpulease.kube.api import Api, Resource
+from gpulease.kube.api import TEAMS, Api, Resource
 from gpulease.kube.cache import Cache, T
 from gpulease.kube.errors import Forbidden, NotFound
 from gpulease.model.names import Json
+from gpulease.model.team import Team
 from gpulease_cli.session import UPGRADE, Failure, Session, is_unknown_resource
 
 R = TypeVar("R")
@@ -61,6 +62,13 @@ async def if_allowed(reading: Awaitable[R]) -> R | None:
     try:
         return await reading
     except Forbidden:
+        return None
+
+
+async def load_teams(api: Api) -> Cache[Team] | None:
+    try:
+        return await if_allowed(load(api, TEAMS, Team.from_json))
+    except NotFound:  # the cluster has an earlier gpulease
         return None
 
 

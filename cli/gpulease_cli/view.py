@@ -8,9 +8,8 @@ from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
 
-from gpulease.kube.api import LEASES, LEDGERS, NAMESPACES, NODES, PODS, PRIORITY_CLASSES, QUOTAS, TEAMS, Api
+from gpulease.kube.api import LEASES, LEDGERS, NAMESPACES, NODES, PODS, PRIORITY_CLASSES, QUOTAS, Api
 from gpulease.kube.cache import Cache
-from gpulease.kube.errors import NotFound
 from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Holder, Ledger
@@ -28,7 +27,7 @@ from gpulease.rules.queue import in_turn, queue_key, reservation_ask
 from gpulease.rules.quota import Account, Headroom, accounts, headroom
 from gpulease.rules.room import room_of
 from gpulease.rules.standings import Standings
-from gpulease_cli.reading import if_allowed, load
+from gpulease_cli.reading import if_allowed, load, load_teams
 
 
 class Queued(NamedTuple):
@@ -68,7 +67,7 @@ class View:
             if_allowed(load(api, NODES, Node.from_json)),
             if_allowed(load(api, PRIORITY_CLASSES, PriorityClass.from_json)),
         )
-        teams = await _teams(api)
+        teams = await load_teams(api)
         namespaces = await if_allowed(load(api, NAMESPACES, Namespace.from_json)) if teams and teams.items else None
         return cls(namespace, leases, *others, teams, namespaces)
 
@@ -144,13 +143,6 @@ class View:
             return ask
         recorded = lease.status.get("priority", 0)
         return Ask(lease.holder, lease.request, recorded, lease.created_at) if lease.request else None
-
-
-async def _teams(api: Api) -> Cache[Team] | None:
-    try:
-        return await if_allowed(load(api, TEAMS, Team.from_json))
-    except NotFound:  # the cluster has an earlier gpulease
-        return None
 
 
 def _recorded(lease: Lease) -> tuple[str, str]:

@@ -33,13 +33,15 @@ struct limits {
     } card[MAX_CARDS];
 };
 
-/* In `count`, each card has a region of 2^24 places. A process locks the first byte of one place, and a byte a KiB. */
+/* In `count`, each card has a region of places. A process locks the first byte of one place, and a byte a KiB. */
 #define PLACE (1LL << 32)
 #define REGION (1LL << 56)
 #define REGION_OF(card) (((card) + 1) * REGION)
 
-/* Before the regions, each flag has a byte. */
+/* Before the regions, each flag has a byte, and so has each place's door. */
 #define BYTE_OF(flag) (2 * (off_t)(flag))
+#define DOOR_OF(card, number) (((card) + 1) * PLACE + (number))
+enum { MOST_PLACES = 1 << 16 };
 /* A refusal may be due to a rival's charge that is about to be taken back, so it takes this many looks in a row. */
 enum { LOOKS = 3, LONGEST_PAUSE_NS = 500 * 1000 };
 
@@ -50,6 +52,7 @@ static struct {
     off_t place; /* 0 until one is claimed */
     u64 kib;
     u64 settled_kib; /* without a charge that is only being tried */
+    bool crowded;    /* another process was seen in its place */
 } own[MAX_CARDS];
 static int flags[FLAGS];
 static bool explained;
@@ -66,16 +69,22 @@ static bool lock(short type, off_t start, off_t length) {
     return fcntl(file, F_SETLK, &range) == 0;
 }
 
+static bool find_rival(off_t start, off_t length, struct flock *found) {
+    *found = (struct flock){.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = start, .l_len = length};
+    return fcntl(file, F_GETLK, found) == 0;
+}
+
 /* Adds the KiB of the other processes whose places are in [start, end). A query names any one of them. */
-static bool add_others(off_t start, off_t end, u64 *kib) {
+static bool add_others(int card, off_t start, off_t end, u64 *kib) {
     while (start < end) {
-        struct flock found = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = start, .l_len = end - start};
-        if (fcntl(file, F_GETLK, &found) != 0) return false;
+        struct flock found;
+        if (!find_rival(start, end - start, &found)) return false;
         if (found.l_type == F_UNLCK) break;
         if (found.l_start < start || found.l_len <= 0) return false; /* not a lock of this library's */
         off_t place = found.l_start - found.l_start % PLACE;
         *kib += (u64)found.l_len - 1;
-        if (!add_others(start, place, kib)) return false;
+        own[card].crowded |= place == own[card].place;
+        if (!add_others(card, start, place, kib)) return false;
         start = place + PLACE;
     }
     return true;
@@ -84,23 +93,34 @@ static bool add_others(off_t start, off_t end, u64 *kib) {
 /* Locks the whole range each time, since closing any descriptor of the file drops the process's locks. */
 static bool publish(int card, u64 kib) {
     off_t end = own[card].place + 1 + (off_t)kib;
-    bool done = lock(F_RDLCK, own[card].place, end - own[card].place);
-    if (kib < own[card].kib) lock(F_UNLCK, end, (off_t)(own[card].kib - kib));
+    bool done = own[card].place && lock(F_RDLCK, own[card].place, end - own[card].place);
+    if (own[card].place && kib < own[card].kib) lock(F_UNLCK, end, (off_t)(own[card].kib - kib));
     own[card].kib = kib;
     return done;
 }
 
+/* Takes the first free place, since a sum needs a query for every gap. Read locks may overlap, so it first locks the
+ * place's door: of two that want one place, one at least sees the other there or inside. */
 static bool claim_place(int card) {
-    while (!own[card].place) {
-        off_t place = REGION_OF(card) + (off_t)random_number() * PLACE;
-        struct flock rival = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = place, .l_len = 1};
-        if (!lock(F_RDLCK, place, 1) || fcntl(file, F_GETLK, &rival) != 0) return false;
-        if (rival.l_type == F_UNLCK)
+    for (off_t number = 0; !own[card].place; number++) {
+        off_t door = DOOR_OF(card, number), place = REGION_OF(card) + number * PLACE;
+        struct flock at_door, inside;
+        if (number >= MOST_PLACES || !lock(F_RDLCK, door, 1)) return false;
+        bool known = find_rival(door, 1, &at_door) && find_rival(place, PLACE, &inside);
+        if (known && at_door.l_type == F_UNLCK && inside.l_type == F_UNLCK && lock(F_RDLCK, place, 1))
             own[card].place = place;
-        else if (!lock(F_UNLCK, place, 1) || rival.l_start != place)
-            return false;
+        if (!lock(F_UNLCK, door, 1) || !known) return false;
+        if (at_door.l_type != F_UNLCK) number += (off_t)(random_number() % 3); /* or the two could keep meeting */
     }
     return true;
+}
+
+/* A process that has lost its locks, by closing a descriptor of the file, may find that another has its place. */
+static bool move_on(int card) {
+    lock(F_UNLCK, own[card].place, PLACE);
+    own[card].place = 0;
+    own[card].crowded = false;
+    return claim_place(card);
 }
 
 static bool has_limits(void) {
@@ -148,7 +168,7 @@ static u64 limit_of(int card) {
 /* What the limit leaves once this process has `own_kib`. Below zero if that is too much, or cannot be told. */
 static int64_t left_with(int card, u64 own_kib) {
     u64 limit = limit_of(card), used = own_kib;
-    return add_others(REGION_OF(card), REGION_OF(card + 1), &used) ? (int64_t)(limit - used) : -1;
+    return add_others(card, REGION_OF(card), REGION_OF(card + 1), &used) ? (int64_t)(limit - used) : -1;
 }
 
 /* The range is raised first and the sum taken after, so of two that race, one at least sees the other. */
@@ -157,7 +177,13 @@ static bool charge_one(int card, u64 kib) {
     if (kib >= PLACE - 1 - before || after > limit_of(card) || !claim_place(card)) return false;
     for (;;) {
         bool published = publish(card, after);
-        if (published && left_with(card, after) >= 0) return true;
+        bool fits = published && left_with(card, after) >= 0;
+        if (own[card].crowded) {
+            if (move_on(card)) continue;
+            own[card].kib = before;
+            return false;
+        }
+        if (fits) return true;
         publish(card, before);
         for (int looks = 1;; looks++) {
             nanosleep(&(struct timespec){.tv_nsec = (long)(random_number() % LONGEST_PAUSE_NS)}, NULL);

@@ -193,6 +193,8 @@ static void obey(const char *command, const number *n, char **argv) {
         u64 longer[8] = {0, (u64)NV01_MEMORY_LOCAL_USER << 32, 1};
         int result = ioctl(stand_in_control(), RM_REQUEST(NV_ESC_RM_ALLOC, longer), longer);
         printf("%d %d", result, errno);
+    } else if (IS("touch-count")) { /* which drops its locks */
+        close(open("pod/count", O_RDONLY));
     } else if (IS("close-files")) { /* and open others in their place */
         for (int fd = 3; fd < 10; fd++) dup2(STDIN_FILENO, fd);
     } else if (IS("fork")) { /* The child reads on, and the parent after it has ended. */

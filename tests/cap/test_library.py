@@ -193,3 +193,14 @@ def test_a_program_without_a_gpu_notices_nothing(built, pod):
     )
     assert (result.returncode, result.stderr) == (0, "")
     assert "libgpulease.so" in result.stdout and "pod/limits" not in result.stdout
+
+
+def test_a_process_that_has_lost_its_locks_and_its_place_is_counted_again_at_its_next_allocation(pod):
+    pod.grant(100)
+    careless = pod.start()
+    assert careless.alloc(100, 40) == OK
+    careless("touch-count")
+    newcomer = pod.start()
+    assert newcomer.alloc(100, 30) == OK and pod.counted == [30]
+    assert [careless.alloc(101, 32), careless.alloc(101, 10)] == [NO_MEMORY, OK]
+    assert pod.counted == [80] and newcomer.alloc(101, 22) == NO_MEMORY

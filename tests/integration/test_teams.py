@@ -169,7 +169,7 @@ def test_defaults_and_the_longest_ttl(scene):
             too_long()
 
 
-def test_terms_that_cannot_hold_are_refused_or_named(scene):
+def test_terms_that_cannot_hold_are_refused_or_named(scene, tmp_path):
     scene.node("16Gi", "16Gi")
     with pytest.raises(ApiError, match="guaranteed is above limit"):
         scene.team({"guaranteed": 2, "limit": 1.5})
@@ -183,5 +183,6 @@ def test_terms_that_cannot_hold_are_refused_or_named(scene):
     }
     eventually_equal(lambda: [team.condition("Ready")["reason"] for team in teams.values()], list(teams))
     assert f"{first.name} has the namespace {first.home}" in teams["NamespaceConflict"].condition("Ready")["message"]
+    assert "has UnknownModel" in Cli(scene, tmp_path).invoke("doctor").stdout
     scene.team({"models": ["a100"], "guaranteed": 1.5})
     eventually(lambda: "guaranteed 2.5 cards of A100, and there are 2" in first.condition("Ready")["message"])

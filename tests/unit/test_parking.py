@@ -8,10 +8,11 @@ from functools import partial
 import pytest
 
 from gpulease.model.lease import Action, Order
-from gpulease.model.ledger import Parking, ParkState, Scope, Share
+from gpulease.model.ledger import Amendment, Parking, ParkState, Scope, Share
 from gpulease.model.ledger_format import read_ledger, write_ledger
 from gpulease.model.reasons import Reason, Refused
 from gpulease.rules import amending, parking
+from gpulease.rules.booking import parking_obstacle
 from gpulease.rules.nomination import accounts_allow
 from gpulease.rules.quota import UNLIMITED, Headroom
 from tests.unit.builders import GI, ask, grant, ledger, shares
@@ -68,6 +69,16 @@ def test_a_held_pod_wakes_only_by_hand():
     books = step(parking.called, step(parking.parked, books, 11), 12)
     assert not amending.wants_room(books.grant("p"))
     assert amending.wants_room(step(parking.obeyed, books, Order(Action.WAKE, "2"), "two", 13).grant("p"))
+
+
+def test_a_pod_that_uses_more_than_it_was_shrunk_to_is_not_parked():
+    shrunk = grant("p", 3, amendment=Amendment("shrink", (2 * GI,), in_use=True), parking=Parking())
+    books = ledger([8], shrunk, features=("park",))
+    assert step(parking.told, books, "one", Reason.PREEMPTED, "", 10) == books
+    assert step(parking.obeyed, books, Order(Action.PARK, "1"), "one", 10) == books
+    books = step(parking.examined, books, parking_obstacle(books, shrunk))
+    refused = step(parking.obeyed, books, Order(Action.PARK, "1"), "one", 10).grant("p")
+    assert not refused.parks and "not parked: it uses more than it was shrunk to" in refused.parking.message
 
 
 def test_a_victim_that_parks_frees_memory_in_a_quota_and_no_lease():

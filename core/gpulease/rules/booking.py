@@ -83,6 +83,8 @@ def parking_obstacle(ledger: Ledger, grant: Grant) -> str:
         return "it runs inside a reservation, which would keep the room"
     if any(card and card.health is Health.EXCLUDED for card in (ledger.card(each.uuid) for each in grant.devices)):
         return "its card is in MIG mode, or is not shared for another reason"
+    if grant.amendment and grant.amendment.in_use:
+        return "it uses more than it was shrunk to, and its cap would not let it be restored"
     return "a program in it gets round the cap" if grant.bypass else ""
 
 

@@ -24,8 +24,11 @@ def disrupts(grant: Grant) -> bool:
 
 
 def can_be_told(grant: Grant) -> bool:
-    """Whether it can be told to park now. One that is being woken can, since it books its room."""
-    return grant.parks and grant.park_state is not ParkState.PARKING and not grant.vacated and not is_undecided(grant)
+    """Whether it can be told to park now. One that is being woken can, since it books its room.
+
+    A shrink must be over, or the node would take the memory that leaves the card for memory that is no longer needed.
+    """
+    return grant.parks and grant.park_state is not ParkState.PARKING and not grant.vacated and grant.amendment is None
 
 
 def told(ledger: Ledger, seen: Grant, parking_id: str, reason: Reason, message: str, now: float) -> Ledger:
@@ -49,7 +52,8 @@ def obeyed(ledger: Ledger, seen: Grant, order: Order, parking_id: str, now: floa
     grant = _same(ledger, seen)
     if grant is None or grant.parking is None or seen.parking is None or is_undecided(grant):
         return ledger
-    if grant.parking.order != seen.parking.order:
+    resizing = grant.amendment is not None and not grant.parking.obstacle and order.action is not Action.WAKE
+    if grant.parking.order != seen.parking.order or resizing:
         return ledger
     parking, held = grant.parking, order.action is Action.HOLD
     if starts_parking(grant, order) and not objection:

@@ -22,8 +22,13 @@ def queue_key(ask: Ask) -> tuple[bool, int, float, float]:
     return not ask.guaranteed, -ask.priority, ask.borrowing, ask.created_at
 
 
-def in_turn(lines: Iterable[Sequence[T]], key: Callable[[T], Any]) -> Iterator[T]:
-    """Merges lines that are each in order. A key may rise meanwhile, as when its team is served."""
+def in_turn(
+    lines: Iterable[Sequence[T]], key: Callable[[T], Any], gives_up: Callable[[T], bool] = lambda _: False
+) -> Iterator[T]:
+    """Merges lines that are each in order. A key may rise meanwhile, as when its team is served.
+
+    Once the head of a line `gives_up`, the rest of that line is passed over.
+    """
     waiting = [deque(line) for line in lines if line]
     heads = [(key(line[0]), number) for number, line in enumerate(waiting)]
     heapq.heapify(heads)
@@ -32,7 +37,7 @@ def in_turn(lines: Iterable[Sequence[T]], key: Callable[[T], Any]) -> Iterator[T
         line = waiting[number]
         if key(line[0]) == known:
             yield line.popleft()
-        if line:
+        if line and not gives_up(line[0]):
             heapq.heappush(heads, (key(line[0]), number))
 
 

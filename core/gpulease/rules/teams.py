@@ -1,5 +1,6 @@
 """Which team a namespace is in, and which of a team's grants are guaranteed."""
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,11 +43,8 @@ class Position:
     @cached_property
     def guaranteed(self) -> dict[str, Holding]:
         """By grant id. Taken by priority and then age, they are those that fit whole."""
-        left, found = self._whole_guarantee, {}
-        for each in sorted(self.held) if self.team.has_guarantee else ():
-            if left.admits(each.cards):
-                left, found[each.id] = left.less(each.cards), each
-        return found
+        held = sorted(self.held) if self.team.has_guarantee else []
+        return {each.id: each for each in self._fitting(self._whole_guarantee, held)[1]}
 
     @cached_property
     def borrowed(self) -> list[Holding]:
@@ -67,15 +65,24 @@ class Position:
     def spare(self, priority: int, expected: Iterable[Holding]) -> CardBudget:
         """What a new request of this priority can have and be guaranteed. Lower priorities would then borrow."""
         left = self._whole_guarantee.less(_joined(each for each in self.guaranteed.values() if each.rank <= -priority))
-        for each in sorted(expected):
-            if each.rank <= -priority and left.admits(each.cards):
-                left = left.less(each.cards)
-        return left
+        return self._fitting(left, sorted(each for each in expected if each.rank <= -priority))[0]
 
     def borrowing(self, expected: Iterable[Holding]) -> float:
         """What it has beyond its guarantee, for its weight."""
         amounts = zip(self.team.entries, self.used, self.by_entry(expected), strict=True)
         return sum(max(used + more - entry.guaranteed, 0) for entry, used, more in amounts) / self.team.weight
+
+    def _fitting(self, budget: CardBudget, in_order: Iterable[Holding]) -> tuple[CardBudget, list[Holding]]:
+        """What is then left, and those that fit. A team's many grants come in few sizes, so each is worked out once."""
+        left, found = budget.left, []
+        amounts: dict[Cards, list[int]] = {}
+        for each in in_order:
+            if each.cards not in amounts:
+                amounts[each.cards] = self.team.by_entry(each.cards)
+            if all(map(operator.le, amounts[each.cards], left)):
+                left = tuple(map(operator.sub, left, amounts[each.cards]))
+                found.append(each)
+        return CardBudget(self.team, left), found
 
     @property
     def _whole_guarantee(self) -> CardBudget:

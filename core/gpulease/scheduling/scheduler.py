@@ -6,7 +6,7 @@ takes the node to the grant protocol, and the ledger decides.
 
 import asyncio
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -144,7 +144,7 @@ class Scheduler:
             waiter.equivalents.lowest_budget_mib, waiter.equivalents.lowest_limit = -math.inf, ()
         self._room_changed()
 
-    def _in_order(self) -> Iterator[Waiter]:
+    def _in_order(self, without_room: Container[EquivalenceClass] = ()) -> Iterator[Waiter]:
         """A team's rank changes as its waiters are served, so each turn is decided only when it comes."""
         if not self._cluster.standings.active:
             return iter(self.waiters)
@@ -161,7 +161,7 @@ class Scheduler:
                 ranks[known] = self._ranked(waiter)
             return *queue_key(ranks[known])[:-1], waiter.ask.created_at, waiter.arrival
 
-        return in_turn(lines.values(), key)
+        return in_turn(lines.values(), key, lambda waiter: waiter.equivalents in without_room)
 
     def _ranked(self, waiter: Waiter) -> Ask:
         equivalents, now = waiter.equivalents, self._cluster.clock()
@@ -222,7 +222,7 @@ class Scheduler:
             changed = list({*changed, *self.rooms.with_nominations})
         nodes_to_try: dict[EquivalenceClass, list[str]] = {}
         without_room: set[EquivalenceClass] = set()
-        for waiter in self._in_order():
+        for waiter in self._in_order(without_room):
             ask, equivalents = waiter.ask, waiter.equivalents
             is_nominee = ask.holder.uid in self._cluster.nominations
             if equivalents in without_room and not is_nominee:
