@@ -76,7 +76,7 @@ class Resizer:
     async def _settle(self, node: str, grant: Grant, started_at: float, lease: Lease | None) -> float:
         state = self._state(grant.holder, lease)
         if state is None:
-            return math.inf  # the pod is gone, and its node removes the whole grant
+            return math.inf  # the pod is gone or finished, and its node removes the whole grant
         committed = grant.amendment is not None and state.amended_to == grant.amendment.id
         if not committed and self._cluster.clock() < (due := started_at + self._cluster.settings.settle_after):
             return due
@@ -87,4 +87,4 @@ class Resizer:
         if holder.kind != POD:
             return ReservationState(self._cluster.leases, lease or Lease.stand_in(holder))
         pod = self._cluster.pod(holder)
-        return PodState(self._cluster, pod) if pod else None
+        return PodState(self._cluster, pod) if pod and not pod.finished else None

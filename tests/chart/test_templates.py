@@ -172,7 +172,7 @@ def test_only_the_crds_outlive_an_uninstall():
             if "helm.sh/resource-policy" in each["metadata"].get("annotations", {})
         ]
 
-    assert kept(render()) == ["CustomResourceDefinition"] * 3
+    assert kept(render()) == ["CustomResourceDefinition"] * 4
     assert kept(render("--set=crds.keep=false")) == []
 
 

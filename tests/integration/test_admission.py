@@ -149,12 +149,12 @@ def test_a_bad_lease_or_quota_is_refused(scene, resource, kind, spec, advice):
     assert advice in refusal(scene.create, resource, custom(kind, scene, **spec))
 
 
-def test_a_reservation_can_be_applied_again_but_not_changed(scene):
+def test_a_reservation_can_be_applied_again_but_not_moved(scene):
     body = custom("GPULease", scene, memory="1Gi", tolerations=[{"key": "mine", "operator": "Exists"}])
     assert [apply(scene, body).returncode for _ in range(2)] == [0, 0]
     (lease,) = scene.find(LEASES)
-    for change in ({"memory": "2Gi"}, {"ttl": "1h"}, {"nodeSelector": {"a": "b"}}, {"models": ["T4"]}):
-        assert "only renewTime can change" in refusal(lease.patch, {"spec": change})
+    for change in ({"nodeSelector": {"a": "b"}}, {"models": ["T4"]}):
+        assert "only memory, ttl, renewTime and parking can change" in refusal(lease.patch, {"spec": change})
 
 
 def test_a_cordon_must_cover_something(scene):
@@ -169,7 +169,7 @@ def test_the_columns_answer_at_a_glance(scene):
     holder = scene.running_pod("6Gi", name="holder").lease.wait_active()
     waiter = scene.pod("4Gi", name="waiter").lease.wait_pending("WaitingForMemory")
     assert rows("gl", "-n", scene.namespace) == [
-        ["NAME", "PHASE", "POD", "NODE", "GPUS", "MEMORY", "REASON"],
+        ["NAME", "PHASE", "POD", "NODE", "GPUS", "MEMORY", "REASON", "AGE", "PARKED"],
         [holder.name, "Active", "holder", node.name, "1", "6Gi", "Granted"],
         [waiter.name, "Pending", "waiter", "1", "4Gi", "WaitingForMemory"],
     ]

@@ -75,7 +75,7 @@ def test_the_cards_that_a_request_takes(wanted, room, expected):
 
 
 def test_a_tight_quota_moves_a_percentage_to_the_smaller_card():
-    half, room = Request(memory_percent=50, policy=Policy.SPREAD), node(8192, card(8192, 8192))
+    half, room = Request(memory_percent=50, policy=Policy.SPREAD), node(16384, card(8192, 8192))
     assert taken(placement.choose(half, room)) == {"g0": 8192}
     assert taken(placement.choose(half, room, Headroom(4096))) == {"g1": 4096}
     assert taken(placement.choose(half, room, Headroom(4095))) == {}

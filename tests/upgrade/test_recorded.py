@@ -34,7 +34,8 @@ def test_the_recordings_have_every_state():
     assert ledgers >= {".status.nominations.reason=Preemption", ".status.nominations.reason=Starvation"}
     assert ledgers >= {".status.refusals.message", ".status.closed", ".status.gpus.health=Failed"}
     assert ledgers >= {".spec.cordon.gpus", ".spec.drain.deadline"}
-    assert leases >= {f".status.phase={phase}" for phase in Phase} | {f".status.reason={each}" for each in endings}
+    assert leases >= {f".status.phase={phase}" for phase in Phase if phase != Phase.PARKED}
+    assert leases >= {f".status.reason={each}" for each in endings}
     assert leases >= {f".status.conditions.type={kind}" for kind in ("Expiring", "OverBudget", "EvictionBlocked")} | {
         ".spec.renewTime"
     }

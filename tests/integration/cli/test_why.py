@@ -19,8 +19,9 @@ def test_a_shortage_is_given_in_figures_and_the_size_it_offers_is_exact(scene, g
     assert re.fullmatch(rf"Pod {scene.namespace}/late has waited \w+ for 8Gi: WaitingForMemory", lines[0])
     assert f"  {node.name}, GPU 0: 6383Mi of 16Gi is free, 1809Mi too little." in lines
     assert f"    Held by {scene.namespace}/big (10001Mi)." in lines
+    scene.priority_class(8)
     _, fixes = explanation(gpulease, "late", "WaitingForMemory")
-    assert "Ask for 6383Mi or less" in fixes and "PriorityClass above 7" in fixes
+    assert "Ask for 6383Mi or less" in fixes and "use the PriorityClass " in fixes
     assert re.search(rf"Wait (2h|1h5\dm): it fits once {scene.namespace}/big expires", fixes)
     scene.pod("6384Mi").wait_pending("WaitingForMemory")
     scene.running_pod("6383Mi")
