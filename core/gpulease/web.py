@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import orjson
@@ -37,7 +37,9 @@ class BodyBudget:
         self._left -= more
 
 
-async def read_json(request: Request, limit: int, budget: BodyBudget | None = None) -> Json:
+async def read_json(
+    request: Request, limit: int, budget: BodyBudget | None = None, loads: Callable[[Any], Any] = orjson.loads
+) -> Json:
     too_large = HTTPException(413, f"the body is larger than {limit} bytes")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
@@ -51,7 +53,7 @@ async def read_json(request: Request, limit: int, budget: BodyBudget | None = No
             content += chunk
         if _has_too_many_values(content):
             raise HTTPException(413, f"the body has more than {MAX_VALUES} keys and values")
-        body = orjson.loads(content)
+        body = loads(content)
     except ClientDisconnect:
         raise HTTPException(400, "the body ended early") from None
     except orjson.JSONDecodeError as error:

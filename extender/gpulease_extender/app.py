@@ -10,6 +10,7 @@ from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import PlainTextResponse
 
 from gpulease import metrics
+from gpulease.kube.decoding import decode
 from gpulease.model.names import Json
 from gpulease.web import json_response, read_json
 from gpulease_extender.extender import Extender
@@ -88,7 +89,7 @@ def _add_verb(app: FastAPI, verb: str, answer: Callable[[Json], Awaitable[Any]],
     async def endpoint(request: Request) -> Response:
         started = time.perf_counter()
         try:
-            return json_response(await answer(await read_json(request, limit)))
+            return json_response(await answer(await read_json(request, limit, loads=decode)))
         except Malformed as error:
             raise HTTPException(400, str(error)) from None
         finally:

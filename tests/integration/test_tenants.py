@@ -26,6 +26,7 @@ def test_deeply_nested_objects_stop_nothing(cluster, scene):
     cluster.restart("operator", "extender-0")
     scene.reservation("4Gi").wait_active()
     waiter = scene.pod("4Gi").wait_pending("WaitingForMemory")
+    waiter.nest_managed_fields(1100)  # kube-scheduler sends it to the extender like that
     pod.delete()
     waiter.wait_running()
     assert reservation.name in node.holders

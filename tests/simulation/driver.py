@@ -13,8 +13,7 @@ TRANSITIONS = {
     Step.UNLOCK: (LOCKED, RUNNING),
 }
 DRIVER_FAULTS = ("the driver hangs", "the driver refuses", "the helper dies before", "the helper dies after")
-
-
+_FAULTIER = 6  # than the network, since a run has few of these calls
 class Driver:
     """The host's `Checkpointer`. A call goes on when its caller dies, and a process takes its calls in turn."""
 
@@ -56,7 +55,7 @@ class Driver:
 
     async def step(self, step, pid):
         world, sandbox = self._world, self._owner(pid)
-        fault = world.rng.choice(DRIVER_FAULTS) if world.rng.random() < world.network.fault_rate else ""
+        fault = world.rng.choice(DRIVER_FAULTS) if world.rng.random() < _FAULTIER * world.network.fault_rate else ""
         world.seen.update([f"fault: {fault}"] if fault else [])
         if fault == "the helper dies before":
             raise ProbeFailed(fault)

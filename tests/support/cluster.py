@@ -32,8 +32,8 @@ _FAR_FROM_UTC = {"TZ": "XXX-13:45"}  # with an odd offset, so that any use of lo
 
 
 class Cluster:
-    def __init__(self, root, values=QUICK_VALUES):
-        self._plan = Plan((), 2, 2, 2, KUBERNETES, values, without=EVERYONE)
+    def __init__(self, root, values=QUICK_VALUES, **options):
+        self._plan = Plan((), 2, 2, 2, KUBERNETES, values, without=EVERYONE, **options)
         self.sandbox = startup.up(root, self._plan, tethered=True)
         self.api, self.kubectl, self.kubeconfig = self.sandbox.api, self.sandbox.kubectl, self.sandbox.kubeconfig
         self.proxy = Proxy(self.sandbox)

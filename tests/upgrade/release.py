@@ -34,7 +34,7 @@ class Release:
     def install(self, root, values):
         """A cluster with the release's chart objects and settings, in which every service runs the release's code."""
         with mock.patch.object(chart, "bundled", lambda _: self.chart):
-            cluster = Cluster(root, values)
+            cluster = Cluster(root, values, features=())
         try:
             cluster.stop("webhook")
             for part in SERVICES:

@@ -102,7 +102,7 @@ def metric_names(cluster, part):
 
 def upgrade_chart(cluster):
     """What `helm upgrade` does to the objects that the sandbox has."""
-    chart = Chart(cluster.sandbox.folder.bin / "helm", Plan(kubernetes=KUBERNETES, values=VALUES))
+    chart = Chart(cluster.sandbox.folder.bin / "helm", Plan(kubernetes=KUBERNETES, values=VALUES, features=()))
     objects = list(chart.objects(cluster.sandbox.part("webhook").url))
     listing = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
     result = cluster.kubectl("apply", "--server-side", "--force-conflicts", "--filename=-", stdin=listing)
