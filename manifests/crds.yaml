@@ -93,6 +93,10 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+              gang:
+                description: Set by gpulease on the lease that holds the places of
+                  a gang's members.
+                type: boolean
               gpus:
                 description: Distinct cards on one node; 1 if unset.
                 maximum: 64
@@ -223,7 +227,7 @@ spec:
             type: object
             x-kubernetes-validations:
             - message: set memory (such as 8Gi), gpus or both
-              rule: has(self.podRef) || has(self.memory) || has(self.gpus)
+              rule: has(self.podRef) || has(self.gang) || has(self.memory) || has(self.gpus)
             - message: only memory, ttl, renewTime and parking can change; to ask
                 for something else, make another lease
               rule: '(has(self.gpus) ? has(oldSelf.gpus) && self.gpus == oldSelf.gpus
@@ -243,8 +247,8 @@ spec:
                 && self.tolerations == oldSelf.tolerations : !has(oldSelf.tolerations))
                 && (has(self.priorityClassName) ? has(oldSelf.priorityClassName) &&
                 self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName))
-                && (has(self.podRef) ? has(oldSelf.podRef) && self.podRef == oldSelf.podRef
-                : !has(oldSelf.podRef))'
+                && has(self.gang) == has(oldSelf.gang) && (has(self.podRef) ? has(oldSelf.podRef)
+                && self.podRef == oldSelf.podRef : !has(oldSelf.podRef))'
           status:
             description: What became of the request. Written by gpulease.
             properties:
@@ -322,6 +326,45 @@ spec:
                 description: The last attempt that was given up; writing it keeps
                   that attempt from committing.
                 type: string
+              gang:
+                description: For a gang.
+                properties:
+                  avoid:
+                    description: The nodes of the members that failed. It takes them
+                      only if it must.
+                    items:
+                      type: string
+                    type: array
+                    x-kubernetes-list-type: atomic
+                  failures:
+                    description: Starts that have failed in a row.
+                    type: integer
+                  lastFailure:
+                    description: Which member failed then, and why.
+                    type: string
+                  places:
+                    description: For each member its id, node, devices and pod, and
+                      the shape and role that a replacement is matched by. With devices,
+                      the id is that of a grant.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                    x-kubernetes-list-type: atomic
+                  retryAt:
+                    description: When it queues again.
+                    format: date-time
+                    type: string
+                  size:
+                    description: How many members start together.
+                    type: integer
+                  startBy:
+                    description: When it is taken down, unless every place has a bound
+                      pod by then.
+                    format: date-time
+                    type: string
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               gpus:
                 description: The number of cards, granted or asked for.
                 type: integer
@@ -383,7 +426,8 @@ spec:
                 type: array
                 x-kubernetes-list-type: atomic
               reservation:
-                description: The reservation that the pod runs inside.
+                description: The reservation that the pod runs inside, or its gang's
+                  lease.
                 type: string
               revokedAt:
                 description: When it was told to end.
@@ -520,7 +564,8 @@ spec:
                 description: Why the node's plugin allows no new grants.
                 type: string
               features:
-                description: What the node's plugin can do, of cap, resize and park.
+                description: What the node's plugin can do, of cap, resize, park and
+                  gang.
                 items:
                   type: string
                 type: array
@@ -658,6 +703,10 @@ spec:
                     expiresAt:
                       description: When its ttl ends.
                       type: string
+                    gang:
+                      description: For the place of a gang's member, how many members
+                        the gang has.
+                      type: integer
                     grantedAt:
                       description: When it was added.
                       type: string
@@ -822,6 +871,10 @@ spec:
                     id:
                       description: Names the nomination.
                       type: string
+                    parts:
+                      description: For a gang, on how many nodes it is under this
+                        id. Nobody is evicted for fewer.
+                      type: integer
                     priority:
                       description: The request's priority.
                       type: integer

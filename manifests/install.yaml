@@ -254,6 +254,9 @@ data:
         156,
         158
       ],
+      "gangOtherMarkers": false,
+      "gangStartDeadline": "2m",
+      "gangTopologyLabel": "topology.kubernetes.io/zone",
       "ignoredXids": [
         8,
         11,
@@ -427,6 +430,10 @@ spec:
                   type: string
                 maxItems: 256
                 type: array
+              gang:
+                description: Set by gpulease on the lease that holds the places of
+                  a gang's members.
+                type: boolean
               gpus:
                 description: Distinct cards on one node; 1 if unset.
                 maximum: 64
@@ -557,7 +564,7 @@ spec:
             type: object
             x-kubernetes-validations:
             - message: set memory (such as 8Gi), gpus or both
-              rule: has(self.podRef) || has(self.memory) || has(self.gpus)
+              rule: has(self.podRef) || has(self.gang) || has(self.memory) || has(self.gpus)
             - message: only memory, ttl, renewTime and parking can change; to ask
                 for something else, make another lease
               rule: '(has(self.gpus) ? has(oldSelf.gpus) && self.gpus == oldSelf.gpus
@@ -577,8 +584,8 @@ spec:
                 && self.tolerations == oldSelf.tolerations : !has(oldSelf.tolerations))
                 && (has(self.priorityClassName) ? has(oldSelf.priorityClassName) &&
                 self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName))
-                && (has(self.podRef) ? has(oldSelf.podRef) && self.podRef == oldSelf.podRef
-                : !has(oldSelf.podRef))'
+                && has(self.gang) == has(oldSelf.gang) && (has(self.podRef) ? has(oldSelf.podRef)
+                && self.podRef == oldSelf.podRef : !has(oldSelf.podRef))'
           status:
             description: What became of the request. Written by gpulease.
             properties:
@@ -656,6 +663,45 @@ spec:
                 description: The last attempt that was given up; writing it keeps
                   that attempt from committing.
                 type: string
+              gang:
+                description: For a gang.
+                properties:
+                  avoid:
+                    description: The nodes of the members that failed. It takes them
+                      only if it must.
+                    items:
+                      type: string
+                    type: array
+                    x-kubernetes-list-type: atomic
+                  failures:
+                    description: Starts that have failed in a row.
+                    type: integer
+                  lastFailure:
+                    description: Which member failed then, and why.
+                    type: string
+                  places:
+                    description: For each member its id, node, devices and pod, and
+                      the shape and role that a replacement is matched by. With devices,
+                      the id is that of a grant.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                    x-kubernetes-list-type: atomic
+                  retryAt:
+                    description: When it queues again.
+                    format: date-time
+                    type: string
+                  size:
+                    description: How many members start together.
+                    type: integer
+                  startBy:
+                    description: When it is taken down, unless every place has a bound
+                      pod by then.
+                    format: date-time
+                    type: string
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               gpus:
                 description: The number of cards, granted or asked for.
                 type: integer
@@ -717,7 +763,8 @@ spec:
                 type: array
                 x-kubernetes-list-type: atomic
               reservation:
-                description: The reservation that the pod runs inside.
+                description: The reservation that the pod runs inside, or its gang's
+                  lease.
                 type: string
               revokedAt:
                 description: When it was told to end.
@@ -854,7 +901,8 @@ spec:
                 description: Why the node's plugin allows no new grants.
                 type: string
               features:
-                description: What the node's plugin can do, of cap, resize and park.
+                description: What the node's plugin can do, of cap, resize, park and
+                  gang.
                 items:
                   type: string
                 type: array
@@ -992,6 +1040,10 @@ spec:
                     expiresAt:
                       description: When its ttl ends.
                       type: string
+                    gang:
+                      description: For the place of a gang's member, how many members
+                        the gang has.
+                      type: integer
                     grantedAt:
                       description: When it was added.
                       type: string
@@ -1156,6 +1208,10 @@ spec:
                     id:
                       description: Names the nomination.
                       type: string
+                    parts:
+                      description: For a gang, on how many nodes it is under this
+                        id. Nobody is evicted for fewer.
+                      type: integer
                     priority:
                       description: The request's priority.
                       type: integer
@@ -1632,6 +1688,9 @@ rules:
   - apiGroups: [gpulease.io]
     resources: [gpuleases/status, gpuledgers/status, gpuquotas/status, gputeams/status]
     verbs: [update]
+  # To tell a Job's last few pods from a gang that is still gathering.
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
 
 ---
 # Source: gpulease/templates/scheduler-rbac.yaml
@@ -1924,7 +1983,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: device-plugin
       annotations:
-        checksum/settings: "ebb756e5871b9c90bf56b3737a31f465483456f90934337dd8b4aa8b9e88c4d9"
+        checksum/settings: "ca575916bd1ac702f23dd6ba5c817ebc4cf02f506312467a11894539796adcdd"
     spec:
       serviceAccountName: gpulease-device-plugin
       enableServiceLinks: false
@@ -2031,7 +2090,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: operator
       annotations:
-        checksum/settings: "ebb756e5871b9c90bf56b3737a31f465483456f90934337dd8b4aa8b9e88c4d9"
+        checksum/settings: "ca575916bd1ac702f23dd6ba5c817ebc4cf02f506312467a11894539796adcdd"
     spec:
       serviceAccountName: gpulease-operator
       enableServiceLinks: false
@@ -2125,7 +2184,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: scheduler
       annotations:
-        checksum/settings: "ebb756e5871b9c90bf56b3737a31f465483456f90934337dd8b4aa8b9e88c4d9"
+        checksum/settings: "ca575916bd1ac702f23dd6ba5c817ebc4cf02f506312467a11894539796adcdd"
         checksum/scheduler: "c6bd94c204285047cf2b73cedce776e5df5f1b43a62b301405ee8636c23c787a"
         kubectl.kubernetes.io/default-container: extender
     spec:
@@ -2258,7 +2317,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: webhook
       annotations:
-        checksum/settings: "ebb756e5871b9c90bf56b3737a31f465483456f90934337dd8b4aa8b9e88c4d9"
+        checksum/settings: "ca575916bd1ac702f23dd6ba5c817ebc4cf02f506312467a11894539796adcdd"
     spec:
       serviceAccountName: gpulease-webhook
       enableServiceLinks: false
@@ -2427,7 +2486,8 @@ webhooks:
     matchConditions:
       - name: new-reservation-or-changed-spec
         expression: |-
-          request.operation == 'CREATE' ? !object.?spec.?podRef.hasValue() : object.?spec != oldObject.?spec
+          request.operation == 'CREATE' ? !object.?spec.?podRef.hasValue() && !object.?spec.?gang.hasValue() :
+            object.?spec != oldObject.?spec
 
 ---
 # Source: gpulease/templates/policies.yaml
@@ -2513,6 +2573,11 @@ spec:
       message: >-
         only the gpulease operator creates a pod's lease; remove spec.podRef to make a reservation,
         or leave pods' leases out of a restore
+    - expression: "!object.?spec.?gang.hasValue()"
+      reason: Forbidden
+      message: >-
+        only the gpulease operator creates a gang's lease; put gpulease.io/gang-size on the pods,
+        or leave gangs' leases out of a restore
 ---
 # Source: gpulease/templates/policies.yaml
 apiVersion: admissionregistration.k8s.io/v1

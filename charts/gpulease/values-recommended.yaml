@@ -5,3 +5,6 @@ cap:
 # It takes effect only for pods with gpulease.io/park.
 parking:
   enabled: true
+# PodGroups and LeaderWorkerSets that ask for GPUs start whole.
+gangs:
+  otherMarkers: true

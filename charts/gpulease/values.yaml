@@ -69,6 +69,15 @@ parking:
   # A parked pod that has waited this long for its cards is evicted, so that its controller can place it elsewhere.
   wakeDeadline: 1h
 
+# A pod with gpulease.io/gang-size starts only together with the rest of its gang.
+gangs:
+  # A gang whose members are not all bound this long after its grant, or after one has left, is taken down.
+  startDeadline: 2m
+  # Among placements on the fewest nodes, one under a single value of this node label is preferred.
+  topologyLabel: topology.kubernetes.io/zone
+  # Also make gangs of PodGroups and LeaderWorkerSets. Without it their pods start one by one, with a warning.
+  otherMarkers: false
+
 # Taken off a grant, up to half of it, before GPULEASE_MEMORY_FRACTION is worked out. It is for CUDA's own memory.
 contextMiB: 768
 

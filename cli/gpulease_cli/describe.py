@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import POD, Card, Health, Holder, Ledger, Shares
+from gpulease.model.ledger import POD, Card, Health, Holder, Ledger, Share, Shares
 from gpulease.model.ledger_format import read_shares
 from gpulease.model.node import Node
 from gpulease.model.quantities import format_mib
@@ -36,6 +36,18 @@ def wish(request: Request) -> str:
         if names:
             parts.append(f"{prefix} {listed(names, last='or')}")
     return ", ".join(parts)
+
+
+def gang_wish(lease: Lease) -> str:
+    size, gpus, memory = lease.gang.size if lease.gang else 0, lease.status.get("gpus", 0), lease.status.get("memory")
+    cards = counted(gpus, "whole GPU") if memory == "all" else f"{gpus} x {memory}" if gpus else "no GPU"
+    return f"{cards} for {size or 'its'} members"
+
+
+def shares_by_node(lease: Lease) -> list[tuple[str, Share]]:
+    if lease.gang:
+        return [(place.node, share) for place in lease.gang.places for share in place.devices]
+    return [(lease.node, share) for share in shares_of(lease)]
 
 
 def shares_of(lease: Lease) -> Shares:

@@ -56,7 +56,7 @@ async def _follow(session: Session, ledger: Ledger, scope: Scope, timeout: int) 
             say(f"  {holder_name(holder)}: ", ("gone", "green"), f" ({total - len(told)} of {total})")
         if any(not holders_in(replace(ledger, grants=(grant,)), ledger.drain) for grant in left.values()):
             raise Failure(f"somebody has cancelled the drain of {node}")
-        records = {lease.holder: lease for lease in leases.values() if lease.node == node} if leases else {}
+        records = {lease.holder: lease for lease in leases.values() if node in lease.nodes} if leases else {}
         down = nodes is not None and not any(each.ready for each in nodes.values())
         for holder in told:
             if (state := _state(records.get(holder), down=down)) not in ("", told[holder]):

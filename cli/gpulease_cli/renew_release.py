@@ -45,7 +45,9 @@ async def release(session: Session, name: str, *, delete_pod: bool, wait: bool, 
     stopping = running()
     if lease.is_reservation:
         await api.delete(LEASES, lease.name, lease.namespace, uid=lease.uid)
-        say(f"Released the reservation {lease.name}." + (f" Evicting {listed(stopping, 8)}." if stopping else ""))
+        released = f"Took down the gang {lease.name}; its pods queue again." if lease.gang else ""
+        released = released or f"Released the reservation {lease.name}."
+        say(released + (f" Evicting {listed(stopping, 8)}." if stopping else ""))
     elif not stopping:
         say(f"The pod {lease.holder.name} has already stopped.")
     elif delete_pod:
@@ -54,7 +56,8 @@ async def release(session: Session, name: str, *, delete_pod: bool, wait: bool, 
     else:
         raise Failure(f"the pod {lease.holder.name} keeps its lease until it stops; add --delete-pod to stop it")
     if wait or timeout:
-        ledgers = await if_allowed(load(api, LEDGERS, read_ledger, fields=named(lease.node))) if lease.node else None
+        where = named(lease.node) if lease.node else ""
+        ledgers = await if_allowed(load(api, LEDGERS, read_ledger, fields=where)) if lease.nodes else None
 
         def is_free() -> bool:
             check_readable(ledgers)
@@ -68,5 +71,5 @@ async def release(session: Session, name: str, *, delete_pod: bool, wait: bool, 
 
 
 def _works_under(pod: Pod, holder: Holder) -> bool:
-    inside = holder.kind == LEASE and bool(pod.node) and pod.request is not None and pod.request.lease == holder.name
+    inside = holder.kind == LEASE and bool(pod.node) and pod.outer_lease == holder.name
     return inside or pod.uid == holder.uid

@@ -40,6 +40,7 @@ class Queued(NamedTuple):
     reason: str
     message: str
     ask: Ask | None  # with its rank among teams, as it will be when its turn comes
+    gang: Lease | None = None  # then it stands for all of its members
 
 
 @dataclass(frozen=True)
@@ -116,26 +117,40 @@ class View:
         queue = []
         for each in in_turn(lines.values(), lambda each: queue_key(ranked(each))):
             queue.append(each._replace(ask=each.ask and ranked(each)))
-            if each.ask and not each.ask.request.lease and each.reason not in HOPELESS:
+            if each.ask and not (each.ask.request.lease or each.gang) and each.reason not in HOPELESS:
                 spare = standings.spare(each.ask)
                 inside = (cards for cards in costs(each.ask.request) if spare and spare.admits(cards))
-                standings.assume(each.ask, "", next(chain(inside, costs(each.ask.request)), ()))
+                standings.assume(each.holder.uid, each.ask, "", next(chain(inside, costs(each.ask.request)), ()))
         return queue
 
     def _waiting(self) -> Iterator[Queued]:
         """Pods are taken from the pods themselves where possible, since their leases may lag."""
         pending = {lease.holder: lease for lease in self.leases.values() if lease.phase is Phase.PENDING}
         for holder, lease in pending.items():
-            if lease.is_reservation or self.unbound_pods is None:
+            if lease.gang:
+                since = min((pod.created_at for pod in self.unbound_members(lease)), default=lease.created_at)
+                whole = Ask(holder, Request(), lease.status.get("priority", 0), since)
+                yield Queued(holder, None, whole.priority, since, *_recorded(lease), whole, lease)
+            elif lease.is_reservation or (self.unbound_pods is None and lease.reason != Reason.WAITING_FOR_GANG):
                 ask = self.ask_of(lease)
                 yield Queued(
                     holder, lease.request, ask.priority if ask else 0, lease.created_at, *_recorded(lease), ask
                 )
         for pod in self.unbound_pods.values() if self.unbound_pods else ():
-            if pod.waiting:
+            if pod.waiting and not self._waits_with_gang(pod):
                 recorded = pending.get(pod.holder)
                 why = _recorded(recorded) if recorded else explain_scheduler_message(pod.scheduler_message)
                 yield Queued(pod.holder, pod.request, pod.priority, pod.created_at, *why, pod.ask)
+
+    def _waits_with_gang(self, pod: Pod) -> bool:
+        if pod.member is None:
+            return False
+        lease = self.leases.get(pod.member.gang, pod.namespace)
+        return pod.request is None or (pod.in_gang is not None and lease is not None and lease.phase is Phase.PENDING)
+
+    def unbound_members(self, gang: Lease) -> list[Pod]:
+        pods = (pod for pod in (self.unbound_pods.values() if self.unbound_pods else ()) if pod.waiting)
+        return [pod for pod in pods if pod.in_gang and (pod.namespace, pod.in_gang.gang) == (gang.namespace, gang.name)]
 
     def ask_of(self, lease: Lease) -> Ask | None:
         """Where the class cannot be looked up, the priority is the one that the operator has recorded."""

@@ -54,6 +54,9 @@ class Settings:
     starvation_after: float = 300.0
     starvation_hold: float = 3600.0
     max_waiters: int = 10_000
+    gang_start_deadline: float = 120.0
+    gang_topology_label: str = "topology.kubernetes.io/zone"
+    gang_other_markers: bool = False
 
     # The life of a lease. The fence makes any `settle_after` safe; a short one only wastes slow attempts.
     settle_after: float = 30.0

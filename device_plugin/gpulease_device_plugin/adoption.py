@@ -7,7 +7,7 @@ from gpulease.kube.set_aside import parse_or_set_aside, strings_in
 from gpulease.model import names
 from gpulease.model.grant_annotations import from_annotations
 from gpulease.model.lease import Lease
-from gpulease.model.lease_status import recorded_grant
+from gpulease.model.lease_status import recorded_grants
 from gpulease.model.ledger import LEASE, Grant, Holder, Ledger, Refusal, Share, per_card
 from gpulease.model.pod import Pod
 from gpulease.model.reasons import Reason
@@ -41,14 +41,14 @@ async def read_claims(api: Api, node: str, *, reservations: bool) -> Claims:
             # Only one that mentions this node is parsed, so that an unreadable one elsewhere does not keep it closed.
             nearby = (body for body in listing.items if node in strings_in(body))
             leases = (parse_or_set_aside(LEASES, Lease.from_json, body) for body in nearby)
-            held_here = (lease for lease in leases if lease.is_reservation and lease.has_grant and lease.node == node)
-            claims.reservations.extend(map(recorded_grant, held_here))
+            holders = (lease for lease in leases if lease.is_reservation)
+            claims.reservations.extend(grant for lease in holders for grant in recorded_grants(lease, node))
     async for listing in pages(api, PODS, fields=f"spec.nodeName={node}"):
         for body in listing.items:
             if needs_grant(pod := parse_or_set_aside(PODS, Pod.from_json, body)):
                 claims.pods.append((pod.holder, from_annotations(body)))
-                if pod.request and pod.request.lease:
-                    claims.reservation_names[pod.uid] = pod.request.lease
+                if name := pod.outer_lease:
+                    claims.reservation_names[pod.uid] = name
     return claims
 
 

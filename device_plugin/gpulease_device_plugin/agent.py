@@ -11,7 +11,7 @@ from dataclasses import replace
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import ApiError, Conflict
 from gpulease.model.ledger import Ledger
-from gpulease.model.names import API_VERSION, CAP_FEATURE, NO_BACKUP_LABEL, PARK_FEATURE, RESIZE_FEATURE
+from gpulease.model.names import API_VERSION, CAP_FEATURE, GANG_FEATURE, NO_BACKUP_LABEL, PARK_FEATURE, RESIZE_FEATURE
 from gpulease.model.times import Clock
 from gpulease.settings import Settings
 from gpulease.wakeup import Wakeup
@@ -61,7 +61,7 @@ class NodeAgent:
         self._capping = Capping(caps)
         self._parker = Parker(watch, node, machine, checkpointer, settings, clock, self._wakeup.set)
         parks = caps.available and settings.parking_enabled
-        able = {CAP_FEATURE: caps.available, RESIZE_FEATURE: True, PARK_FEATURE: parks}
+        able = {CAP_FEATURE: caps.available, RESIZE_FEATURE: True, PARK_FEATURE: parks, GANG_FEATURE: True}
         self._features = tuple(feature for feature, has in able.items() if has)
         self._readings: Readings = {}
         self._probe_error = ""

@@ -40,7 +40,7 @@ async def bind(cluster: Cluster, rooms: Rooms, holder: Holder, node: str) -> Non
             raise CannotBind(f"the pod is already bound to {pod.node}")
         if (ask := pod.ask) is None or not pod.managed:
             raise CannotBind(pod.request_error or "the pod was created without gpulease's webhook; create it again")
-        if ask.request.lease:
+        if ask.request.lease and not pod.in_gang:  # a member is told its place only after the gang's commit
             ask = replace(ask, reservation_id=await _reservation_id(cluster, holder.namespace, ask.request.lease, node))
         try:
             prefer = _assume(cluster, rooms, ask, node)

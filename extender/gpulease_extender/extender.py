@@ -50,7 +50,9 @@ class Extender:
             await self.cluster.synced()
             self.ready = True
             # The queue of an earlier process is lost, so every waiting pod is woken and filtered again.
-            asks = [pod.ask for pod in self.cluster.pods.values() if pod.waiting]
+            asks = [
+                pod.ask for pod in self.cluster.pods.values() if pod.waiting and not (pod.member and pod.member.gates)
+            ]
             for ask in sorted(filter(None, asks), key=queue_key):
                 self._waker.wake(ask.holder)
 

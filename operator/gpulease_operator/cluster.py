@@ -7,9 +7,10 @@ from gpulease.kube.api import LEASES, PRIORITY_CLASSES, RESOURCE_QUOTAS, Api
 from gpulease.kube.cache import Cache, Index, key_of
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask
+from gpulease.model.demands import Load
 from gpulease.model.labels import safe_label
 from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import POD, Grant, Holder, Ledger
+from gpulease.model.ledger import LEASE, POD, Grant, Holder, Ledger
 from gpulease.model.names import CONTROLLER_LABEL
 from gpulease.model.pod import Pod
 from gpulease.model.priority_class import ClassQuota, PriorityClass
@@ -17,6 +18,7 @@ from gpulease.model.times import Clock
 from gpulease.rules.amending import growth_ask, real_holder, wants_room
 from gpulease.rules.queue import class_objection, reservation_ask
 from gpulease.settings import Settings
+from gpulease_operator.decide.gang_wait import gang_ask
 from gpulease_operator.decide.pod import follows_a_yield
 
 
@@ -45,6 +47,8 @@ class OperatorCluster(Cluster):
         self._leases_of = Index(self.leases, lambda lease: lease.holder.uid, lambda lease: lease.name)
         self.ledgers.listen(self._index_grants)
 
+        self.leases.listen(self._expect_members)
+
     def lease(self, holder: Holder) -> Lease | None:
         return next((lease for lease in self._leases_of[holder.uid] if lease.holder == holder), None)
 
@@ -67,13 +71,22 @@ class OperatorCluster(Cluster):
 
     def is_set_aside(self, holder: Holder) -> bool:
         """Whether this build cannot read the holder, its lease, or the node where it has a grant or its nomination."""
+        if not holder.uid:
+            return key_of(holder.namespace, holder.name) in self.leases.set_aside
         if holder.uid in self.leases.set_aside.mentioned or holder.uid in self.pods.set_aside.mentioned:
             return True
         pod, lease = self.pod(holder), self.lease(holder)
-        node = pod.node if pod else ""
-        if lease and not node and lease.phase is not Phase.ENDED:
-            node = lease.node or lease.status.get("nomination", {}).get("node", "")
-        return node in self.ledgers.set_aside or node in self.nodes.set_aside
+        nodes = {pod.node} if pod and pod.node else set()
+        if lease and not nodes and lease.phase is not Phase.ENDED:
+            nodes = lease.nodes or {lease.status.get("nomination", {}).get("node", "")}
+        if lease and lease.gang and lease.name in self.pods.set_aside.mentioned:
+            return True
+        return any(node in self.ledgers.set_aside or node in self.nodes.set_aside for node in nodes)
+
+    def gang_holder(self, namespace: str, name: str) -> Holder:
+        """It has no UID while the gang has no lease."""
+        lease = self.leases.get(name, namespace)
+        return lease.holder if lease and lease.gang else Holder(LEASE, namespace, name, "")
 
     def waiting_ask(self, holder: Holder) -> Ask | None:
         """The holder's request, if it is valid and waits for a grant. For a `growth_holder`, its wish to wake."""
@@ -85,6 +98,9 @@ class OperatorCluster(Cluster):
                 return None
             return replace(ask, after_yield=True) if self.follows_a_yield(pod) else ask
         lease = self.lease(holder)
+        if lease and lease.gang:
+            members = self.members[key_of(lease.namespace, lease.name)]
+            return gang_ask(lease, members, self.clock()) if lease.waiting else None
         if lease is None or not lease.waiting or self.class_objection(lease):
             return None
         return reservation_ask(lease, self.priority_classes.items)
@@ -107,6 +123,15 @@ class OperatorCluster(Cluster):
         return key is not None and follows_a_yield(
             pod, self._leases_by_controller[key], lambda holder: self.pod(holder) is None
         )
+
+    def _expect_members(self, old: Lease | None, new: Lease | None) -> None:
+        """Until they are bound, only their gang's lease says where they will take CPU and RAM."""
+        if old and old.gang:
+            self.loads.expect(f"{old.uid}/placed", ())
+        if new and new.gang and new.gang.start_by and new.phase is Phase.ACTIVE:
+            pods = ((place.node, self.pod(place.occupant(new.namespace))) for place in new.gang.places)
+            loads = (Load(0, pod.uid, node, pod.member.demands.amounts) for node, pod in pods if pod and pod.member)
+            self.loads.expect(f"{new.uid}/placed", loads)
 
     def _index_grants(self, old: Ledger | None, new: Ledger | None) -> None:
         for grant in old.grants if old else ():

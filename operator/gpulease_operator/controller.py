@@ -17,13 +17,15 @@ from gpulease.settings import Settings
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.events import Events
 from gpulease_operator.executor import Executor
+from gpulease_operator.gangs import GangReconciler
+from gpulease_operator.head_start import HeadStarts
 from gpulease_operator.lease_writer import LeaseWriter
 from gpulease_operator.ledgers import LedgerSweep
 from gpulease_operator.nominations import Nominations
 from gpulease_operator.parking import ParkingOrders
 from gpulease_operator.pods import PodReconciler
 from gpulease_operator.quotas import QuotaSweep, TeamSweep
-from gpulease_operator.reservations import ReservationReconciler
+from gpulease_operator.reservations import LeaseQueue, ReservationReconciler
 from gpulease_operator.resizes import Resizer
 from gpulease_operator.teams import TeamReports
 from gpulease_operator.triggers import Bursts, Triggers
@@ -56,7 +58,9 @@ class Operator:
         executor = Executor(cluster, self._scheduler.rooms, lease_writer, self._events, orders)
         nominations = Nominations(cluster, evictability)
         self._pods = PodReconciler(cluster, executor, lease_writer, nominations)
-        self._reservations = ReservationReconciler(cluster, executor, self._scheduler, nominations)
+        queue = LeaseQueue(self._scheduler, HeadStarts(cluster), nominations)
+        self._reservations = ReservationReconciler(cluster, executor, queue)
+        self._gangs = GangReconciler(cluster, executor, queue, lease_writer, self._events)
         self._quotas = WorkQueue(QuotaSweep(cluster).reconcile, clock)
         self._teams = WorkQueue(TeamSweep(cluster).reconcile, clock)
         self._team_reports = TeamReports(cluster, self._holders.add_deferred)
@@ -74,7 +78,12 @@ class Operator:
             self._reservations.enqueue_pending()
             loops: list[Coroutine[Any, Any, None]] = [self._scheduler.run(), self._events.run(), self._keep_sweeping()]
             queues = self._holders, self._quotas, self._teams, self._ledgers
-            for loop in (*loops, self._team_reports.run(), *(queue.run() for queue in queues)):
+            for loop in (
+                *loops,
+                self.cluster.loads.run(),
+                self._team_reports.run(),
+                *(queue.run() for queue in queues),
+            ):
                 group.create_task(loop)
             self.ready = True
 
@@ -83,6 +92,8 @@ class Operator:
             self._scheduler.forget(holder.uid)
             self._resizer.forget(holder)
             return self.cluster.clock() + self.cluster.settings.sweep_interval
+        if holder.kind != POD and (not holder.uid or ((lease := self.cluster.lease(holder)) and lease.gang)):
+            return await self._gangs.reconcile(holder)
         requeue_at = await (self._pods if holder.kind == POD else self._reservations).reconcile(holder)
         return min(requeue_at, await self._resizer.reconcile(holder))
 

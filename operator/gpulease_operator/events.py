@@ -86,6 +86,12 @@ class Events:
             message = f"It keeps its grant: the cause ({before.reason}) has passed."
             self._post(after, Notice("Reprieved", before.status.get("revokedAt", ""), message, warning=False))
 
+    def tell(self, subject: Holder, notice: Notice) -> None:
+        try:
+            self._queue.put_nowait(_event(subject, notice, self._clock()))
+        except asyncio.QueueFull:
+            log.warning("dropped the Event %s of %s: too many are queued", notice.reason, subject)
+
     async def run(self) -> None:
         while True:
             await self._send(await self._queue.get())
@@ -93,16 +99,10 @@ class Events:
     def _post(self, lease: Lease, notice: Notice) -> None:
         itself = Holder(LEASE, lease.namespace, lease.name, lease.uid)
         if lease.is_reservation:
-            self._enqueue(itself, notice)
+            self.tell(itself, notice)
         else:
-            self._enqueue(itself, notice._replace(message=f"Pod {lease.holder.name}: {notice.message}"))
-            self._enqueue(lease.holder, notice)
-
-    def _enqueue(self, subject: Holder, notice: Notice) -> None:
-        try:
-            self._queue.put_nowait(_event(subject, notice, self._clock()))
-        except asyncio.QueueFull:
-            log.warning("dropped the Event %s of %s: too many are queued", notice.reason, subject)
+            self.tell(itself, notice._replace(message=f"Pod {lease.holder.name}: {notice.message}"))
+            self.tell(lease.holder, notice)
 
     async def _send(self, event: Json) -> None:
         for tries in range(_TRIES):

@@ -1,5 +1,6 @@
 """Applies a `Decision`: the one place where a reconcile of a pod or a reservation writes anything."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable
 from typing import NamedTuple, assert_never
@@ -9,7 +10,7 @@ from gpulease.kube.api import PODS
 from gpulease.kube.errors import NotFound
 from gpulease.model.lease import Lease
 from gpulease.model.ledger import POD, Ledger
-from gpulease.protocol.grant import attempt
+from gpulease.protocol.grant import attempt, attempt_gang
 from gpulease.protocol.holders import PodState, ReservationState
 from gpulease.protocol.undo import settle
 from gpulease.scheduling.rooms import Rooms
@@ -17,7 +18,7 @@ from gpulease_operator import eviction
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.decide import decision as act
 from gpulease_operator.decide.causes import ledger_shows
-from gpulease_operator.events import Events
+from gpulease_operator.events import Events, Notice
 from gpulease_operator.lease_writer import LeaseWriter
 from gpulease_operator.parking import ParkingOrders
 
@@ -41,43 +42,55 @@ class Executor:
     async def apply(self, lease: Lease, decision: act.Decision) -> Applied:
         if decision.status is not None:
             lease = await self._lease_writer.write(lease, decision.status)
-        obstacle = ""
-        for action in decision.actions:
-            match action:
-                case act.GrantReservation():
-                    await self._grant(lease, action)
-                case act.Settle():
-                    await self._settle(lease, action)
-                case act.Strand():
-                    await self._strand(action)
-                case act.Extend():
-                    await self._extend(lease, action)
-                case act.Close():
-                    await self._close(action)
-                case act.Reopen():
-                    await self._reopen(lease, action)
-                case act.DropNomination():
-                    await self._drop(action)
-                case act.Evict():
-                    obstacle = await eviction.evict(self._cluster.api, action.pod, action.reason, action.grace)
-                case act.Park():
-                    obstacle = await self._orders.park(action)
-                case act.Obey():
-                    if await self._is_current(lease):  # or an earlier order could follow a later one
-                        await self._orders.obey(action)
-                case act.DeletePod():
-                    await eviction.delete(self._cluster.api, action.pod, action.reason, action.grace)
-                case act.AnnotatePod():
-                    await self._annotate(action)
-                case act.MarkLease():
-                    await self._lease_writer.mark(lease, action.metadata)
-                case act.DeleteLease():
-                    await self._lease_writer.delete(lease)
-                case act.RepeatEvents():
-                    self._events.announce(None, lease)
-                case _:
-                    assert_never(action)
-        return Applied(lease, obstacle)
+        if not decision.together:
+            return Applied(lease, max([await self._perform(lease, each) for each in decision.actions], default=""))
+        performing = (self._perform(lease, each) for each in decision.actions)
+        for outcome in await asyncio.gather(*performing, return_exceptions=True):
+            if isinstance(outcome, BaseException):
+                raise outcome
+        return Applied(lease, "")
+
+    async def _perform(self, lease: Lease, action: act.Action) -> str:
+        """Returns the obstacle, if it meets one."""
+        match action:
+            case act.GrantReservation():
+                await self._grant(lease, action)
+            case act.GrantGang():
+                await self._grant_gang(lease, action)
+            case act.TellMember():
+                await self._tell(action)
+            case act.Settle():
+                await self._settle(lease, action)
+            case act.Strand():
+                await self._strand(action)
+            case act.Extend():
+                await self._extend(lease, action)
+            case act.Close():
+                await self._close(action)
+            case act.Reopen():
+                await self._reopen(lease, action)
+            case act.DropNomination():
+                await self._drop(action)
+            case act.Evict():
+                return await eviction.evict(self._cluster.api, action.pod, action.reason, action.grace)
+            case act.Park():
+                return await self._orders.park(action)
+            case act.Obey():
+                if await self._is_current(lease):  # or an earlier order could follow a later one
+                    await self._orders.obey(action)
+            case act.DeletePod():
+                await eviction.delete(self._cluster.api, action.pod, action.reason, action.grace)
+            case act.AnnotatePod():
+                await self._annotate(action)
+            case act.MarkLease():
+                await self._lease_writer.mark(lease, action.metadata)
+            case act.DeleteLease():
+                await self._lease_writer.delete(lease)
+            case act.RepeatEvents():
+                self._events.announce(None, lease)
+            case _:
+                assert_never(action)
+        return ""
 
     async def _grant(self, lease: Lease, action: act.GrantReservation) -> None:
         rooms, ask, uid = self._rooms, action.ask, lease.uid
@@ -89,6 +102,20 @@ class Executor:
             rooms.forget(uid)
         if granted := self._cluster.lease(ask.holder):
             self._events.announce(lease, granted)
+
+    async def _grant_gang(self, lease: Lease, action: act.GrantGang) -> None:
+        state = ReservationState(self._cluster.leases, lease, action.status)
+        try:
+            await attempt_gang(self._cluster, state, action.ask, action.places)
+        finally:
+            self._rooms.forget(lease.uid)
+        if granted := self._cluster.lease(lease.holder):
+            self._events.announce(lease, granted)
+
+    async def _tell(self, action: act.TellMember) -> None:
+        if action.note:  # first, so that no crash loses it
+            self._events.tell(action.pod.holder, Notice("RunsAlone", "", f"It starts by itself. {action.note}"))
+        await PodState(self._cluster, action.pod).seat(action.place, action.node)
 
     async def _settle(self, lease: Lease, action: act.Settle) -> None:
         cluster, holder = self._cluster, action.grant.holder
@@ -121,7 +148,7 @@ class Executor:
             if action.if_empty:
                 return ledger if ledger.inside(action.grant.id) else ledger.without(action.grant.id)
             # Another replica may be reprieving it, which it does only once the cause is gone from the ledger.
-            if not ledger_shows(action.reason, ledger, action.grant):
+            if not action.grant.gang and not ledger_shows(action.reason, ledger, action.grant):
                 return ledger
             return ledger.changed(action.grant.id, closing=action.reason.value).without(
                 action.grant.id, action.reason.value

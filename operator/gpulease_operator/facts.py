@@ -83,7 +83,9 @@ def _preemptor(cluster: OperatorCluster, ledger: Ledger, grant: Grant) -> Preemp
     for nomination in ledger.nominations:
         if grant.id in nomination.victims and not cluster.bookings_of(nomination.holder):
             ask, lease = cluster.waiting_ask(nomination.holder), cluster.lease(real_holder(nomination.holder))
-            if ask and lease and lease.status.get("nomination", {}).get("id") == nomination.id:
+            parts = [each for each in cluster.nominations[nomination.holder.uid].values() if each.id == nomination.id]
+            pinned = lease is not None and lease.status.get("nomination", {}).get("id") == nomination.id
+            if ask and pinned and len(parts) >= nomination.parts:
                 ask, target = as_nominee(ask, nomination, cluster.clock()), cluster.ledgers.get(nomination.target)
                 if not nominee_fits(nomination, ask, ledger, target, cluster.headroom(ask)):
                     return Preemptor(nomination, ask, cluster.standing(grant, ask))

@@ -7,8 +7,8 @@ from gpulease.kube.api import LEASES
 from gpulease.kube.errors import Conflict, NotFound
 from gpulease.model.labels import lease_name
 from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import LEASE
-from gpulease.model.names import API_VERSION, Json
+from gpulease.model.ledger import LEASE, Holder
+from gpulease.model.names import API_VERSION, NO_BACKUP_LABEL, Json
 from gpulease.model.parsing import spec_of
 from gpulease.model.pod import Pod
 from gpulease.model.quantities import format_mib
@@ -39,11 +39,19 @@ class LeaseWriter:
         }
 
     async def create(self, pod: Pod) -> Lease:
-        body = self.draft(pod)
+        return await self._create(self.draft(pod))
+
+    async def create_for_gang(self, holder: Holder) -> Lease:
+        metadata = {"namespace": holder.namespace, "name": holder.name, "labels": {NO_BACKUP_LABEL: "true"}}
+        return await self._create(
+            {"apiVersion": API_VERSION, "kind": LEASE, "metadata": metadata, "spec": {"gang": True}}
+        )
+
+    async def _create(self, body: Json) -> Lease:
         try:
             return self._cluster.leases.observe(await self._cluster.api.create(LEASES, body))
         except Conflict:
-            await self._cluster.leases.read(body["metadata"]["name"], pod.namespace)
+            await self._cluster.leases.read(body["metadata"]["name"], body["metadata"]["namespace"])
             raise
 
     async def write(self, lease: Lease, status: Json) -> Lease:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease
 from gpulease.model.ledger import Nomination
+from gpulease.model.pod import Pod
 from gpulease.rules.nomination import as_nominee
 from gpulease.rules.parking import disrupts
 from gpulease.scheduling.evictability import EvictabilityIndex
@@ -42,7 +43,8 @@ class Nominations:
         choice = choose(facts)
         # Evicting some victims is pointless if another cannot be evicted, so a new pin is tried out first.
         while (chosen := choice.nomination) and choice.pinned and chosen.id != facts.pinned_id:
-            if not await self._is_blocked(choice.node, chosen):
+            parts = [each for each in facts.candidates if each.nomination.id == chosen.id]
+            if not await self._is_blocked(parts):
                 break
             facts = replace(facts, blocked=(*facts.blocked, chosen.id))
             choice = choose(facts)
@@ -59,13 +61,16 @@ class Nominations:
         ask, target = as_nominee(ask, nomination, self._cluster.clock()), self._cluster.ledgers.get(nomination.target)
         return Candidate(nomination, ledger, self._cluster.usable(node), self._evictability.of(ledger, ask), target)
 
-    async def _is_blocked(self, node: str, nomination: Nomination) -> bool:
-        if (ledger := self._cluster.ledgers.get(node)) is None:
-            return True
-        for grant in filter(None, map(ledger.grant, nomination.victims)):
-            if any(self._cluster.is_set_aside(each.holder) for each in (grant, *ledger.inside(grant.id))):
+    async def _is_blocked(self, parts: list[Candidate]) -> bool:
+        pods: dict[str, Pod] = {}  # by UID, since each place of a gang brings all of its members
+        for part in parts:
+            if (ledger := self._cluster.ledgers.get(part.ledger.name)) is None:
                 return True
-            for pod in self._evictability.pods_under(ledger, grant) if disrupts(grant) else ():
-                if pod.node and not pod.leaving and await eviction.obstacle_to(self._cluster.api, pod):
+            for grant in filter(None, map(ledger.grant, part.nomination.victims)):
+                if any(self._cluster.is_set_aside(each.holder) for each in (grant, *ledger.inside(grant.id))):
                     return True
+                pods |= {pod.uid: pod for pod in self._evictability.pods_under(ledger, grant) if disrupts(grant)}
+        for pod in pods.values():
+            if pod.node and not pod.leaving and await eviction.obstacle_to(self._cluster.api, pod):
+                return True
         return False

@@ -63,7 +63,7 @@ class PodReconciler:
         cluster, departed = self._cluster, self._departed.get(holder.uid)
         pod, lease = cluster.pod(holder) or departed, cluster.lease(holder)
         if lease is None:
-            if pod is None or (self._ended_long_ago(pod) and not departed):
+            if pod is None or _needs_no_gpu(pod) or (self._ended_long_ago(pod) and not departed):
                 return math.inf
             lease = await self._create_lease(pod)
         facts = await self._read(cluster.pod(holder), lease, departed)
@@ -113,9 +113,20 @@ class PodReconciler:
 
     def _notice_departure(self, old: Pod | None, new: Pod | None) -> None:
         gone = old is not None and (new is None or new.uid != old.uid)
-        if old and gone and self._cluster.lease(old.holder) is None and not self._ended_long_ago(old):
+        if (
+            old
+            and gone
+            and not _needs_no_gpu(old)
+            and self._cluster.lease(old.holder) is None
+            and not self._ended_long_ago(old)
+        ):
             self._departed[old.uid] = old if old.leaving else replace(old, stop_by=self._cluster.clock())
 
     def _ended_long_ago(self, pod: Pod) -> bool:
         ended_at = pod.stopped_at or pod.created_at
         return pod.finished and self._cluster.clock() >= ended_at + self._cluster.settings.lease_retention
+
+
+def _needs_no_gpu(pod: Pod) -> bool:
+    """Such a member has its gang's lease, and none of its own."""
+    return pod.member is not None and pod.request is None

@@ -120,7 +120,7 @@ class Sweep(ABC):
         pods = (pod for pod in cluster.pods.values() if pod.namespace in namespaces and pod.node and not pod.leaving)
         leases = (each for each in cluster.leases.values() if each.namespace in namespaces and each.is_reservation)
         mentioned = {*cluster.ledgers.set_aside.mentioned, *cluster.leases.set_aside.mentioned}
-        return {*(pod.grant_id for pod in pods), *(each.grant_id for each in leases if each.has_grant), *mentioned}
+        return {*(pod.grant_id for pod in pods), *(key for each in leases for key in each.grant_ids), *mentioned}
 
     async def _is_committed_live(self, grant: Grant, lacking: Sequence[Account]) -> bool:
         """Reads a quota, the holder and the ledger, in that order, and stops as soon as the answer is no."""

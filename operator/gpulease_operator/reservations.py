@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from gpulease.kube.cache import key_of
 from gpulease.model import lease_status
@@ -24,15 +25,24 @@ from gpulease_operator.nominations import Nominations
 _STEPS_TO_END = 3  # close, strand, and write the last status
 
 
+class LeaseQueue(NamedTuple):
+    """What the operator remembers of the reservations and gangs that wait."""
+
+    scheduler: Scheduler
+    head_starts: HeadStarts
+    nominations: Nominations
+
+    def forget(self, uid: str) -> None:
+        for memory in self:
+            memory.forget(uid)
+
+
 class ReservationReconciler:
     """Queues and grants reservations, as kube-scheduler and the extender do pods, and ends them."""
 
-    def __init__(
-        self, cluster: OperatorCluster, executor: Executor, scheduler: Scheduler, nominations: Nominations
-    ) -> None:
-        self._cluster, self._executor = cluster, executor
-        self._scheduler, self._nominations = scheduler, nominations
-        self._head_starts = HeadStarts(cluster)
+    def __init__(self, cluster: OperatorCluster, executor: Executor, queue: LeaseQueue) -> None:
+        self._cluster, self._executor, self._queue = cluster, executor, queue
+        self._scheduler, self._head_starts, self._nominations = queue
 
     def enqueue_pending(self) -> None:
         """At start-up, so that they are served in queue order and not in the order in which they are reconciled."""
@@ -40,14 +50,15 @@ class ReservationReconciler:
         reservations = (lease for lease in cluster.leases.values() if lease.is_reservation)
         waiting = [(ask, lease) for lease in reservations if (ask := cluster.waiting_ask(lease.holder))]
         for ask, lease in sorted(waiting, key=lambda each: (queue_key(each[0]), each[1].version)):
-            self._scheduler.enqueue(ask, self._offered(lease))
+            self._scheduler.enqueue(ask, list(cluster.nodes.items) if lease.gang else self._offered(lease))
 
     async def reconcile(self, holder: Holder) -> float:
         cluster = self._cluster
         if cluster.lease(holder) is None and holder.uid in cluster.nominations:
             await cluster.read_lease(holder)
         settle_at = await self._clear_leftovers(holder)
-        lease = cluster.lease(holder)
+        if (lease := cluster.lease(holder)) and lease.gang:
+            return cluster.clock()  # the cache has only now shown what it is
         if lease and lease.phase is Phase.PENDING and settle_at == math.inf:
             decision = decide(await self._read_pending(lease))
             await self._executor.apply(lease, decision)
@@ -62,8 +73,7 @@ class ReservationReconciler:
         facts = leftover_facts(self._cluster, holder)
         decision = leftovers.decide(facts)
         if not facts.waiting:
-            for memory in (self._scheduler, self._head_starts, self._nominations):
-                memory.forget(holder.uid)
+            self._queue.forget(holder.uid)
         await self._executor.apply(Lease.stand_in(holder), decision)
         return decision.requeue_at
 

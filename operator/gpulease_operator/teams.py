@@ -11,6 +11,7 @@ from gpulease.kube.errors import ApiError
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Health, Holder
 from gpulease.model.names import Json
+from gpulease.model.reasons import Reason
 from gpulease.model.team import Team
 from gpulease.wakeup import Wakeup
 from gpulease_operator.cluster import OperatorCluster
@@ -84,7 +85,11 @@ class TeamReports:
 
 
 def waiting_by_team(cluster: OperatorCluster) -> Counter[str]:
-    namespaces = (lease.namespace for lease in cluster.leases.values() if lease.waiting)
+    namespaces = (
+        lease.namespace
+        for lease in cluster.leases.values()
+        if lease.waiting and lease.reason != Reason.WAITING_FOR_GANG
+    )
     return Counter(team.name for team in map(cluster.standings.team_of, namespaces) if team)
 
 

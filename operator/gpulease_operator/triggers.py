@@ -22,6 +22,8 @@ _BURST_PODS = 12
 _BURST_TIME = 1.0
 # Changes to one namespace's charges that come this close together are swept together.
 _SWEEP_GATHER = 0.05
+# And so are changes to one gang's members.
+_MEMBERS_GATHER = 0.05
 
 
 class Bursts:
@@ -54,6 +56,7 @@ class Triggers:
         self._cluster, self._holders, self._quotas, self._ledgers = cluster, holders, quotas, ledgers
         self._teams = teams
         self._pending: dict[Holder, None] = {}  # reservations
+        self._gangs: dict[Holder, set[str]] = {}  # with the nodes of their places
         cluster.pods.listen(self._pod_changed)
         cluster.leases.listen(self._lease_changed)
         cluster.ledgers.listen(self._ledger_changed)
@@ -73,6 +76,9 @@ class Triggers:
         )
         for holder in (*pods, *leases, *(booking.grant.holder for booking in cluster.bookings.values())):
             self._holders.add_deferred(holder)
+        self._enqueue(
+            cluster.gang_holder(pod.namespace, pod.member.gang) for pod in cluster.pods.values() if pod.member
+        )
         for ledger in cluster.ledgers.values():
             self._enqueue(nomination.holder for nomination in ledger.nominations)
 
@@ -102,6 +108,9 @@ class Triggers:
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         for pod in filter(None, (old, new)):
             self._enqueue_by_urgency(pod.holder)
+            if pod.member:
+                gang = self._cluster.gang_holder(pod.namespace, pod.member.gang)
+                self._holders.add_at(gang, self._cluster.clock() + _MEMBERS_GATHER)
         if old and (new is None or (new.uid, new.deleting, new.finished) != (old.uid, old.deleting, old.finished)):
             self._sweep(old.namespace)
             self._enqueue_reservation_of(old.holder)
@@ -111,16 +120,23 @@ class Triggers:
     def _lease_changed(self, old: Lease | None, new: Lease | None) -> None:
         if old:
             self._pending.pop(old.holder, None)
+            self._gangs.pop(old.holder, None)
             self._enqueue_by_urgency(old.holder)
+            if old.gang and new is None:
+                self._holders.add(self._cluster.gang_holder(old.namespace, old.name))
         if new:
             self._enqueue_by_urgency(new.holder)
             if old and old.generation != new.generation:  # somebody waits for the answer
                 self._holders.add(new.holder)
             self._enqueue_reservation_of(new.holder)
+            if new.gang:
+                self._gangs[new.holder] = new.nodes
             if new.is_reservation and new.phase is Phase.PENDING:
                 self._pending[new.holder] = None
-            if (pin := new.status.get("nomination")) and (ledger := self._cluster.ledgers.get(pin["node"])):
-                self._enqueue_victims(ledger, ledger)
+            if pin := new.status.get("nomination"):
+                nodes = self._cluster.nominations.get(new.uid, ()) if new.gang else [pin["node"]]
+                for ledger in filter(None, map(self._cluster.ledgers.get, nodes)):
+                    self._enqueue_victims(ledger, ledger)
 
     def _enqueue_reservation_of(self, holder: Holder) -> None:
         for _, grant in self._cluster.bookings_of(holder):
@@ -139,6 +155,9 @@ class Triggers:
         if _card_wide_causes(before) != _card_wide_causes(after):
             self._enqueue(grant.holder for grant in (*before.grants, *after.grants))
             self._enqueue(refusal.holder for refusal in after.refusals)
+            self._enqueue(holder for holder, nodes in self._gangs.items() if name in nodes)
+        if before.nominations != after.nominations:
+            self._enqueue_victims_of_gangs(after)
         for ledger in (before, after):
             self._enqueue(nomination.holder for nomination in ledger.nominations)
             self._enqueue_victims(ledger, after)
@@ -151,6 +170,13 @@ class Triggers:
             self._sweep(grant.holder.namespace)
             if outer := after.grant(grant.reservation):
                 self._holders.add(outer.holder)
+
+    def _enqueue_victims_of_gangs(self, ledger: Ledger) -> None:
+        """Nobody stops for a gang until its last part is seen, so that part concerns the victims of all."""
+        for part in (each for each in ledger.nominations if each.parts):
+            if len(nodes := self._cluster.nominations[part.holder.uid]) >= part.parts:
+                for other in map(self._cluster.ledgers.items.__getitem__, nodes):
+                    self._enqueue_victims(other, other)
 
     def _enqueue_victims(self, naming: Ledger, current: Ledger) -> None:
         victims = {victim for nomination in naming.nominations for victim in nomination.victims}
@@ -179,7 +205,7 @@ class Triggers:
 
     def _node_changed(self, old: Node | None, new: Node | None) -> None:
         name = next(node.name for node in (new, old) if node)
-        if old is None or new is None or (old.labels, old.taints) != (new.labels, new.taints):
+        if old is None or new is None or _offer(old) != _offer(new):
             self._enqueue(self._pending)
         if old is None or new is None or (old.down_since, old.usable) != (new.down_since, new.usable):
             self._ledgers.add(name)
@@ -190,6 +216,7 @@ class Triggers:
             self._enqueue_all_on(name)
 
     def _enqueue_all_on(self, node: str) -> None:
+        self._enqueue(holder for holder, nodes in self._gangs.items() if node in nodes)
         ledger = self._cluster.ledgers.get(node)
         if ledger and ledger.cards:
             self._enqueue(each.holder for each in ledger.grants)
@@ -207,6 +234,11 @@ class Triggers:
     def _quota_changed(self, old: Quota | None, new: Quota | None) -> None:
         if new and not new.swept:
             self._quotas.add(new.namespace)
+
+
+def _offer(node: Node) -> object:
+    """What decides whether a reservation or a gang can use it."""
+    return node.labels, node.taints, node.allocatable, node.ready
 
 
 def _card_wide_causes(ledger: Ledger) -> object:

@@ -67,6 +67,7 @@ class Plan:
     feature_gates: Sequence[str] = ()  # NAME=true, for the API server, the controller manager and the schedulers
     without: Sequence[str] = ()  # of SERVICES: prepared, but left for the user to run
     features: Sequence[str] = ("parking.enabled=true",)  # what the chart has off, and simulated nodes can do
+
     def __post_init__(self) -> None:
         if self.schedulers > self.extenders:
             raise SandboxError(f"each scheduler needs an extender of its own; add --extenders {self.schedulers}")

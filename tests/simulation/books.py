@@ -71,7 +71,11 @@ def all_grants(server):
 
 
 def devices(grant):
-    return {device["uuid"]: device["memoryMiB"] for device in grant["devices"]}
+    """A gang's nomination can have several shares of one card."""
+    sums = {}
+    for device in grant["devices"]:
+        sums[device["uuid"]] = sums.get(device["uuid"], 0) + device["memoryMiB"]
+    return sums
 
 
 def size(grant):
@@ -87,6 +91,10 @@ def taken(ledger, inside=None, field="memoryMiB"):
     return sums
 
 
+def unaccounted(ledger):
+    return {uuid: card["unaccountedMiB"] for uuid, card in cards(ledger).items()}
+
+
 def park_state(grant):
     return grant.get("parking", {}).get("state", "Awake")
 
@@ -100,15 +108,39 @@ def is_open(ledger, uuid, stopped_by=("cordon", "drain")):
 def holder_of(server, grant):
     holder = grant["holder"]
     body = server.find(PODS if holder["kind"] == "Pod" else LEASES, holder["name"], holder["namespace"])
-    return body if body and uid(body) == holder["uid"] else None
+    if not body or uid(body) != holder["uid"]:
+        return None
+    return next((each for each in as_reservations(body) if held_id(each) == grant["id"]), body)
+
+
+def places(lease):
+    return status(lease).get("gang", {}).get("places", [])
+
+
+def as_reservations(lease):
+    """A gang's lease as one reservation for each of its grants, so that the same checks serve."""
+    rest = {key: value for key, value in status(lease).items() if key != "gang"}
+    return [
+        {**lease, "status": {**rest, "grantId": place["id"], "node": place["node"], "devices": place["devices"]}}
+        for place in places(lease)
+        if "devices" in place
+    ]
+
+
+def in_gang(pod):
+    return bool(note(pod, "gang")) and note(pod, "place") != "none"
+
+
+def needs_gpu(pod):
+    return any(f"gpulease.io/{key}" in pod["metadata"]["annotations"] for key in ("memory", "gpus", "lease"))
 
 
 def held_id(holder):
     """The id of the grant that a live pod or reservation is committed under."""
-    if holder is None or finished(holder):
+    if holder is None or finished(holder) or "gang" in status(holder):
         return None
     if holder["kind"] == "Pod":
-        return note(holder, "id") if holder["spec"].get("nodeName") else None
+        return (note(holder, "id") or None) if holder["spec"].get("nodeName") else None
     holding = "podRef" not in holder["spec"] and status(holder).get("phase") in ("Active", "Revoking")
     return status(holder)["grantId"] if holding else None
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, PODS, QUOTAS, TEAMS
 from gpulease_device_plugin.machine import Mode
-from tests.simulation import books, teams
+from tests.simulation import books, gangs, teams
 from tests.simulation.books import status
 from tests.simulation.driver import CHECKPOINTED, RUNNING
 from tests.simulation.loop import clock
@@ -14,12 +14,23 @@ from tests.simulation.users import PRIORITIES
 
 
 def complaints(world):
-    for check in (_grants, _resizes, _parking, _charges, _waiters, _leases, _machines, teams.complaints):
+    for check in (
+        _grants,
+        _resizes,
+        _parking,
+        _charges,
+        _waiters,
+        _leases,
+        _machines,
+        teams.complaints,
+        gangs.complaints,
+    ):
         yield from check(world)
 
 
 def _reservations(server):
-    return [lease for lease in server.all(LEASES) if "podRef" not in lease["spec"]]
+    leases = [lease for lease in server.all(LEASES) if "podRef" not in lease["spec"]]
+    return [each for lease in leases for each in books.as_reservations(lease) or [lease]]
 
 
 def _grants(world):
@@ -65,6 +76,7 @@ def _resizes(world):
         if "resizeTime" not in lease["spec"] or not lease["spec"]["memory"].endswith("Mi"):
             continue
         wanted, taken = books.mib(lease["spec"]["memory"]), books.taken(ledger, inside)
+        taken.update(books.unaccounted(ledger) if not inside else ())
         for nomination in () if inside else status(ledger).get("nominations", ()):
             taken.update(books.devices(nomination))
         sizes = books.allowed(books.grants(ledger)[inside]) if inside else world.hosts[books.name(ledger)].sizes
@@ -108,6 +120,11 @@ def _waiting(server):
 
 def _waiters(world):
     for waiter in _waiting(world.server):
+        if "gang" in waiter["spec"] or books.in_gang(waiter):
+            continue
+        if waiter["spec"].get("schedulingGates") or (waiter["kind"] == "Pod" and not books.needs_gpu(waiter)):
+            yield "stuck waiter", f"{books.name(waiter)} was let go"
+            continue
         for node in offered_nodes(world.server, waiter["spec"].get("nodeSelector")):
             if _fits(world.server, waiter, world.server.find(LEDGERS, node)):
                 yield "stuck waiter", f"{waiter['kind']} {books.name(waiter)} would fit on {node}"
@@ -165,6 +182,7 @@ def _fits(server, waiter, ledger, most_cards=math.inf):
         sizes = books.allowed(books.grants(ledger)[inside])
         count = 1 if "memory" in wish else len(sizes)
     memory, compute = books.taken(ledger, inside), books.taken(ledger, inside, "compute")
+    memory.update(books.unaccounted(ledger) if not inside else ())
     for nomination in status(ledger).get("nominations", ()):
         if nomination["holder"]["uid"] != books.uid(waiter) and not inside:
             memory.update(books.devices(nomination))
@@ -195,7 +213,7 @@ def _leases(world):
     pods = {books.uid(pod): pod for pod in server.all(PODS)}
     leases = {lease["spec"]["podRef"]["uid"]: lease for lease in server.all(LEASES) if "podRef" in lease["spec"]}
     for uid, pod in pods.items():
-        if books.finished(pod):
+        if books.finished(pod) or not books.needs_gpu(pod):
             continue
         state, key = status(leases.get(uid)), books.held_id(pod)
         phase = "Parked" if books.park_state(books.all_grants(server).get(key, {})) == "Parked" else "Active"
@@ -217,10 +235,16 @@ def _leases(world):
 def _machines(world):
     for host in world.hosts.values():
         ledger = world.server.find(LEDGERS, host.name)
+        # A pod that is adopted in the middle of a shrink can use more than its grant for good.
+        grants = books.grants(ledger)
+        booked = (
+            (each.held, books.devices(grants.get(each.grant_id, {"devices": []}))) for each in host.sandboxes.values()
+        )
+        beyond = sum((Counter(held) - Counter(devices) for held, devices in booked), Counter())
         usable = [
             uuid
             for uuid, card in books.cards(ledger).items()
-            if books.is_open(ledger, uuid) and not card["unaccountedMiB"]
+            if books.is_open(ledger, uuid) and card["unaccountedMiB"] <= beyond[uuid]
         ]
         if usable != list(host.sizes):
             yield "cards out of use", f"{host.name} publishes {status(ledger)}"

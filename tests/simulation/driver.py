@@ -14,6 +14,8 @@ TRANSITIONS = {
 }
 DRIVER_FAULTS = ("the driver hangs", "the driver refuses", "the helper dies before", "the helper dies after")
 _FAULTIER = 6  # than the network, since a run has few of these calls
+
+
 class Driver:
     """The host's `Checkpointer`. A call goes on when its caller dies, and a process takes its calls in turn."""
 

@@ -116,7 +116,7 @@ class Host:
             labels = {"host": self.name, "gpulease.io/enabled": "true"}
             self._server.create(NODES, {"kind": "Node", "metadata": {"name": self.name, "labels": labels}})
         condition = {"type": "Ready", "status": str(ready), "lastTransitionTime": format_time(int(clock()))}
-        state = {"allocatable": {"gpulease.io/slot": "256", "cpu": "8"}, "conditions": [condition]}
+        state = {"allocatable": {"gpulease.io/slot": "256", "cpu": "8", "pods": "110"}, "conditions": [condition]}
         self._server.patch(NODES, self.name, None, {"status": state}, "status")
 
     def set_online(self, online):
@@ -163,7 +163,10 @@ class Host:
         await world.pause(3)
         await self._contact()
         phase = "Failed"
-        if not deleted.is_set() or world.rng.random() < 0.5:  # the kubelet's view lags too
+        if not books.needs_gpu(pod):
+            await self._set_status(pod, "Running", ready=True)
+            await self._told_to_stop(deleted)
+        elif not deleted.is_set() or world.rng.random() < 0.5:  # the kubelet's view lags too
             self.sandboxes[books.uid(pod)] = sandbox = Sandbox(pod)
             work = asyncio.create_task(self._work(sandbox))
             stop = asyncio.create_task(self._told_to_stop(deleted))

@@ -1,7 +1,7 @@
 """What must hold after every write to the API server, and whenever a container starts."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 
 from gpulease.kube.api import LEASES, LEDGERS, NODES, PODS, QUOTAS, TEAMS
 from gpulease_device_plugin.machine import Mode
@@ -23,6 +23,7 @@ class Invariants:
         self._outer = {}  # the reservation that a grant is inside
         self._causes = {}  # by grant id: the reasons for which it may be revoked
         self._committed = set()
+        self._parts, self._victims = Counter(), defaultdict(list)  # by nomination id
         self._cordoned = set()  # with kubectl, at some time
         self._revoked = set()
         self._ever_borrowed = set()
@@ -51,6 +52,8 @@ class Invariants:
             self._note_causes_in(
                 self._server.find(LEDGERS, books.name(new)) or {"spec": {}, "metadata": new["metadata"]}
             )
+        elif change.resource == LEASES and old and new and "gang" in new["spec"]:
+            self._check_gang(old, new)
         elif change.resource == LEASES and old and new:
             self._check_lease(old, new)
         elif change.resource == PODS and old and not books.deleted(old) and books.deleted(new):
@@ -64,6 +67,19 @@ class Invariants:
             and books.amendment_id(new) != books.amendment_id(old)
         ):
             self._check_amendment(new)
+
+    def _check_gang(self, old, new):
+        """A cause against one place is a cause against all."""
+        before = {books.held_id(each): each for each in books.as_reservations(old)}
+        shared = set().union(*(self._causes.get(key, ()) for key in before))
+        if status(new).get("phase") == "Revoking":
+            shared |= {"NodeLost"} if self._silent else set()  # a member without a GPU is in no ledger
+            self._note_cause(before, *shared)
+        for each in books.as_reservations(new):
+            if books.held_id(each) in before:
+                self._check_lease(before[books.held_id(each)], each)
+            else:
+                self._check_commit(each)
 
     def _check_compatibility(self, old, new):
         if any("later" in status(each).get("requires", ()) for each in (old, new)):
@@ -269,9 +285,18 @@ class Invariants:
                 self._fail("unjust victim", f"{key}, with preemption off")
             if "target" in nomination and foreign:
                 self._fail("unjust victim", f"{key} is in none of the accounts of {nomination['id']}")
-            if "target" not in nomination and not books.devices(victim).keys() & books.devices(nomination).keys():
+            if (
+                not {"target", "parts"} & nomination.keys()
+                and "gang" not in victim
+                and not books.devices(victim).keys() & books.devices(nomination).keys()
+            ):
                 self._fail("unjust victim", f"{key} is on none of the cards of {nomination['id']}")
-            self._note_cause([key], "Preempted", "Yielded", *["Reclaimed"] * bool(reclaims))
+            self._victims[nomination["id"]].append((key, "Preempted", "Yielded", *["Reclaimed"] * bool(reclaims)))
+        self._parts[nomination["id"]] += 1
+        self._world.seen["nominations for gangs"] += "parts" in nomination
+        if self._parts[nomination["id"]] >= nomination.get("parts", 1):
+            for key, *reasons in self._victims[nomination["id"]]:
+                self._note_cause([key], *reasons)
 
     def _check_commit(self, holder):
         key, kind = books.held_id(holder), holder["kind"]
@@ -413,6 +438,12 @@ class Invariants:
         if self._world.network.caller == "world":
             return
         self._world.seen["pods evicted"] += 1
+        if not books.needs_gpu(pod):
+            lease = self._server.find(LEASES, books.note(pod, "gang"), pod["metadata"]["namespace"])
+            seated = {(place.get("podUID"), place["id"]) for place in books.places(lease)}
+            if status(lease).get("phase") == "Active" and (books.uid(pod), books.note(pod, "place")) in seated:
+                self._fail("evicted without a record", f"the gang of {books.name(pod)} is Active")
+            return
         if stopping and stopping["metadata"]["deletionGracePeriodSeconds"] > self._world.settings.max_termination_grace:
             self._fail("grace unbounded", books.name(pod))
         if books.note(pod, "id") not in self._revoked and books.note(pod, "reservation") not in self._revoked:

@@ -12,7 +12,7 @@ from unittest import mock
 from gpulease.kube.api import LEASES, LEDGERS, QUOTAS, TEAMS
 from gpulease.kube.errors import ApiError
 from gpulease.protocol import ids
-from tests.simulation import books, convergence, memory, story
+from tests.simulation import books, convergence, gangs, memory, story
 from tests.simulation.host import Host
 from tests.simulation.invariants import Invariants
 from tests.simulation.loop import VirtualLoop, clock
@@ -68,6 +68,7 @@ async def _play(world):
     for name in "abc"[: rng.randint(1, 3)]:
         Host(world, name, rng.choice(("Tesla T4", "NVIDIA A10")), rng.choice(CARDS))
     Invariants(world)
+    gangs.Checks(world)
     users = Users(world)
     for number in range(rng.randint(1, 2)):
         Scheduler(world, f"extender-{number}")

@@ -50,6 +50,7 @@ class Scheduler:
             self._world.spawn(self._schedule(body))
         elif change.resource == PODS and books.uid(body) in self._requeue:
             annotated = change.old["metadata"].get("annotations") != body["metadata"].get("annotations")
+            annotated |= change.old["spec"] != body["spec"]
             if change.new is None or annotated or body["spec"].get("nodeName"):
                 self._requeue[books.uid(body)].set()
         elif change.resource == NODES or (change.resource == PODS and self._eager):
@@ -82,7 +83,20 @@ class Scheduler:
 
     async def _attempt(self, pod):
         """Whether the pod was bound. An error of either verb is a ConnectionError."""
+        if pod["spec"].get("schedulingGates"):
+            return False
         offered = offered_nodes(self._server, pod["spec"].get("nodeSelector"))
+        if affinity := pod["spec"].get("affinity"):
+            (term,) = affinity["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+            offered = [node for node in offered if node in term["matchFields"][0]["values"]]
+        if books.uid(pod) in self._world.unbindable:
+            self._explain(pod, "pod has unbound immediate PersistentVolumeClaims")
+            raise ConnectionError
+        if offered and not books.needs_gpu(pod):
+            if self._unbound(pod):
+                metadata = {key: pod["metadata"][key] for key in ("namespace", "name", "uid")}
+                self._server.create(PODS, {"metadata": metadata, "target": {"name": offered[0]}}, "binding")
+            return True
         if not offered:
             self._explain(pod, "node(s) didn't match Pod's node affinity/selector")
             return False

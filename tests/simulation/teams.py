@@ -45,10 +45,14 @@ def held(server, team):
 
 def guaranteed(server, team):
     left, found = Counter({str(each): Fraction(each.get("guaranteed", 0)) for each in team["spec"]["gpus"]}), []
-    for grant, entry, amount in held(server, team):
-        if amount <= left[entry]:
-            left[entry] -= amount
-            found.append((grant, entry, amount))
+    wholes = {}
+    for each in held(server, team):
+        wholes.setdefault(each[0]["holder"]["uid"] if "gang" in each[0] else each[0]["id"], []).append(each)
+    for parts in wholes.values():
+        needs = sum((Counter({entry: amount}) for _, entry, amount in parts), Counter())
+        if all(amount <= left[entry] for entry, amount in needs.items()):
+            left.subtract(needs)
+            found += parts
     return found
 
 
@@ -94,7 +98,7 @@ def complaints(world):
         if abs(reported - sum(amount for *_, amount in held(server, team))) > 0.02:
             yield "stale report", str(team)
     borrowed, grants = borrowed_ids(server) if server.all(TEAMS) else (), books.all_grants(server)
-    for lease in server.all(LEASES):
+    for lease in (each for one in server.all(LEASES) for each in books.as_reservations(one) or [one]):
         grant, said = grants.get(status(lease).get("grantId")), status(lease).get("borrowed", False)
         if grant and books.size(grant) and said != (grant.get("reservation", grant["id"]) in borrowed):
             yield "stale lease", f"{books.name(lease)} says {status(lease)}, and {borrowed} are borrowed"

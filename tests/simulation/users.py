@@ -12,6 +12,7 @@ from gpulease_device_plugin.machine import Mode
 from gpulease_webhook.leases import admit_update
 from tests.simulation import books
 from tests.simulation.books import NAMESPACES
+from tests.simulation.gangs import Jobs
 from tests.simulation.loop import clock
 from tests.simulation.server import copy
 
@@ -27,7 +28,9 @@ class Users:
         self._world, self._server, self._rng = world, world.server, world.rng
         self._repairs = set()
         self._traits = {
-            trait for trait in ("ttl", "priority", "yield", "choosy", "park", "teams") if self._rng.random() < 0.6
+            trait
+            for trait in ("ttl", "priority", "yield", "choosy", "park", "teams", "gangs")
+            if self._rng.random() < 0.6
         }
         optional = {
             self.reserve: 3, self.delete_pod: 4, self.force_delete_pod: 2, self.replace_pod: 2, self.renew: 4,
@@ -43,6 +46,9 @@ class Users:
         if "teams" in self._traits:
             optional |= {self.deploy_server: 6, self.change_team: 0.5}
             self._form_teams()
+        self._jobs = Jobs(world, (0, *PRIORITIES.values()))
+        if "gangs" in self._traits:
+            optional |= {self._jobs.submit: 8, self.hold_up_member: 2}
         scaled = {act: weight * self._rng.choice((0, 0, 1, 1, 4)) for act, weight in optional.items()}
         self._mix = {self.create_pod: 12} | {act: weight for act, weight in scaled.items() if weight}
         self._inner_share = self._rng.choice((0.3, 0.7)) if self.reserve in self._mix else 0
@@ -92,7 +98,7 @@ class Users:
             await asyncio.sleep(1)
 
     def delete_everything(self):
-        self._replacing = False
+        self._replacing = self._jobs.replacing = False
         for resource in (BUDGETS, PODS, LEASES):
             for body in self._server.all(resource):
                 self._delete(resource, body)
@@ -140,6 +146,11 @@ class Users:
             name, spec = f"{controller}-{self._server.version}", {"containers": [{"name": "main"}], **spec}
             self._create(PODS, "Pod", namespace, name, spec, **metadata)
 
+    def hold_up_member(self):
+        if pod := self._any(PODS, lambda pod: books.in_gang(pod) and not pod["spec"].get("nodeName")):
+            uid, held = books.uid(pod), self._world.unbindable
+            self._for_a_while("a missing volume", uid, partial(held.add, uid), partial(held.remove, uid))
+
     def open_notebook(self):
         name = self._rng.choice(POD_NAMES)
         if not self._server.find(PODS, name, "blue"):
@@ -168,7 +179,7 @@ class Users:
         if change.resource != PODS or not change.new or books.deleted(change.old) or not books.deleted(change.new):
             return
         if self._replacing and self._world.network.caller != "world":
-            for owner in change.new["metadata"].get("ownerReferences", ()):
+            for owner in (each for each in change.new["metadata"].get("ownerReferences", ()) if "kind" not in each):
                 self._world.seen["evicted pods replaced"] += 1
                 deploy = self.deploy_server if "-" in owner["uid"] else self.deploy_idler
                 asyncio.get_running_loop().call_soon(deploy, owner["uid"])
@@ -205,7 +216,7 @@ class Users:
     def delete_lease(self):
         if lease := self._any(LEASES, self._rng.choice((bool, lambda lease: "podRef" not in lease["spec"]))):
             self._delete(LEASES, lease)
-            if "podRef" not in lease["spec"] and self._rng.random() < 0.5:
+            if _is_reservation(lease) and self._rng.random() < 0.5:
                 self.reserve(lease["metadata"]["namespace"], lease["metadata"]["name"])
 
     def delete_with_finalizer(self):
@@ -216,7 +227,7 @@ class Users:
 
     def restore_reservation(self):
         """It comes back with a new UID and no status, before or after its node's ledger, if that was lost too."""
-        lease = self._any(LEASES, lambda lease: "podRef" not in lease["spec"] and not books.deleted(lease))
+        lease = self._any(LEASES, lambda lease: _is_reservation(lease) and not books.deleted(lease))
         if lease is None:
             return
         metadata = lease["metadata"]
@@ -419,6 +430,10 @@ class Users:
         if body := self._server.find(resource, name, namespace):
             return self._delete(resource, body)
         return self._create(resource, kind, namespace, name, spec)
+
+
+def _is_reservation(lease):
+    return not {"podRef", "gang"} & lease["spec"].keys()
 
 
 def _switch(owner, flag):

@@ -18,6 +18,7 @@ class World:
         self.network = Network(self.server, self.rng, self.trace)
         self.hosts = {}  # by node name
         self.services = []
+        self.unbindable = set()  # the UIDs of pods that kube-scheduler refuses for a reason of its own
         self.on_start = []  # the checks listen to these three
         self.on_growth = []
         self.on_bind_error = []
@@ -48,6 +49,7 @@ class World:
             parking_enabled=True,
             parking_timeout=30.0,
             wake_deadline=60.0,
+            gang_start_deadline=25.0,
         )
 
     @property

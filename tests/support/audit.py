@@ -54,7 +54,10 @@ def claims(pods, leases):
             claimed[id] = pod["spec"]["nodeName"], pod["metadata"]["uid"]
     for lease in leases:
         status = lease.get("status", {})
-        if "podRef" not in lease["spec"] and status.get("phase") in ("Active", "Revoking"):
+        if "gang" in lease["spec"]:
+            places = (place for place in status.get("gang", {}).get("places", ()) if "devices" in place)
+            claimed |= {place["id"]: (place["node"], lease["metadata"]["uid"]) for place in places}
+        elif "podRef" not in lease["spec"] and status.get("phase") in ("Active", "Revoking"):
             claimed[status.get("grantId")] = status.get("node"), lease["metadata"]["uid"]
     return claimed
 

@@ -1,6 +1,8 @@
 """The one real cluster that integration tests share: its parts, its settings and its logs."""
 
+import contextlib
 import dataclasses
+import json
 import os
 import re
 import signal
@@ -82,6 +84,24 @@ class Cluster:
         pid = self.sandbox.pid(part)
         self.sandbox.send_signal(part, signal.SIGKILL)
         eventually(lambda: self.sandbox.pid(part) != pid or pid is None, what=f"{part} is alive")
+
+    @contextlib.contextmanager
+    def chart_objects(self, *values):
+        """For a while, the chart's roles and webhook conditions are those of these values."""
+        self._apply_chart(values)
+        try:
+            yield
+        finally:
+            self._apply_chart(())
+
+    def _apply_chart(self, values):
+        chart = Chart(self.sandbox.folder.bin / "helm", dataclasses.replace(self._plan, values=values))
+        changing = {("ClusterRole", "gpulease-operator"), ("MutatingWebhookConfiguration", "gpulease")}
+        objects = (each for each in chart.objects(self.sandbox.part("webhook").url))
+        items = [each for each in objects if (each["kind"], each["metadata"]["name"]) in changing]
+        listing = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+        result = self.kubectl("apply", "--server-side", "--force-conflicts", "--filename=-", stdin=listing)
+        assert result.returncode == 0, result.stderr
 
     def api_as(self, user):
         """A client with the rights of this user, who has none until a RoleBinding names it."""

@@ -6,7 +6,7 @@ import orjson
 
 from gpulease.kube.api import EVENTS, LEASES, LEDGERS, NODES, PODS, QUOTAS
 from gpulease.model.labels import lease_name
-from gpulease.model.names import GRANT_DEVICES, GRANT_ID, GRANT_MEMORY_MIB
+from gpulease.model.names import GRANT_DEVICES, GRANT_GANG, GRANT_ID, GRANT_MEMORY_MIB
 from gpulease.model.times import format_time
 from gpulease_sandbox.nodes.description import PREFIX, card_uuid
 from tests.support import audit
@@ -111,6 +111,10 @@ class Lease(Handle):
         __tracebackhide__ = True
         return self.wait_phase("Pending", reason)
 
+    def wait_message(self, text):
+        __tracebackhide__ = True
+        return self.wait(lambda: text in self.status.get("message", ""), f"does not say {text!r}")
+
     def renew(self):
         """Raises ApiError if the webhook refuses. It replaces the time, which only has to differ from the last."""
         return self.patch({"spec": {"renewTime": format_time(time.time() + 1)}})
@@ -120,6 +124,10 @@ class Pod(Simulated):
     @property
     def lease(self):
         return Lease(self.api, LEASES, {"name": lease_name(self.name, self.uid), "namespace": self.namespace})
+
+    @property
+    def gang(self):
+        return Lease(self.api, LEASES, {"name": self.annotations[GRANT_GANG], "namespace": self.namespace})
 
     @property
     def node(self):

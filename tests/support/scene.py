@@ -139,6 +139,25 @@ class Scene:
         spec = {"replicas": replicas, "selector": {"matchLabels": {"app": name}}, "template": template}
         return self.create(DEPLOYMENTS, {"metadata": {"name": name}, "spec": spec})
 
+    def job(self, size, memory=None, *, job=None, owner=None, **options):
+        """An indexed Job whose pods are one gang. `job` adds to its spec, and `owner` are its annotations."""
+        pod = self.pod_body(memory, **options | ({} if owner else {"gang_size": size}))
+        metadata, template = pod["metadata"], {key: pod["metadata"][key] for key in ("labels", "annotations")}
+        spec = {"completions": size, "parallelism": size, "completionMode": "Indexed", "backoffLimit": 100} | (
+            job or {}
+        )
+        spec["template"] = {"metadata": template, "spec": pod["spec"]}
+        made = self.create(
+            JOBS, {"metadata": metadata | {"name": self._name("job"), "annotations": owner}, "spec": spec}
+        )
+        made.members = lambda: [pod for pod in self.find(PODS, f"job-name={made.name}") if not pod.told_to_stop]
+        made.gang = eventually(made.members)[0].gang
+        return made
+
+    def gang(self, size, memory=None, **options):
+        """Bare pods, created at the same moment."""
+        return self.pods(size, memory, gang=self._name("gang"), gang_size=size, **options)
+
     def reservation(self, memory=None, *, name=None, namespace=None, priority=None, on=None, **spec):
         """`spec` is in the CRD's own spelling: gpus=2, ttl="5s", yieldWhenIdle="1s", models=["T4"]."""
         spec = self._placing(on, priority) | ({} if memory is None else {"memory": memory}) | spec

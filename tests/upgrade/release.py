@@ -7,7 +7,7 @@ import tarfile
 from pathlib import Path
 from unittest import mock
 
-from gpulease_sandbox import chart
+from gpulease_sandbox import chart, services
 from tests.support.cluster import SERVICES, Cluster
 
 COMMIT = "c5e7f46"
@@ -33,7 +33,8 @@ class Release:
 
     def install(self, root, values):
         """A cluster with the release's chart objects and settings, in which every service runs the release's code."""
-        with mock.patch.object(chart, "bundled", lambda _: self.chart):
+        old_code = services.ENV | {"PYTHONPATH": self._path}
+        with mock.patch.object(chart, "bundled", lambda _: self.chart), mock.patch.object(services, "ENV", old_code):
             cluster = Cluster(root, values, features=())
         try:
             cluster.stop("webhook")

@@ -34,7 +34,6 @@ UNSUPPORTED_ANNOTATIONS = {
     "nvidia.com/numa-bind": ("false",),
     "nvidia.com/vgpu-mode": ("hami-core",),
     "volcano.sh/vgpu-mode": ("hami-core",),
-    "scheduling.k8s.io/group-name": (),
 }
 UNSUPPORTED_RESOURCES = ("nvidia.com/priority",)
 IGNORED_KEYS = ("hami.io/node-scheduler-policy", "kai.scheduler/queue", "scheduling.volcano.sh/queue-name")

@@ -28,6 +28,8 @@ def admit_reservation(lease: Json, settings: Settings, team: Team | None = None)
 def admit_update(lease: Json, old: Json, now: float, team: Team | None = None) -> list[str]:
     """The CRD refuses a change to anything but `memory`, `ttl`, the two times and `parking`."""
     spec, old_spec = lease.setdefault("spec", {}), old["spec"]
+    if "gang" in old_spec:
+        raise InvalidRequest("a gang's lease follows its pods; renew or change those instead")
     _keep_added_tolerations(spec, old_spec)
     _refuse_parking_a_reservation(spec)
     renewing = spec.get("renewTime") not in (None, old_spec.get("renewTime"))

@@ -1,5 +1,7 @@
 """Admission of a new pod. Running it again on its own result changes nothing."""
 
+from collections.abc import Set
+
 from gpulease.model import names
 from gpulease.model.names import Json
 from gpulease.model.parsing import KEYS, annotation_warnings, has_request, request_from_annotations
@@ -8,46 +10,50 @@ from gpulease.model.request import InvalidRequest
 from gpulease.model.team import Team
 from gpulease.settings import Settings
 from gpulease_webhook.containers import all_containers, equip_containers, resources_of
+from gpulease_webhook.dialects import is_foreign
+from gpulease_webhook.gangs import admit_member, earlier_verdict
 from gpulease_webhook.parking import add_parking_ram, check_parking
 from gpulease_webhook.team_terms import add_pod_defaults
 from gpulease_webhook.tolerations import add_tolerations
 from gpulease_webhook.translation import absorb_whole_cards, translate
 
-_REQUEST_KEYS = frozenset(key.annotation for key in KEYS)
+_KEYS = frozenset({names.GANG, names.GANG_SIZE, *(key.annotation for key in KEYS)})
 
 
 def admit_foreign_pod(pod: Json, settings: Settings, team: Team | None = None) -> list[str]:
     """For namespaces that have opted in to translation."""
-    return translate(pod, settings) + admit_pod(pod, settings, team)
+    return translate(pod, settings) + admit_pod(pod, settings, team, translates=True)
 
 
-def admit_pod(pod: Json, settings: Settings, team: Team | None = None) -> list[str]:
+def admit_pod(pod: Json, settings: Settings, team: Team | None = None, *, translates: bool = False) -> list[str]:
     metadata, spec = pod["metadata"], pod["spec"]
+    earlier, asks = earlier_verdict(pod), has_request(metadata.get("annotations", {}))
     _strip_grant(metadata)
+    _refuse_labels(metadata, {names.GANG, names.GANG_SIZE} if asks else _KEYS)
+    warnings = admit_member(pod, settings, earlier, reads_markers=asks or translates or bool(earlier))
     annotations = metadata.get("annotations", {})
-    if not has_request(annotations):
-        _refuse_request_in_labels(metadata)
+    in_gang = names.GRANT_GANG in annotations
+    if not asks:
         _refuse_bare_slot(spec)
         metadata.get("labels", {}).pop(names.MANAGED_LABEL, None)
-        return []
-    warnings = absorb_whole_cards(pod, settings)
+        if not in_gang:
+            return warnings
+        _refuse_whole_cards(spec)
+        _manage(pod, settings)
+        return warnings + _set_scheduler(spec, settings)
+
+    warnings += absorb_whole_cards(pod, settings)
     if team:
         add_pod_defaults(pod, request_from_annotations(annotations), team, settings)
     request = request_from_annotations(annotations)
-    if spec.get("nodeName"):
-        raise InvalidRequest(
-            "spec.nodeName skips the scheduler, so the pod would get no GPU grant; "
-            "remove it, and pin the pod with a nodeSelector on kubernetes.io/hostname if you need to"
-        )
-    metadata.setdefault("labels", {})[names.MANAGED_LABEL] = "true"
-    add_tolerations(spec, settings.tolerations)
+    _manage(pod, settings)
     # Whole cards have no neighbour to protect.
     capped = (settings.cap_default if request.cap is None else request.cap) and bool(request.lease or not request.whole)
     if request.park:
         check_parking(spec, request)
     by_runtime = settings.delivery == "env"
     equip_containers(spec, annotations, request.containers, capped=capped or request.park, by_runtime=by_runtime)
-    if request.park:
+    if request.park and not in_gang:
         warnings += add_parking_ram(spec, request, settings)
     return warnings + annotation_warnings(annotations) + _set_scheduler(spec, settings) + _set_runtime(spec, settings)
 
@@ -60,8 +66,28 @@ def _strip_grant(metadata: Json) -> None:
     metadata.get("labels", {}).pop(names.NODE_LABEL, None)
 
 
-def _refuse_request_in_labels(metadata: Json) -> None:
-    if misplaced := _REQUEST_KEYS.intersection(metadata.get("labels", ())):
+def _manage(pod: Json, settings: Settings) -> None:
+    if pod["spec"].get("nodeName"):
+        raise InvalidRequest(
+            "spec.nodeName skips the scheduler, so the pod would get no GPU grant; "
+            "remove it, and pin the pod with a nodeSelector on kubernetes.io/hostname if you need to"
+        )
+    pod["metadata"].setdefault("labels", {})[names.MANAGED_LABEL] = "true"
+    add_tolerations(pod["spec"], settings.tolerations)
+
+
+def _refuse_whole_cards(spec: Json) -> None:
+    """For a member that asks gpulease for no GPU."""
+    taken = (name for each in all_containers(spec) for name, count in resources_of(each).items() if str(count) != "0")
+    if foreign := next(filter(is_foreign, taken), None):
+        raise InvalidRequest(
+            f"the pod is in a gang and asks for {foreign}, which gpulease does not grant; add the annotation "
+            f"{names.REQUEST_PREFIX}gpus, or label the namespace {names.TRANSLATE_LABEL}=true"
+        )
+
+
+def _refuse_labels(metadata: Json, keys: Set[str]) -> None:
+    if misplaced := keys & (metadata.get("labels", {}).keys() - metadata.get("annotations", {}).keys()):
         raise InvalidRequest(f"{min(misplaced)} is written as a label; move it to metadata.annotations")
 
 

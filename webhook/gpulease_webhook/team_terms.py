@@ -1,6 +1,6 @@
 """A team's defaults and its longest ttl, applied to the requests of its namespaces."""
 
-from gpulease.model.names import REQUEST_PREFIX, Json
+from gpulease.model.names import GRANT_GANG, REQUEST_PREFIX, Json
 from gpulease.model.parsing import request_from_spec
 from gpulease.model.quantities import format_duration
 from gpulease.model.request import InvalidRequest, Request
@@ -15,10 +15,11 @@ def add_pod_defaults(pod: Json, request: Request, team: Team, settings: Settings
         return
     annotations = pod["metadata"]["annotations"]
     check_ttl(ttl := request.ttl or _default_ttl(team), team, f"{REQUEST_PREFIX}ttl")
-    for key, seconds in (("ttl", ttl), ("yield-when-idle", team.terms.yield_when_idle)):
+    alone = GRANT_GANG not in annotations  # a gang neither yields nor parks
+    for key, seconds in (("ttl", ttl), ("yield-when-idle", alone and team.terms.yield_when_idle)):
         if seconds:
             annotations.setdefault(REQUEST_PREFIX + key, format_duration(seconds))
-    if team.terms.park and settings.parking_enabled and _could_park(pod["spec"], request):
+    if alone and team.terms.park and settings.parking_enabled and _could_park(pod["spec"], request):
         annotations.setdefault(PARK, "true")
 
 

@@ -47,6 +47,9 @@
   "parkingEnabled" (.parking).enabled
   "parkingTimeout" (.parking).timeout
   "wakeDeadline" (.parking).wakeDeadline
+  "gangStartDeadline" (.gangs).startDeadline
+  "gangTopologyLabel" (.gangs).topologyLabel
+  "gangOtherMarkers" (.gangs).otherMarkers
   "contextMiB" .contextMiB
   "delivery" .delivery
   "driverDir" .driverDir

@@ -17,3 +17,12 @@ rules:
   - apiGroups: [gpulease.io]
     resources: [gpuleases/status, gpuledgers/status, gpuquotas/status, gputeams/status]
     verbs: [update]
+  # To tell a Job's last few pods from a gang that is still gathering.
+  - {apiGroups: [batch], resources: [jobs], verbs: [get]}
+  - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
+  {{- if (.Values.gangs).otherMarkers }}
+  - apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai, scheduling.k8s.io]
+    resources: [podgroups]
+    verbs: [get]
+  - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
+  {{- end }}

@@ -79,6 +79,11 @@ spec:
       message: >-
         only the gpulease operator creates a pod's lease; remove spec.podRef to make a reservation,
         or leave pods' leases out of a restore
+    - expression: "!object.?spec.?gang.hasValue()"
+      reason: Forbidden
+      message: >-
+        only the gpulease operator creates a gang's lease; put gpulease.io/gang-size on the pods,
+        or leave gangs' leases out of a restore
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

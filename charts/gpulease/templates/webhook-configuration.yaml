@@ -53,6 +53,13 @@ webhooks:
             {{- include "gpulease.namesForeignResource" . | nindent 12 }}) ||
           has(object.metadata.annotations) &&
             ['gpu-memory', 'gpu-fraction', 'gpu-fraction-num-devices'].exists(k, k in object.metadata.annotations)
+          {{- if (.Values.gangs).otherMarkers }} ||
+          has(object.metadata.annotations) && ['scheduling.k8s.io/group-name', 'scheduling.volcano.sh/group-name',
+            'pod-group-name'].exists(k, k in object.metadata.annotations) ||
+          has(object.metadata.labels) && ['scheduling.x-k8s.io/pod-group', 'kueue.x-k8s.io/pod-group-name',
+            'leaderworkerset.sigs.k8s.io/group-key'].exists(k, k in object.metadata.labels) ||
+          has(dyn(object.spec).schedulingGroup)
+          {{- end }}
 
   - name: pods.gpulease.io
     {{- include "gpulease.webhookCall" (dict "namespace" .Release.Namespace "path" "/pods") | nindent 4 }}
@@ -81,4 +88,5 @@ webhooks:
     matchConditions:
       - name: new-reservation-or-changed-spec
         expression: |-
-          request.operation == 'CREATE' ? !object.?spec.?podRef.hasValue() : object.?spec != oldObject.?spec
+          request.operation == 'CREATE' ? !object.?spec.?podRef.hasValue() && !object.?spec.?gang.hasValue() :
+            object.?spec != oldObject.?spec

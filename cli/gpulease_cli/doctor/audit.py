@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpulease.kube.api import LEASES, LEDGERS, PODS, QUOTAS, Api
 from gpulease.kube.set_aside import SetAsideObject
-from gpulease.model.lease import Lease
+from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Grant, Holder, Ledger, per_card
 from gpulease.model.ledger_format import read_ledger
 from gpulease.model.pod import MANAGED_PODS, Pod
@@ -73,15 +73,24 @@ def mismatches(books: Books) -> Iterator[Finding]:
         yield from _leaks(ledger, holders)
     booked = {(ledger.name, grant.id, grant.holder) for ledger in books.ledgers for grant in ledger.grants}
     for holder, each in holders.items():
-        holding = bool(each.node) and not each.deleting if isinstance(each, Pod) else each.has_grant
-        if holding and (each.node, each.grant_id, holder) not in booked:
+        for node in sorted({node for node, grant_id in _held(each) if (node, grant_id, holder) not in booked}):
             fix = "the node's plugin adopts it if it fits; otherwise the operator evicts it"
-            yield _fault(f"{holder_name(holder)} is on {each.node}, whose ledger has no grant for it", fix)
+            yield _fault(f"{holder_name(holder)} is on {node}, whose ledger has no grant for it", fix)
     grants: dict[str, list[Grant]] = {}
     for grant in (grant for ledger in books.ledgers for grant in ledger.outer_grants):
         grants.setdefault(grant.holder.namespace, []).append(grant)
     for quota in books.quotas:
         yield from _charges(quota, grants.get(quota.namespace, []), holders)
+
+
+def _held(holder: Pod | Lease) -> list[tuple[str, str]]:
+    """The node and the id of each grant that it counts on."""
+    if isinstance(holder, Pod):
+        needs_none = holder.deleting or (holder.member is not None and holder.request is None)
+        return [(holder.node, holder.grant_id)] if holder.node and not needs_none else []
+    if holder.gang:
+        return [(each.node, each.id) for each in holder.gang.places if each.devices and holder.phase is Phase.ACTIVE]
+    return [(holder.node, holder.grant_id)] if holder.has_grant else []
 
 
 def _fault(message: str, fix: str) -> Finding:

@@ -14,7 +14,7 @@ from gpulease.model.request import Request
 from gpulease.model.times import format_optional, format_time
 from gpulease.rules.queue import nominated_ahead
 from gpulease.rules.room import room_of
-from gpulease_cli.describe import card_trouble, condition, is_waking, node_trouble, shares_of, wish
+from gpulease_cli.describe import card_trouble, condition, gang_wish, is_waking, node_trouble, shares_by_node, wish
 from gpulease_cli.view import Queued, View
 
 _LAST_IN_LINE = Ask(Holder("", "", "", ""), Request(), -(2**31))
@@ -44,6 +44,8 @@ class HolderPicture:
 
     team: str | None = None
     borrowed: bool = False
+
+    gang: int | None = None  # for a gang's place, how many members the gang has
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,7 @@ class WaiterPicture:
     since: str
     reason: str
     message: str
+    gang: bool = False
 
 
 @dataclass(frozen=True)
@@ -205,6 +208,7 @@ def _holder(grant: Grant, share: Share, ledger: Ledger, lease: Lease | None) -> 
         granted_at=format_time(grant.granted_at) if grant.granted_at else None,
         expires_at=format_optional(lease.deadline if lease and lease.deadline else grant.expires_at),
         reservation=outer.holder.name if outer else None,
+        gang=grant.gang or None,
         ending=revoked or grant.closing or None,
         over_budget=grant.over_since is not None,
         yielding=grant.idle_since is not None,
@@ -228,8 +232,8 @@ def _nodes_from_leases(leases: Iterable[Lease]) -> list[NodePicture]:
 
     nodes: dict[str, dict[str, list[HolderPicture]]] = {}
     for lease in sorted((lease for lease in leases if lease.has_grant), key=reservation_first):
-        for share in shares_of(lease):
-            nodes.setdefault(lease.node, {}).setdefault(share.uuid, []).append(_own_holder(lease, share))
+        for node, share in shares_by_node(lease):
+            nodes.setdefault(node, {}).setdefault(share.uuid, []).append(_own_holder(lease, share))
     return [
         NodePicture(name, None, [_own_card(uuid, holders) for uuid, holders in cards.items()])
         for name, cards in nodes.items()
@@ -258,6 +262,7 @@ def _own_holder(lease: Lease, share: Share) -> HolderPicture:
         ending=lease.reason if lease.phase is Phase.REVOKING else None,
         over_budget=bool(condition(lease, "OverBudget")),
         yielding=False,
+        gang=lease.gang.size if lease.gang else None,
         team=lease.status.get("team"),
         borrowed=lease.status.get("borrowed", False),
         parked_at=lease.status.get("parkedAt") if parked else None,
@@ -276,7 +281,8 @@ def _waiter(queued: Queued) -> WaiterPicture:
         kind=queued.holder.kind,
         namespace=queued.holder.namespace,
         name=queued.holder.name,
-        request=wish(queued.request) if queued.request else "invalid",
+        request=gang_wish(queued.gang) if queued.gang else wish(queued.request) if queued.request else "invalid",
+        gang=queued.gang is not None,
         priority=queued.priority,
         since=format_time(queued.created_at),
         reason=queued.reason,

@@ -122,7 +122,7 @@ class Screen:
 
     def _notes(self, holder: HolderPicture) -> Iterator[Part]:
         if holder.kind != POD:
-            yield "reservation", "cyan"
+            yield f"gang of {holder.gang}" if holder.gang else "reservation", "cyan"
         if holder.priority:
             yield f"priority {holder.priority}", "dim"
         if holder.compute:
@@ -176,7 +176,7 @@ class Screen:
             rows.append(
                 [
                     line((f"{waiter.namespace}/", "dim"), waiter.name),
-                    waiter.request + ("" if waiter.kind == POD else " (reservation)"),
+                    waiter.request + ("" if waiter.kind == POD else " (gang)" if waiter.gang else " (reservation)"),
                     str(waiter.priority),
                     span(self._now - parse_time(waiter.since)),
                     (waiter.reason, "red" if waiter.reason in HOPELESS else "yellow"),

@@ -21,11 +21,23 @@ class Explanation:
     details: list[str] = field(default_factory=list)
     fixes: list[str] = field(default_factory=list)
 
+    @property
+    def noun(self) -> str:
+        return "Pod" if self.holder.kind == POD else "Reservation"
+
     def lines(self) -> list[Text]:
         colour = "green" if self.phase == Phase.ACTIVE else "red" if self.reason in HOPELESS else "yellow"
-        name = f"{'Pod' if self.holder.kind == POD else 'Reservation'} {self.holder.namespace}/{self.holder.name}"
+        name = f"{self.noun} {self.holder.namespace}/{self.holder.name}"
         lines = [line((name, "bold"), f" {self.summary}: ", (self.reason, f"bold {colour}"))]
         lines += [line(f"  {detail}") for detail in self.details]
         if self.fixes:
             lines += [line(), line(("What would help", "bold")), *(line(f"  - {fix}") for fix in self.fixes)]
         return lines
+
+
+class GangExplanation(Explanation):
+    """Its holder is the gang's lease."""
+
+    @property
+    def noun(self) -> str:
+        return "Gang"

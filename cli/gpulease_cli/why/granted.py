@@ -23,6 +23,7 @@ _AFTER_AN_ENDING = {
     Reason.OVER_BUDGET: "Ask for more memory, or size the program by $GPULEASE_MEMORY_MIB.",
     Reason.WAKE_FAILED: "Create it again. Its GPU state could not be brought back.",
     Reason.WAKE_DEADLINE: "Create it again; it goes to any card with room. An admin can raise parking.wakeDeadline.",
+    Reason.START_DEADLINE: "Ask `why` of its gang, whose lease says which member could not start.",
     Reason.GRANT_LOST: "Create it again, and it gets a new grant.",
 }
 
@@ -48,7 +49,8 @@ def _active(session: Session, lease: Lease, view: View, now: float) -> Explanati
         name = f"GPU {card.index} ({card.model}, {share.uuid})" if card else share.uuid
         use = "" if share.used_mib is None else f", {format_mib(share.used_mib)} used"
         answer.details.append(f"{name}: {format_mib(share.memory_mib)} granted{use}.")
-    inside = f", inside the reservation {name}" if (name := lease.status.get("reservation", "")) else ""
+    outer = view.leases.get(name := lease.status.get("reservation", ""), lease.namespace)
+    inside = f", {'with its gang' if outer and outer.gang else 'inside the reservation'} {name}" if name else ""
     answer.details.append(f"It was granted{_ago(lease, 'grantedAt', now)}{inside}.")
     if lease.status.get("borrowed"):
         answer.details.append("It is borrowed, so a team that is inside its guarantee may reclaim its room.")

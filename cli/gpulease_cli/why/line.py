@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Holder, Ledger
 from gpulease.model.reasons import HOPELESS
+from gpulease.model.request import Request
 from gpulease.rules import booking
 from gpulease.rules.queue import queue_key
 from gpulease_cli.view import Queued
@@ -41,7 +42,7 @@ class Line:
         """When it fits, and after whom, if holders leave only at their deadlines and those ahead are served first."""
         books, contenders = {each.name: replace(each, nominations=()) for each in ledgers}, self._contenders(ask.holder)
         place = next((at for at, each in enumerate(contenders) if each.holder == ask.holder), 0)
-        line, ends = [*contenders[:place], ask], []
+        line, ends = [*(each for each in contenders[:place] if each.request != Request()), ask], []  # less the gangs
         for name, ledger in books.items():
             for grant in ledger.grants:
                 if end := min(filter(None, (grant.expires_at, self.deadlines.get(grant.holder.uid))), default=0):

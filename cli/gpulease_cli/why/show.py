@@ -13,6 +13,7 @@ from gpulease_cli.session import Session
 from gpulease_cli.terminal import line
 from gpulease_cli.view import View
 from gpulease_cli.why.explanation import Explanation
+from gpulease_cli.why.gang import explain_gang, gang_of
 from gpulease_cli.why.granted import explain_granted, explain_unrecorded
 from gpulease_cli.why.line import Line
 from gpulease_cli.why.wait import Wait
@@ -64,9 +65,11 @@ async def _show_queue(session: Session, view: View) -> None:
 
 def explain(session: Session, subject: Subject, view: View, known: Line, now: float) -> Explanation:
     body, lease = subject
+    if gang := gang_of(Pod.from_json(body) if body else None, lease):
+        return explain_gang(session, gang, view, known, now)
     if body is not None:
         pod = Pod.from_json(body)
-        if not pod.managed:
+        if not pod.managed or (pod.member and not pod.request):
             return _explain_unmanaged(pod, body)
         if pod.waiting:
             return explain_wait(session, Wait.of_pod(body, lease), view, known, now)
@@ -79,6 +82,8 @@ def explain(session: Session, subject: Subject, view: View, known: Line, now: fl
 
 
 def _explain_unmanaged(pod: Pod, body: names.Json) -> Explanation:
+    if pod.member:
+        return Explanation(pod.holder, pod.phase, "NotManaged", "needs no GPU, and is not in a gang any more")
     if has_request(body["metadata"].get("annotations") or {}):
         fix = "Create it again: the webhook did not see it, so it gets no grant."
     elif pod.rival_resources:

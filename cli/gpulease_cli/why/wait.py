@@ -1,10 +1,8 @@
 """A waiting pod or reservation, in one shape."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from gpulease.model.ask import Ask
-from gpulease.model.labels import selects
 from gpulease.model.lease import Lease
 from gpulease.model.ledger import Holder
 from gpulease.model.names import Json
@@ -49,24 +47,9 @@ class Wait:
                 return f"the nodeSelector wants {key}={value}"
         affinity = (self.spec.get("affinity") or {}).get("nodeAffinity") or {}
         terms = (affinity.get("requiredDuringSchedulingIgnoredDuringExecution") or {}).get("nodeSelectorTerms")
-        if terms and not any(_matches(term, node) for term in terms):
+        if terms and not any(map(node.meets, terms)):
             return "the node affinity does not match"
         for taint in node.taints:
             if not replace(node, taints=(taint,)).admits({}, tolerations):
                 return f"the taint {taint['key']} is not tolerated"
         return ""
-
-
-def _matches(term: Json, node: Node) -> bool:
-    on_labels = all(_matches_expression(each, node.labels) for each in term.get("matchExpressions") or ())
-    return on_labels and selects({"matchExpressions": term.get("matchFields")}, {"metadata.name": node.name})
-
-
-def _matches_expression(expression: Json, labels: Mapping[str, str]) -> bool:
-    if expression["operator"] not in ("Gt", "Lt"):
-        return selects({"matchExpressions": [expression]}, labels)
-    try:
-        difference = int(labels[expression["key"]]) - int(expression["values"][0])
-    except (KeyError, ValueError):
-        return False
-    return difference > 0 if expression["operator"] == "Gt" else difference < 0

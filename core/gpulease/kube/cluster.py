@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from gpulease.kube.api import BUDGETS, LEDGERS, NODES, PODS, QUOTAS, Api
-from gpulease.kube.cache import Cache, Index
+from gpulease.kube.cache import Cache, Index, key_of
 from gpulease.kube.cas import StatusWriter
 from gpulease.kube.errors import NotFound
+from gpulease.kube.loads import Loads
 from gpulease.kube.teams import TeamWatch
 from gpulease.model.ask import Ask
 from gpulease.model.budgets import Budget
@@ -45,6 +46,8 @@ class Cluster:
         self.team_writer = StatusWriter(self.teams, Team.to_json)
         self.quotas_in = Index(self.quotas, lambda quota: quota.namespace, lambda quota: quota.name)
         self.budgets_in = Index(self.budgets, lambda budget: budget.namespace, lambda budget: budget.name)
+        self.members = Index(self.pods, gang_key, lambda pod: pod.uid)  # by `key_of` the gang's lease
+        self.loads = Loads(api)
         self.nominations: dict[str, dict[str, Nomination]] = {}  # by holder UID, then node
         self._with_quota_nominations: set[str] = set()  # nodes
         self.ledgers.listen(self._index_nominations)
@@ -145,3 +148,7 @@ class Cluster:
                 self.nominations.setdefault(nomination.holder.uid, {})[new.name] = nomination
                 if nomination.target:
                     self._with_quota_nominations.add(new.name)
+
+
+def gang_key(pod: Pod) -> str:
+    return key_of(pod.namespace, pod.member.gang) if pod.member else ""

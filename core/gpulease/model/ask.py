@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gpulease.model.gang import Member
 from gpulease.model.ledger import Grant, Holder, Parking, Shares
 from gpulease.model.request import Request
 
@@ -22,6 +23,8 @@ class Ask:
     grows: bool = False  # it is for more memory under a grant that is charged already
     wakes: bool = False  # that grant is parked, and wants its room back
     replaces: str = ""  # the orphaned grant that a reservation takes over, with the pods inside it
+    members: tuple[Member, ...] = ()  # of a gang, whose own `request` is then empty
+    avoid: tuple[str, ...] = ()  # the nodes that a gang takes only if it must
     # Its rank among teams, which changes with what they hold. `Standings` works it out when it is needed.
     guaranteed: bool = False
     borrowing: float = 0.0  # what its team borrows, for its weight

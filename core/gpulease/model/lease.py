@@ -1,4 +1,4 @@
-"""A GPULease: a pod's record if it has a `podRef`, otherwise a user's reservation."""
+"""A GPULease: a pod's record if it has a `podRef`, a gang's if it has `gang`, otherwise a user's reservation."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from gpulease.model.compatibility import check_requires, known_value
+from gpulease.model.gang import GangRecord
 from gpulease.model.ledger import LEASE, POD, Holder
 from gpulease.model.names import API_VERSION, ENDED_ANNOTATION, Json
 from gpulease.model.parsing import request_from_spec
@@ -60,6 +61,7 @@ class Lease:
     deleting: bool = False  # somebody's finalizer keeps it
     labels: Mapping[str, str] = field(default_factory=dict)
     ended_as: str = ""  # what its annotation says, which outlasts the status in a backup
+    gang: GangRecord | None = None  # set for a gang's lease
 
     @classmethod
     def from_json(cls, body: Json) -> "Lease":
@@ -86,6 +88,7 @@ class Lease:
             deleting="deletionTimestamp" in metadata,
             labels=metadata.get("labels") or {},
             ended_as=(metadata.get("annotations") or {}).get(ENDED_ANNOTATION, ""),
+            gang=GangRecord.from_json(status.get("gang") or {}) if "gang" in spec else None,
         )
 
     @classmethod
@@ -106,6 +109,7 @@ class Lease:
 
     @property
     def is_reservation(self) -> bool:
+        """Whether the lease itself is the holder, as a gang's is too."""
         return "podRef" not in self.spec
 
     @property
@@ -139,7 +143,18 @@ class Lease:
         return self.phase is Phase.PENDING and not self.deleting and not self.ended_as
 
     def committed(self, grant_id: str) -> bool:
-        return self.has_grant and self.grant_id == grant_id
+        return grant_id in self.grant_ids
+
+    @property
+    def grant_ids(self) -> list[str]:
+        if not self.has_grant:
+            return []
+        return [place.id for place in self.gang.places] if self.gang else [self.grant_id]
+
+    @property
+    def nodes(self) -> set[str]:
+        """Those of its grants."""
+        return {place.node for place in self.gang.places} if self.gang else {self.node} - {""}
 
     def time(self, key: str) -> float | None:
         return optional_time(self.status.get(key))

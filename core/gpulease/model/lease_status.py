@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.compatibility import to_stored, unknown_fields
+from gpulease.model.gang import GangRecord, Place
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Grant
 from gpulease.model.ledger_format import read_shares, write_shares
-from gpulease.model.names import Json
+from gpulease.model.names import GANG_FEATURE, Json
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import Reason
 from gpulease.model.request import Request
@@ -31,7 +32,7 @@ _MAX_MESSAGE = 1024
 _STATUS_FIELDS = frozenset(
     {"phase", "reason", "message", "node", "gpus", "memory", "devices", "usedMiB", "grantId", "reservation", "priority"}
     | {"grantedAt", "expiresAt", "revokedAt", "endedAt", "nomination", "fence", "amendmentId", "conditions"}
-    | {"parkedAt", "team", "borrowed"}
+    | {"parkedAt", "team", "borrowed", "gang"}
 )
 _CONDITION_FIELDS = frozenset({"type", "status", "reason", "message", "lastTransitionTime", "observedGeneration"})
 
@@ -90,6 +91,31 @@ def recorded_grant(lease: Lease) -> Grant:
     granted_at = lease.time("grantedAt") or lease.created_at
     closing = lease.reason if lease.phase is Phase.REVOKING else ""
     return replace(ask.grant(lease.grant_id, devices, granted_at), expires_at=lease.deadline, closing=closing)
+
+
+def gang_status(
+    lease: Lease, record: GangRecord, phase: Phase, reason: Reason, message: str, now: float, **fields: object
+) -> Json:
+    """`fields` replace the stored ones. What belongs to a grant stays for as long as there are places."""
+    stays = ("grantId", "grantedAt", "priority", "team", "borrowed", "revokedAt") if record.places else ("fence",)
+    kept = {key: lease.status.get(key) for key in (*stays, "gpus", "memory", "endedAt", "conditions")}
+    kept |= {"conditions": _without_warnings(lease.status)} if phase is not Phase.ACTIVE else {}
+    requires = sorted({*lease.status.get("requires", ()), GANG_FEATURE})
+    status = to_stored(**{**kept, **fields}, gang=record.to_json(), requires=requires)
+    return _in_phase(lease, status, phase, reason, message, now)
+
+
+def recorded_grants(lease: Lease, node: str) -> list[Grant]:
+    """Those that a reservation or a gang holds on this node."""
+    if lease.gang is None:
+        return [recorded_grant(lease)] if lease.has_grant and lease.node == node else []
+    places = (place for place in lease.gang.places if lease.has_grant and place.node == node and place.devices)
+    return [place_grant(lease, place) for place in places]
+
+
+def place_grant(lease: Lease, place: Place) -> Grant:
+    devices = tuple(replace(share, unknown=None) for share in place.devices)
+    return replace(recorded_grant(lease), id=place.id, devices=devices, gang=lease.gang.size if lease.gang else 0)
 
 
 def revoking_status(

@@ -162,6 +162,7 @@ class Grant:
     bypass: str = ""  # what the driver shows beyond the cap's count
     amendment: Amendment | None = None
     parking: Parking | None = None
+    gang: int = 0  # for a place: how many members its gang has
     unknown: Json | None = field(default=None, compare=False, repr=False)
 
     @property
@@ -215,7 +216,17 @@ class Grant:
     @property
     def orphaned(self) -> bool:
         """Then `granted_at` says since when."""
-        return self.closing == Reason.GRANT_LOST
+        return self.closing == Reason.GRANT_LOST and not self.gang
+
+    @property
+    def reservation_name(self) -> str:
+        """What a request that is to run inside it has for `lease`."""
+        return place_name(self.holder.name, self.id) if self.gang else self.holder.name
+
+
+def place_name(gang: str, place_id: str) -> str:
+    """No pod can write this as its `gpulease.io/lease`."""
+    return f"{gang}/{place_id}"
 
 
 class NominationReason(StrEnum):
@@ -240,6 +251,7 @@ class Nomination:
     victims: tuple[str, ...] = ()  # grant ids
     guaranteed: bool = False  # by its team, when it was made
     target: str = ""  # for QUOTA: the node of `devices`, which need not be the victims'
+    parts: int = 0  # for a gang: on how many nodes it is, under this id
     unknown: Json | None = field(default=None, compare=False, repr=False)
 
 
@@ -337,7 +349,7 @@ class Ledger:
     def orphaning(self, grant_id: str, now: float) -> "Ledger":
         """Removes a grant. A reservation that is open and not empty is orphaned instead."""
         grant = self.grant(grant_id)
-        if grant is None or not self.inside(grant_id) or (grant.closing and not grant.orphaned):
+        if grant is None or grant.gang or not self.inside(grant_id) or (grant.closing and not grant.orphaned):
             return self.without(grant_id)
         return self if grant.orphaned else self.changed(grant_id, closing=Reason.GRANT_LOST.value, granted_at=now)
 

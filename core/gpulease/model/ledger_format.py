@@ -22,7 +22,7 @@ from gpulease.model.ledger import (
     Share,
     Shares,
 )
-from gpulease.model.names import API_VERSION, NO_BACKUP_LABEL, PARK_FEATURE, Json
+from gpulease.model.names import API_VERSION, GANG_FEATURE, NO_BACKUP_LABEL, PARK_FEATURE, Json
 from gpulease.model.reasons import STORED_REASONS
 from gpulease.model.times import format_optional, format_time, optional_time, parse_time
 
@@ -38,7 +38,7 @@ _SHARE_FIELDS = frozenset({"uuid", "memoryMiB", "compute", "usedMiB"})
 _GRANT_FIELDS = frozenset(
     {"id", "holder", "devices", "grantedAt", "priority", "reservation", "expiresAt", "yieldAfterSeconds"}
     | {"closing", "stranded", "idleSince", "overBudgetSince", "capBypassedSince", "capBypassed", "amendment"}
-    | {"parking"}
+    | {"parking", "gang"}
 )
 _AMENDMENT_FIELDS = frozenset({"id", "sizesMiB", "targetMiB", "bookedBeforeMiB", "startedAt", "inUse"})
 _PARKING_FIELDS = frozenset(
@@ -46,7 +46,7 @@ _PARKING_FIELDS = frozenset(
     | {"failure"}
 )
 _NOMINATION_FIELDS = frozenset(
-    {"id", "holder", "devices", "priority", "createdAt", "reason", "victims", "guaranteed", "target"}
+    {"id", "holder", "devices", "priority", "createdAt", "reason", "victims", "guaranteed", "target", "parts"}
 )
 _REFUSAL_FIELDS = frozenset({"holder", "message"})
 
@@ -87,13 +87,18 @@ def write_ledger(ledger: Ledger) -> Json:
             refusals=[_write_refusal(each) for each in ledger.refusals] or None,
             closed=ledger.closed or None,
             features=list(ledger.features) or None,
-            requires=[PARK_FEATURE] if any(grant.parking for grant in ledger.grants) else None,
+            requires=_features_in_use(ledger) or None,
             gpuCount=len(ledger.cards),
             grantCount=len(ledger.grants),
             memoryMiB=sum(card.memory_mib for card in ledger.cards),
             bookedMiB=sum(memory for memory, _ in ledger.booked.values()),
         ),
     }
+
+
+def _features_in_use(ledger: Ledger) -> list[str]:
+    gangs = any(grant.gang for grant in ledger.grants) or any(each.parts for each in ledger.nominations)
+    return [PARK_FEATURE] * any(grant.parking for grant in ledger.grants) + [GANG_FEATURE] * gangs
 
 
 def read_shares(devices: list[Json]) -> Shares:
@@ -175,6 +180,7 @@ def _read_grant(grant: Json) -> Grant:
         bypass=grant.get("capBypassed", ""),
         amendment=_read_amendment(grant["amendment"]) if "amendment" in grant else None,
         parking=_read_parking(grant["parking"]) if "parking" in grant else None,
+        gang=grant.get("gang", 0),
         unknown=unknown_fields(grant, _GRANT_FIELDS),
     )
 
@@ -198,6 +204,7 @@ def _write_grant(grant: Grant) -> Json:
         capBypassed=grant.bypass or None,
         amendment=_write_amendment(grant.amendment) if grant.amendment else None,
         parking=_write_parking(grant.parking) if grant.parking else None,
+        gang=grant.gang or None,
     )
 
 
@@ -272,6 +279,7 @@ def _read_nomination(nomination: Json) -> Nomination:
         victims=tuple(nomination.get("victims", ())),
         guaranteed=nomination.get("guaranteed", False),
         target=nomination.get("target", ""),
+        parts=nomination.get("parts", 0),
         unknown=unknown_fields(nomination, _NOMINATION_FIELDS),
     )
 
@@ -288,6 +296,7 @@ def _write_nomination(nomination: Nomination) -> Json:
         victims=list(nomination.victims),
         guaranteed=nomination.guaranteed or None,
         target=nomination.target or None,
+        parts=nomination.parts or None,
     )
 
 

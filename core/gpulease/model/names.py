@@ -26,6 +26,14 @@ GRANT_WAKE = GRANT_PREFIX + "wake"
 
 GRANT_REVOKED_AT = GRANT_PREFIX + "revoked-at"
 GRANT_AFTER_YIELD = GRANT_PREFIX + "after-yield"
+GRANT_GANG = GRANT_PREFIX + "gang"
+GRANT_GANG_SIZE = GRANT_PREFIX + "gang-size"
+GRANT_GANG_SOURCES = GRANT_PREFIX + "gang-sources"
+GRANT_PLACE = GRANT_PREFIX + "place"
+
+GANG, GANG_SIZE = REQUEST_PREFIX + "gang", REQUEST_PREFIX + "gang-size"
+GANG_GATE = "gpulease.io/gang"
+
 ENDED_ANNOTATION = "gpulease.io/ended"
 MANAGED_LABEL = "gpulease.io/managed"
 NODE_LABEL = "gpulease.io/node"
@@ -43,4 +51,4 @@ NVIDIA_RESOURCE = "nvidia.com/gpu"
 RIVAL_RESOURCES = (NVIDIA_RESOURCE, "volcano.sh/vgpu-", "volcano.sh/gpu-", "aliyun.com/gpu-")
 
 # What a ledger's `status.features` may say that its node can do.
-CAP_FEATURE, RESIZE_FEATURE, PARK_FEATURE = "cap", "resize", "park"
+CAP_FEATURE, RESIZE_FEATURE, PARK_FEATURE, GANG_FEATURE = "cap", "resize", "park", "gang"

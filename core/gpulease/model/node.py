@@ -1,9 +1,10 @@
 """The part of a Node that gpulease needs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gpulease.model import cpu, names
+from gpulease.model.labels import selects
 from gpulease.model.names import Json
 from gpulease.model.times import optional_time
 
@@ -23,6 +24,7 @@ class Node:
     has_slots: bool
     rival_resource: str  # one under which another device plugin offers the cards
     rival_resources_known: frozenset[str]  # also those of a plugin that has left
+    allocatable: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, body: Json) -> "Node":
@@ -41,6 +43,7 @@ class Node:
             has_slots=allocatable.get(names.SLOT_RESOURCE, "0") != "0",
             rival_resource=min((name for name in rivals if allocatable[name] != "0"), default=""),
             rival_resources_known=rivals,
+            allocatable=allocatable,
         )
 
     @property
@@ -68,6 +71,13 @@ class Node:
             return False
         hard = (taint for taint in self.taints if taint["effect"] != "PreferNoSchedule")
         return all(any(_tolerates(toleration, taint) for toleration in tolerations) for taint in hard)
+
+    def meets(self, term: Json) -> bool:
+        """One term of a node affinity. An empty one matches nothing."""
+        on_labels, on_fields = ({"matchExpressions": term.get(key)} for key in ("matchExpressions", "matchFields"))
+        return (
+            any(term.values()) and selects(on_labels, self.labels) and selects(on_fields, {"metadata.name": self.name})
+        )
 
 
 def _tolerates(toleration: Json, taint: Json) -> bool:

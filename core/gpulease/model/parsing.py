@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gpulease.model.names import REQUEST_PREFIX, Json
+from gpulease.model.names import GANG, GANG_SIZE, REQUEST_PREFIX, Json
 from gpulease.model.quantities import format_duration, format_mib, parse_duration, parse_memory, quoted
 from gpulease.model.request import InvalidRequest, Policy, Request
 
@@ -32,21 +32,23 @@ _MISTAKEN_KEYS = {
     "limit": "cap",
     "suspend": "park",
     "swap": "park",
+    **dict.fromkeys(("gang", "gang-name", "group", "pod-group"), "gang"),
+    **dict.fromkeys(("gang-size", "group-size", "min-member", "size"), "gang-size"),
 }
 
 
-def _whole_number(text: str, lowest: int, highest: int, advice: str) -> int:
+def whole_number(text: str, lowest: int, highest: int, advice: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text) or not lowest <= int(text) <= highest:
         raise InvalidRequest(f"{quoted(text)} is not a whole number from {lowest} to {highest}; {advice}")
     return int(text)
 
 
 def _gpus(text: str) -> int:
-    return _whole_number(text, 1, MAX_GPUS, "it counts cards on one node; for part of a card set memory, such as 50%")
+    return whole_number(text, 1, MAX_GPUS, "it counts cards on one node; for part of a card set memory, such as 50%")
 
 
 def _compute(text: str) -> int:
-    return _whole_number(text.removesuffix("%").rstrip(), 0, 100, "it is a percentage of each card, such as 50")
+    return whole_number(text.removesuffix("%").rstrip(), 0, 100, "it is a percentage of each card, such as 50")
 
 
 def _items(text: str, pattern: str, complaint: str) -> tuple[str, ...]:
@@ -140,13 +142,18 @@ _DEFAULTS = Request()
 
 def has_request(annotations: Mapping[str, str]) -> bool:
     """True for a misspelt key too, so that it is refused instead of ignored."""
-    return any(name.startswith(REQUEST_PREFIX) for name in annotations)
+    return any(map(is_request_key, annotations))
+
+
+def is_request_key(name: str) -> bool:
+    """A gang's keys are not, since a member may need no GPU."""
+    return name.startswith(REQUEST_PREFIX) and name not in (GANG, GANG_SIZE)
 
 
 def request_from_annotations(annotations: Mapping[str, str]) -> Request:
     values = {}
     for name, text in annotations.items():
-        if name.startswith(REQUEST_PREFIX):
+        if is_request_key(name):
             key = _BY_ANNOTATION.get(name)
             if key is None:
                 raise InvalidRequest(f"unknown annotation {quoted(name)}; {_likely_key(name)}")

@@ -1,15 +1,16 @@
 """The part of a Pod that gpulease needs. A cache may hold 100,000 of these."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from sys import intern
 
 from gpulease.model import cpu, names
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import POD, Holder
+from gpulease.model.gang import Member
+from gpulease.model.ledger import POD, Holder, place_name
 from gpulease.model.names import Json
-from gpulease.model.parsing import request_from_annotations
+from gpulease.model.parsing import is_request_key, request_from_annotations
 from gpulease.model.request import InvalidRequest, Request
 from gpulease.model.times import optional_time
 
@@ -35,7 +36,7 @@ class Pod:
     stop_by: float | None  # set once it is being deleted
     grace: int  # seconds that it gets to stop, or that its deletion has given it
     revoked_at: float | None  # since when a disruption budget has kept it from being evicted
-    controller: str  # the UID, kept only for a pod that may yield
+    controller: str  # the UID, kept only for a pod that may yield or is in a gang
     after_yield: bool
     ready: bool
     started_at: float | None
@@ -50,18 +51,22 @@ class Pod:
     ends_by: float | None  # by its activeDeadlineSeconds
     admitted: bool  # its kubelet has taken it on
     rival_resources: tuple[str, ...]  # other device plugins' GPUs in its limits
+    member: Member | None = None  # of a gang
 
     @classmethod
     def from_json(cls, body: Json) -> "Pod":
         metadata, spec, status = body["metadata"], body["spec"], body.get("status") or {}
         annotations = metadata.get("annotations") or {}
-        written = tuple(item for item in annotations.items() if item[0].startswith(names.REQUEST_PREFIX))
+        written = tuple(item for item in annotations.items() if is_request_key(item[0]))
         request, request_error = _parse_request(written)
         conditions = {condition["type"]: condition for condition in status.get("conditions") or ()}
         containers = (*(spec.get("containers") or ()), *(spec.get("initContainers") or ()))
         scheduled, node = conditions.get("PodScheduled", {}), intern(spec.get("nodeName") or "")
+        holder = Holder(POD, intern(metadata["namespace"]), metadata["name"], metadata["uid"])
+        member = Member.from_json(body, holder, request) if names.GRANT_GANG in annotations else None
         return cls(
-            holder=Holder(POD, intern(metadata["namespace"]), metadata["name"], metadata["uid"]),
+            holder=holder,
+            member=member,
             version=int(metadata.get("resourceVersion") or 0),
             labels=metadata.get("labels") or {},
             request=request,
@@ -76,7 +81,7 @@ class Pod:
             stop_by=optional_time(metadata.get("deletionTimestamp")),
             grace=int(metadata.get("deletionGracePeriodSeconds", spec.get("terminationGracePeriodSeconds", 30))),
             revoked_at=optional_time(annotations.get(names.GRANT_REVOKED_AT)) if written else None,
-            controller=_controller(metadata) if request and request.yield_when_idle else "",
+            controller=_controller(metadata) if member or (request and request.yield_when_idle) else "",
             after_yield=names.GRANT_AFTER_YIELD in annotations,
             ready=conditions.get("Ready", {}).get("status") == "True",
             started_at=_latest(status, "running", "startedAt"),
@@ -126,12 +131,23 @@ class Pod:
         return not self.node and not self.leaving
 
     @property
+    def in_gang(self) -> Member | None:
+        """None once it has been let go."""
+        return None if self.member is None or self.member.alone else self.member
+
+    @property
+    def outer_lease(self) -> str | None:
+        """The name of the reservation or the gang whose room it takes."""
+        return self.in_gang.gang if self.in_gang else self.request.lease if self.request else None
+
+    @property
     def ask(self) -> Ask | None:
         if self.request is None:
             return None
+        member = self.in_gang
         return Ask(
             self.holder,
-            self.request,
+            replace(self.request, lease=place_name(member.gang, member.place)) if member else self.request,
             self.priority,
             self.created_at,
             self.may_preempt,

@@ -17,6 +17,8 @@ class Reason(StrEnum):
     WAITING_FOR_TEAM_LIMIT = "WaitingForTeamLimit"
     WAITING_FOR_PREEMPTION = "WaitingForPreemption"
     WAITING_FOR_RESERVATION = "WaitingForReservation"
+    WAITING_FOR_MEMBERS = "WaitingForMembers"
+    WAITING_FOR_GANG = "WaitingForGang"
     TOO_MANY_GRANTS = "TooManyGrants"
     TOO_MANY_CHARGES = "TooManyCharges"
     TOO_MANY_WAITERS = "TooManyWaiters"
@@ -26,6 +28,7 @@ class Reason(StrEnum):
     EXCEEDS_QUOTA = "ExceedsQuota"
     EXCEEDS_TEAM_LIMIT = "ExceedsTeamLimit"
     EXCEEDS_RESERVATION = "ExceedsReservation"
+    MISSING_MEMBERS = "MissingMembers"
     NEVER_FITS = "NeverFits"
     NO_MATCHING_GPU = "NoMatchingGPU"
     NO_GPUS = "NoGPUs"
@@ -47,6 +50,7 @@ class Reason(StrEnum):
     GRANT_LOST = "GrantLost"
     WAKE_FAILED = "WakeFailed"
     WAKE_DEADLINE = "WakeDeadline"
+    START_DEADLINE = "StartDeadline"
     RELEASED = "Released"
     POD_SUCCEEDED = "PodSucceeded"
     POD_FAILED = "PodFailed"
@@ -83,6 +87,7 @@ HOPELESS = frozenset(
         Reason.EXCEEDS_QUOTA,
         Reason.EXCEEDS_TEAM_LIMIT,
         Reason.EXCEEDS_RESERVATION,
+        Reason.MISSING_MEMBERS,
         Reason.NEVER_FITS,
         Reason.NO_MATCHING_GPU,
         Reason.NO_GPUS,

@@ -34,6 +34,10 @@ def cards_of(ledger: Ledger, shares: Iterable[Share]) -> Cards:
     return as_cards((card.model, share.memory_mib, card.memory_mib) for card, share in on if card)
 
 
+def added(costs: Iterable[Cards]) -> Cards:
+    return as_cards((model, amount, CARD) for cards in costs for model, amount in cards)
+
+
 def format_cards(amount: float) -> str:
     return f"{amount / CARD:.2f}".rstrip("0").removesuffix(".")
 

@@ -9,7 +9,7 @@ from gpulease.model.grant_annotations import fence_annotations, size_annotations
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.lease_status import granted_status
 from gpulease.model.ledger import Grant, Ledger
-from gpulease.model.names import GRANT_AMENDMENT, GRANT_FENCE, Json
+from gpulease.model.names import GRANT_AMENDMENT, GRANT_FENCE, GRANT_PLACE, Json
 from gpulease.model.pod import Pod
 from gpulease.protocol import ids
 
@@ -20,6 +20,9 @@ class HolderState(Protocol):
     @property
     def committed_to(self) -> str | None:
         """The id that it is committed under, or None while it is uncommitted."""
+
+    def holds(self, grant_id: str) -> bool:
+        """Whether it is committed to this grant. A gang is to several."""
 
     @property
     def amended_to(self) -> str:
@@ -53,6 +56,9 @@ class PodState:
     def committed_to(self) -> str | None:
         return self._pod.grant_id if self._pod.node else None
 
+    def holds(self, grant_id: str) -> bool:
+        return self._pod.committed(grant_id)
+
     @property
     def amended_to(self) -> str:
         return self._pod.amendment_id
@@ -84,6 +90,16 @@ class PodState:
         fence = ids.new_id()
         await self._patch({"annotations": {GRANT_FENCE: fence}} if self._pod.node else fence_annotations(fence))
 
+    async def seat(self, place: str, node: str) -> None:
+        """Tells a gang's member its place and lifts its gate. With no place, it is fenced."""
+        member, spec = self._pod.member, dict[str, object]()
+        metadata: Json = {"annotations": {}} if place else fence_annotations(ids.new_id())
+        metadata["annotations"][GRANT_PLACE] = place or None
+        if member and member.gated and place:
+            spec["schedulingGates"] = [{"name": gate} for gate in member.other_gates]
+            spec |= member.demands.pinned_to(node) if node else {}
+        await self._patch(metadata, spec)
+
     def names(self, grant_id: str) -> bool:
         return self._pod.grant_id == grant_id
 
@@ -91,22 +107,26 @@ class PodState:
     def _preconditions(self) -> Json:
         return {"uid": self._pod.uid, "resourceVersion": str(self._pod.version)}
 
-    async def _patch(self, metadata: Json) -> Pod:
-        body = {"metadata": {**metadata, **self._preconditions}}
+    async def _patch(self, metadata: Json, spec: Json | None = None) -> Pod:
+        body = {"metadata": {**metadata, **self._preconditions}} | ({"spec": spec} if spec else {})
         return self._cluster.pods.observe(
             await self._cluster.api.patch(PODS, self._pod.name, self._pod.namespace, body)
         )
 
 
 class ReservationState:
-    """A reservation. One write of its status commits, so there is nothing to prepare."""
+    """A reservation or a gang. One write of its status commits, so there is nothing to prepare."""
 
-    def __init__(self, leases: Cache[Lease], lease: Lease) -> None:
-        self._leases, self._lease = leases, lease
+    def __init__(self, leases: Cache[Lease], lease: Lease, committing: Json | None = None) -> None:
+        """`committing` is the status that commits a gang, with all of its places."""
+        self._leases, self._lease, self._committing = leases, lease, committing
 
     @property
     def committed_to(self) -> str | None:
         return self._lease.grant_id if self._lease.has_grant else None
+
+    def holds(self, grant_id: str) -> bool:
+        return self._lease.committed(grant_id)
 
     @property
     def amended_to(self) -> str:
@@ -121,7 +141,7 @@ class ReservationState:
         return self
 
     async def commit(self, grant: Grant, node: str) -> None:
-        await self._write(granted_status(self._lease, grant, node, grant.granted_at))
+        await self._write(self._committing or granted_status(self._lease, grant, node, grant.granted_at))
 
     async def amend(self, grant: Grant, amendment_id: str, ledger: Ledger) -> None:
         status = granted_status(self._lease, grant, ledger.name, grant.granted_at)

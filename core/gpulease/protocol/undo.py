@@ -1,8 +1,9 @@
 """Taking a grant back that was never committed: rollback after a failure, and settle where the outcome is unknown."""
 
+import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, auto
 
 from gpulease import metrics
@@ -28,17 +29,26 @@ class Settled(Enum):
 
 
 async def roll_back(
-    cluster: Cluster, node: str, grant_id: str, holder: Holder, charged: Iterable[Account], cause: Refused | ApiError
+    cluster: Cluster,
+    grant_ids: Mapping[str, Sequence[str]],
+    holder: Holder,
+    charged: Iterable[Account],
+    cause: Refused | ApiError,
 ) -> None:
-    """Only for a grant whose commit was never sent, or was refused. What fails here is left to the sweeps."""
+    """Only for grants, by node, whose commit was never sent or was refused. What fails is left to the sweeps."""
     metrics.ROLLBACKS.inc()
     reason = cause.reason if isinstance(cause, Refused) else type(cause).__name__
-    log_decision("rollback", holder, node, reason, id=grant_id, message=str(cause))
-    await _refund(cluster, grant_id, charged)
-    try:
-        await _remove(cluster, node, grant_id, orphan=True)
-    except ApiError as error:
-        log.warning("grant %s stays on %s until it is settled: %s", grant_id, node, error)
+    for node, ids in grant_ids.items():
+        log_decision("rollback", holder, node, reason, id=",".join(ids), message=str(cause))
+    await _refund(cluster, {each for ids in grant_ids.values() for each in ids}, charged)
+
+    async def remove(node: str, grant_id: str) -> None:
+        try:
+            await _remove(cluster, node, grant_id, orphan=True)
+        except ApiError as error:
+            log.warning("grant %s stays on %s until it is settled: %s", grant_id, node, error)
+
+    await asyncio.gather(*(remove(node, each) for node, ids in grant_ids.items() for each in ids))
 
 
 async def settle(cluster: Cluster, node: str, grant: Grant, holder: HolderState, has_heir: bool = False) -> Settled:
@@ -49,13 +59,13 @@ async def settle(cluster: Cluster, node: str, grant: Grant, holder: HolderState,
     live = await fenced(holder, lambda each: each.committed_to is None)
     if live is None and grant.holder.kind == POD:
         return Settled.LEFT_TO_NODE
-    if live is not None and live.committed_to == grant.id:
+    if live is not None and live.holds(grant.id):
         return Settled.COMMITTED
     if await _remove(cluster, node, grant.id, orphan=has_heir or live is not None):
         metrics.SETTLED.inc()
         log_decision("settle", grant.holder, node, "NotCommitted" if live else "HolderEnded", id=grant.id)
         accounts = cluster.accounts_of(grant.holder.namespace)
-        await _refund(cluster, grant.id, (account for account in accounts if grant.id in account.charges))
+        await _refund(cluster, {grant.id}, (account for account in accounts if grant.id in account.charges))
     return Settled.REMOVED
 
 
@@ -86,9 +96,9 @@ async def _remove(cluster: Cluster, node: str, grant_id: str, *, orphan: bool) -
     return ledger.grant(grant_id) is None
 
 
-async def _refund(cluster: Cluster, grant_id: str, accounts: Iterable[Account]) -> None:
+async def _refund(cluster: Cluster, grant_ids: set[str], accounts: Iterable[Account]) -> None:
     for account in accounts:
         try:
-            await cluster.change_account(account, lambda live: live.refunded({grant_id}))
+            await cluster.change_account(account, lambda live: live.refunded(grant_ids))
         except ApiError as error:
-            log.warning("charge %s stays in %s until a sweep: %s", grant_id, account.name, error)
+            log.warning("charge %s stays in %s until a sweep: %s", ",".join(sorted(grant_ids)), account.name, error)

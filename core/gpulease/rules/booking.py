@@ -1,11 +1,11 @@
 """Adding a grant to a ledger: the one place that decides whether a card has room."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import Grant, Health, Ledger, Parking, Scope, Share, Shares
-from gpulease.model.names import PARK_FEATURE
+from gpulease.model.ledger import MAX_GRANTS, Grant, Health, Ledger, Parking, Scope, Share, Shares
+from gpulease.model.names import GANG_FEATURE, PARK_FEATURE
 from gpulease.model.reasons import HOPELESS, Reason, Refused
 from gpulease.model.request import Request
 from gpulease.rules import placement
@@ -75,10 +75,30 @@ def book(
     return ledger.with_grant(_offering(ledger, ask.grant(grant_id, devices, now, room.reservation)))
 
 
+def book_places(ledger: Ledger, ask: Ask, places: Sequence[Grant]) -> Ledger:
+    """The ledger with all of a gang's places on this node, exactly as they are. Raises Refused."""
+    if ledger.grant(places[0].id):
+        return ledger
+    if GANG_FEATURE not in ledger.features:
+        raise Refused(Reason.GPUS_UNAVAILABLE)
+    if len(ledger.grants) + 2 * len(places) > MAX_GRANTS:  # each will have a pod's grant inside it
+        raise Refused(Reason.TOO_MANY_GRANTS)
+    # Of two attempts for one gang, the second stops at the first node that they share.
+    if ask.holder.uid in ledger.holder_uids or not has_room(ask, ledger, [s for each in places for s in each.devices]):
+        raise Refused(Reason.WAITING_FOR_MEMORY)
+    return replace(ledger, grants=(*ledger.grants, *places))
+
+
+def has_room(ask: Ask, ledger: Ledger, devices: Iterable[Share]) -> bool:
+    return misfit(room_for(ask, ledger).cards, devices) is None
+
+
 def parking_obstacle(ledger: Ledger, grant: Grant) -> str:
     """What the ledger alone shows to be in the way of parking. The node finds the rest."""
     if PARK_FEATURE not in ledger.features:
         return "parking.enabled is off, or the node's device plugin is too old"
+    if (outer := ledger.grant(grant.reservation)) and outer.gang:
+        return "it is in a gang, whose other members would wait for it"
     if grant.reservation:
         return "it runs inside a reservation, which would keep the room"
     if any(card and card.health is Health.EXCLUDED for card in (ledger.card(each.uuid) for each in grant.devices)):

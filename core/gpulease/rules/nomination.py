@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Grant, Ledger, Nomination, NominationReason, Shares, total_mib
 from gpulease.model.team import cards_of
-from gpulease.rules.booking import fits_now
+from gpulease.rules.booking import fits_now, has_room
 from gpulease.rules.queue import nominations_ahead
 from gpulease.rules.quota import UNLIMITED, Headroom, is_charged
 from gpulease.rules.room import misfit
@@ -60,6 +60,8 @@ def nominee_fits(nomination: Nomination, ask: Ask, ledger: Ledger, target: Ledge
     """
     if nomination.reason is NominationReason.QUOTA:
         return target is not None and accounts_allow(ask, target, nomination.devices, (), left)
+    if nomination.parts:
+        return has_room(ask, ledger, nomination.devices)
     cards, mib = cards_of(ledger, nomination.devices), total_mib(nomination.devices)
     limit = left.limit and left.limit.at_least(cards)
     return fits_now(ask, ledger, Headroom(max(left.budget_mib, mib), limit=limit))

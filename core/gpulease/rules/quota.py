@@ -70,6 +70,11 @@ class Headroom:
         memory_mib, leases = min(self.memory_mib, other.memory_mib), min(self.leases, other.leases)
         return replace(self, memory_mib=memory_mib, leases=leases, limit=limit)
 
+    @property
+    def within_guarantee(self) -> "Headroom":
+        """With its team's guarantee for a limit."""
+        return replace(self, limit=self.guarantee).least(self) if self.guarantee else self
+
     def guarantees(self, cards: Cards) -> bool:
         return self.guarantee is not None and self.guarantee.admits(cards)
 

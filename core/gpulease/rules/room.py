@@ -98,6 +98,14 @@ def room_of(ledger: Ledger, claims: Iterable[Share] = (), *, usable: bool = True
     return Room(ledger.name, *cards, full=len(ledger.grants) >= MAX_GRANTS, cpu_milli=cpu_milli)
 
 
+def room_less(room: Room, shares: Iterable[Share]) -> Room:
+    taken, cards = per_card(shares), []
+    for card in room.cards:
+        mib, compute = taken.get(card.uuid, (0, 0))
+        cards.append(card._replace(free_mib=card.free_mib - mib, free_compute=card.free_compute - compute))
+    return Room(room.node, cards, room.closed_cards, full=room.full)
+
+
 def room_inside(ledger: Ledger, reservation: Grant, claims: Iterable[Share] = (), *, usable: bool = True) -> Room:
     taken = per_card([*claims, *(share for grant in ledger.inside(reservation.id) for share in grant.devices)])
     cards: tuple[list[CardRoom], list[CardRoom]] = [], []
@@ -117,7 +125,7 @@ def room_inside(ledger: Ledger, reservation: Grant, claims: Iterable[Share] = ()
 def open_reservation(ledger: Ledger, namespace: str, name: str, grant_id: str = "") -> Grant | None:
     """For a moment a name may have several grants: a rival attempt's, or that of an earlier lease of this name."""
     for grant in ledger.reservations:
-        named = (grant.holder.namespace, grant.holder.name) == (namespace, name)
+        named = (grant.holder.namespace, grant.reservation_name) == (namespace, name)
         if named and grant_id in ("", grant.id) and not grant.closing:
             return grant
     return None

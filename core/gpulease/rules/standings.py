@@ -27,8 +27,8 @@ class Standings:
     ) -> None:
         self._teams, self._namespaces, self._ledgers = teams, namespaces, ledgers
         self._held: _ByNamespace | None = None  # by grant id; filled when it is first needed
-        self._nominated: _ByNamespace = {}  # by nomination id
-        self._assumed: _ByNamespace = {}  # by holder UID
+        self._nominated: _ByNamespace = {}  # by nomination id and node
+        self._assumed: _ByNamespace = {}  # by the assumption's key
         self._team_names: dict[str, str] = {}  # by namespace; empty for one in none
         self._members: dict[str, list[str]] = {}  # by team name
         self._positions: dict[str, Position] = {}  # by team name
@@ -106,17 +106,20 @@ class Standings:
         return replace(ask, guaranteed=guaranteed, borrowing=borrowing)
 
     def ranked_on(self, ask: Ask, ledger: Ledger, now: float) -> Ask:
-        """For passing the nominations of one node. A growth has a rank there only through a nomination of its own."""
-        if not (self._teams and ledger.nominations) or ask.grows:
+        """For passing the nominations of one node. A growth has a rank there only through a nomination of its own.
+
+        A gang is ranked whole, by whoever seats it.
+        """
+        if not (self._teams and ledger.nominations) or ask.grows or ask.members:
             return ask
         return self.ranked(ask, placement.possible_costs(ask.request, room_of(ledger)), now)
 
-    def assume(self, ask: Ask, node: str, cards: Cards) -> None:
-        uid = ask.holder.uid
-        _put(self._assumed, ask.holder.namespace, uid, Holding(-ask.priority, ask.created_at, uid, uid, node, cards))
+    def assume(self, key: str, ask: Ask, node: str, cards: Cards) -> None:
+        holding = Holding(-ask.priority, ask.created_at, key, ask.holder.uid, node, cards, bool(ask.members))
+        _put(self._assumed, ask.holder.namespace, key, holding)
 
-    def forget(self, ask: Ask) -> None:
-        _put(self._assumed, ask.holder.namespace, ask.holder.uid, None)
+    def forget(self, key: str, ask: Ask) -> None:
+        _put(self._assumed, ask.holder.namespace, key, None)
 
     def assumed_by(self, team: Team) -> Cards:
         assumed = (each for namespace in self.members(team) for each in self._assumed.get(namespace, {}).values())
@@ -137,30 +140,33 @@ class Standings:
         for ledger, present in ((old, False), (new, True)):
             for each in ledger.nominations if ledger else ():
                 holding = _nominated(each, ledger) if ledger and present else None
-                _put(self._nominated, each.holder.namespace, each.id, holding)
+                _put(self._nominated, each.holder.namespace, f"{each.id}/{ledger and ledger.name}", holding)
 
     def _expected(self, team: Team, except_uid: str) -> Iterable[Holding]:
         """Nominations and assumptions count as use, once for each request and only until it has its grant."""
-        served, found = self.position(team).holder_uids, dict[str, Holding]()
+        served, found = self.position(team).holder_uids, dict[str, list[Holding]]()
         for index in (self._nominated, self._assumed):
-            for namespace in self.members(team):
-                found |= {each.uid: each for each in index.get(namespace, {}).values()}
-        return [each for uid, each in found.items() if uid != except_uid and uid not in served]
+            latest: dict[str, list[Holding]] = {}
+            for each in (each for namespace in self.members(team) for each in index.get(namespace, {}).values()):
+                latest[each.uid] = [*latest.get(each.uid, ()), each] if each.gang else [each]
+            found |= latest
+        return [each for uid, parts in found.items() if uid != except_uid and uid not in served for each in parts]
 
 
 def _holdings(ledger: Ledger) -> Iterator[tuple[tuple[str, str], Holding]]:
     for each in filter(is_charged, ledger.grants):
         cards = cards_of(ledger, each.devices)
-        holding = Holding(-each.priority, each.granted_at, each.id, each.holder.uid, ledger.name, cards)
+        holding = Holding(
+            -each.priority, each.granted_at, each.id, each.holder.uid, ledger.name, cards, bool(each.gang)
+        )
         yield (each.holder.namespace, each.id), holding
 
 
 def _nominated(each: Nomination, ledger: Ledger) -> Holding | None:
     if each.reason is NominationReason.QUOTA:
         return None  # it only takes the place of its team's own grants
-    return Holding(
-        -each.priority, each.created_at, each.id, each.holder.uid, ledger.name, cards_of(ledger, each.devices)
-    )
+    cards = cards_of(ledger, each.devices)
+    return Holding(-each.priority, each.created_at, each.id, each.holder.uid, ledger.name, cards, bool(each.parts))
 
 
 def _put(index: _ByNamespace, namespace: str, key: str, holding: Holding | None) -> None:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpulease.model.labels import selects
-from gpulease.model.team import Cards, Team
+from gpulease.model.team import Cards, Team, added
 from gpulease.rules.quota import CardBudget
 
 
@@ -20,6 +20,11 @@ class Holding(NamedTuple):
     uid: str  # the holder's
     node: str
     cards: Cards
+    gang: bool = False  # it is one part of a gang's
+
+    @property
+    def key(self) -> str:
+        return self.uid if self.gang else self.id
 
 
 def claimants(namespace: str, labels: Mapping[str, str] | None, teams: Iterable[Team]) -> list[Team]:
@@ -44,7 +49,8 @@ class Position:
     def guaranteed(self) -> dict[str, Holding]:
         """By grant id. Taken by priority and then age, they are those that fit whole."""
         held = sorted(self.held) if self.team.has_guarantee else []
-        return {each.id: each for each in self._fitting(self._whole_guarantee, held)[1]}
+        fitting = {each.key for each in self._fitting(self._whole_guarantee, _gangs_whole(held))[1]}
+        return {each.id: each for each in held if each.key in fitting}
 
     @cached_property
     def borrowed(self) -> list[Holding]:
@@ -65,7 +71,7 @@ class Position:
     def spare(self, priority: int, expected: Iterable[Holding]) -> CardBudget:
         """What a new request of this priority can have and be guaranteed. Lower priorities would then borrow."""
         left = self._whole_guarantee.less(_joined(each for each in self.guaranteed.values() if each.rank <= -priority))
-        return self._fitting(left, sorted(each for each in expected if each.rank <= -priority))[0]
+        return self._fitting(left, _gangs_whole(sorted(each for each in expected if each.rank <= -priority)))[0]
 
     def borrowing(self, expected: Iterable[Holding]) -> float:
         """What it has beyond its guarantee, for its weight."""
@@ -87,6 +93,14 @@ class Position:
     @property
     def _whole_guarantee(self) -> CardBudget:
         return CardBudget(self.team, tuple(entry.guaranteed for entry in self.team.entries))
+
+
+def _gangs_whole(in_order: list[Holding]) -> Iterable[Holding]:
+    whole: dict[str, Holding] = {}
+    for each in in_order:
+        if (first := whole.setdefault(each.key, each)) is not each:
+            whole[each.key] = first._replace(cards=added([first.cards, each.cards]))
+    return whole.values()
 
 
 def _joined(holdings: Iterable[Holding]) -> Cards:

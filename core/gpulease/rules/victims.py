@@ -55,7 +55,7 @@ class Evictability:
 
     def cost(self, victims: Collection[Grant]) -> tuple[Any, ...]:
         """Fewer victims cost less. Sets of one size are compared by the victim that `order` would take last."""
-        return len(victims), sorted(map(self.order, victims), reverse=True)
+        return headcount(victims), sorted(map(self.order, victims), reverse=True)
 
     def within_budgets(self, victims: Iterable[Grant]) -> bool:
         spent = Counter(budget for grant in victims for budget in self.spends.get(grant.id, ()))
@@ -71,6 +71,11 @@ class PreemptionPlan:
     victims: tuple[Grant, ...]
     cost: tuple[Any, ...]
     guaranteed: bool
+
+
+def headcount(victims: Iterable[Grant]) -> int:
+    """A gang goes whole, so any of its places costs all of its members."""
+    return sum({grant.holder.uid if grant.gang else grant.id: grant.gang or 1 for grant in victims}.values())
 
 
 def priority_to_displace(grant: Grant, after_yield: bool = False) -> int:
@@ -107,7 +112,8 @@ def plan(
     if room.full or len(cards) < count:
         return None
     staying = (grant for grant in ledger.outer_grants if grant.id not in evictability.leaving)
-    candidates = [grant for grant in staying if evictability.can_end(ask, grant)]
+    endable = [grant for grant in staying if evictability.can_end(ask, grant)]
+    candidates = _gangs_joined(endable)
     search = _Search(request, sorted(candidates, key=evictability.order), evictability)
     spanning = count > 1 and any(len(grant.devices) > 1 for grant in candidates)
     found = [search.clear(cards, count, first) for first in (cards if spanning else [None])]
@@ -115,25 +121,47 @@ def plan(
     if best is None:
         return None
     devices, cost = placement.shares_on(request, best[0]), evictability.cost(best[1])
-    return PreemptionPlan(ledger.name, devices, tuple(best[1]), cost, ask.guaranteed)
+    places = {each.id: [g for g in endable if g.holder == each.holder] for each in best[1] if each.gang}
+    chosen = tuple(grant for each in best[1] for grant in places.get(each.id, [each]))
+    return PreemptionPlan(ledger.name, devices, chosen, cost, ask.guaranteed)
+
+
+def _gangs_joined(grants: list[Grant]) -> list[Grant]:
+    """A gang's places on one node come free together, so the search takes them as one grant."""
+    joined: dict[str, Grant] = {}
+    for grant in grants:
+        if (first := joined.setdefault(key := grant.holder.uid if grant.gang else grant.id, grant)) is not grant:
+            sums = per_card([*first.devices, *grant.devices])
+            joined[key] = replace(first, devices=tuple(Share(uuid, *amounts) for uuid, amounts in sums.items()))
+    return list(joined.values())
 
 
 def fewest(
-    shortages: Iterable[tuple[float, Mapping[str, int]]], pool: list[Grant], rules: Evictability
+    shortages: Sequence[tuple[float, Mapping[str, int]]], pool: list[Grant], rules: Evictability
 ) -> list[Grant] | None:
     """Victims from any node. Each shortage of an account comes with what each grant would free of it, by id."""
     affordable: list[Grant] = []
     for grant in sorted(pool, key=rules.order):
         if grant.id not in rules.spends or rules.within_budgets([*affordable, grant]):
             affordable.append(grant)
+    options = [_covering(shortages, each) for each in _by_largest_gang(affordable)]
+    return min((each for each in options if each is not None), key=rules.cost, default=None)
+
+
+def _covering(shortages: Sequence[tuple[float, Mapping[str, int]]], pool: list[Grant]) -> list[Grant] | None:
     chosen: list[Grant] = []
     for short, frees in shortages:
         rest = short - sum(frees.get(grant.id, 0) for grant in chosen)
-        others = [(grant, frees[grant.id]) for grant in affordable if frees.get(grant.id) and grant not in chosen]
+        others = [(grant, frees[grant.id]) for grant in pool if frees.get(grant.id) and grant not in chosen]
         if (more := _cover(rest, others)) is None:
             return None
         chosen += more
     return chosen
+
+
+def _by_largest_gang(pool: list[Grant]) -> list[list[Grant]]:
+    """One place may free the most and still cost more than several pods, so the larger gangs are left out in turn."""
+    return [[grant for grant in pool if grant.gang <= most] for most in sorted({0, *(each.gang for each in pool)})]
 
 
 class _Search:
@@ -165,6 +193,14 @@ class _Search:
         """The victims that this card takes beyond those already `taken`."""
         taken_ids = {grant.id for grant in taken}
         pool = [each for each in self._on_card.get(card.uuid, ()) if each[0].id not in taken_ids]
+        shares = {grant.id: share for grant, share in pool}
+        pools = ([(grant, shares[grant.id]) for grant in some] for some in _by_largest_gang([g for g, _ in pool]))
+        options = [found for each in pools if (found := self._within_budgets(card, taken, each)) is not None]
+        return min(options, key=self._evictability.cost, default=None)
+
+    def _within_budgets(
+        self, card: CardRoom, taken: list[Grant], pool: list[tuple[Grant, Share]]
+    ) -> list[Grant] | None:
         more = self._fewest(card, taken, pool)
         if more is None or self._evictability.within_budgets([*taken, *more]):
             return more

@@ -1,7 +1,9 @@
 """Which holders on a node are leaving, stuck or protected, as the pod and budget caches show them."""
 
 from collections import Counter
+from collections.abc import Iterable
 
+from gpulease.kube.cache import key_of
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask
 from gpulease.model.budgets import Budget
@@ -62,8 +64,18 @@ class EvictabilityIndex:
         pods = (pod for pod in map(self._cluster.pod, stalled) if pod and pod.ready)
         return budget.allowed - sum(bool(spent_by_evicting(pod, [budget])) for pod in pods)
 
+    def protects(self, pods: Iterable[Pod]) -> bool:
+        """Whether disruption budgets forbid evicting all of these."""
+        spends = [spent_by_evicting(pod, self._cluster.budgets_in[pod.namespace]) for pod in pods]
+        budgets = {budget.key: budget for spent in spends for budget in spent or ()}
+        times = Counter(budget.key for spent in spends for budget in spent or ())
+        return None in spends or any(times[key] > self.allowed_by(budget) for key, budget in budgets.items())
+
     def pods_under(self, ledger: Ledger, grant: Grant) -> list[Pod]:
         """The unfinished pods that an end of this grant would have to stop."""
+        if grant.gang:
+            members = self._cluster.members[key_of(grant.holder.namespace, grant.holder.name)]
+            return [pod for pod in members if pod.in_gang and pod.node and not pod.finished]
         pods = (self._cluster.pod(each.holder) for each in ledger.pod_grants(grant))
         return [pod for pod in pods if pod is not None and not pod.finished]
 

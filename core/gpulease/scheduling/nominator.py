@@ -5,7 +5,7 @@ It waits for no victim. The operator evicts, and the room reaches the nominee li
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gpulease import metrics
@@ -22,6 +22,7 @@ from gpulease.rules.nomination import accounts_allow, is_spent, refunded, with_n
 from gpulease.rules.quota import UNLIMITED, Headroom
 from gpulease.rules.victims import displacement_reason
 from gpulease.scheduling.full_accounts import AccountPlanner
+from gpulease.scheduling.gang_claims import Claims, claims_by_preempting, claims_by_waiting
 from gpulease.scheduling.preemption import PreemptionPlanner
 from gpulease.scheduling.rooms import Rooms
 from gpulease.scheduling.waiters import EquivalenceClass, Waiter
@@ -102,6 +103,8 @@ class Nominator:
     def _may_nominate(self, ask: Ask) -> bool:
         uid = ask.holder.uid
         resizes = ask.grows and not ask.wakes
+        if ask.members and not self._cluster.loads.pods.synced.is_set():
+            return False
         if ask.request.lease or resizes or self.preempts_for(uid) or uid in self._rooms.assumptions:
             return False
         return self._is_waiting(ask.holder)
@@ -109,6 +112,10 @@ class Nominator:
     async def _nominate_preempting(self, waiter: Waiter, cheapest: list[tuple[int, str]]) -> bool:
         """Returns whether there was a plan."""
         ask, offered = waiter.ask, waiter.equivalents.node_set.members
+        if ask.members:
+            index, left = self.planner.evictability, self._headroom(ask)
+            claims = await claims_by_preempting(self._cluster, self._rooms, index, ask, left)
+            return await self._write_claims(ask, claims, NominationReason.PREEMPTION)
         spare = self._cluster.standings.spare(ask)
         reclaims = spare is not None and any(map(spare.admits, waiter.equivalents.costs[1]))
         lent = self._cluster.standings.nodes_lent(ask.holder.namespace) if reclaims else set()
@@ -137,7 +144,7 @@ class Nominator:
 
     async def _nominate_in_account(self, waiter: Waiter) -> bool:
         ask = waiter.ask
-        if waiter.reason not in _SHORT_IN_AN_ACCOUNT:
+        if waiter.reason not in _SHORT_IN_AN_ACCOUNT or ask.members:
             return False
         if (plan := await self._accounts.plan(ask, waiter.equivalents.node_set.nodes)) is None:
             return False
@@ -153,6 +160,10 @@ class Nominator:
     async def _nominate_starving(self, waiter: Waiter) -> None:
         """Keeps the cards that are nearest to having room. A node keeps room for one starving request at a time."""
         ask, left, options = waiter.ask, self._headroom(waiter.ask), []
+        if ask.members:
+            claims = await claims_by_waiting(self._cluster, self._rooms, ask, left)
+            await self._write_claims(ask, claims, NominationReason.STARVATION)
+            return
         for room in self._rooms.of(ask, waiter.equivalents.node_set.nodes):
             ledger = self._cluster.ledgers.get(room.node)
             if ledger and not ledger.nominations and (nearest := placement.nearest_cards(ask.request, room)):
@@ -168,8 +179,7 @@ class Nominator:
     def _headroom(self, ask: Ask) -> Headroom:
         """What the accounts leave once their other nominees are charged, and those nominees' victims refunded."""
         left, namespace = self._rooms.headroom(ask), ask.holder.namespace
-        for uid, by_node in self._cluster.nominations.items() if left is not UNLIMITED else ():
-            node, other = next(iter(by_node.items()))
+        for uid, node, other in self._one_nomination_each() if left is not UNLIMITED else ():
             ledger, same = self._cluster.ledgers.items[node], other.holder.namespace == namespace
             if uid == ask.holder.uid or uid in ledger.holder_uids or other.reason is not NominationReason.PREEMPTION:
                 continue
@@ -180,15 +190,40 @@ class Nominator:
             left = left.least(after)
         return left
 
+    def _one_nomination_each(self) -> Iterator[tuple[str, str, Nomination]]:
+        """With the holder's UID and the node. A gang's comes in parts."""
+        for uid, by_node in self._cluster.nominations.items():
+            first = next(iter(by_node.values()))
+            yield from ((uid, node, each) for node, each in by_node.items() if each.id == first.id)
+
+    async def _write_claims(self, ask: Ask, claims: Claims | None, reason: NominationReason) -> bool:
+        """Returns whether there were any. A rival's writes stop at the first node, and the operator drops a torso."""
+        if claims is None or not self._may_nominate(ask):
+            return claims is not None
+        shared = replace(self._nomination(ask, (), reason), guaranteed=claims.guaranteed, parts=len(claims.by_node))
+
+        def write(node: str) -> Awaitable[bool]:
+            devices, victims = claims.by_node[node]
+            part = replace(shared, devices=devices, victims=tuple(grant.id for grant in victims))
+            keeps_room = reason is NominationReason.STARVATION
+            return self._put(ask, node, lambda ledger: None if keeps_room and ledger.nominations else part)
+
+        first, *others = claims.by_node
+        if await write(first):
+            await asyncio.gather(*map(write, others))
+        return True
+
     def _nomination(
         self, ask: Ask, devices: Shares, reason: NominationReason, chosen: tuple[str, ...] = ()
     ) -> Nomination:
         return Nomination(ids.new_id(), ask.holder, devices, ask.priority, self._cluster.clock(), reason, chosen)
 
     async def _write(self, ask: Ask, node: str, nominate: Callable[[Ledger], Nomination | None]) -> None:
+        if self._may_nominate(ask):
+            await self._put(ask, node, nominate)
+
+    async def _put(self, ask: Ask, node: str, nominate: Callable[[Ledger], Nomination | None]) -> bool:
         uid = ask.holder.uid
-        if not self._may_nominate(ask):
-            return
         made: list[Nomination] = []
 
         def edit(ledger: Ledger) -> Ledger:
@@ -209,8 +244,10 @@ class Nominator:
                 metrics.NOMINATIONS.labels(made[-1].reason.value).inc()
                 victims = ",".join(str(grant.holder) for grant in map(ledger.grant, made[-1].victims) if grant)
                 log_decision("nomination", ask.holder, node, made[-1].reason, id=made[-1].id, victims=victims)
+                return True
         finally:
             self._writing_for = ""
+        return False
 
     def _back_off_on_lapse(self, old: Ledger | None, new: Ledger | None) -> None:
         now = self._cluster.clock()

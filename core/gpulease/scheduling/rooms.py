@@ -4,8 +4,9 @@ kube-scheduler filters the next pod before the last one is bound, so this proces
 request to take. Assumptions only prevent wasted binds: the ledger decides.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from gpulease.kube.cluster import Cluster
@@ -13,7 +14,7 @@ from gpulease.model.ask import Ask
 from gpulease.model.ledger import Ledger, Share, Shares, total_mib
 from gpulease.model.node import Node
 from gpulease.model.reasons import Reason
-from gpulease.model.team import Cards, cards_of
+from gpulease.model.team import Cards, added, cards_of
 from gpulease.rules import placement
 from gpulease.rules.booking import explainer, room_for
 from gpulease.rules.quota import UNLIMITED, Headroom, is_chargeable
@@ -51,7 +52,7 @@ class Rooms:
 
     def __init__(self, cluster: Cluster, on_change: Callable[[str], None]) -> None:
         """`on_change(node)` is called whenever room may have appeared there."""
-        self.assumptions: dict[str, Assumption] = {}  # by holder UID
+        self.assumptions: dict[str, Assumption] = {}  # by holder UID; a gang's later parts by `_part_key`
         self._cluster, self._on_change = cluster, on_change
         self._assumed_on: dict[str, dict[str, Assumption]] = {}  # by node
         self._assumed_in: dict[str, tuple[int, int]] = {}  # MiB and leases, by namespace
@@ -118,8 +119,8 @@ class Rooms:
         """What is assumed on a node and not yet in its ledger; `inside` is a reservation's namespace and name."""
         return [
             share
-            for uid, assumption in self._assumed_on.get(ledger.name, {}).items()
-            if uid not in ledger.holder_uids and _reservation_of(assumption.ask) == inside
+            for assumption in self._assumed_on.get(ledger.name, {}).values()
+            if assumption.ask.holder.uid not in ledger.holder_uids and _reservation_of(assumption.ask) == inside
             for share in assumption.devices
         ]
 
@@ -132,27 +133,46 @@ class Rooms:
         return left.less(*self._assumed_in.get(ask.holder.namespace, (0, 0)), cards)
 
     def possible_costs(self, ask: Ask, nodes: Iterable[str]) -> set[Cards]:
+        if ask.members:
+            return self._costs_of_gang(ask, list(nodes))
         alike = not placement.named_uuids(ask.request)
         samples = {(alike and room.kind) or room.node: room for room in self.of(ask, nodes)}
         return {cards for room in samples.values() for cards in placement.possible_costs(ask.request, room)}
 
-    def assume(self, ask: Ask, node: str, devices: Shares, expires_at: float) -> None:
-        self.forget(ask.holder.uid)
-        assumption = self.assumptions[ask.holder.uid] = Assumption(ask, node, devices, expires_at)
-        self._assumed_on.setdefault(node, {})[ask.holder.uid] = assumption
-        self._count(assumption, 1)
+    def _costs_of_gang(self, ask: Ask, nodes: list[str]) -> set[Cards]:
+        """For each model, with all those members on it that can use it."""
+        counts = Counter(member.request for member in ask.members if member.request)
+        costs = {each: sorted(self.possible_costs(replace(ask, request=each, members=()), nodes)) for each in counts}
+        models = {cards[0][0] for options in costs.values() for cards in options} if all(costs.values()) else ()
+        return {
+            added(min(costs[each], key=lambda cards: cards[0][0] != model) * count for each, count in counts.items())
+            for model in models
+        }
 
-        if self._cluster.standings.active and is_chargeable(ask) and (ledger := self._cluster.ledgers.get(node)):
-            self._cluster.standings.assume(ask, node, cards_of(ledger, devices))
+    def assume(self, ask: Ask, node: str, devices: Shares, expires_at: float) -> None:
+        self.assume_parts(ask, [(node, devices)], expires_at)
+
+    def assume_parts(self, ask: Ask, parts: Iterable[tuple[str, Shares]], expires_at: float) -> None:
+        self.forget(ask.holder.uid)
+        for number, (node, devices) in enumerate(parts):
+            key = _part_key(ask.holder.uid, number)
+            assumption = self.assumptions[key] = Assumption(ask, node, devices, expires_at)
+            self._assumed_on.setdefault(node, {})[key] = assumption
+            self._count(assumption, 1)
+            if self._cluster.standings.active and is_chargeable(ask) and (ledger := self._cluster.ledgers.get(node)):
+                self._cluster.standings.assume(key, ask, node, cards_of(ledger, devices))
 
     def forget(self, uid: str) -> None:
-        if assumption := self.assumptions.pop(uid, None):
-            del self._assumed_on[assumption.node][uid]
+        number = 0
+        while assumption := self.assumptions.pop(key := _part_key(uid, number), None):
+            del self._assumed_on[assumption.node][key]
             if not self._assumed_on[assumption.node]:
                 del self._assumed_on[assumption.node]
             self._count(assumption, -1)
-            self._cluster.standings.forget(assumption.ask)
+            self._cluster.standings.forget(key, assumption.ask)
+            self._cluster.loads.expect(uid, ())
             self._on_change(assumption.node)
+            number += 1
 
     def forget_expired(self, now: float) -> None:
         for uid in [uid for uid, assumption in self.assumptions.items() if assumption.expires_at <= now]:
@@ -160,7 +180,7 @@ class Rooms:
 
     def _count(self, assumption: Assumption, sign: int) -> None:
         self._stale.add(assumption.node)
-        if is_chargeable(assumption.ask):
+        if is_chargeable(assumption.ask) and assumption.devices:
             namespace = assumption.ask.holder.namespace
             mib, leases = self._assumed_in.pop(namespace, (0, 0))
             if leases + sign:
@@ -185,6 +205,10 @@ class Rooms:
     def _changed(self, node: str) -> None:
         self._stale.add(node)
         self._on_change(node)
+
+
+def _part_key(uid: str, number: int) -> str:
+    return f"{uid}#{number}" if number else uid
 
 
 def _node_facts(node: Node | None) -> tuple[bool, int]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask
+from gpulease.model.demands import Load
 from gpulease.model.ledger import Holder
 from gpulease.model.reasons import Reason, nearest
 from gpulease.rules import placement
@@ -20,6 +21,7 @@ from gpulease.rules.queue import in_turn, queue_key
 from gpulease.rules.quota import UNLIMITED, Headroom
 from gpulease.rules.room import Room
 from gpulease.rules.room_table import Scan
+from gpulease.scheduling.gangs import GangPlanner, Seated
 from gpulease.scheduling.nominator import Nominator
 from gpulease.scheduling.rooms import Rooms
 from gpulease.scheduling.waiters import EquivalenceClass, Waiter, Waiters
@@ -50,6 +52,7 @@ class Placement:
     fitting: list[str] = field(default_factory=list)  # all that would do, if they were asked for
     refusals: dict[str, Reason] = field(default_factory=dict)  # by node, if there is none
     reason: Reason | None = None
+    seated: Seated | None = None  # in place of a node, for a gang
 
 
 class Scheduler:
@@ -60,6 +63,7 @@ class Scheduler:
         self.waiters = Waiters()
         self.rooms = Rooms(cluster, self._room_changed)
         self.nominator = Nominator(cluster, self.rooms, is_waiting)
+        self._gangs = GangPlanner(cluster, self.rooms)
         self._cluster, self._wake, self._is_waiting = cluster, wake, is_waiting
         # Where room may have appeared since waiters were last admitted. None if nothing has changed, not even a quota.
         self._changed_nodes: dict[str, None] | None = None
@@ -68,6 +72,7 @@ class Scheduler:
         cluster.quotas.listen(lambda _old, _new: self._room_changed())
         cluster.teams.listen(lambda _old, _new: self._room_changed())
         cluster.team_watch.on_new_terms.append(self._terms_changed)
+        cluster.loads.pods.listen(self._load_changed)
         cluster.budgets.listen(self._cycle_due.set)
 
     def place(self, ask: Ask, offered: Sequence[str], *, all_fitting: bool = False) -> Placement:
@@ -75,6 +80,8 @@ class Scheduler:
         self._admit_waiters()  # first, so that a newcomer cannot take the room that they waited for
         self.rooms.forget(ask.holder.uid)
         left = self.rooms.headroom(ask)
+        if ask.members:
+            return self._place_gang(ask, offered, left)
         scan = self.rooms.scan(ask, offered, left)
         shortlist = self.rooms.of(ask, scan.shortlist)
         if not (node := self._assume_best(ask, shortlist, left)):
@@ -139,6 +146,10 @@ class Scheduler:
             self._reasons_stale = True
             self._cycle_due.set()
 
+    def _load_changed(self, old: Load | None, new: Load | None) -> None:
+        if old and (new is None or new.amounts != old.amounts):
+            self._room_changed(old.node)
+
     def _terms_changed(self) -> None:
         for waiter in self.waiters:
             waiter.equivalents.lowest_budget_mib, waiter.equivalents.lowest_limit = -math.inf, ()
@@ -181,20 +192,30 @@ class Scheduler:
         return room.node
 
     def _refuse(self, ask: Ask, scan: Scan, left: Headroom) -> Placement:
-        known = self.waiters.get(ask.holder.uid)
-        if known is None and not self._make_queue_space(ask, scan.nodes):
+        if not self._make_queue_space(ask, scan.nodes):
             reason = Reason.TOO_MANY_WAITERS
             return Placement(refusals=dict.fromkeys(scan.nodes, reason), reason=reason)
         refusals = self.rooms.refusals(ask, scan, left)
-        reason = nearest(set(refusals.values()))
-        self.waiters.add(ask, scan.nodes, reason, left, self._cluster.clock())
+        return Placement(refusals=refusals, reason=self._queue(ask, scan.nodes, nearest(set(refusals.values())), left))
+
+    def _place_gang(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> Placement:
+        if seated := self._gangs.assume(ask, left, self._cluster.clock() + ASSUMPTION_TTL):
+            self.waiters.remove(ask.holder.uid)
+            return Placement(seated=seated)
+        if not self._make_queue_space(ask, nodes):
+            return Placement(reason=Reason.TOO_MANY_WAITERS)
+        return Placement(reason=self._queue(ask, nodes, self._gangs.refusal(ask, left), left))
+
+    def _queue(self, ask: Ask, nodes: Sequence[str], reason: Reason, left: Headroom) -> Reason:
+        known = self.waiters.get(ask.holder.uid)
+        self.waiters.add(ask, nodes, reason, left, self._cluster.clock())
         if known is None or known.reason is not reason:
             self._cycle_due.set()
-        return Placement(refusals=refusals, reason=reason)
+        return reason
 
     def _make_queue_space(self, ask: Ask, nodes: Sequence[str]) -> bool:
         """A full queue gives up its last waiter for a request that comes before it."""
-        if len(self.waiters) < self._cluster.settings.max_waiters:
+        if self.waiters.get(ask.holder.uid) or len(self.waiters) < self._cluster.settings.max_waiters:
             return True
         if not self.waiters:
             return False
@@ -230,15 +251,21 @@ class Scheduler:
             left = self.rooms.headroom(ask)
             if equivalents not in nodes_to_try:
                 nodes_to_try[equivalents] = _worth_trying(waiter, changed, left)
-            affordable = left.budget_mib >= (ask.request.memory_mib or 1)
             nodes = nodes_to_try[equivalents]
             if is_nominee and left is not UNLIMITED:  # room in an account may be kept for it alone
                 nodes = equivalents.node_set.nodes
-            if affordable and self._assume_best(ask, self.rooms.shortlist(ask, nodes, left), left):
+            if self._assume_if_fitting(ask, nodes, left):
                 self._wake_waiter(waiter)
             else:
                 equivalents.note(left)
                 without_room.add(equivalents)
+
+    def _assume_if_fitting(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> bool:
+        if ask.members:
+            expires_at = self._cluster.clock() + ASSUMPTION_TTL
+            return self._gangs.could_use(ask, nodes, left) and bool(self._gangs.assume(ask, left, expires_at))
+        affordable = left.budget_mib >= (ask.request.memory_mib or 1)
+        return affordable and bool(self._assume_best(ask, self.rooms.shortlist(ask, nodes, left), left))
 
     async def _wake_outdated(self) -> None:
         if not self._reasons_stale:
@@ -259,6 +286,8 @@ class Scheduler:
                 self._wake_waiter(waiter)
 
     def _reason_now(self, waiter: Waiter) -> Reason:
+        if waiter.ask.members:
+            return self._gangs.refusal(waiter.ask, self.rooms.headroom(waiter.ask))
         explain = explainer(waiter.ask.request, self.rooms.headroom(waiter.ask))
         return nearest(set(map(explain, self.rooms.of(waiter.ask, waiter.equivalents.node_set.nodes))))
 

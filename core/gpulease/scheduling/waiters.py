@@ -97,7 +97,7 @@ class Waiters:
             ask.grows,
             ask.wakes,
         )
-        key += (ask.holder.namespace,)
+        key += (ask.holder.namespace, *sorted(member.kind for member in ask.members))
         equivalents = self._classes.setdefault(key, EquivalenceClass(node_set))
         equivalents.note(left)
         known = self.remove(ask.holder.uid)

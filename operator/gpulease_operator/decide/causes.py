@@ -58,8 +58,15 @@ class Cause:
 
 
 def judge(facts: Facts, now: float) -> tuple[Cause | None, float]:
+    return most_pressing(all_causes(facts), now)
+
+
+def all_causes(facts: Facts) -> list[Cause]:
+    return [cause for check in _CHECKS for cause in check(facts)]
+
+
+def most_pressing(causes: list[Cause], now: float) -> tuple[Cause | None, float]:
     """The most pressing cause that is due, and when the next one will be."""
-    causes = [cause for check in _CHECKS for cause in check(facts)]
     due = min((cause for cause in causes if cause.due_at <= now), key=lambda cause: cause.force_at, default=None)
     return due, min((cause.due_at for cause in causes if cause.due_at > now), default=math.inf)
 
@@ -128,7 +135,9 @@ def _reservation_closing(facts: Facts) -> Iterator[Cause]:
         return
     reason = next((each for each in Reason if each == outer.closing), Reason.RELEASED)
     message = f"Its reservation {outer.holder.name} is ending ({reason})."
-    if outer.orphaned:
+    if outer.gang:
+        yield _with_grace(facts, reason, f"Its gang {outer.holder.name} is being taken down ({reason}).")
+    elif outer.orphaned:
         message = f"Its reservation {outer.holder.name} was lost, and none of that name has taken it over."
         yield _with_grace(facts, reason, message, outer.granted_at + facts.settings.restore_grace)
         if facts.preemptor:

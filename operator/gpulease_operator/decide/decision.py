@@ -1,6 +1,7 @@
 """What a reconcile can decide to do. `Executor` does it."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gpulease.model.ask import Ask
@@ -17,6 +18,25 @@ class GrantReservation:
 
     ask: Ask
     node: str
+
+
+@dataclass(frozen=True)
+class GrantGang:
+    """Run the grant protocol for all of a gang's places. `status` commits them."""
+
+    ask: Ask
+    places: Mapping[str, Sequence[Grant]]  # by node
+    status: Json
+
+
+@dataclass(frozen=True)
+class TellMember:
+    """Write a member's place on its pod and lift its gate. With no place, fence it instead."""
+
+    pod: Pod
+    place: str
+    node: str = ""  # to pin it to, since it will not reach the extender
+    note: str = ""  # why it is let go to run alone
 
 
 @dataclass(frozen=True)
@@ -140,6 +160,8 @@ class RepeatEvents:
 
 Action = (
     GrantReservation
+    | GrantGang
+    | TellMember
     | Settle
     | Strand
     | Extend
@@ -166,3 +188,4 @@ class Decision:
     requeue_at: float = math.inf
     # It takes a grant away or gives one back, so a cache is not good enough: read the facts live and decide again.
     needs_live_read: bool = False
+    together: bool = False  # the actions are independent, and may all go at once

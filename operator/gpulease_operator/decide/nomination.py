@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Ledger, Nomination, NominationReason
@@ -61,6 +62,8 @@ class Choice:
     # Do these once the lease names the choice, so that two replicas cannot each drop the other's.
     drops: tuple[DropNomination, ...] = ()
 
+    nodes: int = 1  # of a gang's, of which `node` is the first
+
     @property
     def pin(self) -> Json | None:
         return {"id": self.nomination.id, "node": self.node} if self.nomination and self.pinned else None
@@ -69,9 +72,10 @@ class Choice:
         """The lease's reason and message, given what they would be without a nomination."""
         if self.nomination is None or not self.pinned:
             return reason, message
+        where = self.node if self.nodes == 1 else f"{self.nodes} nodes"
         if self.nomination.reason is NominationReason.STARVATION:
-            return reason, f"{message} Room is kept for it on {self.node} as it comes free."
-        return Reason.WAITING_FOR_PREEMPTION, f"Waiting for holders on {self.node} to stop; their room is kept for it."
+            return reason, f"{message} Room is kept for it on {where} as it comes free."
+        return Reason.WAITING_FOR_PREEMPTION, f"Waiting for holders on {where} to stop; their room is kept for it."
 
 
 def choose(facts: NominationFacts) -> Choice:
@@ -82,27 +86,29 @@ def choose(facts: NominationFacts) -> Choice:
         starves, spent = each.reason is NominationReason.STARVATION, is_spent(each, candidate.ledger)
         return starves, spent, each.id != facts.pinned_id, each.created_at, each.id
 
-    choice, drops = Choice(), []
-    for candidate in sorted(facts.candidates, key=preference):
-        verdict = "Superseded" if choice.nomination else _judge(candidate, facts)
+    choice, drops = Choice(), list[DropNomination]()
+    for _, group in groupby(sorted(facts.candidates, key=preference), lambda each: each.nomination.id):
+        parts = sorted(group, key=lambda each: each.ledger.name)
+        verdict = "Superseded" if choice.nomination else _judge(parts, facts)
         if isinstance(verdict, Choice):
-            choice = verdict
+            choice = replace(verdict, nodes=len(parts))
         else:
-            drops.append(DropNomination(candidate.ledger.name, candidate.nomination, verdict))
+            drops += (DropNomination(each.ledger.name, each.nomination, verdict) for each in parts)
     return replace(choice, drops=tuple(drops))
 
 
-def _judge(candidate: Candidate, facts: NominationFacts) -> Choice | str:
-    """The choice of this candidate, or the reason to drop it."""
+def _judge(parts: Sequence[Candidate], facts: NominationFacts) -> Choice | str:
+    """The choice of this nomination, or the reason to drop it. A gang's stands only with all of its parts."""
+    candidate, whole = parts[0], len(parts) >= parts[0].nomination.parts
     nomination, node, now = candidate.nomination, candidate.ledger.name, facts.now
     pinned = nomination.id == facts.pinned_id
     facts = replace(facts, ask=as_nominee(facts.ask, nomination, now))
-    fits = nominee_fits(nomination, facts.ask, candidate.ledger, candidate.target, facts.headroom)
-    if facts.booked or (candidate.usable and fits) or is_spent(nomination, candidate.ledger):
+    fits = all(e.usable and nominee_fits(e.nomination, facts.ask, e.ledger, e.target, facts.headroom) for e in parts)
+    if facts.booked or (whole and fits) or is_spent(nomination, candidate.ledger):
         since = facts.fits_since[1] if facts.fits_since and facts.fits_since[0] == nomination.id else now
         lapses_at = since + _UNCLAIMED_TIMEOUT
         return Choice(nomination, node, pinned, lapses_at, (nomination.id, since)) if now < lapses_at else "Unclaimed"
-    if not _can_succeed(candidate, facts, pinned):
+    if not whole or not all(_can_succeed(each, facts, pinned) for each in parts):
         young = abs(now - nomination.created_at) < _CACHE_LAG
         return Choice(nomination, node, False, now + _CACHE_RECHECK) if young else "CannotSucceed"
     return "EvictionBlocked" if nomination.id in facts.blocked else Choice(nomination, node, True, now + _RECHECK)

@@ -106,6 +106,8 @@ def _waiting(pod: Pod, facts: PodFacts) -> Decision:
     if pod.request is None:
         return Decision(lease_status.pending_status(lease, Reason.INVALID_REQUEST, pod.request_error, facts.now))
     reason, message = choice.explain(*explain_scheduler_message(pod.scheduler_message))
+    if (member := pod.in_gang) and (member.gated or not member.place):
+        reason, message = Reason.WAITING_FOR_GANG, f"It starts with its gang. See the GPULease {member.gang}."
     if facts.follows_a_yield or pod.after_yield:
         message += " It replaces a pod that has yielded, so no idle pod yields to it; delete it to ask anew."
     # A pod that has not been refused may be in its bind, which a patch would spoil.
@@ -196,7 +198,7 @@ def _stopped(facts: PodFacts) -> Decision:
 
 
 def _with_reservation(pod: Pod, status: Json) -> Json:
-    return {**status, "reservation": pod.request.lease} if pod.request and pod.request.lease else status
+    return {**status, "reservation": pod.outer_lease} if pod.outer_lease else status
 
 
 def _ending(pod: Pod | None, lease: Lease, cause: Cause | None) -> tuple[Reason, str]:

@@ -69,7 +69,7 @@ spec:
               description: The request.
               type: object
               x-kubernetes-validations:
-                - rule: has(self.podRef) || has(self.memory) || has(self.gpus)
+                - rule: has(self.podRef) || has(self.gang) || has(self.memory) || has(self.gpus)
                   message: set memory (such as 8Gi), gpus or both
                 # Comparing optionals (self.?x) would be shorter, but the API server cannot bound its cost.
                 - rule: >-
@@ -91,6 +91,7 @@ spec:
                     has(oldSelf.tolerations) && self.tolerations == oldSelf.tolerations : !has(oldSelf.tolerations)) &&
                     (has(self.priorityClassName) ?
                     has(oldSelf.priorityClassName) && self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName)) &&
+                    has(self.gang) == has(oldSelf.gang) &&
                     (has(self.podRef) ? has(oldSelf.podRef) && self.podRef == oldSelf.podRef : !has(oldSelf.podRef))
                   message: only memory, ttl, renewTime and parking can change; to ask for something else, make another lease
               properties:
@@ -188,6 +189,9 @@ spec:
                   description: Its place in the queue, and whom it may preempt. The cluster's default class if unset.
                   type: string
                   maxLength: 253
+                gang:
+                  description: Set by gpulease on the lease that holds the places of a gang's members.
+                  type: boolean
                 podRef:
                   description: Set by gpulease on the lease that records a pod's request. A lease without it is
                     a reservation.
@@ -286,7 +290,7 @@ spec:
                   description: The grant's id in the node's GPULedger.
                   type: string
                 reservation:
-                  description: The reservation that the pod runs inside.
+                  description: The reservation that the pod runs inside, or its gang's lease.
                   type: string
                 priority:
                   description: Its priority, where that is not 0.
@@ -329,6 +333,42 @@ spec:
                     node:
                       description: The node whose GPULedger holds it.
                       type: string
+                gang:
+                  description: For a gang.
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                  properties:
+                    size:
+                      description: How many members start together.
+                      type: integer
+                    places:
+                      description: For each member its id, node, devices and pod, and the shape and role that a
+                        replacement is matched by. With devices, the id is that of a grant.
+                      type: array
+                      x-kubernetes-list-type: atomic
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                    startBy:
+                      description: When it is taken down, unless every place has a bound pod by then.
+                      type: string
+                      format: date-time
+                    failures:
+                      description: Starts that have failed in a row.
+                      type: integer
+                    lastFailure:
+                      description: Which member failed then, and why.
+                      type: string
+                    retryAt:
+                      description: When it queues again.
+                      type: string
+                      format: date-time
+                    avoid:
+                      description: The nodes of the members that failed. It takes them only if it must.
+                      type: array
+                      x-kubernetes-list-type: atomic
+                      items:
+                        type: string
                 amendmentId:
                   description: The last resize or wake that was committed.
                   type: string

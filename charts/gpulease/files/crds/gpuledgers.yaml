@@ -106,7 +106,7 @@ spec:
                   items:
                     type: string
                 features:
-                  description: What the node's plugin can do, of cap, resize and park.
+                  description: What the node's plugin can do, of cap, resize, park and gang.
                   type: array
                   x-kubernetes-list-type: atomic
                   items:
@@ -319,6 +319,9 @@ spec:
                       closing:
                         description: Why this reservation takes no new pods.
                         type: string
+                      gang:
+                        description: For the place of a gang's member, how many members the gang has.
+                        type: integer
                       stranded:
                         description: It was told to stop on a node that is down; still booked, no longer charged
                           to a quota.
@@ -385,6 +388,9 @@ spec:
                       guaranteed:
                         description: Its team was guaranteed the room. It then ranks above any priority.
                         type: boolean
+                      parts:
+                        description: For a gang, on how many nodes it is under this id. Nobody is evicted for fewer.
+                        type: integer
                       target:
                         description: For Quota, whose victims make room in a quota or a team, the node of its devices.
                         type: string
