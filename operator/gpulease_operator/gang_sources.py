@@ -84,9 +84,9 @@ class GangSources:
 
     async def _read(self, namespace: str, written: str) -> dict[str, Any]:
         kind, _, name = written.partition("/")
-        source = _SOURCES.get(kind)
-        for version in source.versions if source and name else ():
-            assert source
+        if (source := _SOURCES.get(kind)) is None:
+            return {"unknown_owner": True}
+        for version in source.versions:
             with contextlib.suppress(NotFound, Forbidden):
                 resource = Resource(source.group, version, source.plural, namespaced=True)
                 return source.read(await self._api.get(resource, name, namespace))

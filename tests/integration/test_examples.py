@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import yaml
 
 from gpulease.kube.api import LEASES, PODS, QUOTAS, TEAMS
 from gpulease.model.names import CAPPED_SLOT_RESOURCE
@@ -33,7 +34,7 @@ def pod_of(scene, labels, other_than=None):
 
 
 def test_every_example_has_a_test():
-    assert all(f'apply("{path.stem}"' in Path(__file__).read_text() for path in EXAMPLES.iterdir())
+    assert all(f'("{path.stem}"' in Path(__file__).read_text() for path in EXAMPLES.iterdir())
 
 
 def test_two_vllm_servers_share_a_card_under_the_cap(scene, apply):
@@ -124,3 +125,41 @@ def test_the_teams_have_their_guarantees(scene, apply):
         return [(each.get("guaranteed"), [c["reason"] for c in each.get("conditions", ())]) for each in statuses]
 
     eventually_equal(said, [("4 A100, 0.5 other", ["Ready"]), ("4 A100, 6 L4", ["Ready"])])
+
+
+def test_the_ring_starts_with_all_of_its_workers(scene, apply):
+    nodes = [scene.node(*["80Gi"] * 4) for _ in range(2)]
+    apply("gang-job")
+    eventually_equal(lambda: [pod.phase for pod in scene.find(PODS)], ["Running"] * 4)
+    assert [node.booked_mib for node in nodes] == [4 * 81920] * 2
+    assert pod_of(scene, "job-name=ring").gang.status["gang"]["size"] == 4
+
+
+def spec_in(name):
+    """For an example whose controller is not here, so that the test makes its pods."""
+    return yaml.safe_load((EXAMPLES / f"{name}.yaml").read_text())["spec"]
+
+
+def make_pod(scene, template, name, **metadata):
+    return scene.create(
+        PODS, {"metadata": {"name": name, **template["metadata"], **metadata}, "spec": template["spec"]}
+    )
+
+
+def test_the_master_waits_for_its_workers(scene):
+    scene.node("80Gi", "80Gi")
+    master, workers = spec_in("gang-pytorchjob")["pytorchReplicaSpecs"].values()
+    owner = {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "name": "finetune", "uid": "1", "controller": True}
+    pods = [make_pod(scene, master["template"], "master", ownerReferences=[owner])]
+    pods[0].gang.wait_message("1 of its 4 members")
+    pods += [make_pod(scene, workers["template"], f"w{n}", ownerReferences=[owner]) for n in range(workers["replicas"])]
+    assert len({uuid for pod in pods for uuid in pod.wait_running().devices}) == 2
+
+
+def test_each_copy_of_the_model_starts_whole(scene):
+    scene.node(*["80Gi"] * 12)
+    template = spec_in("gang-leaderworkerset")["leaderWorkerTemplate"]["workerTemplate"]
+    labels = {key: {"leaderworkerset.sigs.k8s.io/group-key": key} for key in "ab"}
+    pods = [make_pod(scene, template, name, labels=labels[name[0]]) for name in ("a0", "b0", "a1")]
+    assert [len(pod.wait_running().devices) for pod in pods[::2]] == [4, 4]
+    make_pod(scene, template, "b1", labels=labels["b"]).gang.wait_pending("WaitingForMemory")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpulease.kube.api import LEASES, Resource
+from gpulease.kube.api import LEASES, PODS, Resource
 from gpulease.kube.errors import ApiError
 from gpulease.model.names import API_VERSION
 from tests.support.cli import Cli
@@ -316,3 +316,7 @@ def test_a_size_on_the_owner_counts_and_one_that_cannot_be_learned_is_warned_of(
     job = scene.job(2, "1Gi", spec={"schedulerName": "kai-scheduler"}, owner={"kai.scheduler/batch-min-member": "3"})
     job.gang.wait_message("2 of its 3")
     assert "could not be learned" in unknown.wait_running().wait_event("RunsAlone")["message"]
+    owner = {"apiVersion": "kubeflow.org/v1", "kind": "TFJob", "name": "tf", "uid": "1", "controller": True}
+    body = scene.pod_body("1Gi", spec={"schedulerName": "kai-scheduler"})
+    body["metadata"]["ownerReferences"] = [owner]
+    assert "kind of controller" in scene.create(PODS, body).wait_running().wait_event("RunsAlone")["message"]

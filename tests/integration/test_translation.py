@@ -84,7 +84,6 @@ def test_containers_add_up_and_init_containers_count_at_their_peak(scene, submit
     [
         ({"nvidia.com/mig-1g.5gb": 1}, {}, "nvidia.com/mig-1g.5gb"),
         ({GPU: 1}, {"nvidia.com/numa-bind": "true"}, "nvidia.com/numa-bind"),
-        (VOLCANO, {"scheduling.k8s.io/group-name": "gang"}, "scheduling.k8s.io/group-name"),
         ({}, {"gpu-fraction": "1.5"}, "gpu-fraction"),
     ],
 )

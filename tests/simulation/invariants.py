@@ -43,15 +43,15 @@ class Invariants:
             promised = (t for t in self._server.all(TEAMS) if any(each["guaranteed"] for each in t["spec"]["gpus"]))
             self._with_guarantee.update(map(books.name, promised))
             self._ever_borrowed |= teams.borrowed_ids(self._server)
+        if change.resource == NODES and books.is_cordoned(new):
+            self._note_causes_in(
+                self._server.find(LEDGERS, books.name(new)) or {"spec": {}, "metadata": new["metadata"]}
+            )
         if change.resource == LEDGERS:
             self._check_ledger(old, new, change.version)
         elif change.resource == NODES and not books.is_ready(new):
             self._silent.add(books.name(old or new))
             self._note_cause(books.grants(self._server.find(LEDGERS, books.name(old or new))), "NodeLost")
-        elif change.resource == NODES and books.is_cordoned(new):
-            self._note_causes_in(
-                self._server.find(LEDGERS, books.name(new)) or {"spec": {}, "metadata": new["metadata"]}
-            )
         elif change.resource == LEASES and old and new and "gang" in new["spec"]:
             self._check_gang(old, new)
         elif change.resource == LEASES and old and new:

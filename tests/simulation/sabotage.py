@@ -9,6 +9,7 @@ from gpulease.rules.standings import Standings
 from gpulease.rules.victims import Standing
 from gpulease_device_plugin import watch
 from gpulease_device_plugin.parking.mover import Mover
+from gpulease_operator.decide import gang
 from tests.simulation.host import Host
 
 
@@ -35,6 +36,7 @@ SAFEGUARDS = {
     "rollback": [(undo, "roll_back", _nothing)],
     "growth-charge": [(amend, "_charge", _nothing)],
     "parked-check": [(Mover, "_park", _nothing)],
+    "takedown": [(gang, "_causes", lambda *_: ())],
     "process-check": [(Host, "live_pods", _nothing)],
 }
 

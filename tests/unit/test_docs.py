@@ -61,3 +61,10 @@ def test_the_architecture_page_names_files_and_functions_that_exist():
     for path, functions in places:
         (file,) = [*ROOT.glob(f"core/gpulease/{path}"), *ROOT.glob(f"*/{path}")]
         assert all(f"def {name}(" in file.read_text() for name in re.findall(r"(\w+)`", functions))
+
+
+@pytest.mark.parametrize("page", sorted(path.name for path in (ROOT / "docs").glob("*.md")))
+def test_tables_and_headings_are_set_apart_as_markdown_needs(page):
+    text = re.sub(r"```.*?```", "code", (ROOT / "docs" / page).read_text(), flags=re.DOTALL)
+    split_table, run_on = r"\|\n\n\|.*\n(?!\| ---).*", r"\|\n[^|\n<].*|[^\n>]\n#+ .*"
+    assert re.findall(f"{split_table}|{run_on}", text) == []

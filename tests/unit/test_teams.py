@@ -98,7 +98,7 @@ def test_the_queue_serves_guarantees_then_priority_then_by_weight():
     lines = [[asking(name, f"{name}{n}", created_at=n) for n in range(4)] for name in "abc"]
     served = []
     for each in in_turn([*lines, [asking("d", "urgent", priority=1)]], lambda a: queue_key(known.ranked(a, [HALF], 0))):
-        known.assume(each, "node", HALF)
+        known.assume(each.holder.uid, each, "node", HALF)
         served.append(each.holder.name)
     assert served[:10] == ["a0", "urgent", "b0", "c0", "a1", "c1", "b1", "a2", "c2", "c3"]
 

@@ -245,7 +245,6 @@ def test_a_limit_of_zero_stays_an_ordinary_pod():
         (limited({"nvidia.com/mig-1g.5gb": "1"}), "nothing like 'nvidia.com/mig-1g.5gb'"),
         (limited({"nvidia.com/gpu": "1", "nvidia.com/priority": "1"}), "nothing like 'nvidia.com/priority'"),
         (limited({"nvidia.com/gpu": "1"}, {"nvidia.com/numa-bind": "true"}), "nvidia.com/numa-bind"),
-        (limited({"nvidia.com/gpu": "1"}, {"scheduling.k8s.io/group-name": "gang"}), "scheduling.k8s.io/group-name"),
         (limited({"nvidia.com/gpu": "500m"}), "not a whole number"),
         (limited({"nvidia.com/gpumem": "8Gi"}), "counts units of 1 MiB"),
         (limited({"nvidia.com/gpumem": "1", "nvidia.com/gpumem-percentage": "5"}), "keep one"),

@@ -24,8 +24,8 @@ MARKERS = (
     ("annotations", "scheduling.volcano.sh/group-name", "volcano", ""),
     ("annotations", "pod-group-name", "kai", ""),
 )
-# These take a gang's size from an annotation of the pod's owner.
-_SCHEDULERS, _OWNERS = ("volcano", "kai-scheduler"), ("Job", "ReplicaSet", "StatefulSet")
+# These make a gang of a controller's pods, and take its size from the controller.
+_SCHEDULERS = ("volcano", "kai-scheduler")
 _WRITTEN = (names.GRANT_GANG, names.GRANT_GANG_SIZE, names.GRANT_GANG_SOURCES)
 _LONGEST_NAME = 253
 
@@ -65,7 +65,7 @@ def admit_member(pod: Json, settings: Settings, earlier: dict[str, str], *, read
             return _singly(spec, f"{gang.marker} has no effect inside a reservation, so the pod starts by itself")
         raise InvalidRequest(f"a gang reserves its own room; remove {names.REQUEST_PREFIX}lease or {GANG_SIZE}")
     owner = _controller(metadata)
-    sources = [gang.source, f"completions/{owner['name']}" if owner.get("kind") == "Job" else ""]
+    sources = [gang.source, _source("completions", owner["name"]) if owner.get("kind") == "Job" else ""]
     readable = re.sub(r"[^a-z0-9]+", "-", gang.name.lower()).strip("-")[:56] or "gang"
     written = suffixed_name(readable, digest(f"gang/{gang.identity}", 6)), str(size or ""), " ".join(sources).strip()
     metadata.setdefault("annotations", {}).update(
@@ -102,7 +102,7 @@ def _marked(pod: Json) -> Iterator[_Gang]:
             gang = _Gang(name, f"{kind or key}/{name}", metadata.get("annotations", {}).get(size_key, ""), marker=key)
             if key.startswith(_LEADER_WORKER_SET) and (owner := metadata["labels"].get(_LEADER_WORKER_SET + "name")):
                 index = metadata["labels"].get(_LEADER_WORKER_SET + "group-index", "")
-                yield gang._replace(name=f"{owner}-{index}", source=f"leaderworkerset/{owner}")
+                yield gang._replace(name=f"{owner}-{index}", source=_source("leaderworkerset", owner))
             else:
                 yield gang._replace(source=_source(kind, name))
     if name := (pod["spec"].get("schedulingGroup") or {}).get("podGroupName"):
@@ -111,16 +111,16 @@ def _marked(pod: Json) -> Iterator[_Gang]:
 
 def _by_owner(pod: Json, earlier: dict[str, str]) -> _Gang | None:
     owner = _controller(pod["metadata"])
-    source = f"{owner.get('kind')}/{owner.get('name')}"
+    source = _source(owner.get("kind", ""), owner.get("name", ""))
     was_theirs = source in earlier.get(names.GRANT_GANG_SOURCES, "").split()
-    if owner.get("kind") in _OWNERS and (pod["spec"].get("schedulerName") in _SCHEDULERS or was_theirs):
+    if source and (pod["spec"].get("schedulerName") in _SCHEDULERS or was_theirs):
         return _Gang(owner["name"], owner["uid"], source=source, marker="schedulerName")
     return None
 
 
 def _source(kind: str, name: str) -> str:
     """Empty for a name that no object can have."""
-    return f"{kind}/{name}" if kind and re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", name) else ""
+    return f"{kind}/{name}" if kind.isalnum() and re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", name) else ""
 
 
 def _size(gang: _Gang) -> int:

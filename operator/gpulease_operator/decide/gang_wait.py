@@ -41,6 +41,8 @@ class Findings:
     remaining: int | None = None  # of a Job's completions, once some have succeeded
     leader_first: bool = False
 
+    unknown_owner: bool = False  # of a kind that another scheduler may know the size of
+
 
 @dataclass(frozen=True)
 class WaitFacts:
@@ -148,6 +150,8 @@ def _size(facts: WaitFacts) -> int:
 def _why_singly(facts: WaitFacts) -> str | None:
     """None if the waiting pods are to start as a gang. Empty if they never were one."""
     waiting, findings, size = waiting_members(facts.pods), facts.findings, _size(facts)
+    if not size and findings.unknown_owner:
+        return f"gpulease cannot learn a gang's size from this kind of controller. For a gang, set {GANG_SIZE}."
     if not size and facts.now >= waiting[0][0].created_at + _SIZE_PATIENCE:
         return f"The size of its gang could not be learned from its PodGroup. Create that, or set {GANG_SIZE}."
     if size == 1:

@@ -1,0 +1,22 @@
+# Two copies of a model that each span two pods. Each copy starts whole. It needs the LeaderWorkerSet controller.
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+metadata:
+  name: llama
+spec:
+  replicas: 2
+  # With LeaderReady there would be no workers to start with the leader.
+  startupPolicy: LeaderCreated
+  leaderWorkerTemplate:
+    size: 2
+    restartPolicy: RecreateGroupOnPodRestart
+    workerTemplate:
+      metadata:
+        annotations:
+          # Under the chart's gangs.otherMarkers, this line can go.
+          gpulease.io/gang-size: "2"
+          gpulease.io/gpus: "4"
+      spec:
+        containers:
+          - name: serve
+            image: registry.example.com/llama-server
