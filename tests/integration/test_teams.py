@@ -186,3 +186,22 @@ def test_terms_that_cannot_hold_are_refused_or_named(scene, tmp_path):
     assert "has UnknownModel" in Cli(scene, tmp_path).invoke("doctor").stdout
     scene.team({"models": ["a100"], "guaranteed": 1.5})
     eventually(lambda: "guaranteed 2.5 cards of A100, and there are 2" in first.condition("Ready")["message"])
+
+
+def test_a_victims_guaranteed_replacement_leaves_the_room_to_its_teams_higher_priority(scene):
+    scene.node("8Gi", "8Gi")
+    home = scene.team({"guaranteed": 1}).home
+    victim = scene.running_pod("8Gi", namespace=home, stop_delay="3s")
+    large = scene.pod(gpus=2, namespace=home, priority=10)
+    victim.wait_told_to_stop()
+    replacement = scene.pod("8Gi", namespace=home)
+    large.wait_running()
+    assert (replacement.told_to_stop, replacement.node) == (False, None)
+
+
+def test_a_reclaim_takes_the_smaller_card_where_the_quota_refuses_the_larger(scene):
+    scene.node("16Gi", "8Gi")
+    borrower, home = scene.running_pod("8Gi", priority=10), scene.team({"guaranteed": 1}).home
+    scene.quota("8Gi", namespace=home)
+    assert list(scene.running_pod(gpus=1, namespace=home).devices.values()) == [8192]
+    assert borrower.lease.reason == "Reclaimed"

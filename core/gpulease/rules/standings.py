@@ -142,7 +142,7 @@ class Standings:
                 holding = _nominated(each, ledger) if ledger and present else None
                 _put(self._nominated, each.holder.namespace, f"{each.id}/{ledger and ledger.name}", holding)
 
-    def _expected(self, team: Team, except_uid: str) -> Iterable[Holding]:
+    def _expected(self, team: Team, except_uid: str) -> list[Holding]:
         """Nominations and assumptions count as use, once for each request and only until it has its grant."""
         served, found = self.position(team).holder_uids, dict[str, list[Holding]]()
         for index in (self._nominated, self._assumed):
@@ -165,8 +165,11 @@ def _holdings(ledger: Ledger) -> Iterator[tuple[tuple[str, str], Holding]]:
 def _nominated(each: Nomination, ledger: Ledger) -> Holding | None:
     if each.reason is NominationReason.QUOTA:
         return None  # it only takes the place of its team's own grants
-    cards = cards_of(ledger, each.devices)
-    return Holding(-each.priority, each.created_at, each.id, each.holder.uid, ledger.name, cards, bool(each.parts))
+    holding = Holding(
+        -each.priority, each.created_at, each.id, each.holder.uid, ledger.name, cards_of(ledger, each.devices)
+    )
+    preempts = each.reason is NominationReason.PREEMPTION and not each.guaranteed
+    return holding._replace(gang=bool(each.parts), preempts=preempts)
 
 
 def _put(index: _ByNamespace, namespace: str, key: str, holding: Holding | None) -> None:

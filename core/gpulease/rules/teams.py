@@ -21,6 +21,7 @@ class Holding(NamedTuple):
     node: str
     cards: Cards
     gang: bool = False  # it is one part of a gang's
+    preempts: bool = False  # it is room that is being made by priority, beyond the guarantee
 
     @property
     def key(self) -> str:
@@ -68,8 +69,13 @@ class Position:
     def by_entry(self, holdings: Iterable[Holding]) -> list[int]:
         return self.team.by_entry(part for each in holdings for part in each.cards)
 
-    def spare(self, priority: int, expected: Iterable[Holding]) -> CardBudget:
-        """What a new request of this priority can have and be guaranteed. Lower priorities would then borrow."""
+    def spare(self, priority: int, expected: Sequence[Holding]) -> CardBudget:
+        """What a new request of this priority can have and be guaranteed. Lower priorities would then borrow.
+
+        Nothing, while a higher priority of the team preempts: its victim's replacement would take the room back.
+        """
+        if any(each.preempts and each.rank < -priority for each in expected):
+            return CardBudget(self.team, (0,) * len(self.team.entries))
         left = self._whole_guarantee.less(_joined(each for each in self.guaranteed.values() if each.rank <= -priority))
         return self._fitting(left, _gangs_whole(sorted(each for each in expected if each.rank <= -priority)))[0]
 

@@ -68,8 +68,11 @@ class PreemptionPlanner:
         cards = room_of(ledger).all_cards
         beyond = [card.uuid for card in cards if not left.guarantees(placement.cost_of(request, [card] * on_each))]
         ask = replace(_avoiding(ask, beyond), guaranteed=True)
-        plan = self._plan_on(ask, ledger, self.evictability.of(ledger, ask), left) if len(beyond) < len(cards) else None
-        return plan if plan and left.guarantees(cards_of(ledger, plan.devices)) else None
+        if len(beyond) == len(cards):
+            return None
+        evictability = self.evictability.of(ledger, ask)
+        plans = (self._plan_on(each, ledger, evictability, left) for each in _choices_of_cards(ask, ledger, left))
+        return next((plan for plan in plans if plan and left.guarantees(cards_of(ledger, plan.devices))), None)
 
     def _plan_on(self, ask: Ask, ledger: Ledger, evictability: Evictability, left: Headroom) -> PreemptionPlan | None:
         plan = victims.plan(ask, ledger, evictability, self._rooms.assumed_on(ledger))
