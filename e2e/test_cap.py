@@ -99,3 +99,16 @@ def test_a_pod_is_held_to_its_grant_and_follows_a_resize(cluster, node, team, de
 
     team.kubectl("delete", "pods", "--all", "--grace-period=1")
     eventually(lambda: not node.run("find /var/lib/gpulease/*/ /run/cdi -mindepth 1 ! -name nvidia.json"))
+
+
+def test_each_container_of_a_split_grant_has_its_own_cap(cluster, team):
+    ask = partial(programs.ask, team)
+    team.run(capped_pod(team, "pair", "4Gi", ["one", "two"], split="one=1x1Gi,two=1x3Gi"))
+    assert [ask("pair", "one", f"alloc 0 {handle} {mib * MIB}")[0] for handle, mib in ((1, 1100), (2, 1000))] == [
+        NO_MEMORY,
+        OK,
+    ]
+    assert ask("pair", "two", "figures 0") == [3072 * 1024] * 2
+    assert programs.shell(team, "pair", "two", "echo $GPULEASE_MEMORY_MIB") == ["3072"]
+    assert cluster.gpulease("resize", "pod/pair", "-n", team.name, "--memory", "8Gi").returncode == 0
+    eventually(lambda: ask("pair", "one", "figures 0") == [2048 * 1024, 1048 * 1024])

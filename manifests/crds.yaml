@@ -402,6 +402,10 @@ spec:
                 description: Since when it is parked.
                 format: date-time
                 type: string
+              peakMiB:
+                description: The most that it was seen to use on one card. It stays
+                  when the lease has ended.
+                type: integer
               phase:
                 description: Parked means that its GPU memory is in host RAM, and
                   Revoking that its pods were told to stop and still hold the memory.
@@ -1013,14 +1017,10 @@ spec:
                 minimum: 0
                 type: integer
               memory:
-                description: GPU memory over all cards, such as 80Gi. A bare number
-                  is MiB; 0 allows none.
+                description: GPU memory over all cards, such as 80Gi, spelled as on
+                  a pod; 0 allows none.
                 maxLength: 24
                 x-kubernetes-int-or-string: true
-                x-kubernetes-validations:
-                - message: write a size with a unit, such as 80Gi, 512Mi or 1.5Ti,
-                    or 0 to allow none
-                  rule: 'type(self) == int ? (self == 0 || self >= 64) : self.matches(''^(0|6[4-9]|[7-9][0-9]|[1-9][0-9]{2,}|[0-9]+([.][0-9]+)?(Mi|Gi|Ti|Pi|M|G|T))$'')'
               preemptWithin:
                 description: When it is full, its holders that have yielded or have
                   a lower priority give way.
@@ -1136,18 +1136,10 @@ spec:
                     description: Such as 8h.
                     maxLength: 24
                     type: string
-                    x-kubernetes-validations:
-                    - message: write whole days, hours, minutes or seconds, such as
-                        7d, 8h or 1h30m
-                      rule: self.matches('^([1-9][0-9]{0,2}d|[1-9][0-9]{0,3}h|[1-9][0-9]{0,4}[ms]){1,3}$')
                   yieldWhenIdle:
                     description: Such as 30m.
                     maxLength: 24
                     type: string
-                    x-kubernetes-validations:
-                    - message: write whole days, hours, minutes or seconds, such as
-                        7d, 8h or 1h30m
-                      rule: self.matches('^([1-9][0-9]{0,2}d|[1-9][0-9]{0,3}h|[1-9][0-9]{0,4}[ms]){1,3}$')
                 type: object
               gpus:
                 description: A card counts under the first entry that matches it.
@@ -1187,10 +1179,6 @@ spec:
                 description: The longest ttl. A request without one gets it.
                 maxLength: 24
                 type: string
-                x-kubernetes-validations:
-                - message: write whole days, hours, minutes or seconds, such as 7d,
-                    8h or 1h30m
-                  rule: self.matches('^([1-9][0-9]{0,2}d|[1-9][0-9]{0,3}h|[1-9][0-9]{0,4}[ms]){1,3}$')
               namespaceSelector:
                 description: Its further namespaces, by their labels.
                 properties:

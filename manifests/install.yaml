@@ -739,6 +739,10 @@ spec:
                 description: Since when it is parked.
                 format: date-time
                 type: string
+              peakMiB:
+                description: The most that it was seen to use on one card. It stays
+                  when the lease has ended.
+                type: integer
               phase:
                 description: Parked means that its GPU memory is in host RAM, and
                   Revoking that its pods were told to stop and still hold the memory.
@@ -1350,14 +1354,10 @@ spec:
                 minimum: 0
                 type: integer
               memory:
-                description: GPU memory over all cards, such as 80Gi. A bare number
-                  is MiB; 0 allows none.
+                description: GPU memory over all cards, such as 80Gi, spelled as on
+                  a pod; 0 allows none.
                 maxLength: 24
                 x-kubernetes-int-or-string: true
-                x-kubernetes-validations:
-                - message: write a size with a unit, such as 80Gi, 512Mi or 1.5Ti,
-                    or 0 to allow none
-                  rule: 'type(self) == int ? (self == 0 || self >= 64) : self.matches(''^(0|6[4-9]|[7-9][0-9]|[1-9][0-9]{2,}|[0-9]+([.][0-9]+)?(Mi|Gi|Ti|Pi|M|G|T))$'')'
               preemptWithin:
                 description: When it is full, its holders that have yielded or have
                   a lower priority give way.
@@ -1473,18 +1473,10 @@ spec:
                     description: Such as 8h.
                     maxLength: 24
                     type: string
-                    x-kubernetes-validations:
-                    - message: write whole days, hours, minutes or seconds, such as
-                        7d, 8h or 1h30m
-                      rule: self.matches('^([1-9][0-9]{0,2}d|[1-9][0-9]{0,3}h|[1-9][0-9]{0,4}[ms]){1,3}$')
                   yieldWhenIdle:
                     description: Such as 30m.
                     maxLength: 24
                     type: string
-                    x-kubernetes-validations:
-                    - message: write whole days, hours, minutes or seconds, such as
-                        7d, 8h or 1h30m
-                      rule: self.matches('^([1-9][0-9]{0,2}d|[1-9][0-9]{0,3}h|[1-9][0-9]{0,4}[ms]){1,3}$')
                 type: object
               gpus:
                 description: A card counts under the first entry that matches it.
@@ -1524,10 +1516,6 @@ spec:
                 description: The longest ttl. A request without one gets it.
                 maxLength: 24
                 type: string
-                x-kubernetes-validations:
-                - message: write whole days, hours, minutes or seconds, such as 7d,
-                    8h or 1h30m
-                  rule: self.matches('^([1-9][0-9]{0,2}d|[1-9][0-9]{0,3}h|[1-9][0-9]{0,4}[ms]){1,3}$')
               namespaceSelector:
                 description: Its further namespaces, by their labels.
                 properties:
@@ -1756,6 +1744,9 @@ rules:
     verbs: [get, list, watch, update, patch]
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [gpulease.io], resources: [gputeams], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [limitranges], verbs: [list, watch]}
+  # For the models of the cards.
+  - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [list]}
 ---
 # Source: gpulease/templates/device-plugin-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -2432,12 +2423,13 @@ webhooks:
         expression: |-
           object.spec.?containers.orValue([]).exists(c,
             has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(r,
-              r.startsWith('nvidia.com/gpu') || r.startsWith('nvidia.com/mig-') ||
-              r.startsWith('volcano.sh/vgpu-') || r.startsWith('aliyun.com/gpu-'))) ||
+              r.startsWith('nvidia.com/gpu') || r.startsWith('nvidia.com/vgpu') || r.startsWith('nvidia.com/mig-') ||
+              r.startsWith('volcano.sh/vgpu-') || r.startsWith('volcano.sh/gpu-') || r.startsWith('aliyun.com/gpu-'))) ||
           object.spec.?initContainers.orValue([]).exists(c,
             has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(r,
-              r.startsWith('nvidia.com/gpu') || r.startsWith('nvidia.com/mig-') ||
-              r.startsWith('volcano.sh/vgpu-') || r.startsWith('aliyun.com/gpu-'))) ||
+              r.startsWith('nvidia.com/gpu') || r.startsWith('nvidia.com/vgpu') || r.startsWith('nvidia.com/mig-') ||
+              r.startsWith('volcano.sh/vgpu-') || r.startsWith('volcano.sh/gpu-') || r.startsWith('aliyun.com/gpu-'))) ||
+          object.spec.?schedulerName.orValue('') in ['hami-scheduler', 'kai-scheduler', 'volcano'] ||
           has(object.metadata.annotations) &&
             ['gpu-memory', 'gpu-fraction', 'gpu-fraction-num-devices'].exists(k, k in object.metadata.annotations)
 
@@ -2488,6 +2480,159 @@ webhooks:
         expression: |-
           request.operation == 'CREATE' ? !object.?spec.?podRef.hasValue() && !object.?spec.?gang.hasValue() :
             object.?spec != oldObject.?spec
+
+  # A manifest that is applied again lacks what admission changed.
+  - name: translate-again.gpulease.io
+    clientConfig:
+      service:
+        name: gpulease-webhook
+        namespace: "gpulease-system"
+        path: /translate
+        port: 443
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    namespaceSelector:
+      matchLabels:
+        gpulease.io/translate: "true"
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [UPDATE]
+    matchConditions:
+      - name: changes-the-spec-and-is-not-ours
+        expression: |-
+          !request.userInfo.username.startsWith('system:serviceaccount:gpulease-system:gpulease-') &&
+          object.spec != oldObject.spec
+
+  # A manifest that is applied again lacks what admission changed.
+  - name: pods-again.gpulease.io
+    clientConfig:
+      service:
+        name: gpulease-webhook
+        namespace: "gpulease-system"
+        path: /pods
+        port: 443
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    objectSelector:
+      matchLabels:
+        gpulease.io/managed: "true"
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [UPDATE]
+    matchConditions:
+      - name: changes-the-spec-and-is-not-ours
+        expression: |-
+          !request.userInfo.username.startsWith('system:serviceaccount:gpulease-system:gpulease-') &&
+          object.spec != oldObject.spec
+
+  # The release stored quotas with the webhook down, and one that cannot be read admits nothing.
+  - name: quotas.gpulease.io
+    clientConfig:
+      service:
+        name: gpulease-webhook
+        namespace: "gpulease-system"
+        path: /accounts
+        port: 443
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    rules:
+      - apiGroups: [gpulease.io]
+        apiVersions: [v1alpha1]
+        resources: [gpuquotas]
+        operations: [CREATE, UPDATE]
+  - name: teams.gpulease.io
+    clientConfig:
+      service:
+        name: gpulease-webhook
+        namespace: "gpulease-system"
+        path: /accounts
+        port: 443
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    rules:
+      - apiGroups: [gpulease.io]
+        apiVersions: [v1alpha1]
+        resources: [gputeams]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      - name: has-a-duration
+        expression: object.?spec.?defaults.hasValue() || object.?spec.?maxTtl.hasValue()
+
+  # Warnings for people, who do not see those of a controller's pods. They never change or refuse anything.
+  - name: workload-advice.gpulease.io
+    clientConfig:
+      service:
+        name: gpulease-webhook
+        namespace: "gpulease-system"
+        path: /advice
+        port: 443
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    rules:
+      - apiGroups: [apps]
+        apiVersions: [v1]
+        resources: [deployments, replicasets, statefulsets, daemonsets]
+        operations: [CREATE, UPDATE]
+      - apiGroups: [batch]
+        apiVersions: [v1]
+        resources: [jobs, cronjobs]
+        operations: [CREATE, UPDATE]
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [replicationcontrollers]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      - name: not-from-a-controller
+        expression: |-
+          !request.userInfo.username.startsWith('system:serviceaccount:kube-system:') &&
+          request.userInfo.username != 'system:kube-controller-manager'
+      - name: speaks-of-gpus
+        expression: |-
+          [object.spec.?jobTemplate.orValue(object)].exists(w, [w.spec.?template.orValue({})].exists(t,
+            [object, w, t].exists(o, o.?metadata.?annotations.orValue({}).exists(k,
+              k.matches('(?i)^gpu[-_.]?lease|^gpu-(memory|fraction)'))) ||
+            t.?metadata.?labels.orValue({}).exists(k, k.startsWith('gpulease.io/')) ||
+            (t.?spec.?containers.orValue([]) + t.?spec.?initContainers.orValue([])).exists(c,
+              c.?resources.?limits.orValue({}).exists(r, r.startsWith('gpulease.io/')) ||
+              has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(r,
+                r.startsWith('nvidia.com/gpu') || r.startsWith('nvidia.com/vgpu') || r.startsWith('nvidia.com/mig-') ||
+                r.startsWith('volcano.sh/vgpu-') || r.startsWith('volcano.sh/gpu-') || r.startsWith('aliyun.com/gpu-')))))
+  - name: pod-advice.gpulease.io
+    clientConfig:
+      service:
+        name: gpulease-webhook
+        namespace: "gpulease-system"
+        path: /advice
+        port: 443
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+    matchConditions:
+      - name: a-bare-pod-that-names-models-or-misspells-a-key
+        expression: |-
+          !has(object.metadata.ownerReferences) && has(object.metadata.annotations) &&
+          object.metadata.annotations.exists(k, k.startsWith('gpulease.io/') ?
+            k.endsWith('models') : k.matches('(?i)^gpu[-_.]?lease'))
 
 ---
 # Source: gpulease/templates/policies.yaml

@@ -10,6 +10,7 @@ from gpulease.model.ledger import Holder, Ledger, Scope
 from gpulease.model.ledger_format import read_ledger
 from gpulease.model.node import Node
 from gpulease_cli.describe import condition, holder_name
+from gpulease_cli.drain_forecast import forecast
 from gpulease_cli.maintenance import change_spec, holders_in, ledger_of, scope_name, scope_of, state_of, widened
 from gpulease_cli.reading import check_readable, if_allowed, load, named, until
 from gpulease_cli.session import Failure, Session
@@ -25,17 +26,20 @@ async def drain(
     if not dry_run:
         ledger = await change_spec(session, ledger, lambda each: replace(each, drain=widened(each.drain, scope)))
     grants = holders_in(ledger, scope)
+    notes = await forecast(session, ledger, scope, grants) if dry_run else {}
     budgets = "" if deadline is None else f" Disruption budgets count for {span(deadline)}."
     verb = "Would drain" if dry_run else "Draining"
     say(f"{verb} {scope_name(ledger, scope)}, which has {counted(len(grants), 'holder')}.{budgets}")
     if dry_run or not wait:
         for grant in grants:
-            say(f"  {holder_name(grant.holder)} ({size(grant.memory_mib)})")
+            foreseen = f": {'; '.join(notes[grant.id])}" if notes.get(grant.id) else ""
+            say(f"  {holder_name(grant.holder)} ({size(grant.memory_mib)})", (foreseen, "yellow"))
     else:
         ledger = await _follow(session, ledger, scope, timeout)
         undo = session.hint(f"uncordon {ledger.name}" + "".join(f" --gpu {each}" for each in gpus))
         say(("Drained.", "bold green"), f" It stays closed until `{undo}`.")
-    session.terminal.result(state_of(ledger) | {"holders": [grant.holder for grant in grants]})
+    found = {"foreseen": [{"holder": each.holder, "notes": notes[each.id]} for each in grants]} if dry_run else {}
+    session.terminal.result(state_of(ledger) | {"holders": [grant.holder for grant in grants]} | found)
 
 
 async def _follow(session: Session, ledger: Ledger, scope: Scope, timeout: int) -> Ledger:

@@ -11,3 +11,5 @@ class Invocation(NamedTuple):
     context: str | None = None
     namespace: str | None = None  # unset: the context's
     output: str | None = None  # unset: text
+    as_user: str | None = None
+    as_groups: tuple[str, ...] | None = None

@@ -11,7 +11,7 @@ from click.shell_completion import CompletionItem
 from gpulease_cli.invocation import Invocation
 
 SHARED_FLAGS = ("-A", "--all-namespaces")
-SHARED_OPTIONS = ("-n", "--namespace", "--context", "--kubeconfig", "-o", "--output")
+SHARED_OPTIONS = ("-n", "--namespace", "--context", "--kubeconfig", "-o", "--output", "--as", "--as-group")
 
 
 def completing(kind: str) -> Callable[[click.Context, click.Parameter, str], list[CompletionItem]]:
@@ -38,6 +38,8 @@ def cluster_options(function: Callable[..., None]) -> Callable[..., None]:
         type=click.Path(exists=True, dir_okay=False, path_type=Path),
         help="Default: $KUBECONFIG, or ~/.kube/config.",
     )
+    @click.option("--as", "as_user", metavar="USER", help="Act as this user, if you may.")
+    @click.option("--as-group", "as_groups", metavar="GROUP", multiple=True, help="With --as; repeatable.")
     @functools.wraps(function)
     def with_invocation(**options: Any) -> None:
         function(Invocation(*(options.pop(name) for name in Invocation._fields)), **options)

@@ -56,9 +56,15 @@ async def opened(invocation: Invocation) -> AsyncIterator[Session]:
         raise Failure(f"{quoted(namespace)} is not a namespace's name; use lower-case letters, digits and dashes")
     flags = f" --context {shlex.quote(invocation.context)}" if invocation.context else ""
     flags += f" --kubeconfig {shlex.quote(str(invocation.kubeconfig))}" if invocation.kubeconfig else ""
+    acting = [("User", invocation.as_user)] if invocation.as_user else []
+    acting += (("Group", group) for group in invocation.as_groups or ())
+    if acting and not (invocation.as_user and all(name.isprintable() for _, name in acting)):
+        raise Failure("--as takes a user's name, and --as-group needs --as")
+    flags += "".join(f" {'--as' if kind == 'User' else '--as-group'} {shlex.quote(name)}" for kind, name in acting)
+    headers = [(f"Impersonate-{kind}", name) for kind, name in acting]
     async with AsyncExitStack() as stack:
         try:
-            api = await stack.enter_async_context(connect(invocation.kubeconfig, context=context))
+            api = await stack.enter_async_context(connect(invocation.kubeconfig, context=context, headers=headers))
         except (TypeError, AttributeError) as error:  # how the client's loader meets an empty file or a missing entry
             raise Failure("the kubeconfig lacks a context, cluster or user; see `kubectl config view`") from error
         yield Session(api, namespace, bool(invocation.namespace), Terminal(invocation.output), flags)

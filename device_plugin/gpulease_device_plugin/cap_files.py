@@ -52,6 +52,10 @@ def create(folder: Path, grant_id: str, pod: str, limits_mib: Mapping[str, int],
             file.write((header + cards).ljust(_SIZE, b"\0"))
 
 
+def is_whole(folder: Path) -> bool:
+    return (folder / LIMITS).exists() and (folder / LIMITS).stat().st_size == _SIZE
+
+
 def set_limits(folder: Path, limits_mib: Mapping[str, int]) -> None:
     uuids = _uuids(folder)
     with _words(folder, "Q") as words:

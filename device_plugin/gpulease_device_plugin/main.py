@@ -92,7 +92,7 @@ def command(
         raise click.UsageError(f"{kubelet_dir} has no folder device-plugins; give the kubelet's root as --kubelet-dir")
     store = _open_store(state_dir.absolute(), cap_library, machine, settings)
     checkpointer = CudaCheckpointer(
-        store.cap_folder, Helpers(lambda: machine.library("libcuda.so")), proc, cgroups, settings
+        store.cap_folders, Helpers(lambda: machine.library("libcuda.so")), proc, cgroups, settings
     )
     health_address = health_host, health_port
     run(_serve(kubeconfig, settings, node_name, machine, store, checkpointer, kubelet_dir.absolute(), health_address))

@@ -91,7 +91,9 @@ class Card:
     def parking(self):
         """Yields what runs a coroutine, the checkpointer, the mover and the grant."""
         helpers, settings = Helpers(lambda: "libcuda.so.1"), Settings()
-        checkpointer = CudaCheckpointer(lambda _: self.folder, helpers, Path("/proc"), Path("/sys/fs/cgroup"), settings)
+        checkpointer = CudaCheckpointer(
+            lambda _: [self.folder], helpers, Path("/proc"), Path("/sys/fs/cgroup"), settings
+        )
         grant = Grant("id", Holder(POD, "team", "test", "uid"), (Share(self.uuid, LIMIT_MIB),), parking=Parking())
         with asyncio.Runner() as runner:
             try:

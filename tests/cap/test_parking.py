@@ -35,7 +35,7 @@ class Node:
     def restart(self, **settings):
         settings = replace(Settings(parking_timeout=20), **settings)
         folders = Path("/proc"), Path("/sys/fs/cgroup")
-        self.checkpointer = CudaCheckpointer(lambda _: self.pod.folder, self.helpers, *folders, settings)
+        self.checkpointer = CudaCheckpointer(lambda _: [self.pod.folder], self.helpers, *folders, settings)
         self.mover = Mover(self.checkpointer, self, settings)
 
     async def probe(self):

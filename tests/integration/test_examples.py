@@ -21,7 +21,9 @@ def apply(scene):
         assert not edit or edit[0] in text
         manifest = text.replace(*edit) if edit else text
         result = scene.cluster.kubectl("apply", "--namespace", scene.namespace, "-f", "-", stdin=manifest)
-        assert (result.returncode, result.stderr) == (0, "")
+        harmless = ("of RAM was added", "matches no card")
+        warnings = [each for each in result.stderr.splitlines() if not any(text in each for text in harmless)]
+        assert (result.returncode, warnings) == (0, [])
 
     return apply
 

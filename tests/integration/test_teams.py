@@ -202,6 +202,7 @@ def test_a_victims_guaranteed_replacement_leaves_the_room_to_its_teams_higher_pr
 def test_a_reclaim_takes_the_smaller_card_where_the_quota_refuses_the_larger(scene):
     scene.node("16Gi", "8Gi")
     borrower, home = scene.running_pod("8Gi", priority=10), scene.team({"guaranteed": 1}).home
+    scene.node("16Gi")  # here it could only ever exceed the quota
     scene.quota("8Gi", namespace=home)
     assert list(scene.running_pod(gpus=1, namespace=home).devices.values()) == [8192]
     assert borrower.lease.reason == "Reclaimed"

@@ -45,7 +45,7 @@ def test_every_annotation_has_an_example_that_parses():
 
 def test_the_table_of_sizes_is_true():
     rows = re.findall(r"^\| (`.*`) \| (?:(\d+) MiB|A refusal)", REFERENCE.read_text(), re.MULTILINE)
-    assert len(rows) == 4
+    assert len(rows) == 5
     for written, mib in rows:
         for text in re.findall("`(.*?)`", written):
             if mib:

@@ -191,6 +191,8 @@ def hami(name, mib, make=container):
             {"memory": "1Gi", "gpus": "2", "compute": "5"},
         ),
         (limited({"aliyun.com/gpu-mem": "3"}), {"memory": "3Gi", "gpus": "1"}),
+        (limited({"volcano.sh/gpu-number": "2"}), {"gpus": "2"}),
+        (limited({"volcano.sh/vgpu-memory-percentage": "30"}), {"memory": "30%", "gpus": "1"}),
         (pod({"gpu-memory": "2000"}), {"memory": "2000Mi", "gpus": "1"}),
         (pod({"gpu-fraction": "0.07", "gpu-fraction-num-devices": "2"}), {"memory": "7%", "gpus": "2"}),
         (limited({"nvidia.com/gpu": "1"}, MEMORY), {"memory": "8Gi", "gpus": "1"}),
@@ -224,8 +226,50 @@ def test_containers_add_up_and_init_containers_count_at_their_peak(inits, memory
 def test_whole_cards_add_up_to_more_cards():
     sent = pod(None, container("a", {"nvidia.com/gpu": "1"}), container("b", {"nvidia.com/gpu": "2"}))
     result, warnings = admitted(sent, admit_foreign_pod)
-    assert request_of(result) == {"gpus": "3", "containers": "a,b"}
-    assert "sees all of its cards" in warnings[1]
+    assert request_of(result) == {"gpus": "3", "containers": "a,b", "split": "a=1,b=2"}
+    assert len(warnings) == 1
+    shared, warnings = admitted(sent | {"metadata": {"annotations": MEMORY}})
+    assert "split" not in request_of(shared) and "sees all of its cards" in warnings[1]
+
+
+@pytest.mark.parametrize(
+    ("written", "policy", "warned"),
+    [
+        ("spread", "spread", 0),
+        ("topology-aware", "pack", 1),
+        ("numa, Spread", "spread", 1),
+        ("mutex,binpack", "spread", 1),
+    ],
+)
+def test_hamis_policies_come_as_near_as_they_can(written, policy, warned):
+    result, warnings = admitted(
+        limited({"nvidia.com/gpu": "1"}, {"hami.io/gpu-scheduler-policy": written}), admit_foreign_pod
+    )
+    assert (request_of(result)["policy"], len(warnings)) == (policy, 1 + warned)
+
+
+def test_an_amount_wins_over_a_percentage_with_a_warning():
+    result, warnings = admitted(
+        limited({"nvidia.com/gpumem": "1k", "nvidia.com/gpumem-percentage": "5"}), admit_foreign_pod
+    )
+    assert request_of(result)["memory"] == "1000Mi" and "gpumem-percentage has no effect" in warnings[1]
+
+
+@pytest.mark.parametrize(
+    ("written", "advice"),
+    [
+        ({"gpus": "2", "split": "a=1,b=2"}, "add up to more"),
+        ({"memory": "4Gi", "split": "a=1x3Gi,b=1x2Gi"}, "add up to more"),
+        ({"memory": "4Gi", "split": "a=1x50%,b=1x2Gi"}, "same unit"),
+        ({"gpus": "2", "split": "a=1,a=1x1Gi"}, "same unit"),
+        ({"gpus": "2", "split": "a"}, "CONTAINER=CARDS"),
+        ({"gpus": "2", "split": "a=1,c=1"}, "no container 'c'"),
+        ({"gpus": "2", "split": "a=1", "containers": "b"}, "see 'b'"),
+    ],
+)
+def test_a_split_that_cannot_hold_is_refused(written, advice):
+    with pytest.raises(Refused, match=advice):
+        admitted(pod({f"gpulease.io/{key}": value for key, value in written.items()}, container("a"), container("b")))
 
 
 def test_units_are_settings():
@@ -238,6 +282,8 @@ def test_a_limit_of_zero_stays_an_ordinary_pod():
     assert (result["metadata"], warnings) == ({}, [])
     assert "schedulerName" not in result["spec"]
 
+    assert result["spec"]["containers"][0]["env"] == VOID
+
 
 @pytest.mark.parametrize(
     ("sent", "advice"),
@@ -247,7 +293,9 @@ def test_a_limit_of_zero_stays_an_ordinary_pod():
         (limited({"nvidia.com/gpu": "1"}, {"nvidia.com/numa-bind": "true"}), "nvidia.com/numa-bind"),
         (limited({"nvidia.com/gpu": "500m"}), "not a whole number"),
         (limited({"nvidia.com/gpumem": "8Gi"}), "counts units of 1 MiB"),
-        (limited({"nvidia.com/gpumem": "1", "nvidia.com/gpumem-percentage": "5"}), "keep one"),
+        (limited({"nvidia.com/gpu.shared": "1"}), "annotation gpulease.io/memory"),
+        (limited({"volcano.sh/gpu-other": "1"}), "nothing like 'volcano.sh/gpu-other'"),
+        (pod({"gpu-memory": "1000", "gpu-fraction": "0.5"}), "keep one"),
         (limited({"nvidia.com/gpumem-percentage": "150"}), "after translating nvidia.com/gpumem-percentage"),
         (limited({"nvidia.com/gpumem": "3k"}, MEMORY), "gpulease.io/memory is '8Gi'"),
         (limited({"nvidia.com/gpu": "1"}, {"gpu-memory": "2000"}), "both size the pod"),

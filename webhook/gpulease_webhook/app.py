@@ -2,17 +2,21 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from fastapi import FastAPI, HTTPException, Request, Response
 
-from gpulease.model.team import Team
 from gpulease.model.times import Clock
 from gpulease.settings import Settings
 from gpulease.web import BodyBudget, json_response, read_json
 from gpulease_webhook import metrics
+from gpulease_webhook.accounts import admit_account
+from gpulease_webhook.advice import advise
 from gpulease_webhook.leases import admit_reservation, admit_update
 from gpulease_webhook.pods import admit_foreign_pod, admit_pod
+from gpulease_webhook.reapply import admit_again
 from gpulease_webhook.review import Admission, Handler, MalformedReview, answer, namespace_in
+from gpulease_webhook.surroundings import Surroundings
 
 # The API server takes objects of up to 3 MiB, and a review of an update holds two.
 MAX_BODY_BYTES = 7 << 20
@@ -22,29 +26,39 @@ MAX_BODY_BYTES = 7 << 20
 _FREE_BYTES, _SHARED_BYTES = 64 << 10, 32 << 20
 
 
-TeamFinder = Callable[[str], Awaitable[Team | None]]
+# By namespace, and whether a person waits for advice.
+Finder = Callable[[str, bool], Awaitable[Surroundings]]
+_ADVICE = "/advice"
 
 
-def make_app(settings: Settings, team_of: TeamFinder, clock: Clock = time.time) -> FastAPI:
+def make_app(settings: Settings, around: Finder, clock: Clock = time.time) -> FastAPI:
     def admit_lease(admission: Admission) -> list[str]:
         if admission.old is None:
-            return admit_reservation(admission.new, settings, admission.team)
-        return admit_update(admission.new, admission.old, clock(), admission.team)
+            return admit_reservation(admission.new, settings, admission.around.team)
+        return admit_update(admission.new, admission.old, clock(), admission.around.team)
+
+    def admit_a_pod(admission: Admission, *, translates: bool) -> list[str]:
+        if admission.old is not None:
+            return admit_again(admission.new, admission.old, settings, admission.around, translates=translates)
+        admit = admit_foreign_pod if translates else admit_pod
+        return admit(admission.new, settings, admission.around, admission.authored)
 
     handlers: dict[str, Handler] = {
-        "/pods": lambda admission: admit_pod(admission.new, settings, admission.team),
-        "/translate": lambda admission: admit_foreign_pod(admission.new, settings, admission.team),
+        "/pods": partial(admit_a_pod, translates=False),
+        "/translate": partial(admit_a_pod, translates=True),
         "/leases": admit_lease,
+        "/accounts": lambda admission: admit_account(admission.new),
+        _ADVICE: lambda admission: advise(admission.new, settings, admission.around),
     }
     app, budget = FastAPI(openapi_url=None), BodyBudget(_FREE_BYTES, _SHARED_BYTES)
     for path, handler in handlers.items():
         # A plain route skips FastAPI's dependency resolution, which costs more than admitting a pod.
-        app.add_route(path, _endpoint(path, handler, team_of, budget), methods=["POST"])
+        app.add_route(path, _endpoint(path, handler, around, budget), methods=["POST"])
     return app
 
 
 def _endpoint(
-    path: str, handler: Handler, team_of: TeamFinder, budget: BodyBudget
+    path: str, handler: Handler, around: Finder, budget: BodyBudget
 ) -> Callable[[Request], Awaitable[Response]]:
     duration = metrics.ADMISSION_SECONDS.labels(path)
     verdicts = {allowed: metrics.ADMISSIONS.labels(path, str(allowed).lower()) for allowed in (True, False)}
@@ -53,7 +67,7 @@ def _endpoint(
         review = await read_json(request, MAX_BODY_BYTES, budget)
         started = time.perf_counter()
         try:
-            reply = answer(review, handler, await team_of(namespace_in(review)))
+            reply = answer(review, handler, await around(namespace_in(review), path == _ADVICE))
         except MalformedReview as error:
             raise HTTPException(400, str(error)) from error
         duration.observe(time.perf_counter() - started)

@@ -1,11 +1,13 @@
 """Which of a pod's containers see the GPUs, and what each container is given."""
 
+from collections.abc import Collection
 from functools import cache
 
 from gpulease.model import names
+from gpulease.model.grant_annotations import part_suffix
 from gpulease.model.names import Json
 from gpulease.model.quantities import quoted
-from gpulease.model.request import InvalidRequest
+from gpulease.model.request import InvalidRequest, Request
 
 MAX_CONTAINERS = 1000  # each adds to the patch, which the webhook builds in memory
 DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
@@ -24,10 +26,13 @@ _NO_RUNTIME_DELIVERY = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
 
 
 @cache
-def _gpu_variables(by_runtime: bool, capped: bool) -> list[Json]:
+def _gpu_variables(by_runtime: bool, capped: bool, suffix: str) -> list[Json]:
     sources = VARIABLES | ({"GPULEASE_MEMORY_FRACTION": names.GRANT_CAPPED_FRACTION} if capped else {})
     variables: list[Json] = [
-        {"name": name, "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": f"metadata.annotations['{key}']"}}}
+        {
+            "name": name,
+            "valueFrom": {"fieldRef": {"apiVersion": "v1", "fieldPath": f"metadata.annotations['{key}{suffix}']"}},
+        }
         for name, key in sources.items()
     ]
     return variables if by_runtime else [_NO_RUNTIME_DELIVERY, *variables[1:]]
@@ -52,32 +57,56 @@ def remove_resource(container: Json, name: str) -> None:
 
 
 def equip_containers(
-    spec: Json, annotations: dict[str, str], named: tuple[str, ...], *, capped: bool, by_runtime: bool
+    spec: Json,
+    annotations: dict[str, str],
+    request: Request,
+    authored: Collection[str],
+    *,
+    capped: bool,
+    by_runtime: bool,
 ) -> None:
+    """`authored` are the containers that were there before any webhook ran, if that is known."""
+    split = [each.container for each in request.split]
+    named = (*request.containers, *split)
     if not spec.get("containers"):
         raise InvalidRequest("the pod has no containers; add one under spec.containers")
     if len(all_containers(spec)) > MAX_CONTAINERS:
         raise InvalidRequest(f"the pod has more than {MAX_CONTAINERS} containers; split it")
     _check_names(spec, named)
-    chosen = set(named) or {_default_container(spec, annotations)}
+    chosen = set(named) or {_default_container(spec, annotations, authored)}
     # A finished init container that holds a slot can fail its whole pod when the kubelet restarts.
     lasting = [*filter(is_sidecar, spec.get("initContainers", ())), *spec["containers"]]
     # Without a slot somewhere, kube-scheduler would not call the extender.
-    with_slot = chosen & {each["name"] for each in lasting} or {_default_container(spec, annotations)}
+    with_slot = chosen & {each["name"] for each in lasting} or {_default_container(spec, annotations, authored)}
     if not by_runtime and (slotless := chosen - with_slot):
         raise InvalidRequest(
             f"the init container {quoted(min(slotless))} cannot be given a GPU on this cluster; do its GPU work in "
             "the app's container, or make it a sidecar with restartPolicy: Always"
         )
+    if split and (odd := with_slot ^ set(split)):
+        raise InvalidRequest(
+            f"{names.REQUEST_PREFIX}split is for all GPU containers but ordinary init ones; see {quoted(min(odd))}"
+        )
     slot = names.CAPPED_SLOT_RESOURCE if capped else names.SLOT_RESOURCE
     for container in all_containers(spec):
         name, own = container["name"], [each for each in container.get("env", ()) if each["name"] not in VARIABLES]
-        ours = _gpu_variables(by_runtime, capped and name in with_slot) if name in chosen else [_NO_RUNTIME_DELIVERY]
+        suffix = part_suffix(request.split, name)
+        ours = (
+            _gpu_variables(by_runtime, capped and name in with_slot, suffix)
+            if name in chosen
+            else [_NO_RUNTIME_DELIVERY]
+        )
         container["env"] = ours + own
         for resource in names.SLOT_RESOURCES:
             remove_resource(container, resource)
         for side in ("requests", "limits") if name in with_slot else ():
             container.setdefault("resources", {}).setdefault(side, {})[slot] = "1"
+
+
+def hide_cards(container: Json) -> None:
+    """Unless its manifest says which cards it sees."""
+    if all(each["name"] != _NO_RUNTIME_DELIVERY["name"] for each in container.get("env", ())):
+        container["env"] = [_NO_RUNTIME_DELIVERY, *container.get("env", ())]
 
 
 def _check_names(spec: Json, named: tuple[str, ...]) -> None:
@@ -90,11 +119,11 @@ def _check_names(spec: Json, named: tuple[str, ...]) -> None:
             )
 
 
-def _default_container(spec: Json, annotations: dict[str, str]) -> str:
+def _default_container(spec: Json, annotations: dict[str, str], authored: Collection[str]) -> str:
     def unsuitability(container: Json) -> tuple[bool, ...]:
         # An earlier pass's choice stands, even if another webhook has put a container in front of it since.
         chosen_before = any(variable["name"] == "GPULEASE_DEVICES" for variable in container.get("env", ()))
         name = container["name"]
-        return name != annotations.get(DEFAULT_CONTAINER), not chosen_before, name in MESH_PROXIES
+        return name != annotations.get(DEFAULT_CONTAINER), not chosen_before, name not in authored, name in MESH_PROXIES
 
     return str(min(spec["containers"], key=unsuitability)["name"])

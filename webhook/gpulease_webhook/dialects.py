@@ -6,19 +6,32 @@ from dataclasses import dataclass
 from enum import StrEnum
 from fractions import Fraction
 
-from gpulease.model.names import NVIDIA_RESOURCE
+from gpulease.model.names import NVIDIA_RESOURCE, REQUEST_PREFIX
 from gpulease.model.quantities import MAX_MEMORY_MIB, quoted
 from gpulease.model.request import InvalidRequest
 from gpulease.settings import Settings
 
-_COUNTS = (NVIDIA_RESOURCE, "volcano.sh/vgpu-number", "gpu-fraction-num-devices")
+_COUNTS = (NVIDIA_RESOURCE, "volcano.sh/vgpu-number", "volcano.sh/gpu-number", "gpu-fraction-num-devices")
 _COMPUTE = ("nvidia.com/gpucores", "volcano.sh/vgpu-cores")
-_PERCENT_PER_UNIT = {"nvidia.com/gpumem-percentage": 1, "gpu-fraction": 100}
+_PERCENT_PER_UNIT = {"nvidia.com/gpumem-percentage": 1, "volcano.sh/vgpu-memory-percentage": 1, "gpu-fraction": 100}
 
 # The webhook configuration sends pods here by these same prefixes and annotations.
-RESOURCE_PREFIXES = ("nvidia.com/gpu", "nvidia.com/mig-", "volcano.sh/vgpu-", "aliyun.com/gpu-")
+RESOURCE_PREFIXES = (
+    "nvidia.com/gpu",
+    "nvidia.com/vgpu",
+    "nvidia.com/mig-",
+    "volcano.sh/vgpu-",
+    "volcano.sh/gpu-",
+    "aliyun.com/gpu-",
+)
 # HAMi and Volcano cap a pod that gives one of these.
-CAPPED_RESOURCES = ("nvidia.com/gpumem", "nvidia.com/gpumem-percentage", "volcano.sh/vgpu-memory")
+CAPPED_RESOURCES = (
+    "nvidia.com/gpumem",
+    "nvidia.com/gpumem-percentage",
+    "volcano.sh/vgpu-memory",
+    "volcano.sh/vgpu-memory-percentage",
+)
+SCHEDULERS = ("hami-scheduler", "kai-scheduler", "volcano")
 SIZE_ANNOTATIONS = ("gpu-memory", "gpu-fraction", "gpu-fraction-num-devices")
 
 RENAMED_ANNOTATIONS = {
@@ -27,6 +40,7 @@ RENAMED_ANNOTATIONS = {
     "nvidia.com/use-gpuuuid": "uuids",
     "nvidia.com/nouse-gpuuuid": "exclude-uuids",
     "hami.io/gpu-scheduler-policy": "policy",
+    "hami.io/node-scheduler-policy": "node-policy",
     "gpu-fraction-container-name": "containers",
 }
 # Each with the values that ask for nothing more than gpulease does anyway.
@@ -35,8 +49,13 @@ UNSUPPORTED_ANNOTATIONS = {
     "nvidia.com/vgpu-mode": ("hami-core",),
     "volcano.sh/vgpu-mode": ("hami-core",),
 }
+_POLICIES_WE_LACK = {
+    "topology-aware": "has no effect, since gpulease does not weigh the links between cards",
+    "numa": "has no effect, since gpulease does not weigh NUMA nodes",
+    "mutex": "takes the emptiest card, which may be in use; for a card of its own, ask for a whole one",
+}
 UNSUPPORTED_RESOURCES = ("nvidia.com/priority",)
-IGNORED_KEYS = ("hami.io/node-scheduler-policy", "kai.scheduler/queue", "scheduling.volcano.sh/queue-name")
+IGNORED_KEYS = ("kai.scheduler/queue", "scheduling.volcano.sh/queue-name")
 
 _QUANTITY = re.compile(r"([0-9]{1,20}\.?[0-9]{0,20}|\.[0-9]{1,20})(?:[eE]([+-]?[0-9]{1,2})|(m|k|[MGT]|[KMGT]i))?")
 _SUFFIXES: dict[str | None, int | Fraction] = {
@@ -63,6 +82,7 @@ class ForeignRequest:
     cards: int
     amount: Fraction  # of each card, in MiB or percent
     compute: int
+    overridden: str = ""  # a percentage that was given beside the amount
 
 
 def is_foreign(resource: str) -> bool:
@@ -74,16 +94,23 @@ def read_request(written: dict[str, str], settings: Settings) -> ForeignRequest 
     mib_per_unit = {
         "nvidia.com/gpumem": settings.hami_memory_unit_mib,
         "volcano.sh/vgpu-memory": settings.volcano_memory_unit_mib,
+        "volcano.sh/gpu-memory": settings.volcano_memory_unit_mib,
         "gpu-memory": settings.kai_memory_unit_mib,
         "aliyun.com/gpu-mem": settings.gpushare_memory_unit_mib,
     }
-    if unknown := written.keys() - {*_COUNTS, *_COMPUTE, *_PERCENT_PER_UNIT, *mib_per_unit}:
-        raise InvalidRequest(f"gpulease has nothing like {quoted(min(unknown))}; remove it, or use another namespace")
     numbers = {key: _number(key, text) for key, text in written.items()}
+    known = {*_COUNTS, *_COMPUTE, *_PERCENT_PER_UNIT, *mib_per_unit}
+    if unknown := min((key for key, number in numbers.items() if number and key not in known), default=""):
+        share = f"put the annotation {REQUEST_PREFIX}memory, such as 8Gi, in its place"
+        fix = "remove it" if unknown in UNSUPPORTED_RESOURCES else share
+        raise InvalidRequest(f"gpulease has nothing like {quoted(unknown)}; {fix}, or use another namespace")
     if any(numbers.get(key) == 0 for key in _COUNTS) or not any(numbers.values()):
         return None
     count, compute = _only_one(numbers, *_COUNTS), _only_one(numbers, *_COMPUTE)
-    size = _only_one(numbers, *mib_per_unit, *_PERCENT_PER_UNIT)
+    # In HAMi and Volcano, an amount wins over a percentage.
+    size = _only_one(numbers, *mib_per_unit) or _only_one(numbers, *_PERCENT_PER_UNIT)
+    if size in SIZE_ANNOTATIONS:
+        _only_one(numbers, *mib_per_unit, *_PERCENT_PER_UNIT)
     cards, cores = int(numbers[count]) if count else 1, int(numbers[compute]) if compute else 0
     if size is None:
         return ForeignRequest(Kind.WHOLE, cards, Fraction(0), cores)
@@ -95,7 +122,19 @@ def read_request(written: dict[str, str], settings: Settings) -> ForeignRequest 
             f"{size}: {quoted(written[size])} is more than 1 TiB; "
             f"write a plain number, which counts units of {mib_per_unit[size]} MiB"
         )
-    return ForeignRequest(Kind.MIB, cards, Fraction(mib), cores)
+    return ForeignRequest(Kind.MIB, cards, Fraction(mib), cores, _only_one(numbers, *_PERCENT_PER_UNIT) or "")
+
+
+def read_policy(key: str, written: str) -> tuple[str, list[str]]:
+    """The nearest of our policies, and the warnings. HAMi takes a chain of its own, such as `mutex,binpack`."""
+    chain = [each.strip().lower() for each in written.split(",")]
+    if unknown := [each for each in chain if each not in ("binpack", "pack", "spread", *_POLICIES_WE_LACK)]:
+        raise InvalidRequest(f"{key}: {quoted(unknown[0])} is not one of HAMi's policies; write binpack or spread")
+    first = next((each for each in chain if each not in _POLICIES_WE_LACK), "")
+    warnings = [
+        f"{key}: {each} {_POLICIES_WE_LACK[each]}" for each in dict.fromkeys(chain) if each in _POLICIES_WE_LACK
+    ]
+    return "spread" if first == "spread" or "mutex" in chain else "pack", warnings
 
 
 def _number(key: str, text: str) -> Fraction:

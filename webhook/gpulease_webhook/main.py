@@ -1,17 +1,18 @@
 """`gpulease webhook`."""
 
+import time
 from pathlib import Path
 
 import click
 
 from gpulease.kube.client import connect
-from gpulease.kube.teams import TeamWatch
 from gpulease.service import health_options, run, running, serve_health, service_options, stop_signal
 from gpulease.settings import Settings
 from gpulease_webhook import metrics
 from gpulease_webhook.app import make_app
 from gpulease_webhook.certificates import canonical_name
 from gpulease_webhook.server import serve
+from gpulease_webhook.surroundings import Lookout
 from gpulease_webhook.trust import Installation, TrustKeeper
 
 
@@ -53,9 +54,9 @@ def command(
             metrics.CERTIFICATE_EXPIRY.set_function(
                 lambda: keeper.serving.expires.timestamp() if keeper.serving else float("nan")
             )
-            teams = TeamWatch(api)
-            health = serve_health(health_host, health_port, lambda: keeper.trusted and teams.ready)
-            async with health, running(keeper.run(), teams.run()):
-                await serve(make_app(settings, teams.team_of), host, port, stop, keeper.ssl_context)
+            lookout = Lookout(api, time.time)
+            health = serve_health(health_host, health_port, lambda: keeper.trusted and lookout.ready)
+            async with health, running(keeper.run(), lookout.run()):
+                await serve(make_app(settings, lookout.around), host, port, stop, keeper.ssl_context)
 
     run(main())

@@ -49,6 +49,20 @@ def add_parking_ram(spec: Json, request: Request, settings: Settings) -> list[st
     return [f"{PARK}: {format_mib(mib)} of RAM was added to container {name}, for when it is parked" for name in added]
 
 
+def keep_parking_ram(spec: Json, old_spec: Json) -> None:
+    """For a manifest that is applied again, and so has the amounts from before `add_parking_ram`."""
+    pairs, total = [], 0
+    for container, stored in zip(all_containers(spec), all_containers(old_spec), strict=False):
+        mib = next((int(each["value"]) for each in stored.get("env", ()) if each["name"] == RAM_ADDED), 0)
+        pairs.append((container, stored, mib))
+        total += mib
+    for owner, stored, mib in (*pairs, (spec, old_spec, total)):
+        for side in ("requests", "limits") if mib else ():
+            sent, kept = ((each.get("resources") or {}).get(side, {}).get("memory") for each in (owner, stored))
+            if sent and kept and parse_quantity(sent) + mib * _MIB == parse_quantity(kept):
+                owner["resources"][side]["memory"] = kept
+
+
 def _raise_memory(resources: Json, mib: int, *, always_request: bool) -> None:
     for side in ("requests", "limits") if mib else ():
         amounts = resources.get(side) or {}

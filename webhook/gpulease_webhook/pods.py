@@ -1,31 +1,51 @@
 """Admission of a new pod. Running it again on its own result changes nothing."""
 
-from collections.abc import Set
+from collections.abc import Collection, Set
 
 from gpulease.model import names
 from gpulease.model.names import Json
 from gpulease.model.parsing import KEYS, annotation_warnings, has_request, request_from_annotations
 from gpulease.model.quantities import quoted
 from gpulease.model.request import InvalidRequest
-from gpulease.model.team import Team
 from gpulease.settings import Settings
-from gpulease_webhook.containers import all_containers, equip_containers, resources_of
-from gpulease_webhook.dialects import is_foreign
+from gpulease_webhook.containers import all_containers, equip_containers, hide_cards, resources_of
+from gpulease_webhook.dialects import SCHEDULERS, is_foreign
 from gpulease_webhook.gangs import admit_member, earlier_verdict
 from gpulease_webhook.parking import add_parking_ram, check_parking
+from gpulease_webhook.surroundings import Surroundings
 from gpulease_webhook.team_terms import add_pod_defaults
 from gpulease_webhook.tolerations import add_tolerations
 from gpulease_webhook.translation import absorb_whole_cards, translate
 
+_NOWHERE = Surroundings()
 _KEYS = frozenset({names.GANG, names.GANG_SIZE, *(key.annotation for key in KEYS)})
 
 
-def admit_foreign_pod(pod: Json, settings: Settings, team: Team | None = None) -> list[str]:
+def admit_foreign_pod(
+    pod: Json, settings: Settings, around: Surroundings = _NOWHERE, authored: Collection[str] = ()
+) -> list[str]:
     """For namespaces that have opted in to translation."""
-    return translate(pod, settings) + admit_pod(pod, settings, team, translates=True)
+    spec = pod["spec"]
+    limited = [each for each in all_containers(spec) if any(map(is_foreign, resources_of(each)))]
+    warnings = translate(pod, settings, around) + admit_pod(pod, settings, around, authored, translates=True)
+    if has_request(pod["metadata"].get("annotations", {})):
+        return warnings
+    for container in limited:  # it has asked for none
+        hide_cards(container)
+    if (theirs := spec.get("schedulerName")) in SCHEDULERS:
+        spec["schedulerName"] = "default-scheduler"
+        warnings.append(f"schedulerName {quoted(theirs)} was replaced by default-scheduler, as that tool may be gone")
+    return warnings
 
 
-def admit_pod(pod: Json, settings: Settings, team: Team | None = None, *, translates: bool = False) -> list[str]:
+def admit_pod(
+    pod: Json,
+    settings: Settings,
+    around: Surroundings = _NOWHERE,
+    authored: Collection[str] = (),
+    *,
+    translates: bool = False,
+) -> list[str]:
     metadata, spec = pod["metadata"], pod["spec"]
     earlier, asks = earlier_verdict(pod), has_request(metadata.get("annotations", {}))
     _strip_grant(metadata)
@@ -42,8 +62,8 @@ def admit_pod(pod: Json, settings: Settings, team: Team | None = None, *, transl
         _manage(pod, settings)
         return warnings + _set_scheduler(spec, settings)
 
-    warnings += absorb_whole_cards(pod, settings)
-    if team:
+    warnings += absorb_whole_cards(pod, settings, around)
+    if team := around.team:
         add_pod_defaults(pod, request_from_annotations(annotations), team, settings)
     request = request_from_annotations(annotations)
     _manage(pod, settings)
@@ -52,7 +72,7 @@ def admit_pod(pod: Json, settings: Settings, team: Team | None = None, *, transl
     if request.park:
         check_parking(spec, request)
     by_runtime = settings.delivery == "env"
-    equip_containers(spec, annotations, request.containers, capped=capped or request.park, by_runtime=by_runtime)
+    equip_containers(spec, annotations, request, authored, capped=capped or request.park, by_runtime=by_runtime)
     if request.park and not in_gang:
         warnings += add_parking_ram(spec, request, settings)
     return warnings + annotation_warnings(annotations) + _set_scheduler(spec, settings) + _set_runtime(spec, settings)

@@ -1,6 +1,7 @@
 """The AdmissionReview wire format. Handlers edit a copy of the object; the JSON patch is worked out here."""
 
 import base64
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import orjson
 
 from gpulease.model.names import Json
 from gpulease.model.request import InvalidRequest
-from gpulease.model.team import Team
+from gpulease_webhook.surroundings import Surroundings
 
 
 class MalformedReview(ValueError):
@@ -23,7 +24,8 @@ class Admission:
     new: Json
     old: Json | None
 
-    team: Team | None = None
+    around: Surroundings
+    authored: frozenset[str]  # the names of a new pod's containers before any webhook ran
 
 
 # Edits `new` in place and returns warnings, or raises InvalidRequest.
@@ -39,18 +41,27 @@ def namespace_in(review: Any) -> str:
     return namespace if isinstance(namespace, str) else ""
 
 
-def answer(review: Any, handler: Handler, team: Team | None = None) -> Json:
+def answer(review: Any, handler: Handler, around: Surroundings | None = None) -> Json:
     try:
         request = review["request"]
         uid, sent = request["uid"], request["object"]
         if not isinstance(uid, str):
             raise TypeError("the uid is no string")
-        sent["metadata"].pop("managedFields", None)  # no handler needs them, and they may be nested too deep to copy
+        authored = _authored(sent["metadata"].pop("managedFields", None))  # they may be nested too deep to copy
         edited = orjson.loads(orjson.dumps(sent))
-        verdict = _verdict(handler, sent, Admission(edited, request.get("oldObject"), team))
+        verdict = _verdict(
+            handler, sent, Admission(edited, request.get("oldObject"), around or Surroundings(), authored)
+        )
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise MalformedReview("the body is not an admission.k8s.io/v1 AdmissionReview of this path's kind") from error
     return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": {"uid": uid, **verdict}}
+
+
+def _authored(managed_fields: list[Json] | None) -> frozenset[str]:
+    """The API server notes who wrote which fields before it calls a webhook, so injected containers are not there."""
+    specs = ((entry.get("fieldsV1") or {}).get("f:spec") or {} for entry in managed_fields or ())
+    keys = (re.fullmatch(r'k:\{"name":"([a-z0-9-]+)"\}', key) for spec in specs for key in spec.get("f:containers", ()))
+    return frozenset(key[1] for key in keys if key)
 
 
 def _verdict(handler: Handler, sent: Json, admission: Admission) -> Json:

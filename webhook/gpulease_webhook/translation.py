@@ -1,7 +1,10 @@
 """Rewrites a pod written for another GPU sharing tool as one gpulease request for the whole pod."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+
+from kubernetes.utils.quantity import parse_quantity
 
 from gpulease.model.names import NVIDIA_RESOURCE, REQUEST_PREFIX, TRANSLATE_LABEL, Json
 from gpulease.model.parsing import request_from_annotations
@@ -11,53 +14,82 @@ from gpulease.settings import Settings
 from gpulease_webhook import dialects
 from gpulease_webhook.containers import all_containers, is_sidecar, remove_resource, resources_of
 from gpulease_webhook.dialects import ForeignRequest, Kind
+from gpulease_webhook.surroundings import Maximum, Surroundings
+
+_SHARED = "the pod's GPU containers share one grant, and each of them sees all of its cards"
 
 
-def translate(pod: Json, settings: Settings) -> list[str]:
+def translate(pod: Json, settings: Settings, around: Surroundings) -> list[str]:
     annotations = pod["metadata"].get("annotations", {})
-    sources, asks = _take_resources(pod["spec"], settings)
-    keys = _container_keys(pod["spec"], asks)
+    sources, asks = _take_resources(pod["spec"], settings, around.maxima)
+    keys = _container_keys(pod["spec"], asks, pod["metadata"].get("annotations", {}))
     if sizes := {key: annotations.pop(key) for key in dialects.SIZE_ANNOTATIONS if key in annotations}:
         keys = _annotation_keys(sizes, sources if asks else [], settings)
         sources += sizes
     if not keys:
         return []
+    warnings = _overridden(asks) + _ignored(pod["metadata"])
     _refuse_unsupported(annotations)
     for source, key in dialects.RENAMED_ANNOTATIONS.items():
         if source in annotations:
             value = annotations.pop(source)
-            keys[key] = "pack" if (key, value) == ("policy", "binpack") else value
+            keys[key], more = dialects.read_policy(source, value) if key.endswith("policy") else (value, [])
+            warnings += more
             sources.append(source)
     if settings.cap_translated and set(sources) & set(dialects.CAPPED_RESOURCES):
         keys["cap"] = annotations.get(f"{REQUEST_PREFIX}cap", "true").strip()
-    return _write(pod, sources, keys) + _sharing_warnings(asks) + _ignored(pod["metadata"])
+    return _write(pod, sources, keys) + warnings
 
 
-def absorb_whole_cards(pod: Json, settings: Settings) -> list[str]:
+def absorb_whole_cards(pod: Json, settings: Settings, around: Surroundings) -> list[str]:
     """In any namespace, a limit on nvidia.com/gpu beside a gpulease request is its number of cards."""
-    sources, asks = _take_resources(pod["spec"], settings)
+    sources, asks = _take_resources(pod["spec"], settings, around.maxima)
     if others := [source for source in sources if source != NVIDIA_RESOURCE]:
         raise InvalidRequest(
             f"{others[0]} belongs to another GPU sharing tool; remove it, or label the namespace {TRANSLATE_LABEL}=true"
         )
-    return _write(pod, sources, _container_keys(pod["spec"], asks)) + _sharing_warnings(asks) if asks else []
+    return (
+        _write(pod, sources, _container_keys(pod["spec"], asks, pod["metadata"].get("annotations", {}))) if asks else []
+    )
 
 
-def _take_resources(spec: Json, settings: Settings) -> tuple[list[str], dict[str, ForeignRequest]]:
-    """Removes the foreign resources. Returns their names, and what each container asked for."""
+def _take_resources(
+    spec: Json, settings: Settings, maxima: Sequence[Maximum]
+) -> tuple[list[str], dict[str, ForeignRequest]]:
+    """Takes the foreign resources away. Returns their names, and what each container asked for.
+
+    A LimitRange demands a limit on each resource that it bounds, so such a one stays, at zero, and is checked here.
+    """
     sources: set[str] = set()
-    asks = {}
+    asks, bounded = {}, {each.resource for each in maxima}
+    for maximum in maxima:
+        _check_maximum(spec, maximum)
     for container in all_containers(spec):
         written = {name: str(amount) for name, amount in resources_of(container).items() if dialects.is_foreign(name)}
-        for name in written:
-            remove_resource(container, name)
         if written and (ask := dialects.read_request(written, settings)):
             asks[container["name"]] = ask
-            sources.update(written)
+            sources.update(name for name, amount in written.items() if amount != "0")
+        for name in (name for name, amount in written.items() if amount != "0"):
+            remove_resource(container, name)
+            for side in ("requests", "limits") if name in bounded else ():
+                container["resources"].setdefault(side, {})[name] = "0"
     return sorted(sources), asks
 
 
-def _container_keys(spec: Json, asks: dict[str, ForeignRequest]) -> dict[str, str]:
+def _check_maximum(spec: Json, maximum: Maximum) -> None:
+    def amount(container: Json) -> Decimal:
+        return Decimal(parse_quantity(resources_of(container).get(maximum.resource, "0")))
+
+    lasting = [*filter(is_sidecar, spec.get("initContainers", ())), *(spec.get("containers") or ())]
+    asked = max([*map(amount, all_containers(spec)), sum(map(amount, lasting)) if maximum.per_pod else 0])
+    if asked > maximum.most:
+        raise InvalidRequest(
+            f"the LimitRange {maximum.limit_range} allows a {'pod' if maximum.per_pod else 'container'} "
+            f"{maximum.most} of {maximum.resource} at most, and this asks for {asked}; ask for less"
+        )
+
+
+def _container_keys(spec: Json, asks: dict[str, ForeignRequest], annotations: Json) -> dict[str, str]:
     if not asks:
         return {}
     by_kind = {ask.kind: name for name, ask in asks.items()}
@@ -71,7 +103,18 @@ def _container_keys(spec: Json, asks: dict[str, ForeignRequest]) -> dict[str, st
         amount=max(total.amount for total in totals),
         compute=max(total.compute for total in totals),
     )
-    return _keys(peak) | {"containers": ",".join(asks)}
+    # Containers share the whole grant where the pod's own annotations size it, or give it to more of them.
+    named = {each.strip() for each in annotations.get(f"{REQUEST_PREFIX}containers", "").split(",")} - {""}
+    sized = peak.kind is Kind.WHOLE and bool(annotations.keys() & {f"{REQUEST_PREFIX}memory", f"{REQUEST_PREFIX}lease"})
+    splits = named <= asks.keys() and not sized
+    passing = {each["name"] for each in spec.get("initContainers", ()) if not is_sidecar(each)}
+    lasting = {name: _keys(ask) for name, ask in asks.items() if name not in passing}
+    parts = [
+        f"{name}={own['gpus']}" + (f"x{own['memory']}" if "memory" in own else "") for name, own in lasting.items()
+    ]
+    return (
+        _keys(peak) | {"containers": ",".join(asks)} | ({"split": ",".join(parts)} if len(parts) > 1 and splits else {})
+    )
 
 
 def _stages(spec: Json, asks: dict[str, ForeignRequest]) -> Iterator[list[ForeignRequest]]:
@@ -135,7 +178,8 @@ def _write(pod: Json, sources: list[str], keys: dict[str, str]) -> list[str]:
     except InvalidRequest as error:
         raise InvalidRequest(f"after translating {origin}: {error}") from None
     written = ", ".join(f"{REQUEST_PREFIX}{key}={' '.join(value.split())}" for key, value in keys.items())
-    return [f"translated {origin} to {written}"]
+    shared = "," in keys.get("containers", "") and "split" not in keys
+    return [f"translated {origin} to {written}", *[_SHARED] * shared]
 
 
 def _refuse_unsupported(annotations: dict[str, str]) -> None:
@@ -144,12 +188,11 @@ def _refuse_unsupported(annotations: dict[str, str]) -> None:
             raise InvalidRequest(f"gpulease cannot honour the annotation {key}; remove it, or use another namespace")
 
 
-def _sharing_warnings(asks: dict[str, ForeignRequest]) -> list[str]:
-    if len(asks) < 2:
-        return []
-    return ["the pod's GPU containers share one grant, and each of them sees all of its cards"]
+def _overridden(asks: dict[str, ForeignRequest]) -> list[str]:
+    keys = sorted({ask.overridden for ask in asks.values()} - {""})
+    return [f"{key} has no effect beside an amount of memory, as in its own tool" for key in keys]
 
 
 def _ignored(metadata: Json) -> list[str]:
-    present = metadata["annotations"].keys() | metadata.get("labels", {}).keys()
+    present = metadata.get("annotations", {}).keys() | metadata.get("labels", {}).keys()
     return [f"{key} has no effect under gpulease" for key in dialects.IGNORED_KEYS if key in present]

@@ -1,5 +1,5 @@
 {{- /*
-Every entry fails closed, so each must match only objects that concern gpulease: with the webhook down, ordinary pods
+An entry that fails closed must match only objects that concern gpulease: with the webhook down, ordinary pods
 still start. The webhook fills in each caBundle at run time.
 */}}
 {{- define "gpulease.webhookCall" -}}
@@ -11,8 +11,8 @@ clientConfig:
     port: 443
 admissionReviewVersions: [v1]
 sideEffects: None
-failurePolicy: Fail
-timeoutSeconds: 10
+failurePolicy: {{ .failure | default "Fail" }}
+timeoutSeconds: {{ empty .failure | ternary 10 3 }}
 {{- end }}
 
 {{- define "gpulease.takesSlot" -}}
@@ -21,8 +21,8 @@ c.?resources.?limits.orValue({}).exists(r, r.startsWith('gpulease.io/'))
 
 {{- define "gpulease.namesForeignResource" -}}
 has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(r,
-  r.startsWith('nvidia.com/gpu') || r.startsWith('nvidia.com/mig-') ||
-  r.startsWith('volcano.sh/vgpu-') || r.startsWith('aliyun.com/gpu-'))
+  r.startsWith('nvidia.com/gpu') || r.startsWith('nvidia.com/vgpu') || r.startsWith('nvidia.com/mig-') ||
+  r.startsWith('volcano.sh/vgpu-') || r.startsWith('volcano.sh/gpu-') || r.startsWith('aliyun.com/gpu-'))
 {{- end -}}
 
 apiVersion: admissionregistration.k8s.io/v1
@@ -51,6 +51,7 @@ webhooks:
             {{- include "gpulease.namesForeignResource" . | nindent 12 }}) ||
           object.spec.?initContainers.orValue([]).exists(c,
             {{- include "gpulease.namesForeignResource" . | nindent 12 }}) ||
+          object.spec.?schedulerName.orValue('') in ['hami-scheduler', 'kai-scheduler', 'volcano'] ||
           has(object.metadata.annotations) &&
             ['gpu-memory', 'gpu-fraction', 'gpu-fraction-num-devices'].exists(k, k in object.metadata.annotations)
           {{- if (.Values.gangs).otherMarkers }} ||
@@ -90,3 +91,87 @@ webhooks:
         expression: |-
           request.operation == 'CREATE' ? !object.?spec.?podRef.hasValue() && !object.?spec.?gang.hasValue() :
             object.?spec != oldObject.?spec
+
+  {{- $helping := dict "namespace" .Release.Namespace "failure" "Ignore" }}
+  {{- $translating := dict "namespaceSelector" (dict "matchLabels" (dict "gpulease.io/translate" "true")) }}
+  {{- $managed := dict "objectSelector" (dict "matchLabels" (dict "gpulease.io/managed" "true")) }}
+  {{- range list (list "translate" $translating) (list "pods" $managed) }}
+
+  # A manifest that is applied again lacks what admission changed.
+  - name: {{ first . }}-again.gpulease.io
+    {{- include "gpulease.webhookCall" (merge (dict "path" (print "/" (first .))) $helping) | nindent 4 }}
+    {{- last . | toYaml | nindent 4 }}
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [UPDATE]
+    matchConditions:
+      - name: changes-the-spec-and-is-not-ours
+        expression: |-
+          !request.userInfo.username.startsWith('system:serviceaccount:{{ $.Release.Namespace }}:gpulease-') &&
+          object.spec != oldObject.spec
+  {{- end }}
+
+  # The release stored quotas with the webhook down, and one that cannot be read admits nothing.
+  - name: quotas.gpulease.io
+    {{- include "gpulease.webhookCall" (merge (dict "path" "/accounts") $helping) | nindent 4 }}
+    rules:
+      - apiGroups: [gpulease.io]
+        apiVersions: [v1alpha1]
+        resources: [gpuquotas]
+        operations: [CREATE, UPDATE]
+  - name: teams.gpulease.io
+    {{- include "gpulease.webhookCall" (dict "namespace" .Release.Namespace "path" "/accounts") | nindent 4 }}
+    rules:
+      - apiGroups: [gpulease.io]
+        apiVersions: [v1alpha1]
+        resources: [gputeams]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      - name: has-a-duration
+        expression: object.?spec.?defaults.hasValue() || object.?spec.?maxTtl.hasValue()
+
+  # Warnings for people, who do not see those of a controller's pods. They never change or refuse anything.
+  - name: workload-advice.gpulease.io
+    {{- include "gpulease.webhookCall" (merge (dict "path" "/advice") $helping) | nindent 4 }}
+    rules:
+      - apiGroups: [apps]
+        apiVersions: [v1]
+        resources: [deployments, replicasets, statefulsets, daemonsets]
+        operations: [CREATE, UPDATE]
+      - apiGroups: [batch]
+        apiVersions: [v1]
+        resources: [jobs, cronjobs]
+        operations: [CREATE, UPDATE]
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [replicationcontrollers]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      - name: not-from-a-controller
+        expression: |-
+          !request.userInfo.username.startsWith('system:serviceaccount:kube-system:') &&
+          request.userInfo.username != 'system:kube-controller-manager'
+      - name: speaks-of-gpus
+        expression: |-
+          [object.spec.?jobTemplate.orValue(object)].exists(w, [w.spec.?template.orValue({})].exists(t,
+            [object, w, t].exists(o, o.?metadata.?annotations.orValue({}).exists(k,
+              k.matches('(?i)^gpu[-_.]?lease|^gpu-(memory|fraction)'))) ||
+            t.?metadata.?labels.orValue({}).exists(k, k.startsWith('gpulease.io/')) ||
+            (t.?spec.?containers.orValue([]) + t.?spec.?initContainers.orValue([])).exists(c,
+              {{ include "gpulease.takesSlot" . }} ||
+              {{- include "gpulease.namesForeignResource" . | nindent 14 }})))
+  - name: pod-advice.gpulease.io
+    {{- include "gpulease.webhookCall" (merge (dict "path" "/advice") $helping) | nindent 4 }}
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+    matchConditions:
+      - name: a-bare-pod-that-names-models-or-misspells-a-key
+        expression: |-
+          !has(object.metadata.ownerReferences) && has(object.metadata.annotations) &&
+          object.metadata.annotations.exists(k, k.startsWith('gpulease.io/') ?
+            k.endsWith('models') : k.matches('(?i)^gpu[-_.]?lease'))

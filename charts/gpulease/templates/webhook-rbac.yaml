@@ -12,6 +12,9 @@ rules:
     verbs: [get, list, watch, update, patch]
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [gpulease.io], resources: [gputeams], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [limitranges], verbs: [list, watch]}
+  # For the models of the cards.
+  - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

@@ -24,13 +24,14 @@ def top(invocation: Invocation, nodes: tuple[str, ...], watch: bool, all_namespa
 
 
 @click.command()
-@click.argument("name", required=False, metavar="[POD|LEASE]", shell_complete=completing("holders"))
+@click.argument("name", required=False, metavar="[POD|LEASE|KIND/NAME]", shell_complete=completing("holders"))
 @all_namespaces_option
 @cluster_options
 def why(invocation: Invocation, name: str | None, all_namespaces: bool) -> None:
     """Explain why a pod or a lease waits or ended, in figures, and what would fix it.
 
     Without a name, it explains everything that waits in the namespace. Write pod/NAME or lease/NAME where both exist.
+    It also takes a workload, such as deploy/chat or job/train.
     """
     from gpulease_cli.session import run
     from gpulease_cli.why.show import show

@@ -38,7 +38,7 @@ def cordon(invocation: Invocation, node: str, gpus: tuple[str, ...]) -> None:
 )
 @click.option("--wait/--no-wait", default=True, help="Show progress until the cards are empty, or return at once.")
 @timeout_option
-@click.option("--dry-run", is_flag=True, help="List the holders that would be evicted, and change nothing.")
+@click.option("--dry-run", is_flag=True, help="List the holders and what stands in their way; change nothing.")
 @cluster_options
 def drain(
     invocation: Invocation,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from rich.text import Text
 
 from gpulease.model.lease import Phase
-from gpulease.model.ledger import POD, Holder
+from gpulease.model.ledger import LEASE, Holder
 from gpulease.model.reasons import HOPELESS
 from gpulease_cli.terminal import line
 
@@ -23,7 +23,7 @@ class Explanation:
 
     @property
     def noun(self) -> str:
-        return "Pod" if self.holder.kind == POD else "Reservation"
+        return "Reservation" if self.holder.kind == LEASE else self.holder.kind
 
     def lines(self) -> list[Text]:
         colour = "green" if self.phase == Phase.ACTIVE else "red" if self.reason in HOPELESS else "yellow"

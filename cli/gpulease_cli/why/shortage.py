@@ -18,6 +18,8 @@ from gpulease_cli.why.explanation import Explanation
 from gpulease_cli.why.survey import Verdict
 from gpulease_cli.words import counted, listed, span
 
+DO_NOTHING = "Do nothing: it starts by itself when room comes free."
+
 
 class _Candidate(NamedTuple):
     """A node on which the request would fit if others left."""
@@ -52,7 +54,7 @@ def explain_shortage(answer: Explanation, reason: Reason, case: Case) -> None:
     closed = [each.ledger.name for each in case.survey.verdicts if _fits_if_uncordoned(each, case)]
     if closed:
         answer.fixes.append(f"Have an admin uncordon {listed(closed)}, where it would fit.")
-    answer.fixes.append("Do nothing: it starts by itself when room comes free.")
+    answer.fixes.append(DO_NOTHING)
 
 
 def _candidates(verdicts: list[Verdict], case: Case) -> Iterator[_Candidate]:

@@ -1,10 +1,12 @@
 """Finds what to explain, and which kind of explanation it needs."""
 
 import time
+from typing import NamedTuple
 
 from gpulease.kube.api import PODS
 from gpulease.model import names
 from gpulease.model.lease import Phase
+from gpulease.model.ledger import Holder
 from gpulease.model.parsing import has_request
 from gpulease.model.pod import MANAGED_PODS, Pod
 from gpulease_cli.lookup import Subject, look_up, pod_of
@@ -12,24 +14,36 @@ from gpulease_cli.reading import if_allowed, load, warn_of_set_aside
 from gpulease_cli.session import Session
 from gpulease_cli.terminal import line
 from gpulease_cli.view import View
+from gpulease_cli.why import workloads
 from gpulease_cli.why.explanation import Explanation
 from gpulease_cli.why.gang import explain_gang, gang_of
 from gpulease_cli.why.granted import explain_granted, explain_unrecorded
 from gpulease_cli.why.line import Line
 from gpulease_cli.why.wait import Wait
 from gpulease_cli.why.waiting import explain_wait
+from gpulease_cli.words import listed
 
-_MOST_WAITERS = 10
+_MOST_GROUPS = 10
+
+
+class _Entry(NamedTuple):
+    """One to explain. Those of a namespace with the same `likeness` have the same explanation."""
+
+    holder: Holder
+    likeness: tuple[object, ...]
 
 
 async def show(session: Session, name: str | None, *, everywhere: bool) -> None:
     if name is None:
         await _show_queue(session, await _load(session, None if everywhere else session.namespace))
         return
+    if kind := workloads.kind_named(name.rpartition("/")[0]):
+        await _show_workload(session, kind, name.rpartition("/")[2])
+        return
     subject = await look_up(session, name, pods_first=True, everywhere=everywhere)
     namespace = subject.lease.namespace if subject.lease else (subject.pod or {})["metadata"]["namespace"]
     view = await _load(session, namespace)
-    explanation = explain(session, subject, view, await _line(session, view), time.time())
+    explanation = await _explain_fully(session, subject, view, await _line(session, view))
     session.terminal.result(explanation, explanation.lines())
 
 
@@ -50,17 +64,57 @@ async def _line(session: Session, view: View) -> Line:
 
 
 async def _show_queue(session: Session, view: View) -> None:
-    waiting = [each.holder for each in view.queue()]
-    shown = waiting if session.terminal.output else waiting[:_MOST_WAITERS]
-    leases = {lease.holder: lease for lease in view.leases.values()}
-    subjects = [Subject(await pod_of(session, holder), leases.get(holder)) for holder in shown]
-    known = await _line(session, view)
-    explanations = [explain(session, subject, view, known, time.time()) for subject in subjects if any(subject)]
+    waiting = [
+        _Entry(each.holder, (each.request, each.priority, each.reason, each.gang and each.holder))
+        for each in view.queue()
+    ]
+    nothing = f"Nothing waits for a GPU{f' in the namespace {view.namespace}' if view.namespace else ''}."
+    await _show_many(session, view, await workloads.refusals(session, view.namespace), waiting, nothing)
+
+
+async def _show_workload(session: Session, kind: workloads.Kind, name: str) -> None:
+    (bodies, owners), view = await workloads.pods_of(session, kind, name), await _load(session, session.namespace)
+    reasons, entries = {lease.holder: lease.reason for lease in view.leases.values()}, dict[Holder, _Entry]()
+    for pod in sorted(
+        map(Pod.from_json, bodies), key=lambda pod: (not pod.waiting, pod.leaving, pod.created_at, pod.name)
+    ):
+        holder = gang_of(pod, None) or pod.holder
+        state = pod.request, pod.waiting, pod.phase, reasons.get(pod.holder), pod.controller
+        entries.setdefault(holder, _Entry(pod.holder, state if holder is pod.holder else (holder,)))
+    refused = await workloads.refusals(session, session.namespace, owners)
+    await _show_many(session, view, refused, list(entries.values()), f"The {kind.name} {name} has no pods.")
+
+
+async def _show_many(
+    session: Session, view: View, first: list[Explanation], entries: list[_Entry], nothing: str
+) -> None:
+    """As text, one of each group stands for the rest. As data, each has its own."""
+    groups: dict[object, list[Holder]] = {}
+    for holder, likeness in entries:
+        groups.setdefault(holder if session.terminal.output else (holder.namespace, likeness), []).append(holder)
+    shown = list(groups.values())[: None if session.terminal.output else _MOST_GROUPS]
+    leases, known, explanations = (
+        {lease.holder: lease for lease in view.leases.values()},
+        await _line(session, view),
+        first,
+    )
+    for holder, *others in shown:
+        if any(subject := Subject(await pod_of(session, holder), leases.get(holder))):
+            explanations.append(answer := await _explain_fully(session, subject, view, known))
+            if others:
+                answer.details.append(
+                    f"The same goes for {len(others)} more: {listed([each.name for each in others])}."
+                )
     lines = [each for explanation in explanations for each in (line(), *explanation.lines())][1:]
-    if hidden := len(waiting) - len(shown):
+    if hidden := len(entries) - sum(map(len, shown)):
         lines += [line(), line(f"{hidden} more wait; `{session.hint('top')}` lists them.")]
-    nothing = line(f"Nothing waits for a GPU{f' in the namespace {view.namespace}' if view.namespace else ''}.")
-    session.terminal.result(explanations, lines or [nothing])
+    session.terminal.result(explanations, lines or [line(nothing)])
+
+
+async def _explain_fully(session: Session, subject: Subject, view: View, known: Line) -> Explanation:
+    answer = explain(session, subject, view, known, time.time())
+    await workloads.add_rollout(session, answer, subject.pod)
+    return answer
 
 
 def explain(session: Session, subject: Subject, view: View, known: Line, now: float) -> Explanation:

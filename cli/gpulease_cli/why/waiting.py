@@ -18,6 +18,8 @@ from gpulease_cli.why.survey import Survey, survey
 from gpulease_cli.why.wait import Wait
 from gpulease_cli.words import listed, span
 
+_OF_SIZE = (Reason.NEVER_FITS, Reason.WAITING_FOR_MEMORY)
+
 
 def explain_wait(session: Session, wait: Wait, view: View, line: Line, now: float) -> Explanation:
     wanted = f" for {wish(wait.ask.request)}" if wait.ask else ""
@@ -37,6 +39,10 @@ def explain_wait(session: Session, wait: Wait, view: View, line: Line, now: floa
             _from_ledgers(answer, wait, case)
         if answer.reason not in (*HOPELESS, Reason.UNSCHEDULABLE, Reason.WAITING_FOR_PREEMPTION):
             answer.details += filter(None, [_standing(case), line.place_of(wait.holder)])
+        if (parts := wait.ask.request.split) and not wait.ask.request.whole and answer.reason in _OF_SIZE:
+            names = listed([each.container for each in parts], 8)
+            answer.details.append(f"That is the sum of its containers {names}, which must fit on one card together.")
+            answer.fixes.append("Put those containers in pods of their own, so that they can use different cards.")
         if wait.ask.after_yield:
             answer.details.append("It replaces a pod that has yielded, so no idle pod yields to it.")
             answer.fixes.append("Delete it when you need it again. The next pod counts as demand.")

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from http import HTTPStatus
@@ -46,6 +46,9 @@ class _RateLimit:
         self._counted_at = now
         if self._tokens < 0:
             await asyncio.sleep(-self._tokens / self._per_second)
+
+
+Headers = Sequence[tuple[str, str]]
 
 
 class HttpApi:
@@ -210,23 +213,25 @@ async def _load_configuration(configuration: Any, kubeconfig: Path | None, conte
         raise NoCredentials(f"cannot load a kubeconfig ({error}); set KUBECONFIG or pass --kubeconfig") from error
 
 
-def new_session(configuration: Any, **options: Any) -> aiohttp.ClientSession:
+def new_session(configuration: Any, more_headers: Headers = (), **options: Any) -> aiohttp.ClientSession:
     tls = RESTClientObject(configuration).ssl_context
     connector = aiohttp.TCPConnector(ssl=tls, limit=_CONNECTIONS, keepalive_timeout=60)
     # aiohttp looks proxies and .netrc up in a thread on every call, so it only does where there is a proxy.
     use_proxy = any(name.lower() == "https_proxy" for name in os.environ)
     headers = {"User-Agent": "gpulease", "Accept": "application/json", "Accept-Encoding": "identity"}
-    return aiohttp.ClientSession(connector=connector, headers=headers, trust_env=use_proxy, **options)
+    return aiohttp.ClientSession(
+        connector=connector, headers=[*headers.items(), *more_headers], trust_env=use_proxy, **options
+    )
 
 
 @asynccontextmanager
 async def connect(
-    kubeconfig: Path | None = None, settings: Settings | None = None, context: str | None = None
+    kubeconfig: Path | None = None, settings: Settings | None = None, context: str | None = None, headers: Headers = ()
 ) -> AsyncIterator[HttpApi]:
     configuration = client.Configuration()
     # Python 3.13 refuses the CAs of long-lived clusters, which lack key identifiers. Chain and name are still checked.
     configuration.disable_strict_ssl_verification = True
     log_in = partial(_load_configuration, configuration, kubeconfig, context)
     await log_in()
-    async with new_session(configuration) as session:
+    async with new_session(configuration, headers) as session:
         yield HttpApi(configuration, session, settings or Settings(), log_in)

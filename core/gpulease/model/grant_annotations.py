@@ -7,6 +7,7 @@ from gpulease.model.labels import safe_label
 from gpulease.model.ledger import Grant, Ledger, Share
 from gpulease.model.names import Json
 from gpulease.model.pod import Pod
+from gpulease.model.request import Part
 from gpulease.model.times import format_time, optional_time
 
 _KEYS = (
@@ -22,29 +23,43 @@ _KEYS = (
 )
 
 
-def to_annotations(grant: Grant, ledger: Ledger, device_prefix: str, context_mib: int, capped: bool) -> Json:
+def to_annotations(
+    grant: Grant, ledger: Ledger, device_prefix: str, context_mib: int, capped: bool, split: Sequence[Part] = ()
+) -> Json:
     """The metadata of the merge patch that names a grant on its pod."""
     annotations = {
         names.GRANT_ID: grant.id,
         names.GRANT_NODE: ledger.name,
-        names.GRANT_DEVICES: ",".join(share.uuid for share in grant.devices),
-        names.GRANT_VISIBLE_DEVICES: ",".join(device_prefix + share.uuid for share in grant.devices),
-        **size_annotations(grant, ledger, context_mib, capped),
+        **size_annotations(grant, ledger, context_mib, capped, split),
         names.GRANT_RESERVATION: grant.reservation or None,
         names.GRANT_TIME: format_time(grant.granted_at),
     }
+    for suffix, sizes in _sizes(grant, split):
+        annotations[names.GRANT_DEVICES + suffix] = ",".join(sizes)
+        annotations[names.GRANT_VISIBLE_DEVICES + suffix] = ",".join(device_prefix + uuid for uuid in sizes)
     return {"annotations": annotations, "labels": {names.NODE_LABEL: safe_label(ledger.name)}}
 
 
-def size_annotations(grant: Grant, ledger: Ledger, context_mib: int, capped: bool) -> Json:
+def size_annotations(grant: Grant, ledger: Ledger, context_mib: int, capped: bool, split: Sequence[Part] = ()) -> Json:
     """Those that a resize changes. A capped pod has both fractions, since its init containers see the whole card."""
-    sizes, totals = grant.sizes, {card.uuid: card.total_mib or card.memory_mib for card in ledger.cards}
-    cards = [totals.get(share.uuid) or share.memory_mib for share in grant.devices]
-    return {
-        names.GRANT_MEMORY_MIB: ",".join(map(str, sizes)),
-        names.GRANT_MEMORY_FRACTION: _fraction(sizes, cards, context_mib),
-        **({names.GRANT_CAPPED_FRACTION: _fraction(sizes, sizes, context_mib)} if capped else {}),
-    }
+    totals, annotations = {card.uuid: card.total_mib or card.memory_mib for card in ledger.cards}, {}
+    for suffix, by_card in _sizes(grant, split):
+        sizes, cards = list(by_card.values()), [totals.get(uuid) or mib for uuid, mib in by_card.items()]
+        annotations[names.GRANT_MEMORY_MIB + suffix] = ",".join(map(str, sizes))
+        annotations[names.GRANT_MEMORY_FRACTION + suffix] = _fraction(sizes, cards, context_mib)
+        if capped:
+            annotations[names.GRANT_CAPPED_FRACTION + suffix] = _fraction(sizes, sizes, context_mib)
+    return annotations
+
+
+def part_suffix(split: Sequence[Part], container: str) -> str:
+    """A container with a part of its own has its own annotations. Their keys are too short for its name."""
+    return next((f".{number}" for number, each in enumerate(split) if each.container == container), "")
+
+
+def _sizes(grant: Grant, split: Sequence[Part]) -> list[tuple[str, dict[str, int]]]:
+    whole = {share.uuid: share.memory_mib for share in grant.allowed}
+    return [("", whole), *((part_suffix(split, each.container), each.of(whole)) for each in split)]
 
 
 def fence_annotations(fence: str) -> Json:

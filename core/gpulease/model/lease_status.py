@@ -32,7 +32,7 @@ _MAX_MESSAGE = 1024
 _STATUS_FIELDS = frozenset(
     {"phase", "reason", "message", "node", "gpus", "memory", "devices", "usedMiB", "grantId", "reservation", "priority"}
     | {"grantedAt", "expiresAt", "revokedAt", "endedAt", "nomination", "fence", "amendmentId", "conditions"}
-    | {"parkedAt", "team", "borrowed", "gang"}
+    | {"parkedAt", "team", "borrowed", "gang", "peakMiB"}
 )
 _CONDITION_FIELDS = frozenset({"type", "status", "reason", "message", "lastTransitionTime", "observedGeneration"})
 
@@ -69,6 +69,7 @@ def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> Json:
         memory=",".join(sizes),
         devices=write_shares(replace(share, unknown=unknown.get(share.uuid)) for share in grant.entitled),
         usedMiB=sum(used) if used else None,
+        peakMiB=max([*used, lease.status.get("peakMiB", 0) if same else 0]) or None,
         grantId=grant.id,
         amendmentId=lease.status.get("amendmentId") if same else None,
         priority=grant.priority or None,

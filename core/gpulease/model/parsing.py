@@ -3,12 +3,13 @@
 import difflib
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 from gpulease.model.names import GANG, GANG_SIZE, REQUEST_PREFIX, Json
-from gpulease.model.quantities import format_duration, format_mib, parse_duration, parse_memory, quoted
-from gpulease.model.request import InvalidRequest, Policy, Request
+from gpulease.model.quantities import Memory, format_duration, format_mib, parse_duration, parse_memory, quoted
+from gpulease.model.request import InvalidRequest, Part, Policy, Request
 
 MAX_GPUS = 64
 MAX_LIST_ITEMS = 64
@@ -16,6 +17,7 @@ _MAX_ITEM_LENGTH = 128
 _MAX_VALUE_LENGTH = MAX_LIST_ITEMS * (_MAX_ITEM_LENGTH + 2)
 
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_PART = rf"{_DNS_LABEL} ?= ?[0-9]+( ?x ?[0-9.][^=x]*)?"
 _MISTAKEN_KEYS = {
     "vram": "memory",
     "mem": "memory",
@@ -76,6 +78,29 @@ def _containers(text: str) -> tuple[str, ...]:
     return _items(text, _DNS_LABEL, "is not a container name; separate names with commas")
 
 
+def _split(text: str) -> list[tuple[str, int, Memory | None]]:
+    complaint = "is not a container's part; write CONTAINER=CARDS for whole cards, or CONTAINER=CARDSxMEMORY"
+    items = (re.split(r" ?[=x] ?(?=[0-9.][^=]*$)", item) for item in _items(text, _PART, complaint))
+    return [(name, _gpus(cards), parse_memory(size[0]) if size else None) for name, cards, *size in items]
+
+
+def _parts(written: list[tuple[str, int, Memory | None]], request: Request) -> tuple[Part, ...]:
+    """Whole cards are dealt out in order. Shares all begin at the first card."""
+    parts: list[Part] = []
+    for name, cards, size in written:
+        own, total = (size.mib or size.percent if size else None), request.memory_mib or request.memory_percent
+        if bool(own) != bool(total) or bool(size and size.mib) != bool(request.memory_mib):
+            raise InvalidRequest(f"{REQUEST_PREFIX}split: give the part of {name} in the same unit as the pod's memory")
+        share = Fraction(str(own)) / Fraction(str(total)) if own else Fraction(1)
+        parts.append(Part(name, 0 if own else sum(each.cards for each in parts), cards, share))
+    beyond = any(each.first_card + each.cards > (request.gpus or 1) for each in parts)
+    if beyond or sum(each.share for each in parts if not each.first_card) > 1:
+        raise InvalidRequest(f"{REQUEST_PREFIX}split: the parts add up to more than the pod asks for; ask for more")
+    if len({each.container for each in parts}) < len(parts):
+        raise InvalidRequest(f"{REQUEST_PREFIX}split names a container twice; give each one part")
+    return tuple(parts)
+
+
 def _policy(text: str) -> Policy:
     try:
         return Policy(text.lower())
@@ -128,7 +153,9 @@ KEYS = (
     Key("exclude-models", "excludeModels", _models, list),
     Key("exclude-uuids", "excludeUuids", _uuids, list),
     Key("policy", "policy", _policy),
+    Key("node-policy", None, _policy),
     Key("containers", None, _containers),
+    Key("split", None, _split),
     Key("ttl", "ttl", _positive_duration, format_duration),
     Key("yield-when-idle", "yieldWhenIdle", _positive_duration, format_duration),
     Key("serial-start", None, _switch),
@@ -156,7 +183,9 @@ def request_from_annotations(annotations: Mapping[str, str]) -> Request:
         if is_request_key(name):
             key = _BY_ANNOTATION.get(name)
             if key is None:
-                raise InvalidRequest(f"unknown annotation {quoted(name)}; {_likely_key(name)}")
+                raise InvalidRequest(
+                    f"unknown annotation {quoted(name)}; {likely_key(name.removeprefix(REQUEST_PREFIX))}"
+                )
             values[key.attribute] = _parsed(key, name, text)
     if not values.keys() & {"memory", "gpus", "lease"}:
         raise InvalidRequest(
@@ -223,15 +252,17 @@ def _parsed(key: Key, where: str, text: str) -> Any:
 def _request(values: dict[str, Any]) -> Request:
     if memory := values.pop("memory", None):
         values |= {"memory_mib": memory.mib, "memory_percent": memory.percent}
+    split = values.pop("split", None)
     request = Request(**values)
+    request = replace(request, split=_parts(split, request)) if split else request
     allowed = set(request.uuids) - set(request.exclude_uuids)
     if request.uuids and len(allowed) < (request.gpus or 1):
         raise InvalidRequest(f"uuids allows {len(allowed)} of the {request.gpus or 1} cards needed; list more of them")
     return request
 
 
-def _likely_key(annotation: str) -> str:
-    written = annotation.removeprefix(REQUEST_PREFIX)[:63].lower()
+def likely_key(name: str) -> str:
+    written = name[:63].lower()
     meanings = {key.name: key.name for key in KEYS} | _MISTAKEN_KEYS
     if close := difflib.get_close_matches(written, meanings, n=1):
         return f"did you mean {REQUEST_PREFIX}{meanings[close[0]]}?"

@@ -11,7 +11,7 @@ from gpulease.model.gang import Member
 from gpulease.model.ledger import POD, Holder, place_name
 from gpulease.model.names import Json
 from gpulease.model.parsing import is_request_key, request_from_annotations
-from gpulease.model.request import InvalidRequest, Request
+from gpulease.model.request import InvalidRequest, Part, Request
 from gpulease.model.times import optional_time
 
 MANAGED_PODS = f"{names.MANAGED_LABEL}=true"
@@ -134,6 +134,10 @@ class Pod:
     def in_gang(self) -> Member | None:
         """None once it has been let go."""
         return None if self.member is None or self.member.alone else self.member
+
+    @property
+    def split(self) -> tuple[Part, ...]:
+        return self.request.split if self.request else ()
 
     @property
     def outer_lease(self) -> str | None:

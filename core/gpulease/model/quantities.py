@@ -14,14 +14,17 @@ MAX_DURATION = 3650 * 86400
 
 _MAX_LENGTH = 40
 _SMALLEST_BARE_NUMBER = 64
+_LARGEST_CARD_GIB = 512
+_MOST_TOTAL_MIB = 1 << 110  # beyond what the 24 characters of a quota's field can say
 _NUMBER = r"[0-9]+\.?[0-9]*|\.[0-9]+"
 _MEMORY = re.compile(rf"(?P<sign>[+-]?)(?P<number>{_NUMBER}) *(?P<unit>[A-Za-z% ]*)")
 _DURATION_PART = re.compile(rf"({_NUMBER}) *([a-z]+) *")
-_BINARY_UNITS = {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40}
+_BINARY_UNITS = {"ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30, "ti": 1 << 40, "pi": 1 << 50}
 _DECIMAL_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _TIME_WORDS = {"day": "d", "hour": "h", "hr": "h", "minute": "m", "min": "m", "second": "s", "sec": "s"}
 _MEMORY_FORMS = "write it like 8Gi, 1536Mi or 50%"
+_TOTAL_FORMS = "write a size with a unit, such as 80Gi, 512Mi or 1.5Ti, or 0 to allow none"
 _DURATION_FORMS = "write it like 90s, 30m, 2h, 1d or 1h30m"
 
 
@@ -38,7 +41,17 @@ def quoted(text: str) -> str:
     return ascii(text if len(text) <= 64 else text[:61] + "...")
 
 
-def parse_memory(text: str) -> Memory:
+def parse_total(text: str) -> Memory:
+    """Memory over many cards, as a quota gives it: in a pod's spellings, but of any size, and 0 for none."""
+    plain = _plain(text, _TOTAL_FORMS)
+    if (match := _MEMORY.fullmatch(plain)) and Fraction(match["number"]) == 0:
+        return Memory(mib=0)
+    if plain.endswith("%"):
+        raise InvalidRequest(f"{quoted(text)} is a share of a card, and this counts over many; {_TOTAL_FORMS}")
+    return parse_memory(text, most_mib=_MOST_TOTAL_MIB)
+
+
+def parse_memory(text: str, most_mib: int = MAX_MEMORY_MIB) -> Memory:
     plain = _plain(text, _MEMORY_FORMS)
     match = _MEMORY.fullmatch(plain)
     if match is None:
@@ -52,8 +65,8 @@ def parse_memory(text: str) -> Memory:
     if unit == "%":
         return _percent(text, number)
     if not unit:
-        return _bare_number(text, digits, number)
-    return _with_unit(text, digits, number, unit)
+        return _bare_number(text, digits, number, most_mib)
+    return _with_unit(text, digits, number, unit, most_mib)
 
 
 def _percent(text: str, number: Fraction) -> Memory:
@@ -62,17 +75,22 @@ def _percent(text: str, number: Fraction) -> Memory:
     return Memory(percent=math.ceil(number * 1000) / 1000)
 
 
-def _bare_number(text: str, digits: str, number: Fraction) -> Memory:
+def _bare_number(text: str, digits: str, number: Fraction, most_mib: int) -> Memory:
     if number < _SMALLEST_BARE_NUMBER:
         share = f" or {float(number * 100):g}%" if number <= 1 else ""
         raise InvalidRequest(f"{quoted(text)} has no unit, so it would mean MiB; did you mean {digits}Gi{share}?")
-    if _SMALLEST_BARE_NUMBER * MIB <= number <= MAX_MEMORY_MIB * MIB:
+    is_total = most_mib > MAX_MEMORY_MIB
+    if not is_total and _SMALLEST_BARE_NUMBER * MIB <= number <= MAX_MEMORY_MIB * MIB:
         likely = format_mib(math.ceil(number / MIB))
         raise InvalidRequest(f"{quoted(text)} has no unit, so it would mean MiB, not bytes; did you mean {likely}?")
-    return Memory(mib=_within_limit(text, math.ceil(number), _MEMORY_FORMS))
+    doubtful = is_total or number < _LARGEST_CARD_GIB
+    warning = (
+        f"{quoted(text)} has no unit, so it means MiB; write {digits}Mi, or {digits}Gi for GiB" if doubtful else None
+    )
+    return Memory(mib=_within_limit(text, math.ceil(number), most_mib, _MEMORY_FORMS), warning=warning)
 
 
-def _with_unit(text: str, digits: str, number: Fraction, unit: str) -> Memory:
+def _with_unit(text: str, digits: str, number: Fraction, unit: str, most_mib: int) -> Memory:
     if unit == "m":
         raise InvalidRequest(f"{quoted(text)} means thousandths of a byte in Kubernetes; did you mean {digits}Mi?")
     symbol = unit.lower().removesuffix("b")
@@ -83,16 +101,19 @@ def _with_unit(text: str, digits: str, number: Fraction, unit: str) -> Memory:
     if factor is None:
         raise InvalidRequest(f"{quoted(text)} has an unknown unit; {_MEMORY_FORMS}")
     smaller_unit = f"did you mean {digits}{'Gi' if symbol[0] == 't' else 'Mi'}?"
-    mib = _within_limit(text, math.ceil(number * factor / MIB), _MEMORY_FORMS if symbol[0] in "km" else smaller_unit)
+    mib = _within_limit(
+        text, math.ceil(number * factor / MIB), most_mib, _MEMORY_FORMS if symbol[0] in "km" else smaller_unit
+    )
     if symbol in _BINARY_UNITS:
         return Memory(mib=mib)
     binary = f"{digits}{symbol.upper()}i"
     return Memory(mib=mib, warning=f"{quoted(text)} is a decimal size, {mib} MiB; write {binary} for the binary one")
 
 
-def _within_limit(text: str, mib: int, hint: str) -> int:
-    if mib > MAX_MEMORY_MIB:
-        raise InvalidRequest(f"{quoted(text)} is more than 1 TiB for each GPU; {hint}")
+def _within_limit(text: str, mib: int, most_mib: int, hint: str) -> int:
+    if mib > most_mib:
+        most = "1 TiB for each GPU" if most_mib == MAX_MEMORY_MIB else "any cluster has"
+        raise InvalidRequest(f"{quoted(text)} is more than {most}; {hint}")
     return mib
 
 

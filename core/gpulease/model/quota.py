@@ -1,25 +1,24 @@
 """A namespace's limits. Charges are kept by grant id, so a repeated charge or refund changes nothing."""
 
 import math
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from fractions import Fraction
 from functools import cached_property
 
 from gpulease.model.compatibility import check_requires, to_stored, unknown_fields
 from gpulease.model.names import API_VERSION, Json
+from gpulease.model.quantities import parse_total
+from gpulease.model.request import InvalidRequest
 
 _STATUS_FIELDS = frozenset({"usedMiB", "usedLeases", "charges", "swept", "amendmentId"})
-_BYTES = {"": 2**20, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "Pi": 2**50, "M": 10**6, "G": 10**9, "T": 10**12}
 
 
 def _limit_mib(written: str | int | None) -> float:
-    """The CRD admits only these forms; anything else allows nothing."""
-    if written is None:
-        return math.inf
-    match = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)(Mi|Gi|Ti|Pi|M|G|T|)", str(written))
-    return math.ceil(Fraction(match[1]) * _BYTES[match[2]] / 2**20) if match else 0
+    """One that cannot be read was stored while the webhook was down, and allows nothing."""
+    try:
+        return math.inf if written is None else parse_total(str(written)).mib or 0
+    except InvalidRequest:
+        return 0
 
 
 @dataclass(frozen=True)

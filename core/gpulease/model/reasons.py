@@ -65,7 +65,6 @@ TEXT_PREFIX = "gpulease: "
 REFUSALS = {
     Reason.TOO_MANY_WAITERS: "too many pods wait for GPUs, so this one is retried only every few minutes",
     Reason.INVALID_REQUEST: "the pod has no valid GPU request",
-    Reason.EXCEEDS_QUOTA: "the request is larger than the namespace's GPUQuota",
     Reason.TOO_MANY_CHARGES: "the namespace's GPUQuota tracks as many leases as it can",
     Reason.WAITING_FOR_QUOTA: "waiting for room in the namespace's GPUQuota",
     Reason.WAITING_FOR_TEAM_LIMIT: "waiting for room under the limit of the namespace's GPUTeam",
@@ -73,6 +72,7 @@ REFUSALS = {
     Reason.WAITING_FOR_COMPUTE: "waiting for free GPU compute",
     Reason.WAITING_FOR_MEMORY: "waiting for free GPU memory",
     Reason.GPUS_UNAVAILABLE: "the GPUs that would fit are cordoned, unhealthy or offline",
+    Reason.EXCEEDS_QUOTA: "the request is larger than the namespace's GPUQuota",
     Reason.EXCEEDS_TEAM_LIMIT: "the request is larger than the limit of the namespace's GPUTeam",
     Reason.EXCEEDS_RESERVATION: "the request can never fit in its reservation",
     Reason.WAITING_FOR_RESERVATION: "the reservation is not active on a node that the pod can use",

@@ -1,9 +1,12 @@
 """What a pod or a reservation asks for, after parsing."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from fractions import Fraction
 from functools import lru_cache
+from typing import NamedTuple
 
 
 class InvalidRequest(ValueError):
@@ -15,6 +18,20 @@ class Policy(StrEnum):
 
     PACK = "pack"
     SPREAD = "spread"
+
+
+class Part(NamedTuple):
+    """What one container has of its pod's grant."""
+
+    container: str
+    first_card: int
+    cards: int
+    share: Fraction = Fraction(1)  # of the grant's memory on each of those
+
+    def of(self, sizes: Mapping[str, int]) -> dict[str, int]:
+        """MiB by card, from the grant's. It follows a resize."""
+        own = list(sizes.items())[self.first_card : self.first_card + self.cards]
+        return {uuid: max(int(mib * self.share), min(mib, 1)) for uuid, mib in own}
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +47,9 @@ class Request:
     exclude_models: tuple[str, ...] = ()
     exclude_uuids: tuple[str, ...] = ()
     policy: Policy = Policy.PACK
+    node_policy: Policy = Policy.PACK
     containers: tuple[str, ...] = ()
+    split: tuple[Part, ...] = ()
     ttl: int | None = None  # seconds
     yield_when_idle: int | None = None  # seconds
     serial_start: bool | None = None  # unset: the chart's default
@@ -51,4 +70,6 @@ def _words(text: str) -> str:
 
 @lru_cache(maxsize=4096)
 def names_model(wanted: tuple[str, ...], model: str) -> bool:
-    return any(_words(each) in _words(model) for each in wanted)
+    """HAMi prints a model with the vendor before it, as in `NVIDIA-Tesla T4`."""
+    spellings = (name for each in wanted for name in (each, re.sub(r"(?i)^nvidia-(?=.*\w)", "", each)))
+    return any(_words(each) in _words(model) for each in spellings)

@@ -69,7 +69,9 @@ class PodState:
 
     async def prepare(self, grant: Grant, ledger: Ledger) -> "PodState":
         settings = self._cluster.settings
-        metadata = to_annotations(grant, ledger, settings.device_name_prefix, settings.context_mib, self._pod.capped)
+        metadata = to_annotations(
+            grant, ledger, settings.device_name_prefix, settings.context_mib, self._pod.capped, self._pod.split
+        )
         return PodState(self._cluster, await self._patch(metadata))
 
     async def commit(self, grant: Grant, node: str) -> None:
@@ -82,7 +84,7 @@ class PodState:
         await self._cluster.api.create(PODS, binding, sub="binding")
 
     async def amend(self, grant: Grant, amendment_id: str, ledger: Ledger) -> None:
-        sizes = size_annotations(grant, ledger, self._cluster.settings.context_mib, self._pod.capped)
+        sizes = size_annotations(grant, ledger, self._cluster.settings.context_mib, self._pod.capped, self._pod.split)
         await self._patch({"annotations": {**sizes, GRANT_AMENDMENT: amendment_id}})
 
     async def fence(self) -> None:

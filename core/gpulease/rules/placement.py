@@ -167,7 +167,13 @@ def on_alike(request: Request, room: Room, left: Headroom) -> tuple[int, int, in
 
 
 def rank(
-    policy: Policy, merits: Sequence[Figure], left_mib: Figure, free_mib: Figure, cpu_has: Figure, cpu_wanted: Figure
+    request: Request,
+    merits: Sequence[Figure],
+    left_mib: Figure,
+    free_mib: Figure,
+    fullness: Figure,
+    cpu_has: Figure,
+    cpu_wanted: Figure,
 ) -> tuple[Figure, ...]:
     """The one rule for how good a node is. `left_mib` is what would be left on the chosen cards; CPU is per GiB.
 
@@ -175,8 +181,12 @@ def rank(
     1. the tightest cards;
     2. the node with the least CPU per GiB that still covers the pod's, so that no node's CPU runs out before its cards;
     3. the fullest node, which keeps whole nodes for large requests.
+
+    A request that spreads over nodes takes the least full one, before all but its team's guarantee.
     """
-    if policy is Policy.SPREAD:
+    if request.node_policy is Policy.SPREAD:
+        merits = merits[0], fullness, *merits[1:]
+    if request.policy is Policy.SPREAD:
         return *merits, -left_mib, -free_mib
     # Arithmetic in place of an `if`, so that it works on a column too.
     return *merits, left_mib, cpu_has + (_SHORT_OF_CPU - cpu_has) * (cpu_has < cpu_wanted), free_mib
@@ -188,7 +198,7 @@ def score(request: Request, room: Room, left: Headroom = UNLIMITED, cpu_milli: i
         return None
     left_mib, cpu_wanted = sum(mib for mib, _ in picks), cpu.per_gib(cpu_milli, _needed_mib(picks))
     merits = merit(request, [card for _, card in picks], left)
-    return rank(request.policy, merits, left_mib, room.free_mib, room.cpu_per_gib, cpu_wanted)
+    return rank(request, merits, left_mib, room.free_mib, room.fullness, room.cpu_per_gib, cpu_wanted)
 
 
 def best(request: Request, rooms: Iterable[Room], left: Headroom = UNLIMITED, cpu_milli: int = 0) -> Room | None:

@@ -39,6 +39,7 @@ class Room:
         "free_mib",
         "frees",
         "full",
+        "fullness",
         "kind",
         "least_compute",
         "node",
@@ -63,6 +64,7 @@ class Room:
         self.reservation = reservation
         self.frees = array("q", () if full else (card.free_mib for card in self.cards))
         self.free_mib = sum(self.frees)
+        self.fullness = 1_000_000 - 1_000_000 * self.free_mib // max(sum(card.size_mib for card in self.cards), 1)
         self.cpu_per_gib = cpu.per_gib(cpu_milli, sum(card.card_mib for card in self.all_cards))
         self.uuids = frozenset(card.uuid.casefold() for card in self.cards)
         self.least_compute = min((card.free_compute for card in self.cards), default=0)

@@ -72,7 +72,7 @@ class RoomTable:
         self._rows: dict[str, int] = {}
         self._spare_rows: list[int] = []
         self._kinds: dict[str, tuple[int, Room]] = {}  # its number, and a room of that kind
-        self._figures: Column = np.zeros((4, 1), np.int64)
+        self._figures: Column = np.zeros((5, 1), np.int64)
         self._frees: Column = np.full((1, 1), -_NEVER, np.int64)  # a column for each room, rising, padded at the start
 
     def put(self, room: Room, *, fast_path: bool = True) -> None:
@@ -83,7 +83,7 @@ class RoomTable:
         if fast_path and room.kind and not room.closed_cards:
             kind, _ = self._kinds.setdefault(room.kind, (len(self._kinds) + 2, room))
             self._frees[:, row] = [*repeat(-_NEVER, len(self._frees) - len(room.frees)), *room.frees]
-        self._figures[:, row] = kind, room.least_compute, room.cpu_per_gib, room.free_mib
+        self._figures[:, row] = kind, room.least_compute, room.cpu_per_gib, room.free_mib, room.fullness
 
     def remove(self, node: str) -> None:
         if row := self._rows.pop(node, 0):
@@ -91,7 +91,7 @@ class RoomTable:
 
     def scan(self, request: Request, nodes: Sequence[str], left: Headroom, cpu_milli: int) -> Scan:
         rows = np.fromiter(map(self._rows.get, nodes, repeat(0)), np.int64, len(nodes))
-        kinds, least_compute, cpu_per_gib, free_mib = self._figures.take(rows, axis=1)
+        kinds, least_compute, cpu_per_gib, free_mib, fullness = self._figures.take(rows, axis=1)
         if request.lease or placement.named_uuids(request):
             kinds[rows > 0] = _SLOW_PATH
         elif request.compute:
@@ -113,7 +113,7 @@ class RoomTable:
         cpu_wanted = np.array([cpu.per_gib(cpu_milli, each * count) for each in needs])[kinds[fitting_at]]
         merits = list(by_kind[1:, kinds[fitting_at]])
         keys = placement.rank(
-            request.policy, merits, left_mib, free_mib[fitting_at], cpu_per_gib[fitting_at], cpu_wanted
+            request, merits, left_mib, free_mib[fitting_at], fullness[fitting_at], cpu_per_gib[fitting_at], cpu_wanted
         )
         return Scan(nodes, slow_path, kinds, fitting_at, keys)
 

@@ -45,10 +45,15 @@ class Courier:
 
     async def admit(self, slots: Sequence[str], *, in_turn: bool = True) -> None:
         """Raises OwnerUnknown or GateClosed."""
-        grant = await self._gate.admit(*await self._owners.find(slots), in_turn=in_turn)
+        namespace, name = await self._owners.find(slots)
+        container = self._owners.containers.get(slots[0])
+        grant = await self._gate.admit(namespace, name, in_turn=in_turn)
+        if (pod := self._watch.pods.get(name, namespace)) is None:
+            raise GateClosed("the pod is gone")
+        part = next((each for each in pod.split if each.container == container), None)
         # Nothing is awaited from here on, so the limit is never older than one that the agent has set.
         try:
-            self._store.furnish(slots[0], grant, self._minors(), capped=is_capped(slots[0]))
+            self._store.furnish(slots[0], grant, self._minors(), capped=is_capped(slots[0]), part=part)
         except (CannotDeliver, OSError) as error:
             raise GateClosed(str(error)) from error
 

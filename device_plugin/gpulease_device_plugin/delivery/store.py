@@ -7,6 +7,7 @@
     containers/NAME/dev/            the device nodes, under `devices`
     containers/NAME/grant           a link to its grant's id, once the gate has been passed
     grants/ID/                      `limits` and `count`
+    grants/ID/CONTAINER.part/       the same for a container with a part of its own, and a link that says which part
 
 `Allocate` cannot know its pod, so it names what the gate will fill in. The name is never used again, and so a gate that
 is skipped cannot hand over the last pod's cards or limit.
@@ -15,11 +16,14 @@ is skipped cannot hand over the last pod's cards or limit.
 import os
 import secrets
 import shutil
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
 
 from gpulease.model.ledger import Grant
 from gpulease.model.names import Json
+from gpulease.model.request import Part
 from gpulease.settings import Settings
 from gpulease_device_plugin import cap_files
 from gpulease_device_plugin.capping import first_mode, limits_of
@@ -28,6 +32,7 @@ from gpulease_device_plugin.machine import ProbeFailed
 
 POD_FOLDER = "/run/gpulease"
 LIBRARY, _PRELOAD = "libgpulease.so", "ld.so.preload"
+_WHICH = "which"
 _DRIVER_MOUNT = "/usr/local/nvidia"
 
 
@@ -69,7 +74,9 @@ class Store:
         listed = [{"container_path": at, "host_path": str(path), "read_only": True} for at, path in mounts.items()]
         return reply | {"mounts": listed}
 
-    def furnish(self, slot: str, grant: Grant, minors: Mapping[str, int | None], *, capped: bool) -> None:
+    def furnish(
+        self, slot: str, grant: Grant, minors: Mapping[str, int | None], *, capped: bool, part: Part | None = None
+    ) -> None:
         """Creates what is missing, before each start. A slot without a name was allocated with nothing to fill in."""
         if (name := self._name_of(slot)) is None:
             if capped:
@@ -81,16 +88,16 @@ class Store:
             (folder / "grant").symlink_to(grant.id)
         elif owner != grant.id:
             raise CannotDeliver("its slot was allocated for another pod; create the pod again")
+        limits = part.of(limits_of(grant)) if part else limits_of(grant)
         if capped:
             self._make_pod_folder(folder / "run")
-            pod = f"pod/{grant.holder.name} -n {grant.holder.namespace}"
-            cap_files.create(self._grants / grant.id, grant.id, pod, limits_of(grant), first_mode(grant))
+            files = self._make_cap(grant, limits, part)
             for file in (cap_files.COUNT, cap_files.LIMITS):
-                _link(self._grants / grant.id / file, folder / "run" / file)
+                _link(files / file, folder / "run" / file)
         if delivery == "cdi":
-            self._host.write_spec(name, _minors_of(grant, minors))
+            self._host.write_spec(name, _minors_of(limits, minors))
         elif delivery == "devices":
-            self._host.copy_device_nodes(folder / "dev", _minors_of(grant, minors))
+            self._host.copy_device_nodes(folder / "dev", _minors_of(limits, minors))
 
     def unfurnished(self) -> list[str]:
         """The slots of the containers that have not been through the gate."""
@@ -115,27 +122,39 @@ class Store:
             if folder.name not in live_grants:
                 shutil.rmtree(folder)
 
-    def cap_folder(self, grant_id: str) -> Path | None:
+    def cap_folders(self, grant_id: str) -> list[Path]:
         """None until a capped container has been through the gate."""
-        return self._grants / grant_id if (self._grants / grant_id / cap_files.LIMITS).exists() else None
+        folder = self._grants / grant_id
+        return [each for each in (folder, *sorted(folder.glob("*.part"))) if cap_files.is_whole(each)]
 
     def set_limits(self, grant_id: str, limits: Mapping[str, int]) -> None:
         try:
-            if folder := self.cap_folder(grant_id):
-                cap_files.set_limits(folder, limits)
+            for folder in self.cap_folders(grant_id):
+                cap_files.set_limits(folder, part.of(limits) if (part := _part_in(folder)) else limits)
         except (OSError, ValueError) as error:
             raise ProbeFailed(str(error)) from error
 
     def counted(self, grant_id: str) -> Mapping[str, int] | None:
-        if (folder := self.cap_folder(grant_id)) is None:
-            return None
+        total = Counter[str]()
         try:
-            counted = cap_files.counted_mib(folder)
+            counts = list(map(cap_files.counted_mib, self.cap_folders(grant_id)))
         except OSError as error:
             raise ProbeFailed(str(error)) from error
-        if counted is None:
-            raise ProbeFailed(f"the count of grant {grant_id} has locks that are not the cap's")
-        return counted
+        for each in counts:
+            if each is None:
+                raise ProbeFailed(f"the count of grant {grant_id} has locks that are not the cap's")
+            total.update(each)
+        return dict(total) if counts else None
+
+    def _make_cap(self, grant: Grant, limits: Mapping[str, int], part: Part | None) -> Path:
+        files, others = self._grants / grant.id, self.cap_folders(grant.id)
+        if part:
+            (files := files / f"{part.container}.part").mkdir(parents=True, exist_ok=True)
+            if not (files / _WHICH).is_symlink():
+                (files / _WHICH).symlink_to(f"{part.first_card} {part.cards} {part.share}")
+        mode = cap_files.mode_of(others[-1]) if others else first_mode(grant)
+        cap_files.create(files, grant.id, f"pod/{grant.holder.name} -n {grant.holder.namespace}", limits, mode)
+        return files
 
     def _name_of(self, slot: str) -> str | None:
         return _target(self._slots / slot)
@@ -148,11 +167,18 @@ class Store:
         _sync(folder)
 
 
-def _minors_of(grant: Grant, minors: Mapping[str, int | None]) -> Sequence[int]:
-    found = [minor for share in grant.devices if (minor := minors.get(share.uuid)) is not None]
-    if len(found) < len(grant.devices):
+def _minors_of(uuids: Collection[str], minors: Mapping[str, int | None]) -> Sequence[int]:
+    found = [minor for uuid in uuids if (minor := minors.get(uuid)) is not None]
+    if len(found) < len(uuids):
         raise CannotDeliver("the driver has not told the device node of its card yet")
     return found
+
+
+def _part_in(folder: Path) -> Part | None:
+    if (which := _target(folder / _WHICH)) is None:
+        return None
+    first_card, cards, share = which.split()
+    return Part(folder.stem, int(first_card), int(cards), Fraction(share))
 
 
 def _target(link: Path) -> str | None:

@@ -29,6 +29,7 @@ class SlotOwners:
 
     def __init__(self, socket: Path) -> None:
         self._socket = socket
+        self.containers: dict[str, str] = {}  # by slot, as of the last listing
         self._turn = asyncio.Lock()
         self._next: asyncio.Task[_Owners] | None = None
 
@@ -54,7 +55,8 @@ class SlotOwners:
         async with self._turn:
             self._next = None
             try:
-                return _owners_in(await self._list_with_retries())
+                owners, self.containers = _owners_in(await self._list_with_retries())
+                return owners
             except grpc.aio.AioRpcError as error:
                 raise OwnerUnknown(f"cannot ask the kubelet at {self._socket}: {error.details()}") from error
 
@@ -72,11 +74,12 @@ class SlotOwners:
         return await wire.call(self._socket, "v1.PodResourcesLister", "List", _TIMEOUT)
 
 
-def _owners_in(listing: Any) -> _Owners:
+def _owners_in(listing: Any) -> tuple[_Owners, dict[str, str]]:
     owners: _Owners = defaultdict(set)
-    for pod in listing.pod_resources:
-        for devices in (each for container in pod.containers for each in container.devices):
-            if devices.resource_name in SLOT_RESOURCES:
-                for slot in devices.device_ids:
-                    owners[slot].add((pod.namespace, pod.name))
-    return owners
+    containers = {}
+    for pod, container in ((one, each) for one in listing.pod_resources for each in one.containers):
+        ours = (each for each in container.devices if each.resource_name in SLOT_RESOURCES)
+        for slot in (slot for each in ours for slot in each.device_ids):
+            owners[slot].add((pod.namespace, pod.name))
+            containers[slot] = container.name
+    return owners, containers

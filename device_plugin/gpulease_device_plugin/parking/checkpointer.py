@@ -24,29 +24,30 @@ _CANNOT_BE_COPIED = {
 
 
 class CudaCheckpointer:
-    """`cap_folder` finds a grant's cap files, and `cgroups` is the host's /sys/fs/cgroup."""
+    """`cap_folders` finds a grant's cap files, and `cgroups` is the host's /sys/fs/cgroup."""
 
     def __init__(
-        self, cap_folder: Callable[[str], Path | None], helpers: Helpers, proc: Path, cgroups: Path, settings: Settings
+        self, cap_folders: Callable[[str], list[Path]], helpers: Helpers, proc: Path, cgroups: Path, settings: Settings
     ) -> None:
-        self._cap_folder, self._helpers, self._proc, self._cgroups = cap_folder, helpers, proc, cgroups
+        self._cap_folders, self._helpers, self._proc, self._cgroups = cap_folders, helpers, proc, cgroups
         self._slack_mib = min(settings.margin_mib, _MOST_SLACK_MIB)
 
     def mode(self, grant_id: str) -> Mode | None:
+        """That of the last folder, so that a change which a crash has cut short does not look done."""
         with _reading():
-            return cap_files.mode_of(folder) if (folder := self._cap_folder(grant_id)) else None
+            return cap_files.mode_of(folders[-1]) if (folders := self._cap_folders(grant_id)) else None
 
     def set_mode(self, grant_id: str, mode: Mode) -> None:
         with _reading():
-            if folder := self._cap_folder(grant_id):
+            for folder in self._cap_folders(grant_id):
                 cap_files.set_mode(folder, mode, self._slack_mib)
 
     def processes(self, grant_id: str) -> Mapping[int, int]:
         with _reading():
-            found = cap_files.mib_by_pid(folder) if (folder := self._cap_folder(grant_id)) else {}
-        if found is None:
+            found = list(map(cap_files.mib_by_pid, self._cap_folders(grant_id)))
+        if None in found:
             raise ProbeFailed("its count has locks that are not the cap's")
-        return found
+        return {pid: mib for each in found for pid, mib in (each or {}).items()}
 
     async def wait_for_call(self, grant_id: str) -> None:
         """Nothing signals a change of a lock."""
@@ -77,7 +78,7 @@ class CudaCheckpointer:
 
     def _is_up(self, grant_id: str, flag: Flag) -> bool:
         with _reading():
-            return (folder := self._cap_folder(grant_id)) is not None and cap_files.is_up(folder, flag)
+            return any(cap_files.is_up(folder, flag) for folder in self._cap_folders(grant_id))
 
 
 @contextlib.contextmanager

@@ -5,17 +5,20 @@ import os
 import shutil
 import stat
 from dataclasses import replace
+from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import yaml
 
+from gpulease.model.request import Part
 from gpulease.settings import Settings
 from gpulease_device_plugin import cap_files
 from gpulease_device_plugin.delivery.courier import Courier
 from gpulease_device_plugin.delivery.host import CannotDeliver, Host
 from gpulease_device_plugin.delivery.store import Store
+from gpulease_device_plugin.machine import Mode
 from tests.unit.builders import grant, ledger, pod
 
 MINORS = {"a": 0, "b": 1, "c": 2}
@@ -121,6 +124,23 @@ def test_containers_share_their_grants_files_and_a_restart_keeps_them(node):
     ).read_text() == "second"
 
 
+def test_a_container_with_a_part_has_its_own_cap_and_cards(node):
+    store, whole = node.plugin("cdi"), grant("p", 4, "ab")
+    replies = [store.allocate(slot, capped=True) for slot in (SLOT, OTHER_SLOT)]
+    store.furnish(SLOT, whole, MINORS, capped=True, part=Part("one", 0, 1, Fraction(1, 4)))
+    cap_files.set_mode(store.cap_folders("p")[0], Mode.PARKED, 0)
+    store.furnish(OTHER_SLOT, whole, MINORS, capped=True, part=Part("other", 0, 2, Fraction(3, 4)))
+    one, other = (mounts(reply)["/run/gpulease"] for reply in replies)
+    assert (limit_kib(one), limit_kib(other), cap_files.mode_of(other)) == (1 << 20, 3 << 20, Mode.PARKED)
+    assert (one / "count").stat().st_ino != (other / "count").stat().st_ino
+    specs = [each.read_text() for each in node.root.rglob("*gpulease*") if each.is_file() and "cdi" in each.parent.name]
+    assert sorted("/dev/nvidia1" in text for text in specs) == [False, True]
+
+    store = node.plugin("cdi")
+    store.set_limits("p", {"a": 8192, "b": 8192})
+    assert (limit_kib(one), limit_kib(other), store.counted("p")) == (2 << 20, 6 << 20, {"a": 0, "b": 0})
+
+
 def test_after_a_reboot_the_gate_makes_again_what_was_lost(node):
     store = node.plugin("cdi")
     folder = mounts(store.allocate(SLOT, capped=True))["/run/gpulease"]
@@ -203,6 +223,8 @@ class Kubelet:
         self.owners, self.pods, self.books = {}, [], ledger([8])
         watch = SimpleNamespace(ledgers=self, pods_on={"node": self.pods}, current=True)
         watch.pods = SimpleNamespace(set_aside=SimpleNamespace(by_key={}))
+        watch.pods.get = lambda name, _: next((each for each in self.pods if each.name == name), None)
+        self.containers = {}
         self.courier = Courier(store, self, self, watch, "node", lambda: MINORS)
 
     def run(self, name, slot, **changes):

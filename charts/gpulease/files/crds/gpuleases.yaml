@@ -286,6 +286,9 @@ spec:
                 usedMiB:
                   description: Memory in use over all its cards, where it is known.
                   type: integer
+                peakMiB:
+                  description: The most that it was seen to use on one card. It stays when the lease has ended.
+                  type: integer
                 grantId:
                   description: The grant's id in the node's GPULedger.
                   type: string

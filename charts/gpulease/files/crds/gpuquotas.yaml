@@ -38,14 +38,9 @@ spec:
                   message: set memory, leases or both
               properties:
                 memory:
-                  description: GPU memory over all cards, such as 80Gi. A bare number is MiB; 0 allows none.
+                  description: GPU memory over all cards, such as 80Gi, spelled as on a pod; 0 allows none.
                   x-kubernetes-int-or-string: true
                   maxLength: 24
-                  x-kubernetes-validations:
-                    - rule: >-
-                        type(self) == int ? (self == 0 || self >= 64) :
-                        self.matches('^(0|6[4-9]|[7-9][0-9]|[1-9][0-9]{2,}|[0-9]+([.][0-9]+)?(Mi|Gi|Ti|Pi|M|G|T))$')
-                      message: write a size with a unit, such as 80Gi, 512Mi or 1.5Ti, or 0 to allow none
                 leases:
                   description: How many pods and reservations may hold GPUs at once; 0 allows none.
                   type: integer

@@ -112,16 +112,10 @@ spec:
                       description: Such as 8h.
                       type: string
                       maxLength: 24
-                      x-kubernetes-validations:
-                        - rule: self.matches('^([1-9][0-9]{0,2}d|[1-9][0-9]{0,3}h|[1-9][0-9]{0,4}[ms]){1,3}$')
-                          message: write whole days, hours, minutes or seconds, such as 7d, 8h or 1h30m
                     yieldWhenIdle:
                       description: Such as 30m.
                       type: string
                       maxLength: 24
-                      x-kubernetes-validations:
-                        - rule: self.matches('^([1-9][0-9]{0,2}d|[1-9][0-9]{0,3}h|[1-9][0-9]{0,4}[ms]){1,3}$')
-                          message: write whole days, hours, minutes or seconds, such as 7d, 8h or 1h30m
                     park:
                       description: Whether pods are parked instead of evicted.
                       type: boolean
@@ -129,9 +123,6 @@ spec:
                   description: The longest ttl. A request without one gets it.
                   type: string
                   maxLength: 24
-                  x-kubernetes-validations:
-                    - rule: self.matches('^([1-9][0-9]{0,2}d|[1-9][0-9]{0,3}h|[1-9][0-9]{0,4}[ms]){1,3}$')
-                      message: write whole days, hours, minutes or seconds, such as 7d, 8h or 1h30m
             # Unknown fields are kept at every depth, so that a rollback of the chart does not prune a later build's.
             status:
               description: What it holds. Written by gpulease.

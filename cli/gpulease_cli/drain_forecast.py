@@ -1,0 +1,68 @@
+"""What a drain would meet: budgets that would block it, and holders that would find no other room."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, NODES, PODS
+from gpulease.model.ask import Ask
+from gpulease.model.budgets import Budget
+from gpulease.model.demands import Demands
+from gpulease.model.lease import Lease
+from gpulease.model.ledger import POD, Grant, Ledger, Scope
+from gpulease.model.ledger_format import read_ledger
+from gpulease.model.node import Node
+from gpulease.model.pod import MANAGED_PODS, Pod
+from gpulease.rules import booking
+from gpulease.rules.disruption import spent_by_evicting
+from gpulease_cli.maintenance import widened
+from gpulease_cli.reading import if_allowed, load
+from gpulease_cli.session import Session
+
+
+async def forecast(session: Session, ledger: Ledger, scope: Scope, grants: Sequence[Grant]) -> dict[str, list[str]]:
+    """Notes by grant id. Room is judged by GPUs, selectors, affinity and taints, for the largest first."""
+    api, notes = session.api, {grant.id: list[str]() for grant in grants}
+    listing = await if_allowed(api.list(PODS, labels=MANAGED_PODS, fields=f"spec.nodeName={ledger.name}"))
+    budgets, leases = (
+        await if_allowed(load(api, BUDGETS, Budget.from_json)),
+        await if_allowed(load(api, LEASES, Lease.from_json)),
+    )
+    nodes = await if_allowed(load(api, NODES, Node.from_json))
+    if listing is None or budgets is None or leases is None or nodes is None:
+        session.terminal.warn("you may not read all pods, leases, budgets and nodes, so nothing is foreseen")
+        return notes
+    bodies, spent = {body["metadata"]["uid"]: body for body in listing.items}, Counter[str]()
+    books = {each.name: each for each in (await load(api, LEDGERS, read_ledger)).values()}
+    books[ledger.name] = replace(ledger, drain=widened(ledger.drain, scope))
+    for grant in sorted(grants, key=lambda each: -each.memory_mib):
+        body, lease = bodies.get(grant.holder.uid), leases.get(grant.holder.name, grant.holder.namespace)
+        pod = Pod.from_json(body) if body else None
+        if pod:
+            own = [each for each in budgets.values() if each.namespace == pod.namespace]
+            notes[grant.id] += _blocking(pod, own, spent)
+        if grant.gang:
+            notes[grant.id].append(f"all {grant.gang} members of the gang would stop")
+        elif body and pod and pod.request and not grant.reservation:
+            notes[grant.id] += _rehouse(Ask(pod.holder, pod.request), Demands.from_json(body), books, nodes.items)
+        elif grant.holder.kind != POD and lease and lease.request:
+            demands = Demands((), lease.spec.get("nodeSelector") or {}, (), lease.spec.get("tolerations") or ())
+            notes[grant.id] += _rehouse(Ask(lease.holder, lease.request), demands, books, nodes.items)
+        if body and not body["metadata"].get("ownerReferences"):
+            notes[grant.id].append("no controller would make it again")
+    return notes
+
+
+def _blocking(pod: Pod, budgets: list[Budget], spent: Counter[str]) -> list[str]:
+    if (covering := spent_by_evicting(pod, budgets)) is None:
+        return ["blocked, since several PodDisruptionBudgets cover it"]
+    spent.update(budget.key for budget in covering)
+    return [f"blocked by the PodDisruptionBudget {each.name}" for each in covering if spent[each.key] > each.allowed]
+
+
+def _rehouse(ask: Ask, demands: Demands, books: dict[str, Ledger], nodes: dict[str, Node]) -> list[str]:
+    for name, ledger in sorted(books.items()):
+        if (node := nodes.get(name)) and node.usable and demands.accept(node) and booking.fits_now(ask, ledger):
+            books[name] = booking.book(ledger, ask, f"moved-{ask.holder.uid}", 0)
+            return []
+    return ["nowhere to go"]

@@ -1,0 +1,108 @@
+"""What admission knows beside the object itself: its namespace's terms, and the cluster's models."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import NamedTuple
+
+from kubernetes.utils.quantity import parse_quantity
+
+from gpulease.kube.api import LEDGERS, Api, Resource, pages
+from gpulease.kube.cache import Cache, Index
+from gpulease.kube.errors import ApiError
+from gpulease.kube.teams import TeamWatch
+from gpulease.model.names import TRANSLATE_LABEL, Json
+from gpulease.model.team import Team
+from gpulease.model.times import Clock
+from gpulease_webhook.dialects import is_foreign
+
+_LIMIT_RANGES = Resource("", "v1", "limitranges", True)
+# Ledgers change with every grant, so they are listed when a warning needs them, and not watched.
+_MODELS_PATIENCE, _REST_FACTOR = 1.5, 50
+
+
+class Maximum(NamedTuple):
+    """A LimitRange's bound on another tool's resource."""
+
+    limit_range: str
+    per_pod: bool
+    resource: str
+    most: Decimal
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """Those of one review."""
+
+    team: Team | None = None
+    translates: bool = False
+    maxima: Sequence[Maximum] = ()
+    models: Collection[str] = ()  # empty if they are not known
+
+
+class _LimitRange(NamedTuple):
+    """The part of one that concerns GPUs."""
+
+    namespace: str
+    name: str
+    version: int
+    maxima: list[Maximum]
+
+    @classmethod
+    def from_json(cls, body: Json) -> "_LimitRange":
+        metadata = body["metadata"]
+        maxima = [
+            Maximum(metadata["name"], limit["type"] == "Pod", resource, parse_quantity(most))
+            for limit in body["spec"].get("limits") or ()
+            for resource, most in (limit.get("max") or {}).items()
+            if is_foreign(resource)
+        ]
+        return cls(metadata["namespace"], metadata["name"], int(metadata["resourceVersion"]), maxima)
+
+
+class Lookout:
+    """Keeps them current."""
+
+    def __init__(self, api: Api, clock: Clock) -> None:
+        self._api, self._clock, self._teams = api, clock, TeamWatch(api)
+        self._limit_ranges = Cache(api, _LIMIT_RANGES, _LimitRange.from_json)
+        self._ranges_in = Index(self._limit_ranges, lambda each: each.namespace, lambda each: each.name)
+        self._models, self._list_at = frozenset[str](), -math.inf
+        self._listing: asyncio.Task[None] | None = None
+
+    @property
+    def ready(self) -> bool:
+        return self._teams.ready and self._limit_ranges.synced.is_set()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._teams.run())
+            group.create_task(self._limit_ranges.run())
+
+    async def around(self, namespace: str, thorough: bool) -> Surroundings:
+        """`thorough` is for advice to a person, who may have labelled the namespace a moment ago."""
+        if thorough:
+            with contextlib.suppress(ApiError):
+                await self._teams.namespaces.read(namespace)
+        team, known = await self._teams.team_of(namespace), self._teams.namespaces.get(namespace)
+        translates = known is not None and known.labels.get(TRANSLATE_LABEL) == "true"
+        maxima = [maximum for each in self._ranges_in[namespace] for maximum in each.maxima]
+        return Surroundings(team, translates, maxima, await self._current_models() if thorough else ())
+
+    async def _current_models(self) -> frozenset[str]:
+        if self._clock() >= self._list_at and (self._listing is None or self._listing.done()):
+            self._listing = asyncio.create_task(self._list_models())
+        if self._listing:
+            await asyncio.wait([self._listing], timeout=_MODELS_PATIENCE)
+        return self._models
+
+    async def _list_models(self) -> None:
+        started, found = self._clock(), set[str]()
+        with contextlib.suppress(ApiError):
+            async for page in pages(self._api, LEDGERS):
+                found |= {card["model"] for each in page.items for card in each.get("status", {}).get("gpus", ())}
+            self._models = frozenset(found)
+        self._list_at = self._clock() + _REST_FACTOR * (self._clock() - started)
