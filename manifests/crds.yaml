@@ -403,8 +403,8 @@ spec:
                 format: date-time
                 type: string
               peakMiB:
-                description: The most that it was seen to use on one card. It stays
-                  when the lease has ended.
+                description: The most that it was seen to use on one card, once it
+                  uses less. It stays after the end.
                 type: integer
               phase:
                 description: Parked means that its GPU memory is in host RAM, and

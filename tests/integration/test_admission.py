@@ -140,8 +140,8 @@ def test_an_editor_makes_reservations_but_no_pod_leases_statuses_or_quotas(scene
         (LEASES, "GPULease", {"ttl": "1h"}, "set spec.memory (such as 8Gi) or spec.gpus"),
         (LEASES, "GPULease", {"gpus": 1, "ttl": "soon"}, "spec.ttl: 'soon' is not a duration"),
         (QUOTAS, "GPUQuota", {}, "set memory, leases or both"),
-        (QUOTAS, "GPUQuota", {"memory": 8}, "write a size with a unit"),
-        (QUOTAS, "GPUQuota", {"memory": "500m"}, "write a size with a unit"),
+        (QUOTAS, "GPUQuota", {"memory": 8}, "did you mean 8Gi?"),
+        (QUOTAS, "GPUQuota", {"memory": "500m"}, "did you mean 500Mi?"),
         (QUOTAS, "GPUQuota", {"leases": -1}, "greater than or equal to 0"),
     ],
 )

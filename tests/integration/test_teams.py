@@ -173,7 +173,7 @@ def test_terms_that_cannot_hold_are_refused_or_named(scene, tmp_path):
     scene.node("16Gi", "16Gi")
     with pytest.raises(ApiError, match="guaranteed is above limit"):
         scene.team({"guaranteed": 2, "limit": 1.5})
-    with pytest.raises(ApiError, match="such as 7d"):
+    with pytest.raises(ApiError, match="did you mean 7s, 7m or 7h"):
         scene.team(maxTtl="7")
     first = scene.team({"guaranteed": 1}, name=f"{scene.id}-a")
     teams = {

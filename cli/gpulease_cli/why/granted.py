@@ -115,7 +115,7 @@ def _ending(lease: Lease, now: float) -> Explanation:
         answer.details.append(f"It keeps {granted(lease)} until its processes are gone.")
     elif granted_at and ended_at:
         answer.details.append(f"It held {granted(lease)} for {span(ended_at - granted_at)}.")
-    if peak := lease.status.get("peakMiB"):
+    if peak := lease.peak_mib:
         answer.details.append(f"The most that it was seen to use on a card is {format_mib(peak)}.")
     if lease.reason == Reason.EXPIRED and "ttl" in lease.spec:
         answer.details.append(f"Its ttl was {lease.spec['ttl']}.")

@@ -78,7 +78,7 @@ async def refusals(session: Session, namespace: str | None, only: set[str] | Non
             body
             and body["metadata"]["uid"] == uid
             and _lacks_pods(body)
-            and (only or _GPU_WORDS.search(f"{body} {message}"))
+            and (only or _GPU_WORDS.search(f"{body['spec']} {message}"))
         ):
             owner = _controller(body) if _controller(body).get("kind") == "Deployment" else about
             holder = Holder(owner["kind"], about["namespace"], owner["name"], owner["uid"])

@@ -167,6 +167,12 @@ class Lease:
         return None if self.request.ttl is None else renewed_at + self.request.ttl
 
     @property
+    def peak_mib(self) -> int:
+        """The most that it was seen to use on one card."""
+        now = (share.get("usedMiB", 0) for share in self.status.get("devices") or ())
+        return int(max([self.status.get("peakMiB", 0), *now]))
+
+    @property
     def renewed_at(self) -> float | None:
         """None unless that was under its present grant."""
         renewed_at, granted_at = optional_time(self.spec.get("renewTime")), self.time("grantedAt") or 0

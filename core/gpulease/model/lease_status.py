@@ -69,7 +69,8 @@ def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> Json:
         memory=",".join(sizes),
         devices=write_shares(replace(share, unknown=unknown.get(share.uuid)) for share in grant.entitled),
         usedMiB=sum(used) if used else None,
-        peakMiB=max([*used, lease.status.get("peakMiB", 0) if same else 0]) or None,
+        # Only once it is past, or the release's operator and this one would undo each other's writes in an upgrade.
+        peakMiB=lease.peak_mib if same and lease.peak_mib > max(used, default=0) else None,
         grantId=grant.id,
         amendmentId=lease.status.get("amendmentId") if same else None,
         priority=grant.priority or None,
