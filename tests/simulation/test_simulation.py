@@ -12,7 +12,7 @@ import pytest
 from tests.simulation.driver import DRIVER_FAULTS
 from tests.simulation.network import FAULTS, WATCH_FAULTS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 ROOT = Path(__file__).parents[2]
 QUICK_SET = "0..49"
@@ -69,7 +69,7 @@ def test_a_seed_replays_alone_and_under_another_hash_seed():
 
 
 @pytest.mark.parametrize(
-    "safeguard", ["fence", "ledger-version", "pod-version", "rollback", "process-check", "parked-check"]
+    "safeguard", ["fence", "ledger-version", "pod-version", "rollback", "process-check", "parked-check", "takedown"]
 )
 def test_a_missing_safeguard_is_caught(safeguard):
     """It searches, since any change to the product's timing changes what a given seed does."""

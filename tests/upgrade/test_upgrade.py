@@ -110,6 +110,7 @@ def upgrade_chart(cluster):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_an_upgrade_under_load_evicts_nobody_and_overbooks_nothing(cluster):
     cluster.start(*SPARES)
     scene = Scene(cluster)
