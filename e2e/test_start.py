@@ -92,3 +92,9 @@ def test_the_gate_stops_a_pod_that_names_the_grant_of_another(cluster, team):
 
     eventually(lambda: "copy" not in team.pods())
     assert cluster.books() == {"owner": grant_of(owner)}
+
+
+def test_the_kubelet_admits_a_request_that_is_spelt_as_limits(team):
+    limits = {"limits": {"gpulease.io/memory": "1Gi", "gpulease.io/gpus": 2}}
+    running = team.run(team.pod("by-limits", {"containers": [team.container(resources=limits)]}))
+    assert running["by-limits"]["metadata"]["annotations"]["grant.gpulease.io/memory-mib"] == "1024,1024"

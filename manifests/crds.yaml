@@ -102,6 +102,13 @@ spec:
                 maximum: 64
                 minimum: 1
                 type: integer
+              link:
+                description: The least that each pair of its cards must share.
+                enum:
+                - nvlink
+                - switch
+                - numa
+                type: string
               memory:
                 description: Per GPU, such as 8Gi, 8192Mi or 50% (of each card). A
                   bare number is MiB. Unset means whole cards. Change it to resize.
@@ -238,15 +245,16 @@ spec:
                 : !has(oldSelf.uuids)) && (has(self.excludeModels) ? has(oldSelf.excludeModels)
                 && self.excludeModels == oldSelf.excludeModels : !has(oldSelf.excludeModels))
                 && (has(self.excludeUuids) ? has(oldSelf.excludeUuids) && self.excludeUuids
-                == oldSelf.excludeUuids : !has(oldSelf.excludeUuids)) && (has(self.policy)
-                ? has(oldSelf.policy) && self.policy == oldSelf.policy : !has(oldSelf.policy))
-                && (has(self.yieldWhenIdle) ? has(oldSelf.yieldWhenIdle) && self.yieldWhenIdle
-                == oldSelf.yieldWhenIdle : !has(oldSelf.yieldWhenIdle)) && (has(self.nodeSelector)
-                ? has(oldSelf.nodeSelector) && self.nodeSelector == oldSelf.nodeSelector
-                : !has(oldSelf.nodeSelector)) && (has(self.tolerations) ? has(oldSelf.tolerations)
-                && self.tolerations == oldSelf.tolerations : !has(oldSelf.tolerations))
-                && (has(self.priorityClassName) ? has(oldSelf.priorityClassName) &&
-                self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName))
+                == oldSelf.excludeUuids : !has(oldSelf.excludeUuids)) && (has(self.link)
+                ? has(oldSelf.link) && self.link == oldSelf.link : !has(oldSelf.link))
+                && (has(self.policy) ? has(oldSelf.policy) && self.policy == oldSelf.policy
+                : !has(oldSelf.policy)) && (has(self.yieldWhenIdle) ? has(oldSelf.yieldWhenIdle)
+                && self.yieldWhenIdle == oldSelf.yieldWhenIdle : !has(oldSelf.yieldWhenIdle))
+                && (has(self.nodeSelector) ? has(oldSelf.nodeSelector) && self.nodeSelector
+                == oldSelf.nodeSelector : !has(oldSelf.nodeSelector)) && (has(self.tolerations)
+                ? has(oldSelf.tolerations) && self.tolerations == oldSelf.tolerations
+                : !has(oldSelf.tolerations)) && (has(self.priorityClassName) ? has(oldSelf.priorityClassName)
+                && self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName))
                 && has(self.gang) == has(oldSelf.gang) && (has(self.podRef) ? has(oldSelf.podRef)
                 && self.podRef == oldSelf.podRef : !has(oldSelf.podRef))'
           status:
@@ -591,18 +599,58 @@ spec:
                       - Excluded
                       type: string
                     index:
-                      description: The driver's index.
+                      description: The driver's index. The MIG instances of GPU 0
+                        count from 100, and those of GPU 1 from 200.
                       type: integer
                     memoryMiB:
                       description: What can be granted; the total less the driver's
                         reserve and the margin.
                       type: integer
+                    mig:
+                      description: Set for a MIG instance.
+                      properties:
+                        parent:
+                          description: The UUID of its GPU, which is listed too and
+                            takes no grants.
+                          type: string
+                        parentMiB:
+                          description: The size of its GPU. A team is charged the
+                            share of that.
+                          type: integer
+                        profile:
+                          description: Such as 1g.10gb.
+                          type: string
+                      required:
+                      - parent
+                      - profile
+                      - parentMiB
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     model:
                       description: The product name.
                       type: string
+                    numa:
+                      description: Of the rest, those on its NUMA node.
+                      items:
+                        type: integer
+                      type: array
+                      x-kubernetes-list-type: atomic
+                    nvlink:
+                      description: The indexes of the cards that it reaches over NVLink.
+                      items:
+                        type: integer
+                      type: array
+                      x-kubernetes-list-type: atomic
                     reason:
                       description: Why it is not Healthy.
                       type: string
+                    switch:
+                      description: Of the others, those that it reaches through PCIe
+                        switches alone.
+                      items:
+                        type: integer
+                      type: array
+                      x-kubernetes-list-type: atomic
                     totalMiB:
                       description: The whole card.
                       type: integer

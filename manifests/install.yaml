@@ -177,6 +177,11 @@ data:
             ignoredByScheduler: false
           - name: gpulease.io/capped-slot
             ignoredByScheduler: false
+          # A request that is spelt as limits. No node has these.
+          - name: gpulease.io/memory
+            ignoredByScheduler: true
+          - name: gpulease.io/gpus
+            ignoredByScheduler: true
 
 ---
 # Source: gpulease/templates/settings.yaml
@@ -231,6 +236,7 @@ data:
     }
   added-settings.json: |
     {
+      "autoscaler": "",
       "capDefault": false,
       "capTranslated": false,
       "contextMiB": 768,
@@ -330,9 +336,14 @@ data:
         161
       ],
       "maxTerminationGrace": "10m",
+      "migEnabled": false,
+      "nodeShapes": [],
+      "nodeStartupTimeout": "15m",
       "parkingEnabled": false,
       "parkingTimeout": "5m",
+      "placeholderNamespace": "gpulease-system",
       "restoreGrace": "5m",
+      "standInResource": "",
       "wakeDeadline": "1h"
     }
 
@@ -439,6 +450,13 @@ spec:
                 maximum: 64
                 minimum: 1
                 type: integer
+              link:
+                description: The least that each pair of its cards must share.
+                enum:
+                - nvlink
+                - switch
+                - numa
+                type: string
               memory:
                 description: Per GPU, such as 8Gi, 8192Mi or 50% (of each card). A
                   bare number is MiB. Unset means whole cards. Change it to resize.
@@ -575,15 +593,16 @@ spec:
                 : !has(oldSelf.uuids)) && (has(self.excludeModels) ? has(oldSelf.excludeModels)
                 && self.excludeModels == oldSelf.excludeModels : !has(oldSelf.excludeModels))
                 && (has(self.excludeUuids) ? has(oldSelf.excludeUuids) && self.excludeUuids
-                == oldSelf.excludeUuids : !has(oldSelf.excludeUuids)) && (has(self.policy)
-                ? has(oldSelf.policy) && self.policy == oldSelf.policy : !has(oldSelf.policy))
-                && (has(self.yieldWhenIdle) ? has(oldSelf.yieldWhenIdle) && self.yieldWhenIdle
-                == oldSelf.yieldWhenIdle : !has(oldSelf.yieldWhenIdle)) && (has(self.nodeSelector)
-                ? has(oldSelf.nodeSelector) && self.nodeSelector == oldSelf.nodeSelector
-                : !has(oldSelf.nodeSelector)) && (has(self.tolerations) ? has(oldSelf.tolerations)
-                && self.tolerations == oldSelf.tolerations : !has(oldSelf.tolerations))
-                && (has(self.priorityClassName) ? has(oldSelf.priorityClassName) &&
-                self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName))
+                == oldSelf.excludeUuids : !has(oldSelf.excludeUuids)) && (has(self.link)
+                ? has(oldSelf.link) && self.link == oldSelf.link : !has(oldSelf.link))
+                && (has(self.policy) ? has(oldSelf.policy) && self.policy == oldSelf.policy
+                : !has(oldSelf.policy)) && (has(self.yieldWhenIdle) ? has(oldSelf.yieldWhenIdle)
+                && self.yieldWhenIdle == oldSelf.yieldWhenIdle : !has(oldSelf.yieldWhenIdle))
+                && (has(self.nodeSelector) ? has(oldSelf.nodeSelector) && self.nodeSelector
+                == oldSelf.nodeSelector : !has(oldSelf.nodeSelector)) && (has(self.tolerations)
+                ? has(oldSelf.tolerations) && self.tolerations == oldSelf.tolerations
+                : !has(oldSelf.tolerations)) && (has(self.priorityClassName) ? has(oldSelf.priorityClassName)
+                && self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName))
                 && has(self.gang) == has(oldSelf.gang) && (has(self.podRef) ? has(oldSelf.podRef)
                 && self.podRef == oldSelf.podRef : !has(oldSelf.podRef))'
           status:
@@ -928,18 +947,58 @@ spec:
                       - Excluded
                       type: string
                     index:
-                      description: The driver's index.
+                      description: The driver's index. The MIG instances of GPU 0
+                        count from 100, and those of GPU 1 from 200.
                       type: integer
                     memoryMiB:
                       description: What can be granted; the total less the driver's
                         reserve and the margin.
                       type: integer
+                    mig:
+                      description: Set for a MIG instance.
+                      properties:
+                        parent:
+                          description: The UUID of its GPU, which is listed too and
+                            takes no grants.
+                          type: string
+                        parentMiB:
+                          description: The size of its GPU. A team is charged the
+                            share of that.
+                          type: integer
+                        profile:
+                          description: Such as 1g.10gb.
+                          type: string
+                      required:
+                      - parent
+                      - profile
+                      - parentMiB
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     model:
                       description: The product name.
                       type: string
+                    numa:
+                      description: Of the rest, those on its NUMA node.
+                      items:
+                        type: integer
+                      type: array
+                      x-kubernetes-list-type: atomic
+                    nvlink:
+                      description: The indexes of the cards that it reaches over NVLink.
+                      items:
+                        type: integer
+                      type: array
+                      x-kubernetes-list-type: atomic
                     reason:
                       description: Why it is not Healthy.
                       type: string
+                    switch:
+                      description: Of the others, those that it reaches through PCIe
+                        switches alone.
+                      items:
+                        type: integer
+                      type: array
+                      x-kubernetes-list-type: atomic
                     totalMiB:
                       description: The whole card.
                       type: integer
@@ -1974,7 +2033,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: device-plugin
       annotations:
-        checksum/settings: "ca575916bd1ac702f23dd6ba5c817ebc4cf02f506312467a11894539796adcdd"
+        checksum/settings: "494b7b0e33641c2fe339a12f498e9dfa838119e10d1447f03ba4b3b73ed08cd3"
     spec:
       serviceAccountName: gpulease-device-plugin
       enableServiceLinks: false
@@ -2081,7 +2140,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: operator
       annotations:
-        checksum/settings: "ca575916bd1ac702f23dd6ba5c817ebc4cf02f506312467a11894539796adcdd"
+        checksum/settings: "494b7b0e33641c2fe339a12f498e9dfa838119e10d1447f03ba4b3b73ed08cd3"
     spec:
       serviceAccountName: gpulease-operator
       enableServiceLinks: false
@@ -2175,8 +2234,8 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: scheduler
       annotations:
-        checksum/settings: "ca575916bd1ac702f23dd6ba5c817ebc4cf02f506312467a11894539796adcdd"
-        checksum/scheduler: "c6bd94c204285047cf2b73cedce776e5df5f1b43a62b301405ee8636c23c787a"
+        checksum/settings: "494b7b0e33641c2fe339a12f498e9dfa838119e10d1447f03ba4b3b73ed08cd3"
+        checksum/scheduler: "7206c955960a89c384bb3ce58bb8c374ed509a62d8f51fa9069f41f7ce7ed653"
         kubectl.kubernetes.io/default-container: extender
     spec:
       serviceAccountName: gpulease-scheduler
@@ -2308,7 +2367,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: webhook
       annotations:
-        checksum/settings: "ca575916bd1ac702f23dd6ba5c817ebc4cf02f506312467a11894539796adcdd"
+        checksum/settings: "494b7b0e33641c2fe339a12f498e9dfa838119e10d1447f03ba4b3b73ed08cd3"
     spec:
       serviceAccountName: gpulease-webhook
       enableServiceLinks: false

@@ -78,6 +78,23 @@ gangs:
   # Also make gangs of PodGroups and LeaderWorkerSets. Without it their pods start one by one, with a warning.
   otherMarkers: false
 
+# Waiters that a new node would serve make a node autoscaler add it. See docs/autoscaling.md.
+autoscaling:
+  # cluster-autoscaler or karpenter. Empty is off. The operator may then patch nodes, and create pods in its namespace.
+  autoscaler: ""
+  # The nodes that it can add, in order of preference: name, labels, gpus, model, memory, and optionally taints,
+  # allocatable, link and maxNodes.
+  nodeShapes: []
+  # For this long, a new node without a grant counts as empty, whether or not its device plugin has started.
+  startupTimeout: 15m
+  # Advertised on GPU nodes, since Cluster Autoscaler takes one with its cloud's GPU label and no GPU resource for unready.
+  standInResource: ""
+
+# MIG instances, as an admin has laid them out.
+mig:
+  # Use each instance as a card. The device plugin gets SYS_ADMIN, which NVIDIA's runtime demands for reading them.
+  enabled: false
+
 # Taken off a grant, up to half of it, before GPULEASE_MEMORY_FRACTION is worked out. It is for CUDA's own memory.
 contextMiB: 768
 

@@ -28,6 +28,8 @@ def wish(request: Request) -> str:
     parts = [amount(request) + (f" of the reservation {request.lease}" if request.lease else "")]
     if request.compute:
         parts.append(f"{request.compute}% compute")
+    if request.link:
+        parts.append(f"link {request.link}")
     for prefix, names in (
         ("model", request.models),
         ("card", request.uuids),
@@ -91,6 +93,6 @@ def card_trouble(ledger: Ledger, card: Card) -> str:
     if card.health is not Health.HEALTHY:
         state = {Health.UNKNOWN: "health unknown"}.get(card.health, card.health.lower())
         return f"{state}: {card.reason}" if card.reason else state
-    if ledger.drain.covers(card.uuid):
+    if ledger.drain.covers(card.uuid, ledger):
         return "draining" if card.uuid in ledger.booked else "drained"
-    return "cordoned" if ledger.cordon.covers(card.uuid) else ""
+    return "cordoned" if ledger.cordon.covers(card.uuid, ledger) else ""

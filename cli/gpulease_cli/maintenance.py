@@ -53,8 +53,10 @@ def widened(scope: Scope, more: Scope) -> Scope:
 
 
 def narrowed(scope: Scope, less: Scope, ledger: Ledger) -> Scope:
-    covered = [card.uuid for card in ledger.cards] if scope.node else scope.gpus
-    left = tuple(uuid for uuid in covered if not less.covers(uuid))
+    covered = dict.fromkeys([*scope.gpus, *(card.uuid for card in ledger.cards if scope.covers(card.uuid, ledger))])
+    # A GPU that stayed would go on covering the instance that is taken out, so its other instances take its place.
+    parents = {card.physical for card in ledger.cards if card.uuid in less.gpus}
+    left = tuple(uuid for uuid in covered if not less.covers(uuid, ledger) and uuid not in parents)
     return Scope(gpus=left, deadline=scope.deadline) if left else Scope()
 
 
@@ -87,7 +89,7 @@ def state_of(ledger: Ledger) -> Json:
 
 
 def holders_in(ledger: Ledger, scope: Scope) -> list[Grant]:
-    return [grant for grant in ledger.grants if any(scope.covers(share.uuid) for share in grant.devices)]
+    return [grant for grant in ledger.grants if any(scope.covers(share.uuid, ledger) for share in grant.devices)]
 
 
 async def cordon(session: Session, node: str, gpus: Sequence[str]) -> None:

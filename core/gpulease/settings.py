@@ -10,8 +10,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from gpulease.model.names import Json
+from gpulease.model.names import KEEP_ANNOTATIONS, Json
 from gpulease.model.quantities import parse_duration
+from gpulease.model.shape import Shape
 
 ADDED_SETTINGS = "added-settings.json"
 
@@ -58,6 +59,13 @@ class Settings:
     gang_topology_label: str = "topology.kubernetes.io/zone"
     gang_other_markers: bool = False
 
+    # Node autoscalers.
+    autoscaler: str = ""
+    node_shapes: list[Json] = field(default_factory=list)
+    node_startup_timeout: float = 900.0
+    stand_in_resource: str = ""
+    placeholder_namespace: str = "gpulease-system"
+
     # The life of a lease. The fence makes any `settle_after` safe; a short one only wastes slow attempts.
     settle_after: float = 30.0
     sweep_interval: float = 30.0
@@ -78,6 +86,7 @@ class Settings:
     # On the node.
     delivery: str = "env"
     driver_dir: str = ""
+    mig_enabled: bool = False
     slots: int = 256
     margin_mib: int = 256
     unified_memory_mib: int = 0
@@ -113,6 +122,13 @@ class Settings:
             raise InvalidSettings(f"delivery is {self.delivery!r}; write env, cdi or devices")
         if self.delivery == "devices" and not self.driver_dir:
             raise InvalidSettings("delivery is devices, so set driverDir to the host's folder with the driver's lib64")
+        if self.autoscaler not in ("", *KEEP_ANNOTATIONS):
+            raise InvalidSettings(f"autoscaler is {self.autoscaler!r}; write {' or '.join(KEEP_ANNOTATIONS)}")
+        for shape in self.node_shapes:
+            try:
+                Shape.from_json(shape)
+            except ValueError as error:
+                raise InvalidSettings(f"the node shape {shape['name']}: {error}") from error
         if self.max_termination_grace < 1:
             raise InvalidSettings("maxTerminationGrace is under a second, which would delete pods by force; raise it")
 

@@ -6,16 +6,29 @@ from dataclasses import replace
 from gpulease.model.ledger import Card, Health, Ledger
 from gpulease_device_plugin.machine import CardReading
 
+_OLD_LAYOUT_HELD = "its memory is still granted under the last MIG layout; it opens once those pods have gone"
+
 
 def with_cards(ledger: Ledger, readings: Sequence[CardReading]) -> Ledger:
-    cards = [_card(reading, ledger.card(reading.uuid)) for reading in readings]
-    listed = {card.uuid for card in cards}
-    cards += [
-        replace(card, health=Health.FAILED, reason="the driver no longer lists this card", used_mib=None)
+    cards = {reading.uuid: _card(reading, ledger.card(reading.uuid)) for reading in readings}
+    parents = {card.physical for card in cards.values() if card.instance}
+    # A GPU that is now laid out in instances is no longer the card that was granted, and nor is a changed instance.
+    gone = [
+        card
         for card in ledger.cards
-        if card.uuid not in listed and card.uuid in ledger.booked
+        if card.uuid in ledger.booked
+        and (card.uuid not in cards or card.uuid in parents or cards[card.uuid].instance != card.instance)
     ]
-    in_order = tuple(sorted(cards, key=lambda card: card.index))
+    for card in cards.values():
+        known = ledger.card(card.uuid)
+        is_new = known is None or known.health is not Health.HEALTHY or known.instance != card.instance
+        if is_new and card.health is Health.HEALTHY and any(each.physical == card.physical for each in gone):
+            cards[card.uuid] = replace(card, health=Health.UNKNOWN, reason=_OLD_LAYOUT_HELD)
+    for card in gone:
+        cards[card.uuid] = replace(
+            card, health=Health.FAILED, reason="the driver no longer lists this card", used_mib=None
+        )
+    in_order = tuple(sorted(cards.values(), key=lambda card: card.index))
     return ledger if in_order == ledger.cards else replace(ledger, cards=in_order)
 
 
@@ -33,5 +46,7 @@ def _card(reading: CardReading, known: Card | None) -> Card:
         used_mib=known.used_mib if known else reading.used_mib,
         health=reading.health,
         reason=reading.reason,
+        links=reading.links,
+        instance=known.instance if known and known.instance == reading.instance else reading.instance,
         unknown=known.unknown if known else None,
     )

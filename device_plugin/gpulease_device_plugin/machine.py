@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 from typing import Protocol
 
-from gpulease.model.ledger import Health
+from gpulease.model.ledger import Health, Instance
+from gpulease.model.links import Links
 
 
 class ProbeFailed(Exception):
@@ -36,6 +37,9 @@ class CardReading:
     pods: Mapping[str, PodUse] | None = field(default_factory=dict)  # by pod UID; None if unknown
     minor: int | None = None  # of its device node
     driver: str = ""  # the version
+    links: Links = ()
+    instance: Instance | None = None
+    instance_ids: tuple[int, ...] = ()  # the driver's, of its GPU instance and its compute instance
 
 
 class Caps(Protocol):

@@ -127,7 +127,7 @@ async def _serve(
         agent = NodeAgent(watch, node_name, machine, store, checkpointer, settings)
         agent.set_registered(False)
         owners = SlotOwners(kubelet_dir / "pod-resources" / "kubelet.sock")
-        courier = Courier(store, owners, agent.gate, watch, node_name, machine.minors)
+        courier = Courier(store, owners, agent.gate, watch, node_name, machine.device_nodes)
 
         def registered() -> bool:
             return all(each.ready for each in registrations)

@@ -27,6 +27,7 @@ from gpulease_operator.pods import PodReconciler
 from gpulease_operator.quotas import QuotaSweep, TeamSweep
 from gpulease_operator.reservations import LeaseQueue, ReservationReconciler
 from gpulease_operator.resizes import Resizer
+from gpulease_operator.scaling import Scaling
 from gpulease_operator.teams import TeamReports
 from gpulease_operator.triggers import Bursts, Triggers
 from gpulease_operator.work import WorkQueue
@@ -82,6 +83,7 @@ class Operator:
                 *loops,
                 self.cluster.loads.run(),
                 self._team_reports.run(),
+                Scaling(self.cluster).run(),
                 *(queue.run() for queue in queues),
             ):
                 group.create_task(loop)

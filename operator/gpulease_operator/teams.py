@@ -70,7 +70,9 @@ class TeamReports:
         cluster, standings = self._cluster, self._cluster.standings
         teams, waiting = list(cluster.teams.values()), waiting_by_team(cluster)
         every_card = (card for ledger in cluster.ledgers.values() for card in ledger.cards)
-        cards = Counter(card.model for card in every_card if card.health is not Health.EXCLUDED)
+        cards = Counter(
+            {card.physical: card.model for card in every_card if card.health is not Health.EXCLUDED}.values()
+        )
         lost: dict[str, dict[str, str]] = {team.name: {} for team in teams}
         for namespace in {*cluster.team_watch.namespaces.items, *(each for team in teams for each in team.namespaces)}:
             claimants = standings.claimants(namespace)

@@ -36,7 +36,8 @@ def pod_of(scene, labels, other_than=None):
 
 
 def test_every_example_has_a_test():
-    assert all(f'("{path.stem}"' in Path(__file__).read_text() for path in EXAMPLES.iterdir())
+    tests = Path(__file__).read_text() + Path(__file__).with_name("test_kueue.py").read_text()
+    assert all(f'("{path.stem}"' in tests for path in EXAMPLES.iterdir())
 
 
 def test_two_vllm_servers_share_a_card_under_the_cap(scene, apply):

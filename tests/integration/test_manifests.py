@@ -268,7 +268,7 @@ def test_why_names_a_rollout_that_waits_for_itself(scene, tmp_path):
     said = cli("why", f"deploy/{app.name}")
     assert "deadlock" in said and "maxSurge: 0" in said and "Do nothing" not in said
     app.patch({"spec": {"strategy": {"rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}}})
-    new.wait_running()
+    new.wait_running().lease.wait_active()
     assert "holds 6Gi" in cli("why", f"deployments.apps/{app.name}")
 
 

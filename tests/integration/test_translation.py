@@ -82,8 +82,8 @@ def test_containers_add_up_and_init_containers_count_at_their_peak(scene, submit
 @pytest.mark.parametrize(
     ("limits", "annotations", "name"),
     [
-        ({"nvidia.com/mig-1g.5gb": 1}, {}, "nvidia.com/mig-1g.5gb"),
-        ({GPU: 1}, {"nvidia.com/numa-bind": "true"}, "nvidia.com/numa-bind"),
+        ({"nvidia.com/mig-small": 1}, {}, "nvidia.com/mig-small"),
+        ({GPU: 1}, {"nvidia.com/vgpu-mode": "mig"}, "nvidia.com/vgpu-mode"),
         ({}, {"gpu-fraction": "1.5"}, "gpu-fraction"),
     ],
 )

@@ -98,6 +98,7 @@ class Cluster:
         chart = Chart(self.sandbox.folder.bin / "helm", dataclasses.replace(self._plan, values=values))
         changing = {("ClusterRole", "gpulease-operator"), ("MutatingWebhookConfiguration", "gpulease")}
         objects = (each for each in chart.objects(self.sandbox.part("webhook").url))
+        changing |= {(kind, "gpulease-autoscaling") for kind in ("ConfigMap", "Role", "RoleBinding")}
         items = [each for each in objects if (each["kind"], each["metadata"]["name"]) in changing]
         listing = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
         result = self.kubectl("apply", "--server-side", "--force-conflicts", "--filename=-", stdin=listing)

@@ -78,9 +78,9 @@ class Scene:
         return self._handle(resource, self.api.create(resource, body))
 
     def node(self, *cards, model="A100", name=None, labels=None, taints=(), cpu=None, wait=True, **play):
-        """A card is "8Gi" or ("T4", "16Gi"). Returns once they are in the ledger. `play` is as for `Node.play`."""
+        """A card is "8Gi" or ("T4", "16Gi") or a CardSpec. Returns once they are in the ledger."""
         cards = [(model, card) if isinstance(card, str) else card for card in cards]
-        cards = [CardSpec(each, parse_memory(size).mib) for each, size in cards]
+        cards = [each if isinstance(each, CardSpec) else CardSpec(each[0], parse_memory(each[1]).mib) for each in cards]
         body = node_object(name or self._name(f"{self.id}-node"), cards, self.cluster.settings.slots)
         body["metadata"]["labels"] |= self.selector | (labels or {})
         body["metadata"]["annotations"] |= annotations(PREFIX, play)
@@ -89,7 +89,7 @@ class Scene:
             body["status"]["allocatable"]["cpu"] = str(cpu)
         node = self.create(NODES, body)
         if wait and cards and not play.get("fault"):
-            eventually_equal(lambda: len(node.cards), len(cards))
+            eventually_equal(lambda: sum("mig" not in each for each in node.cards), len(cards))
         elif wait and cards and play["fault"] == PROBE_FAILED:
             eventually(lambda: node.ledger.status.get("closed"), what="the ledger does not say that the probe failed")
         return node

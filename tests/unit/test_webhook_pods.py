@@ -236,8 +236,8 @@ def test_whole_cards_add_up_to_more_cards():
     ("written", "policy", "warned"),
     [
         ("spread", "spread", 0),
-        ("topology-aware", "pack", 1),
-        ("numa, Spread", "spread", 1),
+        ("topology-aware", "pack", 0),
+        ("numa, Spread", "spread", 0),
         ("mutex,binpack", "spread", 1),
     ],
 )
@@ -288,9 +288,10 @@ def test_a_limit_of_zero_stays_an_ordinary_pod():
 @pytest.mark.parametrize(
     ("sent", "advice"),
     [
-        (limited({"nvidia.com/mig-1g.5gb": "1"}), "nothing like 'nvidia.com/mig-1g.5gb'"),
+        (limited({"nvidia.com/mig-small": "1"}), "names no MIG profile"),
+        (limited({"nvidia.com/mig-1g.5gb": "1", "nvidia.com/mig-2g.10gb": "1"}), "of one profile"),
         (limited({"nvidia.com/gpu": "1", "nvidia.com/priority": "1"}), "nothing like 'nvidia.com/priority'"),
-        (limited({"nvidia.com/gpu": "1"}, {"nvidia.com/numa-bind": "true"}), "nvidia.com/numa-bind"),
+        (limited({"nvidia.com/gpu": "1"}, {"nvidia.com/vgpu-mode": "mig"}), "nvidia.com/vgpu-mode"),
         (limited({"nvidia.com/gpu": "500m"}), "not a whole number"),
         (limited({"nvidia.com/gpumem": "8Gi"}), "counts units of 1 MiB"),
         (limited({"nvidia.com/gpu.shared": "1"}), "annotation gpulease.io/memory"),
@@ -329,3 +330,16 @@ def test_any_pod_reaches_the_extender_and_a_second_pass_changes_nothing(shapes, 
     assert with_slot(result) and not any(name.startswith("init") for name in with_slot(result))
     assert set(named) <= set(seeing(result))
     assert admitted(result, admit) == (result, [])
+
+
+@pytest.mark.parametrize(
+    ("limits", "annotations", "meant"),
+    [
+        ({"nvidia.com/mig-1g.10gb": "2"}, None, {"gpus": "2", "models": "1g.10gb"}),
+        ({"nvidia.com/mig-1g.10gb.me": "1"}, None, {"gpus": "1", "models": "1g.10gb+me"}),
+        ({"nvidia.com/gpu": "2"}, {"nvidia.com/numa-bind": "true"}, {"gpus": "2", "link": "numa"}),
+    ],
+)
+def test_mig_resources_and_numa_binding_translate(limits, annotations, meant):
+    result, _ = admitted(limited(limits, annotations), admit_foreign_pod)
+    assert meant.items() <= request_of(result).items()

@@ -6,12 +6,20 @@ from dataclasses import dataclass
 from enum import StrEnum
 from fractions import Fraction
 
-from gpulease.model.names import NVIDIA_RESOURCE, REQUEST_PREFIX
+from gpulease.model.names import (
+    GPUS_RESOURCE,
+    MEMORY_RESOURCE,
+    NVIDIA_RESOURCE,
+    REQUEST_PREFIX,
+    REQUEST_RESOURCES,
+    SLOT_RESOURCES,
+)
 from gpulease.model.quantities import MAX_MEMORY_MIB, quoted
 from gpulease.model.request import InvalidRequest
 from gpulease.settings import Settings
 
 _COUNTS = (NVIDIA_RESOURCE, "volcano.sh/vgpu-number", "volcano.sh/gpu-number", "gpu-fraction-num-devices")
+_MIG = "nvidia.com/mig-"
 _COMPUTE = ("nvidia.com/gpucores", "volcano.sh/vgpu-cores")
 _PERCENT_PER_UNIT = {"nvidia.com/gpumem-percentage": 1, "volcano.sh/vgpu-memory-percentage": 1, "gpu-fraction": 100}
 
@@ -19,7 +27,7 @@ _PERCENT_PER_UNIT = {"nvidia.com/gpumem-percentage": 1, "volcano.sh/vgpu-memory-
 RESOURCE_PREFIXES = (
     "nvidia.com/gpu",
     "nvidia.com/vgpu",
-    "nvidia.com/mig-",
+    _MIG,
     "volcano.sh/vgpu-",
     "volcano.sh/gpu-",
     "aliyun.com/gpu-",
@@ -45,13 +53,11 @@ RENAMED_ANNOTATIONS = {
 }
 # Each with the values that ask for nothing more than gpulease does anyway.
 UNSUPPORTED_ANNOTATIONS = {
-    "nvidia.com/numa-bind": ("false",),
     "nvidia.com/vgpu-mode": ("hami-core",),
     "volcano.sh/vgpu-mode": ("hami-core",),
 }
+_ALWAYS_ON = ("topology-aware", "numa")  # placement weighs links for every request
 _POLICIES_WE_LACK = {
-    "topology-aware": "has no effect, since gpulease does not weigh the links between cards",
-    "numa": "has no effect, since gpulease does not weigh NUMA nodes",
     "mutex": "takes the emptiest card, which may be in use; for a card of its own, ask for a whole one",
 }
 UNSUPPORTED_RESOURCES = ("nvidia.com/priority",)
@@ -83,6 +89,7 @@ class ForeignRequest:
     amount: Fraction  # of each card, in MiB or percent
     compute: int
     overridden: str = ""  # a percentage that was given beside the amount
+    profile: str = ""  # of MIG
 
 
 def is_foreign(resource: str) -> bool:
@@ -99,6 +106,8 @@ def read_request(written: dict[str, str], settings: Settings) -> ForeignRequest 
         "aliyun.com/gpu-mem": settings.gpushare_memory_unit_mib,
     }
     numbers = {key: _number(key, text) for key, text in written.items()}
+    if instances := [key for key, number in numbers.items() if number and key.startswith(_MIG)]:
+        return _mig_request(instances[0], numbers)
     known = {*_COUNTS, *_COMPUTE, *_PERCENT_PER_UNIT, *mib_per_unit}
     if unknown := min((key for key, number in numbers.items() if number and key not in known), default=""):
         share = f"put the annotation {REQUEST_PREFIX}memory, such as 8Gi, in its place"
@@ -125,12 +134,50 @@ def read_request(written: dict[str, str], settings: Settings) -> ForeignRequest 
     return ForeignRequest(Kind.MIB, cards, Fraction(mib), cores, _only_one(numbers, *_PERCENT_PER_UNIT) or "")
 
 
+def _mig_request(key: str, numbers: dict[str, Fraction]) -> ForeignRequest:
+    if other := next((each for each, number in numbers.items() if number and each != key), None):
+        raise InvalidRequest(f"{quoted(key)} asks for whole MIG instances of one profile; remove {quoted(other)}")
+    if not (match := re.fullmatch(r"((?:[0-9]+c\.)?[0-9]+g\.[0-9]+gb)([.-][a-z.]+)?", key.removeprefix(_MIG))):
+        raise InvalidRequest(f"{quoted(key)} names no MIG profile; write one such as {_MIG}1g.10gb")
+    # A resource's name cannot hold the plus of a profile such as 1g.10gb+me.
+    profile = match[1] + re.sub(r"^\.", "+", match[2] or "")
+    return ForeignRequest(Kind.WHOLE, int(numbers[key]), Fraction(0), 0, profile=profile)
+
+
+def read_limits(written: dict[str, str]) -> ForeignRequest | None:
+    """gpulease's own spelling. The API server has turned 8000 into `8k`, and 1.5Gi into `1536Mi`."""
+    if unknown := min(written.keys() - {*REQUEST_RESOURCES, *SLOT_RESOURCES}, default=""):
+        raise InvalidRequest(
+            f"{quoted(unknown)} is not a resource; only {' and '.join(REQUEST_RESOURCES)} are, "
+            "and the other keys are the pod's annotations"
+        )
+    numbers = {key: _number(key, written[key]) for key in REQUEST_RESOURCES if key in written}
+    if numbers.get(GPUS_RESOURCE) == 0 or not any(numbers.values()):
+        return None
+    cards, memory = int(numbers.get(GPUS_RESOURCE, 1)), numbers.get(MEMORY_RESOURCE)
+    if not memory:
+        return ForeignRequest(Kind.WHOLE, cards, Fraction(0), 0)
+    if memory.denominator != 1:
+        raise InvalidRequest(
+            f"{MEMORY_RESOURCE}: {quoted(written[MEMORY_RESOURCE])} has a fraction; write it as 512Mi or 8Gi"
+        )
+    mib = memory if counts_mib(written[MEMORY_RESOURCE]) else math.ceil(memory / (1 << 20))
+    return ForeignRequest(Kind.MIB, cards, Fraction(mib), 0)
+
+
+def counts_mib(quantity: str) -> bool:
+    """A bare number is MiB, as in the annotation. Nobody asks for under one MiB in bytes."""
+    return 0 < _number(MEMORY_RESOURCE, quantity) < 1 << 20 and not quantity.endswith("Ki")
+
+
 def read_policy(key: str, written: str) -> tuple[str, list[str]]:
     """The nearest of our policies, and the warnings. HAMi takes a chain of its own, such as `mutex,binpack`."""
     chain = [each.strip().lower() for each in written.split(",")]
-    if unknown := [each for each in chain if each not in ("binpack", "pack", "spread", *_POLICIES_WE_LACK)]:
+    if unknown := [
+        each for each in chain if each not in ("binpack", "pack", "spread", *_ALWAYS_ON, *_POLICIES_WE_LACK)
+    ]:
         raise InvalidRequest(f"{key}: {quoted(unknown[0])} is not one of HAMi's policies; write binpack or spread")
-    first = next((each for each in chain if each not in _POLICIES_WE_LACK), "")
+    first = next((each for each in chain if each not in (*_ALWAYS_ON, *_POLICIES_WE_LACK)), "")
     warnings = [
         f"{key}: {each} {_POLICIES_WE_LACK[each]}" for each in dict.fromkeys(chain) if each in _POLICIES_WE_LACK
     ]
@@ -143,7 +190,7 @@ def _number(key: str, text: str) -> Fraction:
     if match is None:
         raise InvalidRequest(f"{key}: {quoted(text)} is not a number of zero or more; write plain digits")
     number = Fraction(match[1]) * Fraction(10) ** int(match[2] or 0) * _SUFFIXES[match[3]]
-    if key in _COUNTS + _COMPUTE and number.denominator != 1:
+    if (key in (*_COUNTS, *_COMPUTE, GPUS_RESOURCE) or key.startswith(_MIG)) and number.denominator != 1:
         raise InvalidRequest(f"{key}: {quoted(text)} is not a whole number; for part of a card, ask for memory")
     if key in SIZE_ANNOTATIONS and number == 0:
         raise InvalidRequest(f"{key}: {quoted(text)} is zero; ask for more, or remove the annotation")

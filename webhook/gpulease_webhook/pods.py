@@ -15,8 +15,10 @@ from gpulease_webhook.parking import add_parking_ram, check_parking
 from gpulease_webhook.surroundings import Surroundings
 from gpulease_webhook.team_terms import add_pod_defaults
 from gpulease_webhook.tolerations import add_tolerations
-from gpulease_webhook.translation import absorb_whole_cards, translate
+from gpulease_webhook.translation import absorb_limits, absorb_whole_cards, translate
 
+# Cluster Autoscaler would add nodes for a pod that waits for a quota, so it is shown only the placeholders.
+_SCALE_UP_DELAY, _NEVER = "cluster-autoscaler.kubernetes.io/pod-scale-up-delay", "87600h"
 _NOWHERE = Surroundings()
 _KEYS = frozenset({names.GANG, names.GANG_SIZE, *(key.annotation for key in KEYS)})
 
@@ -47,10 +49,11 @@ def admit_pod(
     translates: bool = False,
 ) -> list[str]:
     metadata, spec = pod["metadata"], pod["spec"]
+    warnings = absorb_limits(pod)
     earlier, asks = earlier_verdict(pod), has_request(metadata.get("annotations", {}))
     _strip_grant(metadata)
     _refuse_labels(metadata, {names.GANG, names.GANG_SIZE} if asks else _KEYS)
-    warnings = admit_member(pod, settings, earlier, reads_markers=asks or translates or bool(earlier))
+    warnings += admit_member(pod, settings, earlier, reads_markers=asks or translates or bool(earlier))
     annotations = metadata.get("annotations", {})
     in_gang = names.GRANT_GANG in annotations
     if not asks:
@@ -67,6 +70,8 @@ def admit_pod(
         add_pod_defaults(pod, request_from_annotations(annotations), team, settings)
     request = request_from_annotations(annotations)
     _manage(pod, settings)
+    if settings.autoscaler == names.CLUSTER_AUTOSCALER:
+        annotations.setdefault(_SCALE_UP_DELAY, _NEVER)
     # Whole cards have no neighbour to protect.
     capped = (settings.cap_default if request.cap is None else request.cap) and bool(request.lease or not request.whole)
     if request.park:

@@ -13,7 +13,7 @@ from gpulease_webhook.containers import VARIABLES, all_containers, remove_resour
 from gpulease_webhook.parking import RAM_ADDED, keep_parking_ram
 from gpulease_webhook.surroundings import Surroundings
 from gpulease_webhook.tolerations import add_tolerations
-from gpulease_webhook.translation import absorb_whole_cards, translate
+from gpulease_webhook.translation import absorb_limits, absorb_whole_cards, translate
 
 
 def admit_again(pod: Json, old: Json, settings: Settings, around: Surroundings, *, translates: bool) -> list[str]:
@@ -48,6 +48,7 @@ def _translate_again(pod: Json, old: Json, settings: Settings, around: Surroundi
     sent = set(annotations)
     if translates:
         translate(pod, settings, around)
+    absorb_limits(pod)
     absorb_whole_cards(pod, settings, around)
     for key in annotations.keys() - sent - stored.keys():  # an earlier version did not write it
         del annotations[key]

@@ -6,9 +6,17 @@ from decimal import Decimal
 
 from kubernetes.utils.quantity import parse_quantity
 
-from gpulease.model.names import NVIDIA_RESOURCE, REQUEST_PREFIX, TRANSLATE_LABEL, Json
+from gpulease.model.names import (
+    GPUS_RESOURCE,
+    MEMORY_RESOURCE,
+    NVIDIA_RESOURCE,
+    REQUEST_PREFIX,
+    REQUEST_RESOURCES,
+    TRANSLATE_LABEL,
+    Json,
+)
 from gpulease.model.parsing import request_from_annotations
-from gpulease.model.quantities import format_mib, quoted
+from gpulease.model.quantities import format_mib, parse_memory, quoted
 from gpulease.model.request import InvalidRequest
 from gpulease.settings import Settings
 from gpulease_webhook import dialects
@@ -16,6 +24,7 @@ from gpulease_webhook.containers import all_containers, is_sidecar, remove_resou
 from gpulease_webhook.dialects import ForeignRequest, Kind
 from gpulease_webhook.surroundings import Maximum, Surroundings
 
+_NUMA_BIND = "nvidia.com/numa-bind"
 _SHARED = "the pod's GPU containers share one grant, and each of them sees all of its cards"
 
 
@@ -36,6 +45,9 @@ def translate(pod: Json, settings: Settings, around: Surroundings) -> list[str]:
             keys[key], more = dialects.read_policy(source, value) if key.endswith("policy") else (value, [])
             warnings += more
             sources.append(source)
+    if annotations.get(_NUMA_BIND, "").lower() == "true":
+        keys["link"] = "numa"
+        sources.append(_NUMA_BIND)
     if settings.cap_translated and set(sources) & set(dialects.CAPPED_RESOURCES):
         keys["cap"] = annotations.get(f"{REQUEST_PREFIX}cap", "true").strip()
     return _write(pod, sources, keys) + warnings
@@ -51,6 +63,46 @@ def absorb_whole_cards(pod: Json, settings: Settings, around: Surroundings) -> l
     return (
         _write(pod, sources, _container_keys(pod["spec"], asks, pod["metadata"].get("annotations", {}))) if asks else []
     )
+
+
+def absorb_limits(pod: Json) -> list[str]:
+    """Writes a request that is spelt as limits into the annotations. The limits stay, for Kueue and ResourceQuotas."""
+    spec, annotations = pod["spec"], pod["metadata"].get("annotations", {})
+    written = {
+        each["name"]: {
+            name: str(value) for name, value in resources_of(each).items() if name.startswith(REQUEST_PREFIX)
+        }
+        for each in all_containers(spec)
+    }
+    asks = {name: ask for name, own in written.items() if own and (ask := dialects.read_limits(own))}
+    for container in (each for each in all_containers(spec) if each["name"] not in asks):
+        for side in (container.get("resources") or {}).values() if written[container["name"]] else ():
+            if MEMORY_RESOURCE in side:  # beside a count of zero
+                side[MEMORY_RESOURCE] = "0"
+    if not asks:
+        return []
+    apps = {each["name"]: asks[each["name"]] for each in spec.get("containers") or () if each["name"] in asks}
+    for container in (each for each in spec.get("initContainers", ()) if each["name"] in asks):
+        _share_with_init_container(container, asks[container["name"]], list(apps.values()))
+    keys = _container_keys(spec, apps, annotations) | {"containers": ",".join(asks)}
+    if not any(GPUS_RESOURCE in written[name] for name in apps) and "split" not in keys:
+        del keys["gpus"]  # an annotation may give it
+    _write(pod, [f"the limit {name}" for name in REQUEST_RESOURCES if any(name in written[e] for e in apps)], keys)
+    bare = (own[MEMORY_RESOURCE] for own in written.values() if dialects.counts_mib(own.get(MEMORY_RESOURCE, "0")))
+    advice = "counts as MiB here, and as bytes in Kueue and in a ResourceQuota; write it with Mi or Gi"
+    return [f"the limit {MEMORY_RESOURCE}: {text} {advice}" for text in dict.fromkeys(bare)]
+
+
+def _share_with_init_container(container: Json, ask: ForeignRequest, apps: list[ForeignRequest]) -> None:
+    """Older kubelets fail a pod whose init container has a limit that no node offers, so that one is removed."""
+    total = _together(apps) if apps and not is_sidecar(container) else None
+    if total is None or ask.kind is not total.kind or ask.cards > total.cards or ask.amount > total.amount:
+        raise InvalidRequest(
+            f"the limits of the init container {quoted(container['name'])} cannot size the pod; put the size on an "
+            f"app container or in the annotation {MEMORY_RESOURCE}, and name both in {REQUEST_PREFIX}containers"
+        )
+    for name in REQUEST_RESOURCES:
+        remove_resource(container, name)
 
 
 def _take_resources(
@@ -92,7 +144,7 @@ def _check_maximum(spec: Json, maximum: Maximum) -> None:
 def _container_keys(spec: Json, asks: dict[str, ForeignRequest], annotations: Json) -> dict[str, str]:
     if not asks:
         return {}
-    by_kind = {ask.kind: name for name, ask in asks.items()}
+    by_kind = {ask.profile or ask.kind: name for name, ask in asks.items()}
     if len(by_kind) > 1:
         mixed = " and ".join(f"{quoted(name)} asks for {kind}" for kind, name in by_kind.items())
         raise InvalidRequest(f"container {mixed}; a pod gets one grant, so ask in the same way in each container")
@@ -102,6 +154,7 @@ def _container_keys(spec: Json, asks: dict[str, ForeignRequest], annotations: Js
         cards=max(total.cards for total in totals),
         amount=max(total.amount for total in totals),
         compute=max(total.compute for total in totals),
+        profile=next(iter(asks.values())).profile,
     )
     # Containers share the whole grant where the pod's own annotations size it, or give it to more of them.
     named = {each.strip() for each in annotations.get(f"{REQUEST_PREFIX}containers", "").split(",")} - {""}
@@ -156,6 +209,8 @@ def _keys(ask: ForeignRequest) -> dict[str, str]:
     elif ask.kind is Kind.PERCENT:
         keys["memory"] = f"{math.ceil(ask.amount * 1000) / 1000:g}%"
     keys["gpus"] = str(ask.cards)
+    if ask.profile:
+        keys["models"] = ask.profile
     if ask.compute:
         keys["compute"] = str(ask.compute)
     return keys
@@ -169,7 +224,7 @@ def _write(pod: Json, sources: list[str], keys: dict[str, str]) -> list[str]:
         # Naming containers only adds to what the limits say; any other difference is a contradiction.
         if key == "containers":
             annotations[REQUEST_PREFIX + key] = ",".join(dict.fromkeys(map(str.strip, f"{own},{value}".split(","))))
-        elif own.strip() != value:
+        elif not _same(key, own.strip(), value):
             raise InvalidRequest(
                 f"{REQUEST_PREFIX}{key} is {quoted(own)}, but by {origin} it would be {quoted(value)}; keep one"
             )
@@ -180,6 +235,13 @@ def _write(pod: Json, sources: list[str], keys: dict[str, str]) -> list[str]:
     written = ", ".join(f"{REQUEST_PREFIX}{key}={' '.join(value.split())}" for key, value in keys.items())
     shared = "," in keys.get("containers", "") and "split" not in keys
     return [f"translated {origin} to {written}", *[_SHARED] * shared]
+
+
+def _same(key: str, own: str, value: str) -> bool:
+    if key != "memory" or own == value:
+        return own == value
+    one, other = parse_memory(own), parse_memory(value)
+    return (one.mib, one.percent) == (other.mib, other.percent)
 
 
 def _refuse_unsupported(annotations: dict[str, str]) -> None:

@@ -50,6 +50,12 @@
   "gangStartDeadline" (.gangs).startDeadline
   "gangTopologyLabel" (.gangs).topologyLabel
   "gangOtherMarkers" (.gangs).otherMarkers
+  "autoscaler" (.autoscaling).autoscaler
+  "nodeShapes" (.autoscaling).nodeShapes
+  "nodeStartupTimeout" (.autoscaling).startupTimeout
+  "standInResource" (.autoscaling).standInResource
+  "placeholderNamespace" $.Release.Namespace
+  "migEnabled" (.mig).enabled
   "contextMiB" .contextMiB
   "delivery" .delivery
   "driverDir" .driverDir

@@ -1,6 +1,7 @@
 {{- $plugin := .Values.devicePlugin -}}
 {{- $byRuntime := eq (.Values.delivery | default "env") "env" -}}
 {{- $parking := (.Values.parking).enabled -}}
+{{- $mig := (.Values.mig).enabled -}}
 {{- $stateDir := $plugin.stateDir | default "/var/lib/gpulease" | clean -}}
 {{- if and (eq (.Values.delivery | default "") "devices") (not .Values.driverDir) }}
 {{- fail "delivery is devices, so set driverDir to the host's folder with the driver's lib64" }}
@@ -45,6 +46,9 @@ spec:
             # These make NVIDIA's runtime mount every card and NVML.
             - {name: NVIDIA_VISIBLE_DEVICES, value: {{ ternary "all" "void" $byRuntime }}}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: {{ ternary "compute,utility" "utility" (not (not $parking)) | quote }}}
+            {{- if $mig }}
+            - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
+            {{- end }}
             {{- with $plugin.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -55,8 +59,14 @@ spec:
           {{- /* Without NVIDIA's runtime, it opens the cards and loads the host's NVML by itself. */}}
           {{- $more := ternary dict (dict "privileged" true "allowPrivilegeEscalation" true) $byRuntime }}
           {{- /* The driver reaches a process through its descriptors in /proc, whichever user it runs as. */}}
-          {{- if $parking }}
-          {{- $added := concat (($plugin.securityContext.capabilities).add | default list) (list "SYS_PTRACE" "DAC_OVERRIDE" "KILL") }}
+          {{- $added := $parking | default false | ternary (list "SYS_PTRACE" "DAC_OVERRIDE" "KILL") list }}
+          {{- /* NVIDIA's runtime lets only such a container read MIG instances, and Kubernetes wants both settings. */}}
+          {{- if $mig }}
+          {{- $added = append $added "SYS_ADMIN" }}
+          {{- $_ := set $more "allowPrivilegeEscalation" true }}
+          {{- end }}
+          {{- if $added }}
+          {{- $added = concat (($plugin.securityContext.capabilities).add | default list) $added }}
           {{- $more = merge $more (dict "capabilities" (dict "add" (uniq $added))) }}
           {{- end }}
           securityContext: {{- merge $more $plugin.securityContext | toYaml | nindent 12 }}

@@ -26,3 +26,6 @@ rules:
     verbs: [get]
   - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
   {{- end }}
+  {{- if (.Values.autoscaling).autoscaler }}
+  - {apiGroups: [""], resources: [nodes{{ if .Values.autoscaling.standInResource }}, nodes/status{{ end }}], verbs: [patch]}
+  {{- end }}

@@ -49,3 +49,8 @@ data:
             ignoredByScheduler: false
           - name: gpulease.io/capped-slot
             ignoredByScheduler: false
+          # A request that is spelt as limits. No node has these.
+          - name: gpulease.io/memory
+            ignoredByScheduler: true
+          - name: gpulease.io/gpus
+            ignoredByScheduler: true

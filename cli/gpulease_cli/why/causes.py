@@ -3,9 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 from gpulease.model.lease import Phase
 from gpulease.model.ledger import MAX_GRANTS, total_mib
+from gpulease.model.links import Link
 from gpulease.model.names import ENABLED_LABEL
 from gpulease.model.quantities import format_mib
 from gpulease.model.quota import Quota
@@ -111,8 +113,11 @@ def _never_fits(answer: Explanation, reason: Reason, case: Case) -> None:
         sorted(card.size_mib for card in room.all_cards if placement.allows(request, card))[::-1]
         for room in (verdict.room for verdict in case.survey.verdicts)
     ]
-    most = max(map(len, sizes), default=0)
-    if largest := max((each[count - 1] for each in sizes if len(each) >= count), default=0):
+    most, unlinked = max(map(len, sizes), default=0), replace(request, link=Link.NONE)
+    if request.link and any(placement.possible_costs(unlinked, verdict.room) for verdict in case.survey.verdicts):
+        answer.details.append(f"No node has {count} such cards of which each pair has the link {request.link}.")
+        answer.fixes.append("Remove gpulease.io/link, and it gets the best-connected cards that are free.")
+    elif largest := max((each[count - 1] for each in sizes if len(each) >= count), default=0):
         cards = "The largest card has" if count == 1 else f"On the best node, {count} cards have"
         answer.details.append(f"{cards} {format_mib(largest)} to grant.")
         answer.fixes.append(f"Ask for {format_mib(largest)} or less. The memory is per GPU, so more needs more gpus.")

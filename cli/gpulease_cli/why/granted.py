@@ -130,7 +130,7 @@ def explain_unrecorded(session: Session, body: Json) -> Explanation:
     if pod.leaving:
         reason = {"Succeeded": Reason.POD_SUCCEEDED, "Failed": Reason.POD_FAILED}.get(pod.phase, Reason.POD_DELETED)
         return Explanation(pod.holder, Phase.ENDED, reason, "has ended")
-    sizes = " + ".join(f"{mib}Mi" for mib in notes.get(names.GRANT_MEMORY_MIB, "0").split(","))
+    sizes = " + ".join(format_mib(int(mib)) for mib in notes.get(names.GRANT_MEMORY_MIB, "0").split(","))
     answer = Explanation(pod.holder, Phase.ACTIVE, Reason.GRANTED, f"holds {sizes} on {pod.node}")
     if not pod.grant_id:
         answer = Explanation(pod.holder, Phase.PENDING, Reason.GRANT_LOST, f"was put on {pod.node} without a grant")

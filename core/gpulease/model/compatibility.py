@@ -7,11 +7,11 @@
 
 from collections.abc import Collection
 
-from gpulease.model.names import GANG_FEATURE, PARK_FEATURE, Json
+from gpulease.model.names import GANG_FEATURE, MIG_FEATURE, PARK_FEATURE, Json
 from gpulease.model.quantities import quoted
 
 # What `status.requires` may name. Add a feature here in the change that first writes it there.
-FEATURES: frozenset[str] = frozenset({PARK_FEATURE, GANG_FEATURE})
+FEATURES: frozenset[str] = frozenset({PARK_FEATURE, GANG_FEATURE, MIG_FEATURE})
 
 
 class Unreadable(ValueError):

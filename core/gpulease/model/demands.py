@@ -12,7 +12,7 @@ from typing import Any
 from kubernetes.utils.quantity import parse_quantity
 
 from gpulease.model.labels import digest, selects
-from gpulease.model.names import Json
+from gpulease.model.names import REQUEST_RESOURCES, Json
 from gpulease.model.node import Node
 
 Amounts = tuple[tuple[str, int], ...]  # by resource, in thousandths
@@ -67,6 +67,10 @@ def capacity(node: Node, resource: str) -> int:
     return _ONE if resource.startswith(_ONE_PER_NODE) else _thousandths(node.allocatable.get(resource, "0"))
 
 
+def is_offered(node: Node, resource: str) -> bool:
+    return resource.startswith(_ONE_PER_NODE) or resource in node.allocatable
+
+
 def _amounts(pod: Json) -> Amounts:
     spec, running, peak = pod["spec"], Counter[str](), Counter[str]()
     for container in spec.get("initContainers") or ():
@@ -95,7 +99,8 @@ def _affinity(spec: Json, kind: str) -> Any:
 
 
 def _requests(owner: Json) -> Counter[str]:
-    return _parsed((owner.get("resources") or {}).get("requests"))
+    requests = (owner.get("resources") or {}).get("requests") or {}
+    return _parsed({name: amount for name, amount in requests.items() if name not in REQUEST_RESOURCES})
 
 
 def _parsed(quantities: Json | None) -> Counter[str]:

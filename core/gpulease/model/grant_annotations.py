@@ -48,7 +48,8 @@ def size_annotations(grant: Grant, ledger: Ledger, context_mib: int, capped: boo
         annotations[names.GRANT_MEMORY_MIB + suffix] = ",".join(map(str, sizes))
         annotations[names.GRANT_MEMORY_FRACTION + suffix] = _fraction(sizes, cards, context_mib)
         if capped:
-            annotations[names.GRANT_CAPPED_FRACTION + suffix] = _fraction(sizes, sizes, context_mib)
+            seen = cards if grant.on_instance else sizes  # the cap is off there
+            annotations[names.GRANT_CAPPED_FRACTION + suffix] = _fraction(sizes, seen, context_mib)
     return annotations
 
 

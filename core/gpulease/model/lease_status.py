@@ -79,7 +79,9 @@ def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> Json:
         conditions=lease.status.get("conditions", []),
     )
     cards = "1 GPU" if len(grant.devices) == 1 else f"each of {len(grant.devices)} GPUs"
-    return _in_phase(lease, held, Phase.ACTIVE, Reason.GRANTED, f"Holds {held['memory']} on {cards} of {node}.", now)
+    mig = " That is a MIG instance, where the cap is off." if grant.on_instance else ""
+    message = f"Holds {held['memory']} on {cards} of {node}.{mig}"
+    return _in_phase(lease, held, Phase.ACTIVE, Reason.GRANTED, message, now)
 
 
 def parked_status(lease: Lease, held: Json, since: float, reason: Reason, message: str, now: float) -> Json:

@@ -14,6 +14,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
+from gpulease.model.links import Links
 from gpulease.model.names import Json
 from gpulease.model.reasons import DISPLACED, Reason
 
@@ -34,12 +35,31 @@ class Health(StrEnum):
     HEALTHY = "Healthy"
     FAILED = "Failed"  # its holders are evicted
     UNKNOWN = "Unknown"  # no new grants, and no evictions
-    EXCLUDED = "Excluded"  # never shared: MIG mode, or unified memory without a size
+    EXCLUDED = "Excluded"  # never shared: a GPU in MIG mode, or unified memory without a size
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    """What makes a card a MIG instance. Its parent is in the ledger too, and takes no grants."""
+
+    parent: str
+    profile: str
+    parent_mib: int
+    unknown: Json | None = field(default=None, compare=False, repr=False)
+
+
+def is_instance(uuid: str) -> bool:
+    return uuid.startswith("MIG-")
+
+
+def instance_index(parent_index: int, number: int) -> int:
+    """GPU 0 has the instances 100, 101 and so on, and GPU 1 has 200."""
+    return 100 * (parent_index + 1) + number
 
 
 @dataclass(frozen=True, slots=True)
 class Card:
-    """One GPU, as its node's plugin publishes it."""
+    """One GPU or MIG instance, as its node's plugin publishes it."""
 
     uuid: str
     index: int
@@ -50,7 +70,19 @@ class Card:
     used_mib: int | None = None
     health: Health = Health.HEALTHY
     reason: str = ""
+    links: Links = ()
+    instance: Instance | None = None
     unknown: Json | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def whole_mib(self) -> int:
+        """The size of what a team counts as one card."""
+        return self.instance.parent_mib if self.instance else self.memory_mib
+
+    @property
+    def physical(self) -> str:
+        """The UUID of the GPU that it is, or is a part of."""
+        return self.instance.parent if self.instance else self.uuid
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,6 +216,10 @@ class Grant:
         return resized(self.devices, self.sizes) if self.amendment else self.devices
 
     @property
+    def on_instance(self) -> bool:
+        return any(is_instance(share.uuid) for share in self.devices)
+
+    @property
     def park_state(self) -> ParkState:
         return self.parking.state if self.parking else ParkState.AWAKE
 
@@ -263,8 +299,11 @@ class Scope:
     gpus: tuple[str, ...] = ()
     deadline: float | None = None
 
-    def covers(self, uuid: str) -> bool:
-        return self.node or uuid in self.gpus
+    def covers(self, uuid: str, ledger: "Ledger") -> bool:
+        """What covers a GPU covers its MIG instances."""
+        if self.node or not self.gpus or uuid in self.gpus:
+            return self.node or bool(self.gpus)
+        return (card := ledger.card(uuid)) is not None and card.physical in self.gpus
 
 
 @dataclass(frozen=True, slots=True)
@@ -329,7 +368,7 @@ class Ledger:
 
     def accepts(self, card: Card) -> bool:
         """Whether the card is open to new grants."""
-        stopped = self.closed or self.cordon.covers(card.uuid) or self.drain.covers(card.uuid)
+        stopped = self.closed or self.cordon.covers(card.uuid, self) or self.drain.covers(card.uuid, self)
         return card.health is Health.HEALTHY and not stopped
 
     def with_grant(self, grant: Grant) -> "Ledger":

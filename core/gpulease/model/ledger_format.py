@@ -1,6 +1,7 @@
 """A GPULedger as it is stored. Fields at their default are left out, since every grant rewrites the whole object."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from sys import intern
 
 from gpulease.model.compatibility import check_requires, known_value, to_stored, unknown_fields
@@ -12,6 +13,7 @@ from gpulease.model.ledger import (
     Grant,
     Health,
     Holder,
+    Instance,
     Ledger,
     Nomination,
     NominationReason,
@@ -22,7 +24,8 @@ from gpulease.model.ledger import (
     Share,
     Shares,
 )
-from gpulease.model.names import API_VERSION, GANG_FEATURE, NO_BACKUP_LABEL, PARK_FEATURE, Json
+from gpulease.model.links import KINDS, Links, links_from
+from gpulease.model.names import API_VERSION, GANG_FEATURE, MIG_FEATURE, NO_BACKUP_LABEL, PARK_FEATURE, Json
 from gpulease.model.reasons import STORED_REASONS
 from gpulease.model.times import format_optional, format_time, optional_time, parse_time
 
@@ -30,9 +33,12 @@ _STATUS_FIELDS = frozenset(
     {"gpus", "grants", "nominations", "refusals", "closed", "gpuCount", "grantCount", "memoryMiB", "bookedMiB"}
     | {"features", "requires"}
 )
+_LINK_NAMES = tuple(map(str, KINDS))
 _CARD_FIELDS = frozenset(
     {"uuid", "index", "model", "memoryMiB", "totalMiB", "unaccountedMiB", "usedMiB", "health", "reason"}
+    | {"mig", *_LINK_NAMES}
 )
+_INSTANCE_FIELDS = frozenset({"parent", "profile", "parentMiB"})
 _HOLDER_FIELDS = frozenset({"kind", "namespace", "name", "uid"})
 _SHARE_FIELDS = frozenset({"uuid", "memoryMiB", "compute", "usedMiB"})
 _GRANT_FIELDS = frozenset(
@@ -98,7 +104,8 @@ def write_ledger(ledger: Ledger) -> Json:
 
 def _features_in_use(ledger: Ledger) -> list[str]:
     gangs = any(grant.gang for grant in ledger.grants) or any(each.parts for each in ledger.nominations)
-    return [PARK_FEATURE] * any(grant.parking for grant in ledger.grants) + [GANG_FEATURE] * gangs
+    parking, instances = any(grant.parking for grant in ledger.grants), any(card.instance for card in ledger.cards)
+    return [PARK_FEATURE] * parking + [GANG_FEATURE] * gangs + [MIG_FEATURE] * instances
 
 
 def read_shares(devices: list[Json]) -> Shares:
@@ -134,8 +141,27 @@ def _read_card(card: Json) -> Card:
         used_mib=card.get("usedMiB"),
         health=Health(known_value(card["health"], _HEALTHS, "health")),
         reason=card.get("reason", ""),
+        links=_read_links(*(tuple(card.get(name, ())) for name in _LINK_NAMES)) if card.keys() & _LINK_NAMES else (),
+        instance=_read_instance(card["mig"]) if "mig" in card else None,
         unknown=unknown_fields(card, _CARD_FIELDS),
     )
+
+
+@lru_cache(maxsize=4096)
+def _read_links(*peers: tuple[int, ...]) -> Links:
+    return links_from({index: kind for kind, indexes in zip(KINDS, peers, strict=True) for index in indexes})
+
+
+def _write_links(links: Links) -> Json:
+    return {str(kind): [at for at, each in enumerate(links) if each is kind] for kind in KINDS if kind in links}
+
+
+def _read_instance(stored: Json) -> Instance:
+    return Instance(stored["parent"], stored["profile"], stored["parentMiB"], unknown_fields(stored, _INSTANCE_FIELDS))
+
+
+def _write_instance(instance: Instance) -> Json:
+    return to_stored(instance.unknown, parent=instance.parent, profile=instance.profile, parentMiB=instance.parent_mib)
 
 
 def _write_card(card: Card) -> Json:
@@ -150,6 +176,8 @@ def _write_card(card: Card) -> Json:
         usedMiB=card.used_mib,
         health=card.health.value,
         reason=card.reason or None,
+        mig=_write_instance(card.instance) if card.instance else None,
+        **_write_links(card.links),
     )
 
 

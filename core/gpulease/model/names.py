@@ -42,13 +42,27 @@ CONTROLLER_LABEL = "gpulease.io/controller"
 ENABLED_LABEL = "gpulease.io/enabled"
 TRANSLATE_LABEL = "gpulease.io/translate"
 
+PLACEHOLDER_LABEL = "gpulease.io/placeholder"
+COUNTED_LABEL = "gpulease.io/counted"
+KEPT_ANNOTATION = "gpulease.io/kept"  # names the autoscaler's annotation, where gpulease has set that
+CLUSTER_AUTOSCALER, KARPENTER = "cluster-autoscaler", "karpenter"
+# On a node, with the value "true", each keeps its autoscaler from removing that.
+KEEP_ANNOTATIONS = {
+    CLUSTER_AUTOSCALER: "cluster-autoscaler.kubernetes.io/scale-down-disabled",
+    KARPENTER: "karpenter.sh/do-not-disrupt",
+}
+HOSTNAME_LABEL = "kubernetes.io/hostname"
 NO_BACKUP_LABEL = "velero.io/exclude-from-backup"
 SLOT_RESOURCE = "gpulease.io/slot"
 CAPPED_SLOT_RESOURCE = "gpulease.io/capped-slot"
 SLOT_RESOURCES = (SLOT_RESOURCE, CAPPED_SLOT_RESOURCE)
+# A request, spelt as a container's limits. No node has these, and kube-scheduler is told to pass over them.
+MEMORY_RESOURCE, GPUS_RESOURCE = "gpulease.io/memory", "gpulease.io/gpus"
+REQUEST_RESOURCES = (MEMORY_RESOURCE, GPUS_RESOURCE)
 NVIDIA_RESOURCE = "nvidia.com/gpu"
 # What the device plugins of NVIDIA, HAMi, Volcano and gpushare offer. They know nothing of our ledgers.
 RIVAL_RESOURCES = (NVIDIA_RESOURCE, "volcano.sh/vgpu-", "volcano.sh/gpu-", "aliyun.com/gpu-")
 
 # What a ledger's `status.features` may say that its node can do.
 CAP_FEATURE, RESIZE_FEATURE, PARK_FEATURE, GANG_FEATURE = "cap", "resize", "park", "gang"
+MIG_FEATURE = "mig"  # only in `status.requires`

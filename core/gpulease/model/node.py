@@ -8,6 +8,7 @@ from gpulease.model.labels import selects
 from gpulease.model.names import Json
 from gpulease.model.times import optional_time
 
+_MARKS = frozenset({names.KEPT_ANNOTATION, *names.KEEP_ANNOTATIONS.values()})
 _CORDON_TAINT = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 
 
@@ -25,6 +26,8 @@ class Node:
     rival_resource: str  # one under which another device plugin offers the cards
     rival_resources_known: frozenset[str]  # also those of a plugin that has left
     allocatable: Mapping[str, str] = field(default_factory=dict)
+    created_at: float = 0.0
+    marks: Mapping[str, str] = field(default_factory=dict)  # its annotations about being scaled away
 
     @classmethod
     def from_json(cls, body: Json) -> "Node":
@@ -44,6 +47,8 @@ class Node:
             rival_resource=min((name for name in rivals if allocatable[name] != "0"), default=""),
             rival_resources_known=rivals,
             allocatable=allocatable,
+            created_at=optional_time(metadata.get("creationTimestamp")) or 0.0,
+            marks={key: value for key, value in (metadata.get("annotations") or {}).items() if key in _MARKS},
         )
 
     @property

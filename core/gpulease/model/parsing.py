@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
 
+from gpulease.model.links import KINDS, Link
 from gpulease.model.names import GANG, GANG_SIZE, REQUEST_PREFIX, Json
 from gpulease.model.quantities import Memory, format_duration, format_mib, parse_duration, parse_memory, quoted
 from gpulease.model.request import InvalidRequest, Part, Policy, Request
@@ -31,6 +32,8 @@ _MISTAKEN_KEYS = {
     "duration": "ttl",
     "idle": "yield-when-idle",
     "reservation": "lease",
+    **dict.fromkeys(("mig", "profile", "mig-profile"), "models"),
+    **dict.fromkeys(("nvlink", "topology"), "link"),
     "limit": "cap",
     "suspend": "park",
     "swap": "park",
@@ -108,6 +111,12 @@ def _policy(text: str) -> Policy:
         raise InvalidRequest(f"{quoted(text)} is not a policy; write pack or spread") from None
 
 
+def _link(text: str) -> Link:
+    if kind := next((each for each in KINDS if str(each) == text.lower()), None):
+        return kind
+    raise InvalidRequest(f"{quoted(text)} is not a link; write nvlink, switch (PCIe) or numa")
+
+
 def _positive_duration(text: str) -> int:
     if seconds := parse_duration(text):
         return seconds
@@ -152,6 +161,7 @@ KEYS = (
     Key("uuids", "uuids", _uuids, list),
     Key("exclude-models", "excludeModels", _models, list),
     Key("exclude-uuids", "excludeUuids", _uuids, list),
+    Key("link", "link", _link),
     Key("policy", "policy", _policy),
     Key("node-policy", None, _policy),
     Key("containers", None, _containers),

@@ -8,6 +8,8 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
+from gpulease.model.links import Link
+
 
 class InvalidRequest(ValueError):
     """The text names the cause and the fix, and is shown to the user as it is."""
@@ -46,6 +48,7 @@ class Request:
     uuids: tuple[str, ...] = ()
     exclude_models: tuple[str, ...] = ()
     exclude_uuids: tuple[str, ...] = ()
+    link: Link = Link.NONE  # the least that each pair of its cards must share
     policy: Policy = Policy.PACK
     node_policy: Policy = Policy.PACK
     containers: tuple[str, ...] = ()

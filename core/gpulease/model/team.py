@@ -31,7 +31,7 @@ def as_cards(parts: Iterable[tuple[str, int, int]]) -> Cards:
 
 def cards_of(ledger: Ledger, shares: Iterable[Share]) -> Cards:
     on: Iterable[tuple[Card | None, Share]] = ((ledger.card(share.uuid), share) for share in shares)
-    return as_cards((card.model, share.memory_mib, card.memory_mib) for card, share in on if card)
+    return as_cards((card.model, share.memory_mib, card.whole_mib) for card, share in on if card)
 
 
 def added(costs: Iterable[Cards]) -> Cards:

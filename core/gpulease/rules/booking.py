@@ -101,6 +101,8 @@ def parking_obstacle(ledger: Ledger, grant: Grant) -> str:
         return "it is in a gang, whose other members would wait for it"
     if grant.reservation:
         return "it runs inside a reservation, which would keep the room"
+    if grant.on_instance:
+        return "it runs on a MIG instance, which the driver cannot checkpoint"
     if any(card and card.health is Health.EXCLUDED for card in (ledger.card(each.uuid) for each in grant.devices)):
         return "its card is in MIG mode, or is not shared for another reason"
     if grant.amendment and grant.amendment.in_use:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 from gpulease.model import cpu
@@ -10,6 +11,7 @@ from gpulease.model.ledger import Share, Shares
 from gpulease.model.reasons import Reason
 from gpulease.model.request import Policy, Request, names_model
 from gpulease.model.team import Cards, as_cards
+from gpulease.rules import topology
 from gpulease.rules.quota import UNLIMITED, CardBudget, Headroom
 from gpulease.rules.room import CardRoom, Room
 
@@ -41,7 +43,15 @@ def allows(request: Request, card: CardRoom) -> bool:
         or (request.uuids and not _names_uuid(request.uuids, card.uuid))
         or (request.exclude_models and names_model(request.exclude_models, card.model))
         or (request.exclude_uuids and _names_uuid(request.exclude_uuids, card.uuid))
+        or (card.instance and not _takes_instance(request, card.instance.profile))
     )
+
+
+def _takes_instance(request: Request, profile: str) -> bool:
+    """Whole cards, percentages and compute would come to less there than was meant, and CUDA uses only one instance."""
+    if request.lease or request.uuids or any(names_model((profile,), each) for each in request.models):
+        return True
+    return request.memory_mib is not None and not request.compute and (request.gpus or 1) == 1
 
 
 def need_mib(request: Request, card: CardRoom) -> int:
@@ -66,6 +76,11 @@ def fits_when_empty(request: Request, card: CardRoom) -> bool:
     return allows(request, card) and need_mib(request, card) <= card.size_mib and request.compute <= card.size_compute
 
 
+def suitable_groups(request: Request, cards: Iterable[CardRoom], count: int) -> list[list[CardRoom]]:
+    """The sets of cards of which any `count` would do if they were empty."""
+    return topology.groups([card for card in cards if fits_when_empty(request, card)], request.link, count)
+
+
 def shortfall(request: Request, card: CardRoom) -> tuple[int, int]:
     """How much memory and compute the card lacks for the request."""
     return card.shortfall(need_mib(request, card), request.compute)
@@ -74,31 +89,35 @@ def shortfall(request: Request, card: CardRoom) -> tuple[int, int]:
 def nearest_cards(request: Request, room: Room) -> tuple[int, list[CardRoom]] | None:
     """The open cards on which the request lacks the least, and how many MiB it lacks there in all."""
     count = card_count(request, room)
-    nearest = sorted((shortfall(request, card), card) for card in room.cards if fits_when_empty(request, card))[:count]
-    if len(nearest) < count:
-        return None
-    return sum(mib for (mib, _), _ in nearest), [card for _, card in nearest]
+    groups = suitable_groups(request, room.cards, count)
+    nearest = (sorted((shortfall(request, card), card) for card in group)[:count] for group in groups)
+    return min(((sum(mib for (mib, _), _ in each), [card for _, card in each]) for each in nearest), default=None)
 
 
 def cost_of(request: Request, cards: Iterable[CardRoom]) -> Cards:
     """What the request comes to on these cards, as a team counts it."""
-    return as_cards((card.model, need_mib(request, card), card.card_mib) for card in cards)
+    return as_cards(
+        (card.model, need_mib(request, card), card.instance.parent_mib if card.instance else card.card_mib)
+        for card in cards
+    )
 
 
 def possible_costs(request: Request, room: Room) -> dict[Cards, int]:
     """What it would come to on each kind of card here that could ever serve it, with the MiB."""
     count, kinds = card_count(request, room), dict[tuple[str, int], list[CardRoom]]()
-    suitable = sorted((card for card in room.all_cards if fits_when_empty(request, card)), key=lambda c: c.card_mib)
+    usable = {card.uuid: card for group in suitable_groups(request, room.all_cards, count) for card in group}
+    suitable = sorted(usable.values(), key=lambda card: card.card_mib)
     for card in suitable:
         kinds.setdefault((card.model, card.card_mib), []).append(card)
     choices = (cards[:count] for cards in (*kinds.values(), suitable) if len(cards) >= count)
     return {cost_of(request, cards): sum(need_mib(request, card) for card in cards) for cards in choices}
 
 
-def merit(request: Request, cards: Sequence[CardRoom], left: Headroom) -> tuple[int, int]:
-    """Which models to prefer, lowest first: those that the team is guaranteed, and for packing the smallest."""
+def merit(request: Request, cards: Sequence[CardRoom], left: Headroom) -> tuple[int, int, int]:
+    """Which cards to prefer, lowest first: those guaranteed, the best linked, and for packing the smallest."""
     borrows = left.guarantee is not None and not left.guarantees(cost_of(request, cards))
-    return int(borrows), 0 if request.policy is Policy.SPREAD else max(card.card_mib for card in cards)
+    link = topology.weakest(cards) if len(cards) > 1 else 0
+    return int(borrows), -link, 0 if request.policy is Policy.SPREAD else max(card.card_mib for card in cards)
 
 
 def _pick(request: Request, room: Room, left: Headroom, prefer: Collection[str] = ()) -> list[tuple[int, CardRoom]]:
@@ -121,12 +140,30 @@ def _pick(request: Request, room: Room, left: Headroom, prefer: Collection[str] 
         fitting.sort(key=lambda each: merit(request, [each[1]] * count, left))
     if prefer:
         fitting.sort(key=lambda each: each[1].uuid not in prefer)
+    if not room.even and sum(card.uuid in prefer for _, card in fitting) < count:
+        fitting = _linked_first(request, room, fitting, count, left)
     picks = _within_limit(request, fitting, count, left.limit)
     if left.budget_mib < math.inf and _needed_mib(picks) > left.budget_mib:
         # On unequal cards, a percentage of a smaller one may still be within the quota.
         fitting.sort(key=lambda each: each[1].free_mib - each[0])
         picks = _within_limit(request, fitting, count, left.limit)
+    if request.link and count > 1 and topology.weakest([card for _, card in picks]) < request.link:
+        return []
     return picks if _needed_mib(picks) <= left.budget_mib else []
+
+
+def _linked_first(
+    request: Request, room: Room, fitting: list[tuple[int, CardRoom]], count: int, left: Headroom
+) -> list[tuple[int, CardRoom]]:
+    """Several cards are the best-connected set. For one card, the links only break a tie."""
+    (first_left, first), cards = fitting[0], [card for _, card in fitting]
+    if count == 1:
+        cards = [card for _, card in takewhile(lambda e: (e[0], e[1].model) == (first_left, first.model), fitting)]
+    elif left.guarantee and (own := [card for card in cards if not merit(request, [card] * count, left)[0]]):
+        cards = own if topology.groups(own, request.link, count) else cards
+    empty = [card for card in room.cards if card.free_mib >= card.size_mib]
+    chosen = {cards[at].uuid for at in topology.best_set(cards, count, empty)}
+    return sorted(fitting, key=lambda each: each[1].uuid not in chosen)
 
 
 def _within_limit(
@@ -155,7 +192,7 @@ def choose(request: Request, room: Room, left: Headroom = UNLIMITED, prefer: Col
     return shares_on(request, (card for _, card in _pick(request, room, left, prefer)))
 
 
-def on_alike(request: Request, room: Room, left: Headroom) -> tuple[int, int, int] | None:
+def on_alike(request: Request, room: Room, left: Headroom) -> tuple[int, ...] | None:
     """For rooms whose cards are all like this one's: what it takes of each, and their `merit`, if they would do."""
     card, count = room.cards[0], request.gpus or 1
     need = need_mib(request, card)
@@ -163,7 +200,9 @@ def on_alike(request: Request, room: Room, left: Headroom) -> tuple[int, int, in
         return None
     if left.limit and not left.limit.admits(cost_of(request, [card] * count)):
         return None
-    return need, *merit(request, [card] * count, left)
+    if request.link and not topology.groups(room.cards, request.link, count):
+        return None
+    return need, *merit(request, room.cards[:count], left)
 
 
 def rank(
@@ -215,11 +254,10 @@ def smallest_mib(request: Request, room: Room) -> int | None:
 def why_not(request: Request, room: Room) -> Reason:
     """Why a request does not fit in this room, quotas aside."""
     count = card_count(request, room)
-    suitable = [card for card in room.cards if fits_when_empty(request, card)]
-    if len(suitable) >= count:
+    if groups := suitable_groups(request, room.cards, count):
         if room.full:
             return Reason.TOO_MANY_GRANTS
-        with_memory = sum(not shortfall(request, card)[0] for card in suitable)
+        with_memory = max(sum(not shortfall(request, card)[0] for card in group) for group in groups)
         return Reason.WAITING_FOR_COMPUTE if with_memory >= count else Reason.WAITING_FOR_MEMORY
     if smallest_mib(request, room) is not None:
         return Reason.GPUS_UNAVAILABLE

@@ -2,11 +2,13 @@
 
 from array import array
 from collections.abc import Iterable
+from functools import lru_cache
 from sys import intern
 from typing import NamedTuple
 
 from gpulease.model import cpu
-from gpulease.model.ledger import MAX_GRANTS, Grant, Ledger, Share, per_card
+from gpulease.model.ledger import MAX_GRANTS, Grant, Instance, Ledger, Share, per_card
+from gpulease.model.links import Link, Links, link_to
 
 
 class CardRoom(NamedTuple):
@@ -20,6 +22,8 @@ class CardRoom(NamedTuple):
     card_mib: int  # what a percentage refers to
     size_mib: int  # the most there could be: the card, or the reservation's part of it
     size_compute: int
+    links: Links = ()
+    instance: Instance | None = None
 
     def shortfall(self, memory_mib: int, compute: int) -> tuple[int, int]:
         """How much memory and compute the card lacks for a share. This is the one rule for what fits."""
@@ -36,6 +40,7 @@ class Room:
         "cards",
         "closed_cards",
         "cpu_per_gib",
+        "even",
         "free_mib",
         "frees",
         "full",
@@ -70,11 +75,22 @@ class Room:
         self.least_compute = min((card.free_compute for card in self.cards), default=0)
         # Most nodes have cards of one model and size. What a request makes of such a card is then worked out only once.
         kinds = {(card.model, card.card_mib) for card in self.cards}
-        self.kind = intern(repr((*kinds, len(self.cards)))) if len(kinds) == 1 and not (full or reservation) else ""
+        wiring, self.even = _wiring(
+            frozenset((card.index, card.links) for card in self.cards if card.links), len(self.cards)
+        )
+        alike = len(kinds) == 1 and not (full or reservation)
+        self.kind = intern(repr((*kinds, len(self.cards), wiring))) if alike else ""
 
     @property
     def all_cards(self) -> tuple[CardRoom, ...]:
         return *self.cards, *self.closed_cards
+
+
+@lru_cache(maxsize=1024)
+def _wiring(linked: frozenset[tuple[int, Links]], count: int) -> tuple[int, bool]:
+    """A number that is the same for rooms that are wired alike, and whether all pairs of cards have the same link."""
+    pairs = {link_to(links, other) for index, links in linked for other, _ in linked if other != index}
+    return hash(linked), len(pairs | ({Link.NONE} if len(linked) < count else set())) <= 1
 
 
 def misfit(cards: Iterable[CardRoom], shares: Iterable[Share]) -> str | None:
@@ -94,7 +110,16 @@ def room_of(ledger: Ledger, claims: Iterable[Share] = (), *, usable: bool = True
         free_mib = card.memory_mib - card.unaccounted_mib - booked_mib - claimed_mib
         free_compute = 100 - booked_compute - claimed_compute
         room = CardRoom(
-            free_mib, card.index, free_compute, card.uuid, card.model, card.memory_mib, card.memory_mib, 100
+            free_mib,
+            card.index,
+            free_compute,
+            card.uuid,
+            card.model,
+            card.memory_mib,
+            card.memory_mib,
+            100,
+            card.links,
+            card.instance,
         )
         cards[not (usable and ledger.accepts(card))].append(room)
     return Room(ledger.name, *cards, full=len(ledger.grants) >= MAX_GRANTS, cpu_milli=cpu_milli)
@@ -118,7 +143,16 @@ def room_inside(ledger: Ledger, reservation: Grant, claims: Iterable[Share] = ()
         compute = share.compute or (100 if share.memory_mib >= card.memory_mib else 0)
         free_mib, free_compute = share.memory_mib - taken_mib, compute - taken_compute
         room = CardRoom(
-            free_mib, card.index, free_compute, card.uuid, card.model, card.memory_mib, share.memory_mib, compute
+            free_mib,
+            card.index,
+            free_compute,
+            card.uuid,
+            card.model,
+            card.memory_mib,
+            share.memory_mib,
+            compute,
+            card.links,
+            card.instance,
         )
         cards[not (usable and ledger.accepts(card) and not reservation.closing)].append(room)
     return Room(ledger.name, *cards, full=len(ledger.grants) >= MAX_GRANTS, reservation=reservation.id)

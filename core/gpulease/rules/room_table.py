@@ -100,7 +100,11 @@ class RoomTable:
         by_kind = self._by_kind(request, left)
         needs = by_kind[0].tolist()
         need = by_kind[0][kinds]
-        (fitting_at,) = (self._frees[-min(count, len(self._frees))][rows] >= need).nonzero()
+        fits = self._frees[-min(count, len(self._frees))][rows] >= need
+        if count > 1 and (uneven := [kind for kind, room in self._kinds.values() if not room.even]):
+            kinds[fits & np.isin(kinds, uneven)] = _SLOW_PATH  # there it matters which cards are free
+            fits &= kinds != _SLOW_PATH
+        (fitting_at,) = fits.nonzero()
         slow_path = [nodes[index] for index in (kinds == _SLOW_PATH).nonzero()[0].tolist()]
         if not len(fitting_at):
             return Scan(nodes, slow_path, kinds, fitting_at, ())
@@ -119,7 +123,7 @@ class RoomTable:
 
     def _by_kind(self, request: Request, left: Headroom) -> Column:
         """A column for each kind: what the request takes of each card, and the cards' merit."""
-        never = _NEVER, 0, 0
+        never = _NEVER, 0, 0, 0
         found = (placement.on_alike(request, room, left) or never for _, room in self._kinds.values())
         return np.array([never, never, *found]).T
 

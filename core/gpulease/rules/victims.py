@@ -107,16 +107,15 @@ def plan(
 ) -> PreemptionPlan | None:
     """Exactly the fewest victims for memory on one card. Several cards are chosen greedily, from each first card."""
     request, room = ask.request, room_without(ask, ledger, evictability.leaving, assumed)
-    cards = [card for card in room.cards if placement.fits_when_empty(request, card)]
     count = placement.card_count(request, room)
-    if room.full or len(cards) < count:
+    if room.full or not (groups := placement.suitable_groups(request, room.cards, count)):
         return None
     staying = (grant for grant in ledger.outer_grants if grant.id not in evictability.leaving)
     endable = [grant for grant in staying if evictability.can_end(ask, grant)]
     candidates = _gangs_joined(endable)
     search = _Search(request, sorted(candidates, key=evictability.order), evictability)
     spanning = count > 1 and any(len(grant.devices) > 1 for grant in candidates)
-    found = [search.clear(cards, count, first) for first in (cards if spanning else [None])]
+    found = [search.clear(cards, count, first) for cards in groups for first in (cards if spanning else [None])]
     best = min(filter(None, found), key=lambda each: evictability.cost(each[1]), default=None)
     if best is None:
         return None

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from gpulease.model.names import Json
 from gpulease.wakeup import Wakeup
@@ -30,10 +30,10 @@ class Courier:
         gate: Gate,
         watch: NodeWatch,
         node: str,
-        minors: Callable[[], Mapping[str, int | None]],
+        device_nodes: Callable[[str], Sequence[str]],
     ) -> None:
         self._store, self._owners, self._gate, self._watch, self._node = store, owners, gate, watch, node
-        self._minors = minors
+        self._device_nodes = device_nodes
         self._allocations = 0
         self._were_unowned: set[str] = set()
 
@@ -53,7 +53,7 @@ class Courier:
         part = next((each for each in pod.split if each.container == container), None)
         # Nothing is awaited from here on, so the limit is never older than one that the agent has set.
         try:
-            self._store.furnish(slots[0], grant, self._minors(), capped=is_capped(slots[0]), part=part)
+            self._store.furnish(slots[0], grant, self._device_nodes, capped=is_capped(slots[0]), part=part)
         except (CannotDeliver, OSError) as error:
             raise GateClosed(str(error)) from error
 

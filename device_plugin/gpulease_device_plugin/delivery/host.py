@@ -14,7 +14,7 @@ from gpulease.model.names import Json
 CDI_KIND = "gpulease.io/gpu"
 _SPEC_FOLDERS = ("run/cdi", "etc/cdi")  # the runtime lets the first win
 _CONTROL_NODES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset")
-_CARD_NODE = re.compile(r"/dev/nvidia[0-9]+")
+_CARD_NODE = re.compile(r"/dev/nvidia(-caps/nvidia-cap)?[0-9]+")
 _OLDEST_CDI = "0.5.0"  # the first in which a device's name may hold anything that ours do
 
 
@@ -28,25 +28,34 @@ class Host:
     def __init__(self, root: Path) -> None:
         self._root = root
 
-    def copy_device_nodes(self, folder: Path, minors: Sequence[int]) -> None:
+    def mig_nodes(self, minor: int, gpu_instance: int, compute_instance: int) -> list[str]:
+        """The two capabilities that open a MIG instance."""
+        minors = dict(map(str.split, (self._root / "proc/driver/nvidia-caps/mig-minors").read_text().splitlines()))
+        instance = f"gpu{minor}/gi{gpu_instance}"
+        return [
+            f"nvidia-caps/nvidia-cap{minors[f'{each}/access']}"
+            for each in (instance, f"{instance}/ci{compute_instance}")
+        ]
+
+    def copy_device_nodes(self, folder: Path, cards: Sequence[str]) -> None:
         """The runtime follows no links in a folder of devices. A node's numbers can change with a reboot."""
         folder.mkdir(exist_ok=True)
-        cards = [f"nvidia{minor}" for minor in minors]
         for name in (*_CONTROL_NODES, *cards):
             source, copy = self._root / "dev" / name, folder / name
             if not source.exists():
                 if name in (*cards, *_CONTROL_NODES[:2]):
                     raise CannotDeliver(f"the node has no /dev/{name}; load the driver's modules")
             elif not copy.exists() or copy.stat().st_rdev != source.stat().st_rdev:
+                copy.parent.mkdir(exist_ok=True)
                 copy.unlink(missing_ok=True)
                 os.mknod(copy, stat.S_IFCHR, source.stat().st_rdev)
             if copy.exists():
                 copy.chmod(0o666)
 
-    def write_spec(self, name: str, minors: Sequence[int]) -> None:
+    def write_spec(self, name: str, cards: Sequence[Sequence[str]]) -> None:
         """One device with these cards, and all that NVIDIA's spec gives to any container with a card."""
         spec, edits = self._nvidia_spec(), dict[str, list[Json]]()
-        for part in (spec.get("containerEdits") or {}, *(_edits_of_card(spec, minor) for minor in minors)):
+        for part in (spec.get("containerEdits") or {}, *(_edits_of_card(spec, nodes) for nodes in cards)):
             for kind, entries in part.items():
                 if isinstance(entries, list):
                     edits[kind] = [*edits.get(kind, ()), *(each for each in entries if each not in edits.get(kind, ()))]
@@ -98,18 +107,21 @@ class Host:
                 yield spec
 
 
-def _edits_of_card(spec: Json, minor: int) -> Json:
-    """A spec names its devices by index, by UUID or both, so a card is found by its node."""
+def _edits_of_card(spec: Json, own_nodes: Sequence[str]) -> Json:
+    """A spec names its devices by index, by UUID or both, so a card is found by its nodes."""
 
     def nodes(edits: Json) -> list[Json]:
         return list(edits.get("deviceNodes") or ())
 
-    own = f"/dev/nvidia{minor}"
+    own = {f"/dev/{name}" for name in own_nodes}
     candidates = (device.get("containerEdits") or {} for device in spec.get("devices") or ())
-    having = (edits for edits in candidates if any(node["path"] == own for node in nodes(edits)))
+    having = (edits for edits in candidates if own <= {node["path"] for node in nodes(edits)})
     if (edits := min(having, key=lambda each: len(nodes(each)), default=None)) is None:
-        raise CannotDeliver(f"NVIDIA's CDI spec has no {own}; run `nvidia-ctk cdi generate` on the node again")
-    if spec["kind"] == "nvidia.com/gpu" and sum(bool(_CARD_NODE.fullmatch(node["path"])) for node in nodes(edits)) == 1:
+        raise CannotDeliver(
+            f"NVIDIA's CDI spec has no {max(own, key=len)}; run `nvidia-ctk cdi generate` on the node again"
+        )
+    cards = {node["path"] for node in nodes(edits) if _CARD_NODE.fullmatch(node["path"])}
+    if spec["kind"] == "nvidia.com/gpu" and cards == own:
         return edits
-    wanted = {own, *(f"/dev/{name}" for name in _CONTROL_NODES)}
+    wanted = {*own, *(f"/dev/{name}" for name in _CONTROL_NODES)}
     return {"deviceNodes": [node for node in nodes(edits) if node["path"] in wanted]}

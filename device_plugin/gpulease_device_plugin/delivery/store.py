@@ -17,11 +17,11 @@ import os
 import secrets
 import shutil
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 
-from gpulease.model.ledger import Grant
+from gpulease.model.ledger import Grant, is_instance
 from gpulease.model.names import Json
 from gpulease.model.request import Part
 from gpulease.settings import Settings
@@ -75,7 +75,13 @@ class Store:
         return reply | {"mounts": listed}
 
     def furnish(
-        self, slot: str, grant: Grant, minors: Mapping[str, int | None], *, capped: bool, part: Part | None = None
+        self,
+        slot: str,
+        grant: Grant,
+        device_nodes: Callable[[str], Sequence[str]],
+        *,
+        capped: bool,
+        part: Part | None = None,
     ) -> None:
         """Creates what is missing, before each start. A slot without a name was allocated with nothing to fill in."""
         if (name := self._name_of(slot)) is None:
@@ -89,15 +95,19 @@ class Store:
         elif owner != grant.id:
             raise CannotDeliver("its slot was allocated for another pod; create the pod again")
         limits = part.of(limits_of(grant)) if part else limits_of(grant)
-        if capped:
+        if capped and any(map(is_instance, limits)):
+            # Nobody has seen the library work on a MIG instance, so it is not loaded there.
+            self._make_pod_folder(folder / "run")
+            _install(folder / "run" / _PRELOAD, b"")
+        elif capped:
             self._make_pod_folder(folder / "run")
             files = self._make_cap(grant, limits, part)
             for file in (cap_files.COUNT, cap_files.LIMITS):
                 _link(files / file, folder / "run" / file)
         if delivery == "cdi":
-            self._host.write_spec(name, _minors_of(limits, minors))
+            self._host.write_spec(name, list(map(device_nodes, limits)))
         elif delivery == "devices":
-            self._host.copy_device_nodes(folder / "dev", _minors_of(limits, minors))
+            self._host.copy_device_nodes(folder / "dev", [node for uuid in limits for node in device_nodes(uuid)])
 
     def unfurnished(self) -> list[str]:
         """The slots of the containers that have not been through the gate."""
@@ -165,13 +175,6 @@ class Store:
         for name in (LIBRARY, _PRELOAD):
             _link(self._folder / name, folder / name)
         _sync(folder)
-
-
-def _minors_of(uuids: Collection[str], minors: Mapping[str, int | None]) -> Sequence[int]:
-    found = [minor for uuid in uuids if (minor := minors.get(uuid)) is not None]
-    if len(found) < len(uuids):
-        raise CannotDeliver("the driver has not told the device node of its card yet")
-    return found
 
 
 def _part_in(folder: Path) -> Part | None:

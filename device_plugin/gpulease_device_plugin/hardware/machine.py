@@ -7,18 +7,20 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import pynvml
 
 from gpulease.model.ledger import Health
+from gpulease.model.links import Link, links_from
 from gpulease.settings import Settings
 from gpulease_device_plugin import metrics
 from gpulease_device_plugin.delivery.host import CannotDeliver, Host
 from gpulease_device_plugin.hardware.nvml import CardFacts, Driver
 from gpulease_device_plugin.hardware.processes import ProcessTable
-from gpulease_device_plugin.hardware.readings import Owners, reading_of, unreadable
+from gpulease_device_plugin.hardware.readings import Owners, instances_of, reading_of, unreadable
 from gpulease_device_plugin.hardware.worker import Hung, Worker
 from gpulease_device_plugin.hardware.xids import Fault, XidLog
 from gpulease_device_plugin.machine import CardReading, ProbeFailed
@@ -50,19 +52,26 @@ class NvmlMachine:
         self._probing = asyncio.Lock()
         self._cards: dict[str, CardReading] = {}
         self._last_owners: Owners = {}
+        self._link_worker = Worker("nvml-links", settings.probe_timeout)
+        self._links: dict[int, dict[int, Link]] = {}
+        self._linked: dict[int, str] = {}  # the cards that those were read for
         self.nameless: dict[int, str] = {}  # why, by index, for cards that have not answered since we started
 
     async def probe(self) -> list[CardReading]:
         async with self._probing:
             with metrics.PROBE_SECONDS.time(), metrics.PROBE_FAILURES.count_exceptions(ProbeFailed):
                 answers = await self._read_cards()
+                await self._read_links(answers)
                 self._update(answers, await self._owners())
                 if not self._cards:
                     raise ProbeFailed(self.nameless[0])
             return sorted(self._cards.values(), key=lambda card: card.index)
 
-    def minors(self) -> dict[str, int | None]:
-        return {uuid: card.minor for uuid, card in self._cards.items()}
+    def device_nodes(self, uuid: str) -> list[str]:
+        """A card's own, by their paths under /dev. Raises CannotDeliver."""
+        if (card := self._cards.get(uuid)) is None or card.minor is None:
+            raise CannotDeliver("the driver has not told the device node of its card yet")
+        return [f"nvidia{card.minor}", *(self.host.mig_nodes(card.minor, *card.instance_ids) if card.instance else ())]
 
     async def live_pods(self) -> set[str]:
         return {pod for pod in (await self._scan()).values() if pod}
@@ -102,14 +111,24 @@ class NvmlMachine:
         if index not in self._card_workers:
             self._card_workers[index] = Worker(f"nvml-{index}", self._settings.probe_timeout)
         try:
-            return await self._card_workers[index].call(partial(self._driver.read, index))
+            return await self._card_workers[index].call(
+                partial(self._driver.read, index, with_instances=self._settings.mig_enabled)
+            )
         except (Hung, pynvml.NVMLError) as error:
             fatal = getattr(error, "value", None) in _FATAL_ERRORS
             return Health.FAILED if fatal else Health.UNKNOWN, _explain(error)
 
+    async def _read_links(self, answers: list[CardFacts | Fault]) -> None:
+        """Only when the cards have changed. If it fails, what was known stays and the next probe tries again."""
+        cards = {at: each.uuid for at, each in enumerate(answers) if isinstance(each, CardFacts) and not each.mig}
+        if cards and cards != self._linked:
+            with suppress(Hung, pynvml.NVMLError):
+                self._links = await self._link_worker.call(partial(self._driver.links, list(cards)))
+                self._linked = cards
+
     async def _let_go_of_driver(self) -> None:
         """A reloaded driver needs a new session. Ending one under a call that is still inside it could crash us."""
-        if not any(worker.busy for worker in self._card_workers.values()):
+        if not any(worker.busy for worker in (*self._card_workers.values(), self._link_worker)):
             with suppress(Hung):
                 await self._driver_worker.call(self._driver.close)
 
@@ -133,16 +152,23 @@ class NvmlMachine:
         faults: dict[int, Fault] = {}
         for index, answer in enumerate(answers):
             if isinstance(answer, CardFacts):
-                cards[answer.uuid] = reading_of(
-                    index, answer, owners, self._xids.fault(answer.uuid), self._settings, self._host_mib
-                )
+                fault = self._xids.fault(answer.uuid)
+                card = reading_of(index, answer, owners, fault, self._settings, self._host_mib)
+                cards[answer.uuid] = replace(card, links=links_from(self._links.get(index, {})))
+                cards |= {each.uuid: each for each in instances_of(index, answer, owners, fault, self._settings)}
             else:
                 faults[index] = answer
         # While some card cannot say its name, a missing one may be that card under a new index.
         unlisted = (Health.UNKNOWN if faults else Health.FAILED, "the driver no longer lists this card")
+        silent = {
+            uuid: faults.pop(last.index, unlisted)
+            for uuid, last in self._cards.items()
+            if uuid not in cards and not last.instance
+        }
+        # An instance that its GPU no longer lists belongs to an earlier layout, and is forgotten.
         for uuid, last in self._cards.items():
-            if uuid not in cards:
-                cards[uuid] = unreadable(last, *faults.pop(last.index, unlisted))
+            if fault_of_gpu := silent.get(last.instance.parent if last.instance else uuid):
+                cards[uuid] = unreadable(last, *fault_of_gpu)
         self._log_changes(cards)
         self._cards = cards
         self.nameless = {index: reason for index, (_, reason) in faults.items()}

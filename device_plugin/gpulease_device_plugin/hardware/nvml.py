@@ -1,12 +1,16 @@
 """Every call into NVML. They all block, for ever if the driver hangs, so only a Worker may make them."""
 
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 import pynvml
+
+from gpulease.model.links import Link
 
 MIB = 1 << 20
 _RECOVERY_ACTION_FIELD = 230  # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older bindings lack
@@ -50,6 +54,8 @@ class CardFacts:
 
     minor: int | None = None
     driver: str = ""
+    instances: "tuple[CardFacts, ...] | None" = None  # of a GPU in MIG mode, if they are used
+    instance_ids: tuple[int, ...] = ()
 
 
 class Driver:
@@ -83,12 +89,16 @@ class Driver:
             with suppress(pynvml.NVMLError):
                 pynvml.nvmlShutdown()
 
-    def read(self, index: int) -> CardFacts:
+    def read(self, index: int, *, with_instances: bool) -> CardFacts:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
-        if _mig_enabled(handle):
+        if (mig := _mig_enabled(handle)) and not with_instances:
             return CardFacts(uuid, model, mig=True)
         self._collect_xids(uuid, handle)
+        if mig:
+            minor = _optional(pynvml.nvmlDeviceGetMinorNumber, handle)
+            parent = CardFacts(uuid, model, True, needs_recovery=_needs_recovery(handle), minor=minor)
+            return replace(parent, memory=_memory(handle), driver=self._version, instances=_instances(handle))
         return CardFacts(
             uuid,
             model,
@@ -99,6 +109,13 @@ class Driver:
             minor=_optional(pynvml.nvmlDeviceGetMinorNumber, handle),
             driver=self._version,
         )
+
+    def links(self, indexes: Sequence[int]) -> dict[int, dict[int, Link]]:
+        handles = {index: pynvml.nvmlDeviceGetHandleByIndex(index) for index in indexes}
+        found: dict[int, dict[int, Link]] = {index: {} for index in indexes}
+        for one, other in combinations(indexes, 2):
+            found[one][other] = found[other][one] = _link(handles[one], handles[other])
+        return found
 
     def _collect_xids(self, uuid: str, handle: Any) -> None:
         """The driver queues events, so emptying the queue at each reading needs no waiting thread."""
@@ -154,6 +171,42 @@ def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
 def _mig_enabled(handle: Any) -> bool:
     current, _pending = _optional(pynvml.nvmlDeviceGetMigMode, handle) or (None, None)
     return bool(current == pynvml.NVML_DEVICE_MIG_ENABLE)
+
+
+def _link(one: Any, other: Any) -> Link:
+    """The peer-to-peer status also knows of NVLink through an NVSwitch, which no card's own links lead past."""
+    over_nvlink = _optional(pynvml.nvmlDeviceGetP2PStatus, one, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+    if over_nvlink == pynvml.NVML_P2P_STATUS_OK:
+        return Link.NVLINK
+    ancestor = _optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, one, other)
+    if ancestor is None or ancestor > pynvml.NVML_TOPOLOGY_NODE:
+        return Link.NONE
+    return Link.SWITCH if ancestor <= pynvml.NVML_TOPOLOGY_MULTIPLE else Link.NUMA
+
+
+def _instances(parent: Any) -> tuple[CardFacts, ...]:
+    found = []
+    for number in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(parent)):
+        try:
+            handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, number)
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_NOT_FOUND:
+                raise
+            continue
+        ids = pynvml.nvmlDeviceGetGpuInstanceId(handle), pynvml.nvmlDeviceGetComputeInstanceId(handle)
+        uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+        found.append(CardFacts(uuid, model, memory=_memory(handle), processes=_processes(handle), instance_ids=ids))
+    sharers = Counter(each.instance_ids[0] for each in found)
+    return tuple(_own_part(each, sharers[each.instance_ids[0]]) for each in found)
+
+
+def _own_part(instance: CardFacts, sharers: int) -> CardFacts:
+    """The compute instances of one GPU instance each report all of its memory, so each gets an equal part."""
+    if sharers == 1 or (memory := instance.memory) is None:
+        return instance
+    others_mib = memory.total_mib - (memory.total_mib - memory.reserved_mib) // sharers
+    used_mib = sum(each.memory_mib or 0 for each in instance.processes or ())
+    return replace(instance, memory=MemoryInfo(memory.total_mib, others_mib, used_mib))
 
 
 def _memory(handle: Any) -> MemoryInfo | None:

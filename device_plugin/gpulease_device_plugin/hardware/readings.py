@@ -1,10 +1,10 @@
 """From what the driver says to what it means: capacity, health, and each pod's use. No I/O."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from gpulease.model.ledger import Health
+from gpulease.model.ledger import Health, Instance, instance_index
 from gpulease.settings import Settings
 from gpulease_device_plugin.hardware.nvml import CardFacts, GpuProcess
 from gpulease_device_plugin.hardware.xids import Fault
@@ -33,6 +33,18 @@ def reading_of(
     )
 
 
+def instances_of(
+    index: int, parent: CardFacts, owners: Owners | None, xid_fault: Fault | None, settings: Settings
+) -> Iterator[CardReading]:
+    """A fault of the GPU is a fault of each of its instances."""
+    parent_mib = parent.memory.total_mib if parent.memory else 0
+    for number, facts in enumerate(parent.instances or ()):
+        facts = replace(facts, needs_recovery=parent.needs_recovery, minor=parent.minor, driver=parent.driver)
+        reading = reading_of(instance_index(index, number), facts, owners, xid_fault, settings, 0)
+        instance = Instance(parent.uuid, facts.model.rpartition(" ")[2], max(parent_mib, reading.total_mib))
+        yield replace(reading, instance=instance, instance_ids=facts.instance_ids)
+
+
 def unreadable(last: CardReading, health: Health, reason: str) -> CardReading:
     """A card that gives no answer keeps its name and size. If it was Failed or Excluded, it stays so."""
     if health is Health.UNKNOWN and last.health in (Health.FAILED, Health.EXCLUDED):
@@ -50,8 +62,13 @@ def _sizes(facts: CardFacts, settings: Settings, host_mib: int) -> tuple[int, in
 
 
 def _health(facts: CardFacts, total: int, capacity: int, xid_fault: Fault | None) -> tuple[Health, str]:
+    if facts.mig and facts.instances is None:
+        return Health.EXCLUDED, "MIG mode is on; turn it off, or set mig.enabled to use its instances"
     if facts.mig:
-        return Health.EXCLUDED, "MIG mode is on; turn it off to share this card by memory"
+        return (
+            Health.EXCLUDED,
+            f"MIG mode is on, {'so its instances are the cards' if facts.instances else 'with no instance'}",
+        )
     if not total:
         return Health.EXCLUDED, "the card shares the host's memory; set unifiedMemoryMiB to the size to grant"
     if xid_fault:

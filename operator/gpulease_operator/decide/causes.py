@@ -78,7 +78,7 @@ def is_victim(ledger: Ledger, grant: Grant) -> bool:
 def ledger_shows(reason: Reason, ledger: Ledger, grant: Grant) -> bool:
     """Whether the ledger still gives this reason to end the grant. True for reasons that no ledger records."""
     if reason is Reason.DRAINED:
-        return any(ledger.drain.covers(share.uuid) for share in grant.devices)
+        return any(ledger.drain.covers(share.uuid, ledger) for share in grant.devices)
     if reason is Reason.GPU_FAILED:
         return any((card := ledger.card(share.uuid)) and card.health is Health.FAILED for share in grant.devices)
     return reason not in DISPLACED or is_victim(ledger, grant)

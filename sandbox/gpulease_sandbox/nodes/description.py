@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+import re
 import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
+from gpulease.model.compatibility import to_stored
 from gpulease.model.labels import safe_label
+from gpulease.model.links import KINDS, Link
 from gpulease.model.names import ENABLED_LABEL, SLOT_RESOURCES, Json
 from gpulease.model.quantities import parse_memory, quoted
 from gpulease.model.times import format_time
@@ -27,6 +30,24 @@ class CardSpec:
 
     model: str
     memory_mib: int
+    mig: tuple[str, ...] = ()  # the profiles of its instances, such as 1g.10gb
+    # Cards with the same number share that link.
+    nvlink: int | None = None
+    switch: int | None = None
+    numa: int | None = None
+
+    @property
+    def is_linked(self) -> bool:
+        return (self.nvlink, self.switch, self.numa) != (None, None, None)
+
+    def to_json(self) -> Json:
+        groups = {str(kind): getattr(self, str(kind)) for kind in KINDS}
+        return to_stored(model=self.model, memoryMiB=self.memory_mib, mig=list(self.mig) or None, **groups)
+
+    def link_to(self, other: "CardSpec") -> Link:
+        ours, theirs = self.to_json(), other.to_json()
+        shared = (kind for kind in KINDS if str(kind) in ours and ours[str(kind)] == theirs.get(str(kind)))
+        return Link.NONE if self.mig or other.mig else next(shared, Link.NONE)
 
 
 @dataclass(frozen=True)
@@ -65,7 +86,7 @@ def node_object(name: str, cards: Sequence[CardSpec], slots: int) -> Json:
     labels = {"kubernetes.io/hostname": safe_label(name), "kubernetes.io/os": "linux"}
     if cards:
         labels[ENABLED_LABEL] = "true"
-    listed = json.dumps([{"model": card.model, "memoryMiB": card.memory_mib} for card in cards], separators=(",", ":"))
+    listed = json.dumps([card.to_json() for card in cards], separators=(",", ":"))
     return {
         "apiVersion": "v1",
         "kind": "Node",
@@ -100,8 +121,22 @@ def _host_mib(text: str) -> int:
     return mib
 
 
+def profile_mib(profile: str) -> int:
+    if not (match := re.fullmatch(r"[0-9]+g\.([0-9]+)gb", profile)):
+        raise ValueError(f"{quoted(profile)} is no MIG profile")
+    return int(match[1]) * 1024
+
+
+def _card(written: Json) -> CardSpec:
+    groups = {str(kind): written[str(kind)] for kind in KINDS if str(kind) in written}
+    card = CardSpec(str(written["model"]), int(written["memoryMiB"]), tuple(written.get("mig", ())), **groups)
+    if sum(map(profile_mib, card.mig)) > card.memory_mib:
+        raise ValueError("the instances are larger than their card")
+    return card
+
+
 def _cards(text: str) -> list[CardSpec]:
     try:
-        return [CardSpec(str(card["model"]), int(card["memoryMiB"])) for card in json.loads(text)]
+        return list(map(_card, json.loads(text)))
     except (ValueError, TypeError, KeyError) as error:
-        raise ValueError(f'{CARDS} must be a list like [{{"model": "T4", "memoryMiB": 15360}}]') from error
+        raise ValueError(f'{CARDS} must be a list like [{{"model": "T4", "memoryMiB": 15360}}]; {error}') from error

@@ -35,7 +35,7 @@ class Host:
     def __init__(self, name: str, shared: Shared) -> None:
         self.name = name
         self.shared = shared
-        self.machine = SimulatedMachine(name)
+        self.machine = SimulatedMachine(name, with_instances=shared.settings.mig_enabled)
         self.online = asyncio.Event()
         self._agent: NodeAgent | None = None
         self._agent_tasks: set[asyncio.Task[Any]] = set()

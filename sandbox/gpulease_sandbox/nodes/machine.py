@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from gpulease.model.ledger import Health
+from gpulease.model.ledger import Health, Instance, instance_index
+from gpulease.model.links import links_from
 from gpulease.wakeup import Wakeup
 from gpulease_device_plugin.machine import CardReading, Mode, PodUse, ProbeFailed, ProcessState
-from gpulease_sandbox.nodes.description import PROBE_FAILED, CardSpec, Description, card_uuid
+from gpulease_sandbox.nodes.description import PROBE_FAILED, CardSpec, Description, card_uuid, profile_mib
 from gpulease_sandbox.nodes.workload import Workload
 
 _pids = itertools.count(1)
@@ -48,8 +49,8 @@ class SimulatedMachine:
 
     available = True
 
-    def __init__(self, node: str) -> None:
-        self._node = node
+    def __init__(self, node: str, *, with_instances: bool = False) -> None:
+        self._node, self._with_instances = node, with_instances
         self.description = Description()
         self.processes: dict[str, Processes] = {}  # by pod UID
         self._when_empty: tuple[Description, Sequence[CardReading]] | None = None
@@ -84,10 +85,24 @@ class SimulatedMachine:
         return next((each for each in self.processes.values() if each.capped_under == grant_id), None)
 
     def _read_all(self) -> Sequence[CardReading]:
-        return [self._read(index, card) for index, card in enumerate(self.description.cards)]
+        return [reading for index, card in enumerate(self.description.cards) for reading in self._read_gpu(index, card)]
 
-    def _read(self, index: int, card: CardSpec) -> CardReading:
+    def _read_gpu(self, index: int, card: CardSpec) -> Iterator[CardReading]:
         uuid = card_uuid(self._node, index)
+        if not card.mig:
+            others = enumerate(self.description.cards)
+            links = {at: card.link_to(other) for at, other in others if at != index} if card.is_linked else {}
+            yield replace(self._read(uuid, index, card), links=links_from(links))
+            return
+        yield CardReading(uuid, index, card.model, 0, 0, Health.EXCLUDED, "MIG mode is on", used_mib=None, pods=None)
+        for number, profile in enumerate(card.mig if self._with_instances else ()):
+            own = "MIG" + card_uuid(f"{self._node}/{index}/{profile}", number).removeprefix("GPU")
+            reading = self._read(own, index, CardSpec(f"{card.model} MIG {profile}", profile_mib(profile)))
+            yield replace(
+                reading, index=instance_index(index, number), instance=Instance(uuid, profile, card.memory_mib)
+            )
+
+    def _read(self, uuid: str, index: int, card: CardSpec) -> CardReading:
         identity = uuid, index, card.model, card.memory_mib, card.memory_mib
         if index in self.description.failed_cards:
             return CardReading(*identity, Health.FAILED, "the simulated card is lost", used_mib=None, pods=None)

@@ -139,7 +139,8 @@ class PodRunner:
                 grant = await self._host.admit(self._namespace, self._name)
                 if not self._processes.capped_under:
                     self._processes.mode = first_mode(grant)
-                self._cap(limits_of(grant))
+                if not grant.on_instance:
+                    self._cap(limits_of(grant))
         except GateClosed as closed:
             return str(closed)
         return ""

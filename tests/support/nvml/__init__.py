@@ -43,12 +43,24 @@ class Card:
     unified: bool = False
     samples: bool = True  # whether it reports utilisation per process
     recovery_action: int = 0  # 1: the driver asks for a reset
+    place: tuple[int, int, int] = (-1, -1, -1)  # its NVLink group, PCIe switch and NUMA node
+    instances: list["Card"] = field(default_factory=list)
+    instance_ids: tuple[int, int] = (0, 0)
+
+    def lay_out(self, *profiles):
+        """A profile such as 1c.3g.40gb shares one GPU instance with its like."""
+        self.mig, self.instances = True, []
+        for number, profile in enumerate(profiles):
+            ids = (profiles.index(profile) + 1, number) if "c." in profile else (number + 1, 0)
+            uuid, mib = f"MIG-{self.uuid[4:12]}-{number}-{profile}", int(profile.split(".")[-1][:-2]) * 1024
+            self.instances.append(Card(uuid, f"{self.model} MIG {profile}", mib, samples=False, instance_ids=ids))
 
     def lines(self) -> Iterator[str]:
         error = GPU_IS_LOST if self.lost else self.error
         mig = -1 if self.mig is None else self.mig
         numbers = (self.total_mib, self.reserved_mib, self.other_mib, error, self.hang, mig, self.unified, self.samples)
         yield f"card {self.uuid} {' '.join(f'{each:d}' for each in numbers)} {self.recovery_action} {self.model}"
+        yield f"place {self.uuid} {' '.join(map(str, self.place))}"
         for each in self.processes:
             memory = -1 if each.memory_mib is None else each.memory_mib
             yield f"process {self.uuid} {each.pid} {memory} {each.utilisation} {each.kind[0]}"
@@ -70,6 +82,9 @@ class Driver:
     def write(self) -> None:
         lines = [f"driver {self.error} {self.hang:d} {self.old:d}"]
         lines += [line for card in self.cards for line in card.lines()]
+        for card in self.cards:
+            for each in card.instances:
+                lines += [*each.lines(), f"instance {each.uuid} {card.uuid} {' '.join(map(str, each.instance_ids))}"]
         draft = self.folder / "state.new"
         draft.write_text("\n".join(lines) + "\n")
         draft.replace(self.folder / "state")

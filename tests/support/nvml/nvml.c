@@ -5,6 +5,8 @@
  *   card UUID TOTAL RESERVED OTHER ERROR HANG MIG UNIFIED SAMPLES RECOVERY MODEL
  *   process UUID PID MIB UTILISATION KIND
  *   xid UUID CODE
+ *   place UUID NVLINK SWITCH NUMA     cards with the same number share that; -1 is none
+ *   instance UUID PARENT GI CI        makes an earlier card a MIG instance; those come after all GPUs
  * Sizes are MiB, and a process's size is -1 where the driver cannot tell.
  */
 #define _GNU_SOURCE
@@ -28,8 +30,10 @@ enum {
     FUNCTION_NOT_FOUND = 13,
     VERSION_MISMATCH = 25
 };
-enum { MAX_CARDS = 16, MAX_PROCESSES = 128, MAX_XIDS = 64 };
+enum { MAX_CARDS = 24, MAX_PROCESSES = 128, MAX_XIDS = 64 };
 enum { XID_EVENT = 8, MEMORY_V2 = 0x02000028, RECOVERY_ACTION_FIELD = 230 };
+enum { P2P_NVLINK = 2, P2P_OK = 0, P2P_NOT_SUPPORTED = 5 };
+enum { TOPOLOGY_SINGLE = 10, TOPOLOGY_NODE = 40, TOPOLOGY_SYSTEM = 50 };
 #define MIB (1024ULL * 1024)
 #define TRY(call)                                                                                                      \
     do {                                                                                                               \
@@ -49,11 +53,13 @@ typedef struct {
     char uuid[96], model[96];
     u64 total, reserved, other;
     int error, hang, mig, unified, samples, recovery, process_count, xid_count, xids[MAX_XIDS];
+    int nvlink, pcie_switch, numa;
+    unsigned parent, gpu_instance, compute_instance; /* the parent's handle */
     Process processes[MAX_PROCESSES];
 } Card;
 typedef struct {
     int error, hang, old;
-    unsigned count;
+    unsigned count, instances;
     Card cards[MAX_CARDS];
 } State;
 
@@ -102,7 +108,8 @@ static void parse(const char *line) {
     char uuid[96];
     Card *c = &state.cards[state.count];
     Process p;
-    int xid;
+    char parent[96];
+    int xid, n[3];
     if (sscanf(line, "driver %d %d %d", &state.error, &state.hang, &state.old) == 3) return;
     if (state.count < MAX_CARDS &&
         sscanf(line, "card %95s %llu %llu %llu %d %d %d %d %d %d %95[^\n]", c->uuid, &c->total, &c->reserved, &c->other,
@@ -110,6 +117,12 @@ static void parse(const char *line) {
         state.count++;
     } else if (sscanf(line, "process %95s %u %lld %u %c", uuid, &p.pid, &p.mib, &p.utilisation, &p.kind) == 5) {
         if ((c = card_named(uuid)) && c->process_count < MAX_PROCESSES) c->processes[c->process_count++] = p;
+    } else if (sscanf(line, "place %95s %d %d %d", uuid, &n[0], &n[1], &n[2]) == 4) {
+        if ((c = card_named(uuid))) c->nvlink = n[0], c->pcie_switch = n[1], c->numa = n[2];
+    } else if (sscanf(line, "instance %95s %95s %d %d", uuid, parent, &n[0], &n[1]) == 4) {
+        if (!(c = card_named(uuid))) return;
+        c->parent = card_named(parent) - state.cards + 1, c->gpu_instance = n[0], c->compute_instance = n[1];
+        state.instances++;
     } else if (sscanf(line, "xid %95s %d", uuid, &xid) == 2) {
         if ((c = card_named(uuid)) && c->xid_count < MAX_XIDS) c->xids[c->xid_count++] = xid;
     }
@@ -166,7 +179,7 @@ const char *nvmlErrorString(int error) { return "Stand-in error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) {
     if (!users) return UNINITIALIZED;
     TRY(ask_driver());
-    *count = state.count;
+    *count = state.count - state.instances;
     return OK;
 }
 
@@ -200,6 +213,47 @@ int nvmlDeviceGetMigMode(Handle handle, unsigned *current, unsigned *pending) {
     CARD(handle);
     if (card->mig < 0) return NOT_SUPPORTED;
     *current = *pending = card->mig;
+    return OK;
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(Handle handle, unsigned *count) {
+    CARD(handle);
+    *count = card->mig < 0 ? 0 : 7;
+    return OK;
+}
+int nvmlDeviceGetMigDeviceHandleByIndex(Handle handle, unsigned index, Handle *instance) {
+    CARD(handle);
+    for (unsigned i = 0; i < state.count; i++) {
+        *instance = i + 1;
+        if (state.cards[i].parent == handle && index-- == 0) return OK;
+    }
+    return NOT_FOUND;
+}
+int nvmlDeviceGetGpuInstanceId(Handle handle, unsigned *id) {
+    CARD(handle);
+    *id = card->gpu_instance;
+    return card->parent ? OK : NOT_SUPPORTED;
+}
+int nvmlDeviceGetComputeInstanceId(Handle handle, unsigned *id) {
+    CARD(handle);
+    *id = card->compute_instance;
+    return card->parent ? OK : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetP2PStatus(Handle one, Handle other, int capability, int *status) {
+    CARD(other);
+    TRY(ask_card(one, &card));
+    if (capability != P2P_NVLINK) return INVALID_ARGUMENT;
+    *status = card->nvlink >= 0 && card->nvlink == state.cards[other - 1].nvlink ? P2P_OK : P2P_NOT_SUPPORTED;
+    return OK;
+}
+int nvmlDeviceGetTopologyCommonAncestor(Handle one, Handle other, int *level) {
+    CARD(other);
+    TRY(ask_card(one, &card));
+    const Card *peer = &state.cards[other - 1];
+    *level = TOPOLOGY_SYSTEM;
+    if (card->numa >= 0 && card->numa == peer->numa) *level = TOPOLOGY_NODE;
+    if (card->pcie_switch >= 0 && card->pcie_switch == peer->pcie_switch) *level = TOPOLOGY_SINGLE;
     return OK;
 }
 

@@ -21,7 +21,7 @@ from gpulease_device_plugin.delivery.store import Store
 from gpulease_device_plugin.machine import Mode
 from tests.unit.builders import grant, ledger, pod
 
-MINORS = {"a": 0, "b": 1, "c": 2}
+NODES_OF = {each: [f"nvidia{minor}"] for minor, each in enumerate("abcd")}.__getitem__
 SLOT, OTHER_SLOT = "capped-slot-0", "capped-slot-1"
 
 
@@ -83,7 +83,7 @@ def test_an_uncapped_container_under_env_gets_nothing_whatever_its_slot_had(node
     node.plugin("cdi").allocate("slot-0", capped=False)
     store = node.plugin()
     assert store.allocate("slot-0", capped=False) == {}
-    store.furnish("slot-0", grant("p", 1), MINORS, capped=False)
+    store.furnish("slot-0", grant("p", 1), NODES_OF, capped=False)
     store.sweep({"p"}, ())
     assert node.leftovers == []
 
@@ -92,7 +92,7 @@ def test_the_library_is_there_before_the_gate_and_the_limit_only_after_it(node):
     store = node.plugin()
     first = mounts(store.allocate(SLOT, capped=True))
     assert first["/etc/ld.so.preload"].read_text() == "/run/gpulease/libgpulease.so\n"
-    store.furnish(SLOT, grant("p", 1), MINORS, capped=True)
+    store.furnish(SLOT, grant("p", 1), NODES_OF, capped=True)
     assert limit_kib(first["/run/gpulease"]) == 1 << 20
 
     second = mounts(store.allocate(SLOT, capped=True))["/run/gpulease"]
@@ -104,13 +104,13 @@ def test_containers_share_their_grants_files_and_a_restart_keeps_them(node):
     store = node.plugin()
     one, other = (mounts(store.allocate(slot, capped=True))["/run/gpulease"] for slot in (SLOT, OTHER_SLOT))
     for slot in (SLOT, OTHER_SLOT):
-        store.furnish(slot, grant("p", 2), MINORS, capped=True)
+        store.furnish(slot, grant("p", 2), NODES_OF, capped=True)
     store.set_limits("p", {"a": 1024})
     count = (one / "count").stat().st_ino
 
     node.library.write_text("second")
     store = node.plugin()
-    store.furnish(SLOT, grant("p", 2), MINORS, capped=True)
+    store.furnish(SLOT, grant("p", 2), NODES_OF, capped=True)
     assert (limit_kib(one), limit_kib(other), store.counted("p"), store.counted("q")) == (
         1 << 20,
         1 << 20,
@@ -127,9 +127,9 @@ def test_containers_share_their_grants_files_and_a_restart_keeps_them(node):
 def test_a_container_with_a_part_has_its_own_cap_and_cards(node):
     store, whole = node.plugin("cdi"), grant("p", 4, "ab")
     replies = [store.allocate(slot, capped=True) for slot in (SLOT, OTHER_SLOT)]
-    store.furnish(SLOT, whole, MINORS, capped=True, part=Part("one", 0, 1, Fraction(1, 4)))
+    store.furnish(SLOT, whole, NODES_OF, capped=True, part=Part("one", 0, 1, Fraction(1, 4)))
     cap_files.set_mode(store.cap_folders("p")[0], Mode.PARKED, 0)
-    store.furnish(OTHER_SLOT, whole, MINORS, capped=True, part=Part("other", 0, 2, Fraction(3, 4)))
+    store.furnish(OTHER_SLOT, whole, NODES_OF, capped=True, part=Part("other", 0, 2, Fraction(3, 4)))
     one, other = (mounts(reply)["/run/gpulease"] for reply in replies)
     assert (limit_kib(one), limit_kib(other), cap_files.mode_of(other)) == (1 << 20, 3 << 20, Mode.PARKED)
     assert (one / "count").stat().st_ino != (other / "count").stat().st_ino
@@ -144,11 +144,11 @@ def test_a_container_with_a_part_has_its_own_cap_and_cards(node):
 def test_after_a_reboot_the_gate_makes_again_what_was_lost(node):
     store = node.plugin("cdi")
     folder = mounts(store.allocate(SLOT, capped=True))["/run/gpulease"]
-    store.furnish(SLOT, grant("p", 1), MINORS, capped=True)
+    store.furnish(SLOT, grant("p", 1), NODES_OF, capped=True)
     specs = node.specs
     shutil.rmtree(node.root / "run/cdi")
     os.truncate(folder / cap_files.LIMITS, 0)
-    node.plugin("env").furnish(SLOT, grant("p", 1), MINORS, capped=True)
+    node.plugin("env").furnish(SLOT, grant("p", 1), NODES_OF, capped=True)
     assert (node.specs, limit_kib(folder)) == (specs, 1 << 20)
 
 
@@ -156,9 +156,9 @@ def test_after_a_reboot_the_gate_makes_again_what_was_lost(node):
 def test_a_slot_that_is_not_the_pods_starts_nothing(node, slot, complaint):
     store = node.plugin()
     store.allocate(SLOT, capped=True)
-    store.furnish(SLOT, grant("p", 1), MINORS, capped=True)
+    store.furnish(SLOT, grant("p", 1), NODES_OF, capped=True)
     with pytest.raises(CannotDeliver, match=complaint):
-        store.furnish(slot, grant("q", 1), MINORS, capped=True)
+        store.furnish(slot, grant("q", 1), NODES_OF, capped=True)
 
 
 @pytest.mark.parametrize(
@@ -173,10 +173,24 @@ def test_a_cdi_device_has_its_own_cards_and_what_nvidia_gives_to_all(node, kind,
     store = node.plugin("cdi")
     (named,) = store.allocate("slot-0", capped=False)["cdi_devices"]
     assert node.specs == []
-    store.furnish("slot-0", grant("p", 1, "ac"), MINORS, capped=False)
+    store.furnish("slot-0", grant("p", 1, "ac"), NODES_OF, capped=False)
     ((spec, device),) = ((spec, device) for spec in node.specs for device in spec["devices"])
     assert (f"{spec['kind']}={device['name']}", spec["cdiVersion"]) == (named["name"], "0.5.0")
     assert device["containerEdits"] == COMMON | {"deviceNodes": expected}
+
+
+def test_a_mig_instance_gets_its_capabilities_and_no_cap(node):
+    own, other = (nodes("nvidia1", f"nvidia-caps/nvidia-cap{n}", f"nvidia-caps/nvidia-cap{n + 1}") for n in (12, 21))
+    instances = [{"name": f"1:{n}", "containerEdits": {"deviceNodes": each}} for n, each in enumerate((other, own))]
+    node.nvidia_spec("nvidia.com/gpu", [*BY_CARD, *instances])
+    (minors := node.root / "proc/driver/nvidia-caps/mig-minors").parent.mkdir(parents=True)
+    minors.write_text("config 1\ngpu1/gi1/access 12\ngpu1/gi1/ci0/access 13\ngpu1/gi2/access 21\n")
+    store, device_nodes = node.plugin("cdi"), ["nvidia1", *Host(node.root).mig_nodes(1, 1, 0)]
+    reply, other_reply = store.allocate(SLOT, capped=True), store.allocate(OTHER_SLOT, capped=True)
+    store.furnish(SLOT, grant("p", 1, ["MIG-a"]), lambda _: device_nodes, capped=True)
+    assert node.specs[0]["devices"][0]["containerEdits"]["deviceNodes"] == nodes("nvidiactl") + own
+    assert mounts(reply)["/etc/ld.so.preload"].read_text() == "" and store.counted("p") is None
+    assert "libgpulease" in mounts(other_reply)["/etc/ld.so.preload"].read_text()
 
 
 def test_what_the_node_lacks_is_named(node):
@@ -184,11 +198,10 @@ def test_what_the_node_lacks_is_named(node):
         store = node.plugin(delivery)
         store.allocate("slot-0", capped=False)
         with pytest.raises(CannotDeliver) as raised:
-            store.furnish("slot-0", grant("p", 1, card), MINORS | {"d": 3}, capped=False)
+            store.furnish("slot-0", grant("p", 1, card), NODES_OF, capped=False)
         return str(raised.value)
 
     assert "has no /dev/nvidia3" in complaint("cdi", "d")
-    assert "has not told the device node" in complaint("cdi", "z")
     assert "no /dev/nvidiactl" in complaint("devices", "a")
     (node.root / "etc/cdi/nvidia.yaml").write_text("{")
     assert "nvidia-ctk cdi generate" in complaint("cdi", "a")
@@ -208,7 +221,7 @@ def test_device_nodes_follow_the_hosts(node):
     assert not folder.exists() and mounts(reply) == {"/usr/local/nvidia": Path("/driver")}
     for minor in (3, 5):
         plug("nvidia-uvm", minor)
-        store.furnish("slot-0", grant("p", 1, "b"), MINORS, capped=False)
+        store.furnish("slot-0", grant("p", 1, "b"), NODES_OF, capped=False)
         assert {each.name: os.minor(each.stat().st_rdev) for each in folder.iterdir()} == {
             "nvidiactl": 3,
             "nvidia-uvm": minor,
@@ -225,7 +238,7 @@ class Kubelet:
         watch.pods = SimpleNamespace(set_aside=SimpleNamespace(by_key={}))
         watch.pods.get = lambda name, _: next((each for each in self.pods if each.name == name), None)
         self.containers = {}
-        self.courier = Courier(store, self, self, watch, "node", lambda: MINORS)
+        self.courier = Courier(store, self, self, watch, "node", NODES_OF)
 
     def run(self, name, slot, **changes):
         self.pods.append(replace(pod(name, labels={"gpulease.io/managed": "true"}), **changes))

@@ -59,7 +59,7 @@ def test_all_fitting_nodes_and_their_scores(bench):
         bench.node(name, *books)
     assert sorted(bench.place(ask(4), all_fitting=True).fitting) == ["alike", "mixed"]
     scores = bench.scheduler.rooms.scores(ask(4), ["alike", "full", "mixed", "tiny"])
-    assert {name: score[2] for name, score in scores.items()} == {"alike": 4 * GI, "mixed": 0}
+    assert {name: score[3] for name, score in scores.items()} == {"alike": 4 * GI, "mixed": 0}
     assert bench.scheduler.rooms.assumptions["uid-asker"].node == "mixed"
 
 

@@ -82,6 +82,7 @@ spec:
                     has(oldSelf.excludeModels) && self.excludeModels == oldSelf.excludeModels : !has(oldSelf.excludeModels)) &&
                     (has(self.excludeUuids) ?
                     has(oldSelf.excludeUuids) && self.excludeUuids == oldSelf.excludeUuids : !has(oldSelf.excludeUuids)) &&
+                    (has(self.link) ? has(oldSelf.link) && self.link == oldSelf.link : !has(oldSelf.link)) &&
                     (has(self.policy) ? has(oldSelf.policy) && self.policy == oldSelf.policy : !has(oldSelf.policy)) &&
                     (has(self.yieldWhenIdle) ?
                     has(oldSelf.yieldWhenIdle) && self.yieldWhenIdle == oldSelf.yieldWhenIdle : !has(oldSelf.yieldWhenIdle)) &&
@@ -138,6 +139,10 @@ spec:
                   items:
                     type: string
                     maxLength: 128
+                link:
+                  description: The least that each pair of its cards must share.
+                  type: string
+                  enum: [nvlink, switch, numa]
                 policy:
                   description: Take the fullest cards that fit (pack, the default) or the emptiest.
                   type: string

@@ -139,7 +139,7 @@ spec:
                         description: The driver's UUID.
                         type: string
                       index:
-                        description: The driver's index.
+                        description: The driver's index. The MIG instances of GPU 0 count from 100, and those of GPU 1 from 200.
                         type: integer
                       model:
                         description: The product name.
@@ -163,6 +163,39 @@ spec:
                       reason:
                         description: Why it is not Healthy.
                         type: string
+                      nvlink:
+                        description: The indexes of the cards that it reaches over NVLink.
+                        type: array
+                        x-kubernetes-list-type: atomic
+                        items:
+                          type: integer
+                      switch:
+                        description: Of the others, those that it reaches through PCIe switches alone.
+                        type: array
+                        x-kubernetes-list-type: atomic
+                        items:
+                          type: integer
+                      numa:
+                        description: Of the rest, those on its NUMA node.
+                        type: array
+                        x-kubernetes-list-type: atomic
+                        items:
+                          type: integer
+                      mig:
+                        description: Set for a MIG instance.
+                        type: object
+                        required: [parent, profile, parentMiB]
+                        x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          parent:
+                            description: The UUID of its GPU, which is listed too and takes no grants.
+                            type: string
+                          profile:
+                            description: Such as 1g.10gb.
+                            type: string
+                          parentMiB:
+                            description: The size of its GPU. A team is charged the share of that.
+                            type: integer
                 grants:
                   description: Who holds what.
                   type: array

@@ -1,0 +1,28 @@
+{{- with .Values.autoscaling }}
+{{- if .autoscaler }}
+{{- if not .nodeShapes }}
+{{- fail "autoscaling.autoscaler is set, so list the nodes that it can add in autoscaling.nodeShapes" }}
+{{- end }}
+{{- $names := list }}
+{{- range .nodeShapes }}
+{{- if has .name $names }}
+{{- fail (printf "autoscaling.nodeShapes has two shapes named %s; rename one" .name) }}
+{{- end }}
+{{- $names = append $names .name }}
+{{- end }}
+# It owns the placeholder pods, so they go with it.
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "gpulease.metadata" (list $ "autoscaling") | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "gpulease.metadata" (list $ "autoscaling") | nindent 2 }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [create]}
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [gpulease-autoscaling], verbs: [get]}
+---
+{{ include "gpulease.binding" (list $ "operator" "Role" "gpulease-autoscaling" "gpulease-autoscaling") }}
+{{- end }}
+{{- end }}

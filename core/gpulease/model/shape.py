@@ -1,0 +1,53 @@
+"""A kind of node that an autoscaler can add, as the admin describes it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from gpulease.model import names
+from gpulease.model.ledger import Card
+from gpulease.model.links import Link, links_from
+from gpulease.model.names import Json
+from gpulease.model.node import Node
+from gpulease.model.quantities import parse_memory
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A node that has all of its `labels` is of this shape."""
+
+    name: str
+    labels: Mapping[str, str]
+    taints: tuple[Json, ...]
+    cards: tuple[Card, ...]
+    allocatable: Mapping[str, str]  # what it does not name is taken to be plenty
+    max_nodes: float = math.inf
+
+    @classmethod
+    def from_json(cls, written: Json) -> "Shape":
+        """Raises ValueError."""
+        if not (mib := parse_memory(str(written["memory"])).mib):
+            raise ValueError("memory is what one card can grant, such as 79Gi")
+        indexes, link = range(written["gpus"]), Link[written.get("link", "none").upper()]
+        cards = (
+            Card(f"new-{at}", at, written["model"], mib, links=links_from({e: link for e in indexes if e != at}))
+            for at in indexes
+        )
+        return cls(
+            name=written["name"],
+            labels=written["labels"],
+            taints=tuple(written.get("taints", ())),
+            cards=tuple(cards),
+            allocatable={name: str(amount) for name, amount in written.get("allocatable", {}).items()},
+            max_nodes=written.get("maxNodes", math.inf),
+        )
+
+    def has(self, node: Node) -> bool:
+        return self.labels.items() <= node.labels.items()
+
+    def new_node(self, name: str, labels: Mapping[str, str] | None = None) -> Node:
+        """As it will be once it has started."""
+        own = {"kubernetes.io/os": "linux", names.ENABLED_LABEL: "true", names.HOSTNAME_LABEL: name}
+        return Node(
+            name, 0, {**own, **(labels or self.labels)}, self.taints, None, 0, True, "", frozenset(), self.allocatable
+        )

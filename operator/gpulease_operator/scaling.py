@@ -1,0 +1,197 @@
+"""Keeps the placeholder pods and the nodes' marks in step with the waiters. `rules.scaling` counts the nodes."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpulease.kube.api import NODES, PODS, Resource
+from gpulease.kube.cache import Cache
+from gpulease.kube.errors import ApiError, Conflict, NotFound
+from gpulease.model import names
+from gpulease.model.ask import Ask
+from gpulease.model.demands import Demands
+from gpulease.model.gang import Member
+from gpulease.model.ledger import Health, Ledger, NominationReason
+from gpulease.model.names import Json
+from gpulease.model.node import Node
+from gpulease.model.pod import MANAGED_PODS, Pod
+from gpulease.model.shape import Shape
+from gpulease.rules.queue import queue_key
+from gpulease.rules.quota import Headroom
+from gpulease.rules.room import room_of
+from gpulease.rules.scaling import ScalingPlan, empty_site
+from gpulease.rules.seating import Site
+from gpulease.wakeup import Wakeup
+from gpulease_operator.cluster import OperatorCluster
+from gpulease_operator.decide.scaling import UNSCHEDULABLE, node_marks, placeholders
+
+log = logging.getLogger(__name__)
+
+_CONFIG_MAPS = Resource("", "v1", "configmaps", True)
+# The chart makes it only while autoscaling is on, so Kubernetes removes the placeholders when that is turned off.
+_OWNER = "gpulease-autoscaling"
+_SHORTEST_REST, _LONGEST_REST, _REST_FACTOR = 0.5, 10.0, 10
+
+
+class _Unbound(NamedTuple):
+    version: int
+    pod: Pod
+    demands: Demands
+
+    @classmethod
+    def from_json(cls, body: Json) -> "_Unbound":
+        return cls((pod := Pod.from_json(body)).version, pod, Demands.from_json(body))
+
+
+class _Placeholder(NamedTuple):
+    version: int
+    name: str
+    uid: str
+    seen_by_autoscaler: bool
+
+    @classmethod
+    def from_json(cls, body: Json) -> "_Placeholder":
+        metadata, has_condition = body["metadata"], bool(body.get("status", {}).get("conditions"))
+        return cls(int(metadata["resourceVersion"]), metadata["name"], metadata["uid"], has_condition)
+
+
+class Scaling:
+    """It keeps nothing that matters in memory: each pass works out all that is wanted, and removes the rest."""
+
+    def __init__(self, cluster: OperatorCluster) -> None:
+        self._cluster, self._api, self._settings = cluster, cluster.api, cluster.settings
+        self._shapes = [Shape.from_json(each) for each in cluster.settings.node_shapes]
+        self._unbound = Cache(cluster.api, PODS, _Unbound.from_json, labels=MANAGED_PODS, fields="spec.nodeName=")
+        own = f"metadata.namespace={cluster.settings.placeholder_namespace}"
+        self._placeholders = Cache(
+            cluster.api, PODS, _Placeholder.from_json, labels=names.PLACEHOLDER_LABEL, fields=own
+        )
+        self._wanted_before: set[str] = set()
+        self._due = Wakeup()
+
+    async def run(self) -> None:
+        if not self._settings.autoscaler:
+            return
+        cluster = self._cluster
+        cluster.loads.wanted.set()
+        own = self._unbound, self._placeholders
+        for cache in (*own, cluster.leases, cluster.ledgers, cluster.nodes, cluster.quotas, cluster.teams):
+            cache.listen(self._due.set)
+        async with asyncio.TaskGroup() as group:
+            for cache in own:
+                group.create_task(cache.run())
+            for synced in (cluster.loads.pods.synced, *(cache.synced for cache in own)):
+                await synced.wait()
+            while True:
+                started = cluster.clock()
+                await self._try_to_reconcile()
+                worked = cluster.clock() - started
+                await asyncio.sleep(min(max(_SHORTEST_REST, _REST_FACTOR * worked), _LONGEST_REST))
+                await self._due.wait(self._settings.sweep_interval)
+
+    async def _try_to_reconcile(self) -> None:
+        try:
+            if self._cluster.current and self._unbound.current:
+                await self._reconcile()
+        except ApiError as error:
+            log.warning("the autoscaler's placeholders and marks are not current: %s", error)
+            self._due.set()
+        except Exception:  # a bug; one odd pod must not stop the operator
+            log.exception("planning for the autoscaler failed")
+
+    async def _reconcile(self) -> None:
+        nodes = list(self._cluster.nodes.values())
+        plan = await self._plan(nodes)
+        wanted = placeholders(plan.new_nodes.values(), nodes, self._settings)
+        for stale in [each for each in self._placeholders.values() if each.name not in wanted]:
+            with contextlib.suppress(NotFound, Conflict):
+                await self._api.delete(PODS, stale.name, self._settings.placeholder_namespace, uid=stale.uid)
+        # Only now. Until a new node is marked as counted, one placeholder seems to fit on it, and causes no other.
+        for node in nodes:
+            await self._mark(node, counted_on=node.name in plan.counted_on)
+        # What is wanted only once may come from caches that disagree, or from a waiter that is about to preempt.
+        lasting, self._wanted_before = wanted.keys() & self._wanted_before, set(wanted)
+        if lasting != wanted.keys():
+            self._due.set()
+        for name in sorted(lasting):
+            await self._show(wanted[name])
+
+    async def _show(self, pod: Json) -> None:
+        name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
+        if (known := self._placeholders.get(name, namespace)) is None:
+            uid = (await self._api.get(_CONFIG_MAPS, _OWNER, namespace))["metadata"]["uid"]
+            pod["metadata"]["ownerReferences"] = [{"apiVersion": "v1", "kind": "ConfigMap", "name": _OWNER, "uid": uid}]
+            with contextlib.suppress(Conflict):
+                await self._api.create(PODS, pod)
+        if not (known and known.seen_by_autoscaler):
+            with contextlib.suppress(NotFound):
+                await self._api.patch(PODS, name, namespace, {"status": {"conditions": [UNSCHEDULABLE]}}, sub="status")
+
+    async def _mark(self, node: Node, *, counted_on: bool) -> None:
+        """An autoscaler cannot tell whether a node's GPU pods would fit elsewhere, so any holder keeps it."""
+        ledger, stand_in = self._cluster.ledgers.get(node.name), self._settings.stand_in_resource
+        has_shape = any(shape.has(node) for shape in self._shapes)
+        holds = node.name in self._cluster.ledgers.set_aside or bool(ledger and (ledger.grants or ledger.nominations))
+        marks = node_marks(
+            node, self._settings.autoscaler, has_shape=has_shape, must_stay=holds or (counted_on and has_shape)
+        )
+        with contextlib.suppress(NotFound, Conflict):
+            if marks:
+                await self._api.patch(
+                    NODES, node.name, None, {"metadata": marks | {"resourceVersion": str(node.version)}}
+                )
+            if stand_in and ledger and ledger.cards and node.allocatable.get(stand_in, "0") == "0":
+                status = {side: {stand_in: "1"} for side in ("capacity", "allocatable")}
+                await self._api.patch(NODES, node.name, None, {"status": status}, sub="status")
+
+    async def _plan(self, nodes: Sequence[Node]) -> ScalingPlan:
+        asks = sorted(self._waiting(), key=lambda ask: (queue_key(ask), ask.holder.uid))[: self._settings.max_waiters]
+        resources = {name for ask in asks for each in ask.members for name, _ in each.demands.amounts}
+        shapes = [self._as_it_is(shape, nodes) for shape in self._shapes] if asks else []
+        sites = [self._site(node, shapes, resources) for node in nodes] if asks else []
+        plan = ScalingPlan(sorted(filter(None, sites), key=lambda site: site.room.free_mib), shapes, resources)
+        left: dict[str, Headroom] = {}
+        for ask in asks:
+            if ask.holder.namespace not in left:
+                left[ask.holder.namespace] = replace(self._cluster.headroom(ask), guarantee=None)
+            plan.add(ask.members, left[ask.holder.namespace])
+            await asyncio.sleep(0)
+        return plan
+
+    def _waiting(self) -> Iterator[Ask]:
+        """Each with its pods as `members`. A gated pod has not been refused, and a gang with one has no ask."""
+        cluster = self._cluster
+        pods = ((each.pod.holder, each.demands) for each in self._unbound.values() if each.pod.refused)
+        leases = (
+            (lease.holder, Demands((), lease.spec.get("nodeSelector") or {}, (), lease.spec.get("tolerations") or ()))
+            for lease in cluster.leases.values()
+            if lease.is_reservation and lease.waiting and lease.reason
+        )
+        for holder, demands in (*pods, *leases):
+            nominations = cluster.nominations.get(holder.uid, {}).values()
+            served = cluster.bookings_of(holder) or any(e.reason is NominationReason.PREEMPTION for e in nominations)
+            if not served and (ask := cluster.waiting_ask(holder)) and not (ask.request.lease or ask.after_yield):
+                yield ask if ask.members else replace(ask, members=(Member(holder, "", ask.request, demands),))
+
+    def _as_it_is(self, shape: Shape, nodes: Sequence[Node]) -> Shape:
+        """A live node's cards replace what the admin wrote, or a wrong size would call for one node after another."""
+        own = [node for node in nodes if shape.has(node)]
+        ledgers = (self._cluster.ledgers.get(node.name) for node in sorted(own, key=lambda node: -node.created_at))
+        seen = ([card for card in each.cards if card.health is not Health.EXCLUDED] for each in ledgers if each)
+        live = next((cards for cards in seen if len(cards) >= len(shape.cards)), shape.cards)
+        cards = (replace(card, uuid=f"new-{card.index}", unaccounted_mib=0, health=Health.HEALTHY) for card in live)
+        return replace(shape, cards=tuple(cards), max_nodes=shape.max_nodes - len(own))
+
+    def _site(self, node: Node, shapes: Sequence[Shape], resources: set[str]) -> Site | None:
+        cluster = self._cluster
+        ledger = cluster.ledgers.get(node.name) or Ledger(node.name)
+        is_starting = cluster.clock() < node.created_at + self._settings.node_startup_timeout and not ledger.grants
+        shut = node.cordoned or ledger.cordon.node or ledger.drain.node
+        if is_starting and not shut and (shape := next((each for each in shapes if each.has(node)), None)):
+            return empty_site(shape, shape.new_node(node.name, node.labels), resources)
+        kept = (share for each in ledger.nominations if not each.target for share in each.devices)
+        room = room_of(ledger, kept, usable=node.usable)
+        return Site(node, room, cluster.loads.free(node, resources, (), ()), frozenset()) if node.ready else None
