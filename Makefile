@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint e2e image requirements manifests bench bench-packing soak clean
 
-demo: $(VENV) ## Show pods sharing a GPU, on a throwaway local cluster
+demo: $(VENV) ## Show sharing, the cap, parking and a reclaim, on a throwaway local cluster
 	@$(BIN)/gpulease demo
 
 test: $(VENV) ## Unit, chart and integration tests; ARGS goes to pytest

@@ -268,7 +268,7 @@ spec:
                   reclaim its room.
                 type: boolean
               conditions:
-                description: Granted, Expiring, OverBudget, CapBypassed, Resizing,
+                description: Granted, Idle, Expiring, OverBudget, CapBypassed, Resizing,
                   Parkable, Parked and EvictionBlocked.
                 items:
                   properties:
@@ -844,6 +844,10 @@ spec:
                     priority:
                       description: The holder's priority.
                       type: integer
+                    quietSince:
+                      description: Its last GPU work, once that is devicePlugin.idleAfter
+                        ago. It only informs.
+                      type: string
                     reservation:
                       description: The id of the reservation's grant that this one
                         is inside.

@@ -240,6 +240,7 @@ data:
       "capDefault": false,
       "capTranslated": false,
       "contextMiB": 768,
+      "currency": "USD",
       "delivery": "env",
       "driverDir": "",
       "fatalXids": [
@@ -263,6 +264,7 @@ data:
       "gangOtherMarkers": false,
       "gangStartDeadline": "2m",
       "gangTopologyLabel": "topology.kubernetes.io/zone",
+      "idleAfter": "5m",
       "ignoredXids": [
         8,
         11,
@@ -342,6 +344,7 @@ data:
       "parkingEnabled": false,
       "parkingTimeout": "5m",
       "placeholderNamespace": "gpulease-system",
+      "prices": {},
       "restoreGrace": "5m",
       "standInResource": "",
       "wakeDeadline": "1h"
@@ -616,7 +619,7 @@ spec:
                   reclaim its room.
                 type: boolean
               conditions:
-                description: Granted, Expiring, OverBudget, CapBypassed, Resizing,
+                description: Granted, Idle, Expiring, OverBudget, CapBypassed, Resizing,
                   Parkable, Parked and EvictionBlocked.
                 items:
                   properties:
@@ -1192,6 +1195,10 @@ spec:
                     priority:
                       description: The holder's priority.
                       type: integer
+                    quietSince:
+                      description: Its last GPU work, once that is devicePlugin.idleAfter
+                        ago. It only informs.
+                      type: string
                     reservation:
                       description: The id of the reservation's grant that this one
                         is inside.
@@ -2033,7 +2040,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: device-plugin
       annotations:
-        checksum/settings: "494b7b0e33641c2fe339a12f498e9dfa838119e10d1447f03ba4b3b73ed08cd3"
+        checksum/settings: "465cfcb5e8b33aef0a3059f1acb4b5282bf3c75605686132bc44721b54b19951"
     spec:
       serviceAccountName: gpulease-device-plugin
       enableServiceLinks: false
@@ -2140,7 +2147,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: operator
       annotations:
-        checksum/settings: "494b7b0e33641c2fe339a12f498e9dfa838119e10d1447f03ba4b3b73ed08cd3"
+        checksum/settings: "465cfcb5e8b33aef0a3059f1acb4b5282bf3c75605686132bc44721b54b19951"
     spec:
       serviceAccountName: gpulease-operator
       enableServiceLinks: false
@@ -2234,7 +2241,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: scheduler
       annotations:
-        checksum/settings: "494b7b0e33641c2fe339a12f498e9dfa838119e10d1447f03ba4b3b73ed08cd3"
+        checksum/settings: "465cfcb5e8b33aef0a3059f1acb4b5282bf3c75605686132bc44721b54b19951"
         checksum/scheduler: "7206c955960a89c384bb3ce58bb8c374ed509a62d8f51fa9069f41f7ce7ed653"
         kubectl.kubernetes.io/default-container: extender
     spec:
@@ -2367,7 +2374,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: webhook
       annotations:
-        checksum/settings: "494b7b0e33641c2fe339a12f498e9dfa838119e10d1447f03ba4b3b73ed08cd3"
+        checksum/settings: "465cfcb5e8b33aef0a3059f1acb4b5282bf3c75605686132bc44721b54b19951"
     spec:
       serviceAccountName: gpulease-webhook
       enableServiceLinks: false

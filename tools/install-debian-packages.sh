@@ -1,9 +1,9 @@
 #!/bin/sh
-# Install the Debian packages that the tests need: for the real node of `make e2e`, and for the monitoring checks.
+# Install the Debian packages that the tests need: for the real node of `make e2e`, the monitoring checks and the page.
 # On a host with systemd, Debian starts Prometheus as a service. The tests do not use that.
 set -eu
 
-packages="buildah busybox-static conntrack containernetworking-plugins gcc iproute2 iptables libc6-dev
+packages="buildah busybox-static chromium conntrack containernetworking-plugins gcc iproute2 iptables libc6-dev
 mmdebstrap prometheus runc"
 
 missing=""

@@ -90,6 +90,13 @@ autoscaling:
   # Advertised on GPU nodes, since Cluster Autoscaler takes one with its cloud's GPU label and no GPU resource for unready.
   standInResource: ""
 
+# For `kubectl gpulease report --since`.
+prices:
+  # What a whole card costs for an hour, by model, such as {A100: 2.5, L4: 0.7}. The longest name that matches counts.
+  perCardHour: {}
+  # Shown beside the costs.
+  currency: USD
+
 # MIG instances, as an admin has laid them out.
 mig:
   # Use each instance as a card. The device plugin gets SYS_ADMIN, which NVIDIA's runtime demands for reading them.
@@ -259,6 +266,8 @@ devicePlugin:
   probeInterval: 5s
   # How long a reading may take before the node stops admitting pods.
   probeTimeout: 10s
+  # A holder is shown as idle after this long without GPU work. Yielding has its own time.
+  idleAfter: 5m
   # Xids that change nothing: NVIDIA's catalog says to ignore them, or to restart only the program.
   ignoredXids: [
     8, 11, 13, 25, 31, 32, 37, 38, 39, 40, 41, 43, 44, 45, 60, 63, 66, 67, 68, 69, 70, 71, 72, 75, 76, 77, 80, 82, 83,

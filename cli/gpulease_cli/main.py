@@ -27,6 +27,8 @@ SECTIONS = {
     "See what is going on": {
         "top": _own("inspection:top", "Show every card with its holders, and the queue."),
         "why": _own("inspection:why", "Explain why a pod or a lease waits or ended."),
+        "report": _own("inspection:report", "Show who wastes what, or card-hours and costs."),
+        "ui": _own("inspection:ui", "Open a live page in your browser."),
         "doctor": _own("inspection:doctor", "Check the install, and audit the books."),
     },
     "Hold GPU memory": {
@@ -43,7 +45,7 @@ SECTIONS = {
         "uncordon": _own("nodes:uncordon", "End a cordon or a drain."),
     },
     "Try it and set it up": {
-        "demo": Subcommand("gpulease_sandbox.demo:command", "Show pods sharing a GPU, on a throwaway local cluster."),
+        "demo": Subcommand("gpulease_sandbox.demo:command", "Take a tour, on a throwaway local cluster."),
         "sandbox": Subcommand("gpulease_sandbox.main:command", "Run a local cluster with simulated GPU nodes."),
         "completion": _own("completion:completion", "Print the completion script for a shell."),
     },

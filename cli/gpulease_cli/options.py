@@ -1,7 +1,7 @@
 """The options that kubectl users expect on every command."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +25,13 @@ def completing(kind: str) -> Callable[[click.Context, click.Parameter, str], lis
     return complete
 
 
-def cluster_options(function: Callable[..., None]) -> Callable[..., None]:
+def cluster_options(function: Callable[..., None], formats: Sequence[str] = ("json", "yaml")) -> Callable[..., None]:
     """Passes them to the command as its first argument."""
 
     @click.option(
         "-n", "--namespace", metavar="NAME", shell_complete=completing("namespaces"), help="Default: the context's."
     )
-    @click.option("-o", "--output", type=click.Choice(["json", "yaml"]), help="Print data instead of text.")
+    @click.option("-o", "--output", type=click.Choice(formats), hidden=not formats, help="Print data instead of text.")
     @click.option("--context", metavar="NAME", shell_complete=completing("contexts"), help="The kubeconfig's context.")
     @click.option(
         "--kubeconfig",

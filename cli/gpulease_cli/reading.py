@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, TypeVar, cast
 
 from gpulease.kube.api import TEAMS, Api, Resource
 from gpulease.kube.cache import Cache, T
-from gpulease.kube.errors import Forbidden, NotFound
+from gpulease.kube.errors import ApiError, Forbidden, NotFound
 from gpulease.model.names import Json
 from gpulease.model.team import Team
-from gpulease_cli.session import UPGRADE, Failure, Session, is_unknown_resource
+from gpulease_cli.session import UPGRADE, Failure, Session, explained, is_unknown_resource
+from gpulease_cli.words import listed
 
 R = TypeVar("R")
+_PING_SECONDS, _PING_TIMEOUT = 3, 10
 
 
 class _InNamespace:
@@ -100,6 +102,30 @@ async def changes(*caches: Cache[Any] | None) -> AsyncIterator[asyncio.Event]:
         for watch in watches:
             watch.cancel()
         await asyncio.gather(*watches, return_exceptions=True)
+
+
+class Contact:
+    """Notices an outage, since a broken watch looks like a quiet cluster."""
+
+    def __init__(self, session: Session, caches: Iterable[Cache[Any] | None]) -> None:
+        self._api, self._caches, self._error = session.api, list(filter(None, caches)), ""
+
+    @property
+    def outage(self) -> str:
+        """Empty while all is current."""
+        behind = [cache.resource.plural for cache in self._caches if not cache.current]
+        return self._error or (f"the watch of {listed(behind)} has broken off" if behind else "")
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_PING_SECONDS)
+            try:
+                await asyncio.wait_for(self._api.call("GET", "/version"), _PING_TIMEOUT)
+                self._error = ""
+            except ApiError as error:
+                self._error = explained(error)
+            except TimeoutError:
+                self._error = "the API server does not answer"
 
 
 async def until(done: Callable[[], bool], *caches: Cache[Any] | None, timeout: float) -> bool:

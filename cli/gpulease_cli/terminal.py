@@ -32,6 +32,10 @@ def line(*parts: Part) -> Text:
     return text
 
 
+def heading(*titles: str) -> list[Part]:
+    return [(title, "bold dim") for title in titles]
+
+
 def table(rows: Sequence[Sequence[Part]], right: Collection[int] = ()) -> list[Text]:
     """Aligned columns. A row's last cell may run on, so a row of one cell is a heading."""
     cells = [[line(cell) for cell in row] for row in rows]
@@ -85,7 +89,7 @@ def _console(*, stderr: bool) -> Console:
 def plain(value: Any) -> Any:
     """Dataclasses as JSON, with Kubernetes' camelCase keys and without unset fields."""
     if dataclasses.is_dataclass(value):
-        fields = ((_camel_case(each.name), getattr(value, each.name)) for each in dataclasses.fields(value))
+        fields = ((camel_case(each.name), getattr(value, each.name)) for each in dataclasses.fields(value))
         return {key: plain(item) for key, item in fields if item is not None}
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items() if key != "managedFields"}  # as kubectl does
@@ -94,5 +98,5 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, str) else value
 
 
-def _camel_case(name: str) -> str:
+def camel_case(name: str) -> str:
     return re.sub(r"_(.)", lambda match: match[1].upper(), name.replace("_mib", "MiB"))

@@ -28,6 +28,7 @@ from gpulease.rules.quota import Account, Headroom, accounts, headroom
 from gpulease.rules.room import room_of
 from gpulease.rules.standings import Standings
 from gpulease_cli.reading import if_allowed, load, load_teams
+from gpulease_cli.session import Session
 
 
 class Queued(NamedTuple):
@@ -69,12 +70,21 @@ class View:
             if_allowed(load(api, PRIORITY_CLASSES, PriorityClass.from_json)),
         )
         teams = await load_teams(api)
-        namespaces = await if_allowed(load(api, NAMESPACES, Namespace.from_json)) if teams and teams.items else None
+        namespaces = await if_allowed(load(api, NAMESPACES, Namespace.from_json)) if teams else None
         return cls(namespace, leases, *others, teams, namespaces)
 
     @property
     def caches(self) -> list[Cache[Any] | None]:
-        return [self.leases, self.unbound_pods, self.quotas, self.ledgers, self.nodes, self.teams, self.namespaces]
+        return [
+            self.leases,
+            self.unbound_pods,
+            self.quotas,
+            self.ledgers,
+            self.nodes,
+            self.classes,
+            self.teams,
+            self.namespaces,
+        ]
 
     @property
     def node_map(self) -> dict[str, Node] | None:
@@ -162,3 +172,11 @@ class View:
 
 def _recorded(lease: Lease) -> tuple[str, str]:
     return lease.reason or Reason.SCHEDULING, lease.status.get("message", "")
+
+
+async def widest_view(session: Session, *, everywhere: bool) -> View:
+    """Of all namespaces if the user may read them and has named none."""
+    if everywhere:
+        return await View.load(session.api, None)
+    view = None if session.namespace_given else await if_allowed(View.load(session.api, None))
+    return view or await View.load(session.api, session.namespace)

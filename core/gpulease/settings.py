@@ -83,6 +83,10 @@ class Settings:
     parking_timeout: float = 300.0
     wake_deadline: float = 3600.0
 
+    # What a card costs for an hour, by model. Only reports use it.
+    prices: Json = field(default_factory=dict)
+    currency: str = "USD"
+
     # On the node.
     delivery: str = "env"
     driver_dir: str = ""
@@ -92,6 +96,7 @@ class Settings:
     unified_memory_mib: int = 0
     probe_interval: float = 5.0
     probe_timeout: float = 10.0
+    idle_after: float = 300.0
     serial_start: bool = False
     serial_start_timeout: float = 600.0
 

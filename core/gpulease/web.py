@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import re
+import socket
 import ssl
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -89,13 +90,18 @@ class _Server(uvicorn.Server):
 
 
 async def serve(
-    app: FastAPI, host: str, port: int, stop: asyncio.Event, ssl_context: ssl.SSLContext | None = None, **options: Any
+    app: FastAPI,
+    host: str,
+    port: int | socket.socket,
+    stop: asyncio.Event,
+    ssl_context: ssl.SSLContext | None = None,
+    **options: Any,
 ) -> None:
     """Serve until `stop` is set, then finish the calls in flight. `options` are uvicorn's."""
     config = uvicorn.Config(
         app,
         host=host,
-        port=port,
+        port=0 if isinstance(port, socket.socket) else port,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -116,4 +122,4 @@ async def serve(
         server.should_exit = True
 
     async with running(stop_when_asked()):
-        await server.serve()
+        await server.serve([port] if isinstance(port, socket.socket) else None)

@@ -193,9 +193,19 @@ static bool charge_one(int card, u64 kib) {
     }
 }
 
+/* A byte in a pipe outlasts a process that dies of the refusal. Opened for reading too, it never raises SIGPIPE. */
+static void count_refusal(void) {
+    int fd = open(FOLDER "/refusals", O_RDWR | O_NONBLOCK | O_CLOEXEC);
+    if (fd < 0) return;
+    ssize_t written = write(fd, "", 1);
+    (void)written;
+    close(fd);
+}
+
 static void explain(int card, u64 kib) {
     char line[1024];
     int length;
+    count_refusal();
     if (explained) return;
     explained = true;
     if (!limits || file < 0)

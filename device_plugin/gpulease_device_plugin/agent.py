@@ -57,7 +57,7 @@ class NodeAgent:
         self._watch, self._node, self._machine, self._settings, self._clock = watch, node, machine, settings, clock
         self._wakeup = Wakeup()
         self._departures = Departures(watch, machine)
-        self._idleness = Idleness()
+        self._idleness = Idleness(settings.idle_after)
         self._capping = Capping(caps)
         self._parker = Parker(watch, node, machine, checkpointer, settings, clock, self._wakeup.set)
         parks = caps.available and settings.parking_enabled
@@ -103,8 +103,9 @@ class NodeAgent:
 
     async def close(self) -> None:
         """Stop new grants. Call it once `run` has ended."""
+        blind = Idleness(self._settings.idle_after)  # nobody yields while nobody watches
         await self._watch.ledger_writer.change(
-            self._node, None, lambda ledger: Idleness().marked(replace(ledger, closed=STOPPED))
+            self._node, None, lambda ledger: blind.marked(replace(ledger, closed=STOPPED))
         )
 
     async def _reconcile(self, tasks: asyncio.TaskGroup) -> None:
@@ -130,7 +131,9 @@ class NodeAgent:
             released = set()
         claims = await self._claims(ledger)
         closed = self._why_closed()
-        readings_changed = probing and (self._last_unchanged != (ledger, self._readings) or self._idleness.is_counting)
+        readings_changed = probing and (
+            self._last_unchanged != (ledger, self._readings) or self._idleness.marked(ledger) is not ledger
+        )
         outdated = (closed, self._features) != (ledger.closed, ledger.features) or self._has_stale_refusals(ledger)
         if (
             readings_changed
@@ -220,6 +223,7 @@ class NodeAgent:
         except ProbeFailed as error:
             self._readings, self._probe_error = {}, f"the probe of the GPUs failed: {error}"
         self._capping.compare(counts, self._readings)
+        self._capping.count_refusals()
         ready_pods = {pod.uid for pod in self._watch.pods_on[self._node] if pod.ready}
         self._idleness.record(ledger, self._readings, ready_pods, self._clock())
 

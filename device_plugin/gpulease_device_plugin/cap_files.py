@@ -1,7 +1,7 @@
-"""The two files through which the plugin and the cap's library speak. device_plugin/cap/count.c is the other side.
+"""The files through which the plugin and the cap's library speak. device_plugin/cap/count.c is the other side.
 
-A pod can only read them, so the plugin never parses what a tenant wrote. A running container keeps the library that it
-started with, so both formats must stay as they are.
+A pod can only read `limits` and `count`, and the bytes in the pipe `refusals` are only counted, so the plugin never
+parses what a tenant wrote. A running container keeps the library that it started with, so the formats must stay.
 """
 
 import fcntl
@@ -11,13 +11,15 @@ import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from enum import IntEnum
+from io import FileIO
 from pathlib import Path
 from typing import Literal
 
 from gpulease.model.parsing import MAX_GPUS
 from gpulease_device_plugin.machine import Mode
 
-LIMITS, COUNT = "limits", "count"
+LIMITS, COUNT, REFUSALS = "limits", "count", "refusals"
+_PIPE_SIZE = 1 << 16
 
 _FORMAT = 1
 _HEADER = struct.Struct("=4I48s384s")  # format, cards, mode, slack, the grant's id, the pod
@@ -45,11 +47,23 @@ def create(folder: Path, grant_id: str, pod: str, limits_mib: Mapping[str, int],
         if not (folder / name).exists():
             (folder / name).touch()
             (folder / name).chmod(0o644)
+    if not (folder / REFUSALS).exists():
+        os.mkfifo(folder / REFUSALS)
+    (folder / REFUSALS).chmod(0o666)
     if not _uuids(folder):
         header = _HEADER.pack(_FORMAT, len(limits_mib), mode, 0, grant_id.encode(), pod.encode())
         cards = b"".join(_CARD.pack(uuid.encode(), mib << 10, mib << 10) for uuid, mib in limits_mib.items())
         with (folder / LIMITS).open("r+b") as file:
             file.write((header + cards).ljust(_SIZE, b"\0"))
+
+
+def open_refusals(folder: Path) -> FileIO:
+    """A pipe keeps its bytes only while somebody has it open, so refusals while the plugin is down are not counted."""
+    return FileIO(os.open(folder / REFUSALS, os.O_RDWR | os.O_NONBLOCK))
+
+
+def take_refusals(pipe: FileIO) -> int:
+    return len(pipe.read(_PIPE_SIZE) or b"")
 
 
 def is_whole(folder: Path) -> bool:

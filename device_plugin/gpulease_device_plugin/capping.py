@@ -8,6 +8,7 @@ from gpulease.model.ledger import POD, Grant, Ledger, ParkState
 from gpulease.model.quantities import format_mib
 from gpulease.rules.amending import is_shrinking, lowered
 from gpulease_device_plugin.machine import Caps, Mode, ProbeFailed
+from gpulease_device_plugin.metrics import CAP_REFUSALS
 from gpulease_device_plugin.usage import Readings
 
 log = logging.getLogger(__name__)
@@ -64,6 +65,11 @@ class Capping:
             except ProbeFailed:
                 counts[grant_id] = None
         return counts
+
+    def count_refusals(self) -> None:
+        """Zeros too, since a series that first appeared with its first refusal would show no increase."""
+        for grant in self._in_force.values():
+            CAP_REFUSALS.labels(grant.holder.namespace).inc(self._caps.refusals(grant.id))
 
     def compare(self, before: Counts, readings: Readings) -> None:
         """The count moves while the cards are read, so it is taken on both sides, and the larger one counts."""

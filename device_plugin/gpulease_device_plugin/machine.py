@@ -54,6 +54,9 @@ class Caps(Protocol):
     def counted(self, grant_id: str) -> Mapping[str, int] | None:
         """None for such a grant. Raises ProbeFailed."""
 
+    def refusals(self, grant_id: str) -> int:
+        """How many allocations were refused since the last call."""
+
 
 class Machine(Protocol):
     """The node's cards and processes."""

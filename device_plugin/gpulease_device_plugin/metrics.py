@@ -9,6 +9,7 @@ PROBE_FAILURES = Counter("gpulease_plugin_probe_failures_total", "Probes that co
 XIDS = Counter("gpulease_plugin_xids_total", "Xid errors, harmless ones included.", ["uuid", "xid"])
 REGISTRATIONS = Counter("gpulease_plugin_registrations_total", "Registrations with the kubelet.")
 STARTS = Counter("gpulease_plugin_starts_total", "Containers at the start gate, admitted or refused.", ["result"])
+CAP_REFUSALS = Counter("gpulease_plugin_cap_refusals_total", "Allocations that the cap refused.", ["namespace"])
 _PARKING_BUCKETS = (0.25, 1, 2.5, 5, 10, 30, 60, 300, 1800)
 MOVE_SECONDS = Histogram(
     "gpulease_plugin_move_duration_seconds",

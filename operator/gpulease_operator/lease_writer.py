@@ -14,7 +14,7 @@ from gpulease.model.pod import Pod
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import ENDED_BY_POD
 from gpulease_operator.cluster import OperatorCluster
-from gpulease_operator.decide.pod import labels_of
+from gpulease_operator.decide.pod import marks_of
 from gpulease_operator.events import Events
 
 
@@ -34,7 +34,7 @@ class LeaseWriter:
         return {
             "apiVersion": API_VERSION,
             "kind": LEASE,
-            "metadata": {"namespace": pod.namespace, "name": name, "labels": labels_of(pod)},
+            "metadata": {"namespace": pod.namespace, "name": name, **marks_of(pod)},
             "spec": {**spec, "podRef": {"name": pod.name, "uid": pod.uid}},
         }
 

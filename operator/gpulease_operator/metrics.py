@@ -8,10 +8,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from gpulease.model.lease import Phase
-from gpulease.model.ledger import Health, Ledger, ParkState
+from gpulease.model.ledger import Health, ParkState
 from gpulease.model.team import CARD
+from gpulease.model.usage import CARD_PRICE, CARD_SECONDS, METERED_UNTIL
 from gpulease.rules.quota import is_charged
 from gpulease_operator.cluster import OperatorCluster
+from gpulease_operator.meter import Meter
 from gpulease_operator.teams import waiting_by_team
 
 _MIB = 2**20
@@ -41,63 +43,49 @@ GAUGES = {
     "gpulease_parked_leases": ("Pods that are parked, and whether they want to wake.", ("namespace", "waking")),
     "gpulease_parked_bytes": ("Memory that parked pods have given up.", ("namespace",)),
     "gpulease_over_budget_leases": ("Pods that use more than they were granted.", ("namespace",)),
+    METERED_UNTIL: ("The time up to which the replica that `started` then has counted card-seconds.", ("started",)),
+    CARD_PRICE: ("The chart's price of a card.", ("models", "currency")),
 }
-_BYTE_SECONDS = "gpulease_memory_byte_seconds"
+_BYTE_SECONDS = "gpulease_memory_byte_seconds_total"
+COUNTERS = {
+    _BYTE_SECONDS: ("Granted memory times time.", ("namespace",)),
+    CARD_SECONDS: (
+        "Cards times time that were granted, used, idle, parked or borrowed, since the replica `started` to count.",
+        ("state", "team", "namespace", "model", "started"),
+    ),
+}
 
 Sample = tuple[str, tuple[str, ...], float]
 
 
-class Chargeback:
-    """Granted memory times time, by namespace. It is added up at every change, so no grant is too short to count."""
-
-    def __init__(self, cluster: OperatorCluster) -> None:
-        self.booked_mib: Counter[str] = Counter()
-        self._clock = cluster.clock
-        self._mib_seconds: dict[str, tuple[float, float]] = {}  # the sum, and up to when
-        cluster.ledgers.listen(self._ledger_changed)
-
-    def mib_seconds(self, namespace: str) -> float:
-        now = self._clock()
-        total, until = self._mib_seconds.get(namespace, (0.0, now))
-        total += self.booked_mib[namespace] * max(now - until, 0)
-        self._mib_seconds[namespace] = total, now
-        return total
-
-    def _ledger_changed(self, old: Ledger | None, new: Ledger | None) -> None:
-        change: Counter[str] = Counter()
-        for ledger, sign in ((old, -1), (new, 1)):
-            for grant in ledger.outer_grants if ledger else ():
-                change[grant.holder.namespace] += sign * grant.memory_mib if is_charged(grant) else 0
-        for namespace, mib in change.items():
-            self.mib_seconds(namespace)
-            self.booked_mib[namespace] += mib
-
-
 class ClusterCollector(Collector):
-    """Exports the gauges and the chargeback counter. It exports nothing until the caches are full."""
+    """It exports nothing until the caches are full."""
 
     def __init__(self, cluster: OperatorCluster) -> None:
         self._cluster = cluster
-        self._chargeback = Chargeback(cluster)
+        self._meter = Meter(cluster)
 
     def describe(self) -> list[Metric]:
-        return [*_empty_gauges().values(), _empty_counter()]
+        return list(_empty_families().values())
 
     def collect(self) -> Iterator[Metric]:
         if not self._cluster.ready:
             return
-        gauges, counter = _empty_gauges(), _empty_counter()
-        for name, labels, value in (
-            *self._cards(),
-            *self._quotas(),
-            *self._namespaces(),
-            *self._parked(),
-            *self._teams(),
-        ):
-            gauges[name].add_metric(labels, value)
-        for namespace in self._chargeback.booked_mib:
-            counter.add_metric([namespace], self._chargeback.mib_seconds(namespace) * _MIB)
-        yield from (*gauges.values(), counter)
+        families = _empty_families()
+        for source in (self._metered, self._cards, self._quotas, self._namespaces, self._parked, self._teams):
+            for name, labels, value in source():
+                families[name].add_metric(labels, value)
+        yield from families.values()
+
+    def _metered(self) -> Iterator[Sample]:
+        meter, settings = self._meter, self._cluster.settings
+        meter.read()
+        started = f"{meter.started_at:.3f}"
+        yield METERED_UNTIL, (started,), meter.read_at
+        for (use, team), seconds in meter.card_seconds.items():
+            yield CARD_SECONDS, (use.state.value, team, use.namespace, use.model, started), seconds
+        yield from ((_BYTE_SECONDS, (namespace,), each * _MIB) for namespace, each in meter.mib_seconds.items())
+        yield from ((CARD_PRICE, (name, settings.currency), float(price)) for name, price in settings.prices.items())
 
     def _cards(self) -> Iterator[Sample]:
         for ledger in self._cluster.ledgers.values():
@@ -158,14 +146,14 @@ class ClusterCollector(Collector):
         for namespace, created_at in {lease.namespace: lease.created_at for lease in newest_first}.items():
             yield "gpulease_longest_wait_seconds", (namespace,), max(now - created_at, 0)
         over = Counter(grant.holder.namespace for _, grant in cluster.bookings.values() if grant.over_since is not None)
-        for namespace, mib in self._chargeback.booked_mib.items():
+        booked = Counter(dict.fromkeys(self._meter.mib_seconds, 0))
+        for _, grant in cluster.bookings.values():
+            booked[grant.holder.namespace] += grant.memory_mib if is_charged(grant) else 0
+        for namespace, mib in booked.items():
             yield "gpulease_namespace_booked_bytes", (namespace,), mib * _MIB
             yield "gpulease_over_budget_leases", (namespace,), over[namespace]
 
 
-def _empty_gauges() -> dict[str, GaugeMetricFamily]:
-    return {name: GaugeMetricFamily(name, text, labels=labels) for name, (text, labels) in GAUGES.items()}
-
-
-def _empty_counter() -> CounterMetricFamily:
-    return CounterMetricFamily(_BYTE_SECONDS, "Granted memory times time, for chargeback.", labels=["namespace"])
+def _empty_families() -> dict[str, GaugeMetricFamily | CounterMetricFamily]:
+    kinds = ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS))
+    return {name: kind(name, text, labels=labels) for kind, table in kinds for name, (text, labels) in table.items()}

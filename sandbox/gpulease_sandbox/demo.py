@@ -1,38 +1,44 @@
-"""`gpulease demo`: pods share a card, one waits, and it starts when room is freed."""
+"""`gpulease demo`: a tour in the terminal, or a busy cluster behind the web page."""
 
+import contextlib
+import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import click
 
-from gpulease.kube.api import LEASES, PODS
-from gpulease.model.lease import Phase
-from gpulease.model.reasons import Reason
-from gpulease_sandbox import startup
-from gpulease_sandbox.bundled import bundled
+from gpulease_sandbox import startup, tour, workday
 from gpulease_sandbox.errors import SandboxError
 from gpulease_sandbox.main import kubernetes_option
-from gpulease_sandbox.plan import NodeGroup, Plan
+from gpulease_sandbox.plan import Plan
 from gpulease_sandbox.sandbox import Sandbox
 
-_NODE = NodeGroup("a100", count=1, gpus=1, model="A100-80GB", memory_mib=81920)
-_NAMESPACE = "default"
+_QUICK = ("devicePlugin.probeInterval=1s", "devicePlugin.idleAfter=5s", "leases.retention=2m")
+_STIR_SECONDS = 10
 
 
 @click.command("demo")
+@click.option("--ui", is_flag=True, help="Keep a busy cluster running until Ctrl-C, and open the web page on it.")
 @kubernetes_option
-def command(kubernetes: str) -> None:
-    """Show pods sharing a GPU, on a throwaway local cluster.
+def command(ui: bool, kubernetes: str) -> None:
+    """Show sharing, the cap, parking and a reclaim, on a throwaway local cluster.
 
-    The control plane and gpulease are real, and the GPU node is simulated. It needs no root and no container engine.
+    The control plane and gpulease are real, and the GPU nodes are simulated. It needs no root and no container engine.
     """
     root = Path(tempfile.mkdtemp(prefix="gpulease-demo-"))
     logs_matter = False
     try:
-        sandbox = startup.up(root, Plan([_NODE], kubernetes=kubernetes), tethered=True)
+        plan = Plan(workday.NODES if ui else tour.NODES, kubernetes=kubernetes, values=_QUICK)
+        sandbox = startup.up(root, plan, tethered=True)
         try:
-            _Demo(sandbox).play()
+            if ui:
+                with contextlib.suppress(KeyboardInterrupt):
+                    _show_page(sandbox)
+            else:
+                tour.Tour(sandbox).play()
         finally:
             sandbox.down()
     except SandboxError:
@@ -46,58 +52,16 @@ def command(kubernetes: str) -> None:
     click.echo("\nThe cluster is gone again. For one that stays: gpulease sandbox up")
 
 
-class _Demo:
-    def __init__(self, sandbox: Sandbox) -> None:
-        self._sandbox = sandbox
-
-    def play(self) -> None:
-        _heading("1. One simulated node has one 80Gi card.")
-        self._kubectl("get", "gpuledgers")
-
-        _heading("2. Two pods ask for 40Gi and 24Gi with the annotation gpulease.io/memory, and share the card.")
-        self._apply("sharing.yaml")
-        self._wait_running("chat")
-        self._wait_running("embeddings")
-        self._kubectl("get", "gpuleases")
-
-        _heading("3. A third asks for 32Gi. Only 16Gi are free, so it waits, and its lease says why.")
-        self._apply("waiting.yaml")
-        self._wait_lease("trainer", Phase.PENDING, Reason.WAITING_FOR_MEMORY)
-        self._kubectl("get", "gpuleases")
-
-        _heading("4. One pod goes. Once it has stopped, the waiting pod gets its memory and starts.")
-        self._kubectl("delete", "pod", "embeddings")
-        self._wait_lease("embeddings", Phase.ENDED)
-        self._wait_running("trainer")
-        self._kubectl("get", "gpuleases")
-        self._kubectl("get", "pods")
-
-    def _apply(self, file: str) -> None:
-        path = f"manifests/demo/{file}"
-        self._kubectl("apply", "-f", str(bundled(path)), shown=f"apply -f {path}")
-
-    def _kubectl(self, *arguments: str, shown: str = "") -> None:
-        click.secho(f"\n$ kubectl {shown or ' '.join(arguments)}", fg="cyan")
-        result = self._sandbox.kubectl(*arguments)
-        if result.returncode:
-            raise SandboxError(f"kubectl failed: {result.stderr.strip()}")
-        click.echo(result.stdout, nl=False)
-
-    def _wait_running(self, pod: str) -> None:
-        def running() -> bool:
-            return bool(self._sandbox.api.get(PODS, pod, _NAMESPACE)["status"].get("phase") == "Running")
-
-        self._sandbox.wait(running, f"pod {pod} did not start", "extender-0")
-        self._wait_lease(pod, Phase.ACTIVE)
-
-    def _wait_lease(self, pod: str, phase: Phase, reason: Reason | None = None) -> None:
-        def reached() -> bool:
-            leases = self._sandbox.api.items(LEASES, _NAMESPACE)
-            statuses = (lease.get("status", {}) for lease in leases if lease["spec"]["podRef"]["name"] == pod)
-            return any(each.get("phase") == phase and reason in (None, each.get("reason")) for each in statuses)
-
-        self._sandbox.wait(reached, f"the lease of pod {pod} did not become {phase}", "operator")
-
-
-def _heading(text: str) -> None:
-    click.secho(f"\n{text}", bold=True)
+def _show_page(sandbox: Sandbox) -> None:
+    day = workday.Workday(sandbox)
+    day.begin()
+    click.echo(f"For kubectl: export KUBECONFIG={sandbox.kubeconfig}")
+    argv = [sys.executable, "-m", "gpulease_cli", "ui", "--min-age=10s"]
+    with subprocess.Popen(argv, env=os.environ | {"KUBECONFIG": str(sandbox.kubeconfig)}) as page:
+        try:
+            for _ in day.changes():
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    page.wait(_STIR_SECONDS)
+                    return
+        finally:
+            page.terminate()

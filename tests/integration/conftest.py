@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.cluster import SERVICES, Cluster
+from tests.support.prometheus import scraping
 from tests.support.scene import Scene
 
 _LOG_LINES = 40
@@ -50,6 +51,12 @@ def scene(cluster):
         scene.assert_never_overbooked()
     finally:
         scene.clean_up()
+
+
+@pytest.fixture
+def prometheus(cluster, scene, tmp_path):
+    with scraping(cluster, scene, tmp_path) as server:
+        yield server
 
 
 @pytest.hookimpl(wrapper=True)

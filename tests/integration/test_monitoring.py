@@ -2,87 +2,20 @@
 
 import json
 import re
-import shutil
-import subprocess
-import time
-from urllib.parse import urlsplit
 
-import httpx
 import pytest
 
-from gpulease_sandbox.part import LOOPBACK, free_port
 from tests.chart.render import CHART
+from tests.support.prometheus import RULES
 from tests.support.waiting import eventually, eventually_equal
 
-pytestmark = pytest.mark.skipif(not shutil.which("prometheus"), reason="needs Debian's package prometheus")
-
 GIB = 2**30
-RULES = CHART / "files/alerts.yaml"
 DASHBOARD = json.loads((CHART / "files/dashboard.json").read_text())
 QUERIES = {panel["title"]: [target["expr"] for target in panel["targets"]] for panel in DASHBOARD["panels"]}
-COMPONENTS = {
-    "extender-0": "scheduler",
-    "operator": "operator",
-    "operator-1": "operator",
-    "webhook": "webhook",
-    "nodes": "device-plugin",
-}
 
 
-class Prometheus:
-    def __init__(self, port, scene):
-        self._client = httpx.Client(base_url=f"http://{LOOPBACK}:{port}/api/v1", trust_env=False)
-        self._variables = {"__rate_interval": "5m", "__range": "1h"}
-        self._variables |= {"node": f"{scene.id}.*", "namespace": scene.namespace}
-
-    def ask(self, path, **parameters):
-        try:
-            response = self._client.get(path, params=parameters)
-        except httpx.TransportError as error:
-            raise AssertionError("Prometheus does not answer") from error
-        assert response.is_success, response.text
-        return response.json()["data"]
-
-    def values(self, query):
-        """A subquery steps on whole minutes, so it is asked about the next one."""
-        query = re.sub(r"\$(\w+)", lambda match: self._variables[match[1]], query)
-        result = self.ask("query", query=query, time=time.time() + (60 if ":1m]" in query else 0))["result"]
-        return sorted(float(each["value"][1]) for each in result if each["value"][1] != "NaN")
-
-    def panel(self, title):
-        return [self.values(query) for query in QUERIES[title]]
-
-    def alerts(self):
-        """Those whose condition holds. tests/chart checks that they go on to fire."""
-        return {alert["labels"]["alertname"]: alert for alert in self.ask("alerts")["alerts"]}
-
-
-@pytest.fixture
-def prometheus(cluster, scene, tmp_path):
-    """Its targets have the labels that the ServiceMonitor gives them."""
-    cluster.start("operator-1")
-    targets = [
-        {
-            "targets": [urlsplit(cluster.sandbox.part(part).ready).netloc],
-            "labels": {"component": component, "namespace": "gpulease-system", "node": f"host-of-{part}"},
-        }
-        for part, component in COMPONENTS.items()
-    ]
-    config = {
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "rule_files": [str(RULES)],
-        "scrape_configs": [{"job_name": "gpulease", "honor_labels": True, "static_configs": targets}],
-    }
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    port = free_port()
-    flags = ["--config.file=config.json", "--storage.tsdb.path=data", f"--web.listen-address={LOOPBACK}:{port}"]
-    with subprocess.Popen(["prometheus", "--log.level=warn", *flags], cwd=tmp_path) as process:
-        try:
-            server = Prometheus(port, scene)
-            eventually_equal(lambda: server.values("sum(up)"), [len(COMPONENTS)])
-            yield server
-        finally:
-            process.kill()
+def panel(prometheus, title):
+    return [prometheus.values(query) for query in QUERIES[title]]
 
 
 def test_every_panel_has_data_and_two_operators_count_nothing_twice(scene, prometheus):
@@ -110,10 +43,10 @@ def test_every_panel_has_data_and_two_operators_count_nothing_twice(scene, prome
         "Borrowed cards": [[0.5]],
         "Waiting, by team": [[1]],
     }
-    eventually_equal(lambda: {title: prometheus.panel(title) for title in expected}, expected)
-    eventually_equal(lambda: [title for title in QUERIES if not all(prometheus.panel(title))], [])
+    eventually_equal(lambda: {title: panel(prometheus, title) for title in expected}, expected)
+    eventually_equal(lambda: [title for title in QUERIES if not all(panel(prometheus, title))], [])
     for title in QUERIES.keys() - expected.keys():
-        eventually(lambda title=title: max(prometheus.panel(title)[0]) > 0, what=f"{title} shows only zeros")
+        eventually(lambda title=title: max(panel(prometheus, title)[0]) > 0, what=f"{title} shows only zeros")
 
     per_second = "max(rate(gpulease_memory_byte_seconds_total{namespace='$namespace'}[10s]))"
     eventually_equal(lambda: prometheus.values(per_second), [pytest.approx(20 * GIB, rel=0.1)])

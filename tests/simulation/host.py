@@ -80,6 +80,9 @@ class Host:
                 self._world.trace(self.name, f"the cap of {grant_id} is {limits}")
                 self._world.spawn(self._follow_limit(sandbox))
 
+    def refusals(self, grant_id):
+        return 0
+
     def counted(self, grant_id):
         capped = (each for each in self.sandboxes.values() if each.grant_id == grant_id and each.limits is not None)
         return next((dict(each.held) for each in capped), None)

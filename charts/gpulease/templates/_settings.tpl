@@ -59,6 +59,9 @@
   "contextMiB" .contextMiB
   "delivery" .delivery
   "driverDir" .driverDir
+  "idleAfter" .devicePlugin.idleAfter
+  "prices" (.prices).perCardHour
+  "currency" (.prices).currency
   "ignoredXids" .devicePlugin.ignoredXids
   "fatalXids" .devicePlugin.fatalXids
   | toPrettyJson -}}

@@ -1,4 +1,7 @@
-"""`top`, `why` and `doctor`."""
+"""`top`, `why`, `report`, `ui` and `doctor`."""
+
+import functools
+import re
 
 import click
 
@@ -9,9 +12,15 @@ from gpulease_cli.options import Duration, all_namespaces_option, cluster_option
 @click.command()
 @click.argument("nodes", nargs=-1, metavar="[NODE]...", shell_complete=completing("nodes"))
 @click.option("-w", "--watch", is_flag=True, help="Keep the picture current until Ctrl-C.")
+@click.option(
+    "--sort-by",
+    type=click.Choice(["name", "free", "booked", "used", "idle"], case_sensitive=False),
+    default="name",
+    help="Of nodes and of holders. Most comes first, or the longest idle.",
+)
 @all_namespaces_option
 @cluster_options
-def top(invocation: Invocation, nodes: tuple[str, ...], watch: bool, all_namespaces: bool) -> None:
+def top(invocation: Invocation, nodes: tuple[str, ...], watch: bool, sort_by: str, all_namespaces: bool) -> None:
     """Show every card as a bar of booked and used memory, with its holders, the quotas and the queue.
 
     It shows all namespaces if you may read them, and otherwise your own. With -n, it names the holders of that
@@ -20,7 +29,7 @@ def top(invocation: Invocation, nodes: tuple[str, ...], watch: bool, all_namespa
     from gpulease_cli.session import run
     from gpulease_cli.top.show import show
 
-    run(invocation, lambda session: show(session, nodes, watch=watch, everywhere=all_namespaces))
+    run(invocation, lambda session: show(session, nodes, sort_by, watch=watch, everywhere=all_namespaces))
 
 
 @click.command()
@@ -37,6 +46,81 @@ def why(invocation: Invocation, name: str | None, all_namespaces: bool) -> None:
     from gpulease_cli.why.show import show
 
     run(invocation, lambda session: show(session, name, everywhere=all_namespaces))
+
+
+_min_age_option = click.option(
+    "--min-age", type=Duration(), default="10m", show_default=True, help="Call no busy holder too large before this."
+)
+
+
+@click.command()
+@click.option("--since", type=Duration(), help="Add up this much of the past, such as 7d. It needs Prometheus.")
+@click.option("--by", type=click.Choice(["team", "namespace", "model"]), help="With --since. Default: namespace.")
+@click.option("--prometheus", metavar="URL", envvar="GPULEASE_PROMETHEUS", show_envvar=True, help="With --since.")
+@click.option(
+    "--match",
+    multiple=True,
+    metavar="LABEL=VALUE",
+    help="Picks this cluster, where Prometheus has several. Repeatable.",
+)
+@_min_age_option
+@all_namespaces_option
+@functools.partial(cluster_options, formats=("json", "yaml", "csv"))
+def report(
+    invocation: Invocation,
+    since: int | None,
+    by: str | None,
+    prometheus: str | None,
+    match: tuple[str, ...],
+    min_age: int,
+    all_namespaces: bool,
+) -> None:
+    """Show who holds memory that they do not use, and how to get it back. With --since, show card-hours and costs.
+
+    \b
+    Examples:
+      kubectl gpulease report
+      kubectl gpulease report --since 30d --by team --prometheus http://localhost:9090 -o csv
+    """
+    import asyncio
+
+    from gpulease_cli.report.prometheus import Question
+    from gpulease_cli.report.show import show_usage, show_waste
+    from gpulease_cli.session import run
+    from gpulease_cli.terminal import Terminal
+
+    if since is None:
+        if by or match:
+            raise click.UsageError("--by and --match are for a report of the past; add --since, such as --since 7d")
+        run(invocation, lambda session: show_waste(session, min_age, everywhere=all_namespaces))
+        return
+    if not since or not prometheus:
+        raise click.UsageError("give a time and a server, such as --since 7d --prometheus http://localhost:9090")
+    pairs = [re.fullmatch(r"""\s*([A-Za-z_][A-Za-z0-9_]*)\s*=\s*(["']?)(.*?)\2\s*""", each) for each in match]
+    if None in pairs:
+        raise click.UsageError("write each --match like cluster=prod")
+    labels, namespace = {each[1]: each[3] for each in pairs if each}, None if all_namespaces else invocation.namespace
+    question = Question(prometheus, since, by or "namespace", labels, namespace)
+    asyncio.run(show_usage(Terminal(invocation.output), question))
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(0, 65535), help="On 127.0.0.1. Default: 9410, or any if that is taken.")
+@click.option("--no-browser", is_flag=True, help="Only print the link.")
+@_min_age_option
+@all_namespaces_option
+@functools.partial(cluster_options, formats=())
+def ui(invocation: Invocation, port: int | None, no_browser: bool, min_age: int, all_namespaces: bool) -> None:
+    """Open a live page of the cards, the queue, the teams and the waste.
+
+    It is served from this machine with your kubeconfig, changes nothing, and runs until Ctrl-C.
+    """
+    from gpulease_cli.session import run
+    from gpulease_cli.ui.server import serve_page
+
+    run(
+        invocation, lambda session: serve_page(session, port, min_age, browse=not no_browser, everywhere=all_namespaces)
+    )
 
 
 @click.command()

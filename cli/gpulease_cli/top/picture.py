@@ -5,9 +5,11 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from gpulease.model import lease_status
 from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Card, Grant, Holder, Ledger, ParkState, Share, per_card
+from gpulease.model.names import Json
 from gpulease.model.quota import Quota
 from gpulease.model.reasons import Reason
 from gpulease.model.request import Request
@@ -46,6 +48,8 @@ class HolderPicture:
     borrowed: bool = False
 
     gang: int | None = None  # for a gang's place, how many members the gang has
+    idle_since: str | None = None
+    peak_mib: int | None = None  # on any one of its cards
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,8 @@ class TeamPicture:
     borrowed: str
     waiting: int
     holders: list[HolderPicture]
+    gpus: list[Json] = field(default_factory=list)  # the figures by model
+    trouble: str | None = None
 
 
 @dataclass(frozen=True)
@@ -126,10 +132,14 @@ class Picture:
     teams: list[TeamPicture] = field(default_factory=list)
 
 
-def picture_of(view: View, only_nodes: Collection[str] = ()) -> Picture:
-    leases = {lease.holder: lease for lease in view.leases.values()}
+class Drawn(dict[str, tuple[list[int], NodePicture]]):
+    """Each node's last picture, with the versions that it was made from. It spares a live view most of its work."""
+
+
+def picture_of(view: View, only_nodes: Collection[str] = (), drawn: Drawn | None = None) -> Picture:
+    leases = {lease.holder.uid: lease for lease in view.leases.values()}
     if view.ledgers:
-        nodes = [_node(ledger, view, leases) for ledger in view.ledgers.values()]
+        nodes = _nodes(view.ledgers.values(), view, leases, Drawn() if drawn is None else drawn)
     else:
         nodes = _nodes_from_leases(leases.values())
     quotas = sorted(view.quotas.values(), key=lambda quota: (quota.namespace, quota.name)) if view.quotas else []
@@ -144,10 +154,12 @@ def picture_of(view: View, only_nodes: Collection[str] = ()) -> Picture:
 
 
 def _teams(view: View, nodes: Iterable[NodePicture]) -> list[TeamPicture]:
+    if not (view.teams and view.teams.items):
+        return []
     holders: dict[str | None, dict[tuple[str, str], HolderPicture]] = {}
     for each in (holder for node in nodes for card in node.gpus for holder in card.holders if not holder.reservation):
         known = holders.setdefault(each.team, {}).get(key := (each.namespace, each.name))
-        holders[each.team][key] = replace(each, memory_mib=each.memory_mib + (known.memory_mib if known else 0))
+        holders[each.team][key] = replace(each, memory_mib=each.memory_mib + known.memory_mib) if known else each
     return [
         TeamPicture(
             name,
@@ -156,8 +168,10 @@ def _teams(view: View, nodes: Iterable[NodePicture]) -> list[TeamPicture]:
             team.report.get("borrowed", ""),
             team.report.get("waiting", 0),
             [each for _, each in sorted(holders.get(name, {}).items())],
+            team.report.get("gpus", []),
+            next((each.get("message") or None for each in team.report.get("conditions", ())), None),
         )
-        for name, team in sorted(view.teams.items.items() if view.teams else ())
+        for name, team in sorted(view.teams.items.items())
     ]
 
 
@@ -165,7 +179,17 @@ def _natural_order(node: NodePicture) -> str:
     return re.sub(r"[0-9]+", lambda number: number[0].zfill(12), node.name)
 
 
-def _node(ledger: Ledger, view: View, leases: Mapping[Holder, Lease]) -> NodePicture:
+def _nodes(ledgers: Iterable[Ledger], view: View, leases: Mapping[str, Lease], drawn: Drawn) -> list[NodePicture]:
+    before = drawn.copy()
+    drawn.clear()
+    for ledger in ledgers:
+        sources = ledger, (view.node_map or {}).get(ledger.name), *(leases.get(g.holder.uid) for g in ledger.grants)
+        versions, known = [each.version if each else 0 for each in sources], before.get(ledger.name)
+        drawn[ledger.name] = known if known and known[0] == versions else (versions, _node(ledger, view, leases))
+    return [picture for _, picture in drawn.values()]
+
+
+def _node(ledger: Ledger, view: View, leases: Mapping[str, Lease]) -> NodePicture:
     node = (view.node_map or {}).get(ledger.name)
     trouble = node_trouble(ledger, view.node_map) or ("cordoned with kubectl" if node and node.cordoned else "")
     plain = {card.uuid: card.free_mib for room in [room_of(ledger)] for card in room.all_cards}
@@ -180,7 +204,7 @@ def _node(ledger: Ledger, view: View, leases: Mapping[Holder, Lease]) -> NodePic
         return CardPicture(
             uuid=card.uuid,
             booked_mib=ledger.booked.get(card.uuid, (0, 0))[0],
-            holders=[_holder(grant, share, ledger, leases.get(grant.holder)) for grant, share in shares],
+            holders=[_holder(grant, share, ledger, leases.get(grant.holder.uid)) for grant, share in shares],
             index=card.index,
             model=card.model,
             memory_mib=card.memory_mib,
@@ -212,6 +236,8 @@ def _holder(grant: Grant, share: Share, ledger: Ledger, lease: Lease | None) -> 
         ending=revoked or grant.closing or None,
         over_budget=grant.over_since is not None,
         yielding=grant.idle_since is not None,
+        idle_since=format_optional(grant.quiet_since or grant.idle_since),
+        peak_mib=(lease and lease.peak_mib) or None,
         team=lease.status.get("team") if lease else None,
         borrowed=bool(lease and lease.status.get("borrowed")),
     )
@@ -262,6 +288,8 @@ def _own_holder(lease: Lease, share: Share) -> HolderPicture:
         ending=lease.reason if lease.phase is Phase.REVOKING else None,
         over_budget=bool(condition(lease, "OverBudget")),
         yielding=False,
+        idle_since=format_optional(lease_status.idle_since(lease)),
+        peak_mib=lease.peak_mib or None,
         gang=lease.gang.size if lease.gang else None,
         team=lease.status.get("team"),
         borrowed=lease.status.get("borrowed", False),

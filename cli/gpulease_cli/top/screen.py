@@ -10,7 +10,7 @@ from rich.text import Text
 from gpulease.model.ledger import POD
 from gpulease.model.reasons import HOPELESS
 from gpulease.model.times import optional_time, parse_time
-from gpulease_cli.terminal import Part, line, table
+from gpulease_cli.terminal import Part, heading, line, table
 from gpulease_cli.top.picture import CardPicture, HolderPicture, NodePicture, Picture, QuotaPicture
 from gpulease_cli.words import counted, size, span
 
@@ -70,7 +70,7 @@ class Screen:
         if not picture.nodes:
             empty = "No node has published a GPU. `doctor` says why." if picture.whole_cards else "No leases are held."
             return [line(empty)]
-        rows = [_heading("GPU / HOLDER", "BOOKED", "USED", "FREE", "AGE", "")]
+        rows = [heading("GPU / HOLDER", "BOOKED", "USED", "FREE", "AGE", "")]
         for node in picture.nodes:
             rows.append([_node_title(node)])
             for card in node.gpus:
@@ -138,14 +138,15 @@ class Screen:
             yield f"{size(holder.parked_mib or 0)} parked for {span(self._now - parse_time(holder.parked_at))}", "cyan"
         if holder.waits_for:
             yield f"wants to wake ({holder.waits_for})", "yellow"
-        if holder.yielding:
-            yield "idle, will yield", "cyan"
+        idle = f"idle for {span(self._now - parse_time(holder.idle_since))}" if holder.idle_since else "idle"
+        if holder.yielding or holder.idle_since:
+            yield f"{idle}, will yield" if holder.yielding else idle, "cyan"
         if holder.expires_at:
             left = parse_time(holder.expires_at) - self._now
             yield f"expires in {span(left)}" if left > 0 else "expired", "yellow" if left < _SOON else "dim"
 
     def _teams(self, picture: Picture, *, with_holders: bool) -> list[Text]:
-        rows = [_heading("TEAM / HOLDER", "GUARANTEED", "USED", "BORROWED", "WAITING")]
+        rows = [heading("TEAM / HOLDER", "GUARANTEED", "USED", "BORROWED", "WAITING")]
         for team in picture.teams:
             rows.append([(team.name, "bold"), team.guaranteed, team.used, team.borrowed, str(team.waiting)])
             for each in team.holders if with_holders else ():
@@ -154,7 +155,7 @@ class Screen:
         return [line(), *table(rows, right=(1, 2, 3, 4))] if picture.teams else []
 
     def _quotas(self, picture: Picture) -> list[Text]:
-        rows = [_heading("QUOTA", "", "MEMORY", "LEASES"), *map(self._quota_row, picture.quotas)]
+        rows = [heading("QUOTA", "", "MEMORY", "LEASES"), *map(self._quota_row, picture.quotas)]
         return [line(), *table(rows, right=(2, 3))] if picture.quotas else []
 
     def _quota_row(self, quota: QuotaPicture) -> list[Part]:
@@ -171,7 +172,7 @@ class Screen:
         if not picture.queue:
             return []
         shown = picture.queue if height is None else picture.queue[: max(3, height // 4)]
-        rows = [_heading("WAITING", "WANTS", "PRIORITY", "AGE", "REASON")]
+        rows = [heading("WAITING", "WANTS", "PRIORITY", "AGE", "REASON")]
         for waiter in shown:
             rows.append(
                 [
@@ -211,10 +212,6 @@ def _node_title(node: NodePicture) -> Text:
     models = {card.model for card in node.gpus}
     model = f"  {models.pop() or ''}" if len(models) == 1 else ""
     return line((node.name, "bold"), (model, "dim"), (f"  closed: {node.closed}" if node.closed else "", "red"))
-
-
-def _heading(*titles: str) -> list[Part]:
-    return [(title, "bold dim") for title in titles]
 
 
 def _figure(mib: int | None) -> str:

@@ -2,45 +2,41 @@
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from rich.live import Live
 from rich.text import Text
 
-from gpulease.kube.errors import ApiError
 from gpulease_cli.lookup import checked_name, did_you_mean
-from gpulease_cli.reading import changes, if_allowed, warn_of_set_aside
-from gpulease_cli.session import Failure, Session, explained
+from gpulease_cli.reading import Contact, changes, warn_of_set_aside
+from gpulease_cli.session import Failure, Session
 from gpulease_cli.terminal import line
-from gpulease_cli.top.picture import Picture, picture_of
+from gpulease_cli.top.order import in_order
+from gpulease_cli.top.picture import Drawn, Picture, picture_of
 from gpulease_cli.top.screen import Screen
-from gpulease_cli.view import View
+from gpulease_cli.view import View, widest_view
 
 _FRAME_SECONDS = 0.5
-_PING_SECONDS = 5
 
 
-async def show(session: Session, nodes: Collection[str], *, watch: bool, everywhere: bool) -> None:
-    view = await _widest_view(session, everywhere=everywhere)
+async def show(session: Session, nodes: Collection[str], order: str, *, watch: bool, everywhere: bool) -> None:
+    view = await widest_view(session, everywhere=everywhere)
     warn_of_set_aside(session, *view.caches)
     for node in map(checked_name, nodes):
         if view.ledgers and node not in view.ledgers.items:
             advice = did_you_mean(node, list(view.ledgers.items)) or "see `kubectl get gpuledgers`"
             raise Failure(f"there is no GPU node {node}; {advice}")
-    terminal = session.terminal
+    terminal, drawn = session.terminal, Drawn()
+
+    def draw() -> Picture:
+        return in_order(picture_of(view, nodes, drawn), order)
+
     if not watch:
-        _print(session, picture_of(view, nodes))
+        _print(session, draw())
     elif terminal.console.is_terminal and not terminal.output:
-        await _redraw(session, view, nodes)
+        await _redraw(session, view, draw)
     else:
-        await _stream(session, view, nodes)
-
-
-async def _widest_view(session: Session, *, everywhere: bool) -> View:
-    if everywhere:
-        return await View.load(session.api, None)
-    view = None if session.namespace_given else await if_allowed(View.load(session.api, None))
-    return view or await View.load(session.api, session.namespace)
+        await _stream(session, view, draw)
 
 
 def _lines(session: Session, picture: Picture, height: int | None = None) -> list[Text]:
@@ -51,13 +47,13 @@ def _print(session: Session, picture: Picture) -> None:
     session.terminal.result(picture, () if session.terminal.output else _lines(session, picture))
 
 
-async def _stream(session: Session, view: View, nodes: Collection[str]) -> None:
+async def _stream(session: Session, view: View, draw: Callable[[], Picture]) -> None:
     """For a pipe: one more picture after each change."""
     shown = None
     async with changes(*view.caches) as changed:
         while True:
             changed.clear()
-            if (picture := picture_of(view, nodes)) != shown:
+            if (picture := draw()) != shown:
                 if shown and session.terminal.output != "json":
                     print("---" if session.terminal.output else "", flush=True)
                 _print(session, shown := picture)
@@ -65,29 +61,17 @@ async def _stream(session: Session, view: View, nodes: Collection[str]) -> None:
             await changed.wait()
 
 
-async def _redraw(session: Session, view: View, nodes: Collection[str]) -> None:
-    console, outage = session.terminal.console, ""
-
-    async def notice_outages() -> None:
-        """A broken watch looks like a quiet cluster."""
-        nonlocal outage
-        while True:
-            await asyncio.sleep(_PING_SECONDS)
-            try:
-                await session.api.call("GET", "/version")
-                outage = ""
-            except ApiError as error:
-                outage = explained(error)
-
+async def _redraw(session: Session, view: View, draw: Callable[[], Picture]) -> None:
+    console, contact = session.terminal.console, Contact(session, view.caches)
     async with changes(*view.caches) as changed, asyncio.TaskGroup() as group:
-        group.create_task(notice_outages())
-        picture = picture_of(view, nodes)
+        group.create_task(contact.run())
+        picture = draw()
         with Live(console=console, screen=True, auto_refresh=False) as live:
             while True:
                 if changed.is_set():
                     changed.clear()
-                    picture = picture_of(view, nodes)
-                banner = [line((f"Out of date: {outage}", "bold red"))] if outage else []
+                    picture = draw()
+                banner = [line((f"Out of date: {contact.outage}", "bold red"))] if contact.outage else []
                 frame = banner + _lines(session, picture, console.height - len(banner))
                 live.update(Text("\n", no_wrap=True, overflow="ellipsis").join(frame), refresh=True)
                 await asyncio.sleep(_FRAME_SECONDS)

@@ -52,6 +52,8 @@ def _active(session: Session, lease: Lease, view: View, now: float) -> Explanati
     outer = view.leases.get(name := lease.status.get("reservation", ""), lease.namespace)
     inside = f", {'with its gang' if outer and outer.gang else 'inside the reservation'} {name}" if name else ""
     answer.details.append(f"It was granted{_ago(lease, 'grantedAt', now)}{inside}.")
+    if since := lease_status.idle_since(lease):
+        answer.details.append(f"It has done no GPU work for {span(now - since)}.")
     if lease.status.get("borrowed"):
         answer.details.append("It is borrowed, so a team that is inside its guarantee may reclaim its room.")
     elif team := lease.status.get("team"):

@@ -43,7 +43,7 @@ async def show(session: Session, name: str | None, *, everywhere: bool) -> None:
     subject = await look_up(session, name, pods_first=True, everywhere=everywhere)
     namespace = subject.lease.namespace if subject.lease else (subject.pod or {})["metadata"]["namespace"]
     view = await _load(session, namespace)
-    explanation = await _explain_fully(session, subject, view, await _line(session, view))
+    explanation = await explain_fully(session, subject, view, await line_of(session, view))
     session.terminal.result(explanation, explanation.lines())
 
 
@@ -53,7 +53,7 @@ async def _load(session: Session, namespace: str | None) -> View:
     return view
 
 
-async def _line(session: Session, view: View) -> Line:
+async def line_of(session: Session, view: View) -> Line:
     """From every namespace, if the user may see them all."""
     if not view.queue():
         return Line((), None, {})
@@ -95,12 +95,12 @@ async def _show_many(
     shown = list(groups.values())[: None if session.terminal.output else _MOST_GROUPS]
     leases, known, explanations = (
         {lease.holder: lease for lease in view.leases.values()},
-        await _line(session, view),
+        await line_of(session, view),
         first,
     )
     for holder, *others in shown:
         if any(subject := Subject(await pod_of(session, holder), leases.get(holder))):
-            explanations.append(answer := await _explain_fully(session, subject, view, known))
+            explanations.append(answer := await explain_fully(session, subject, view, known))
             if others:
                 answer.details.append(
                     f"The same goes for {len(others)} more: {listed([each.name for each in others])}."
@@ -111,7 +111,7 @@ async def _show_many(
     session.terminal.result(explanations, lines or [line(nothing)])
 
 
-async def _explain_fully(session: Session, subject: Subject, view: View, known: Line) -> Explanation:
+async def explain_fully(session: Session, subject: Subject, view: View, known: Line) -> Explanation:
     answer = explain(session, subject, view, known, time.time())
     await workloads.add_rollout(session, answer, subject.pod)
     return answer

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpulease.model.compatibility import check_requires, known_value
 from gpulease.model.gang import GangRecord
 from gpulease.model.ledger import LEASE, POD, Holder
-from gpulease.model.names import API_VERSION, ENDED_ANNOTATION, Json
+from gpulease.model.names import API_VERSION, ENDED_ANNOTATION, WORKLOAD_ANNOTATION, Json
 from gpulease.model.parsing import request_from_spec
 from gpulease.model.reasons import STORED_REASONS
 from gpulease.model.request import InvalidRequest, Request
@@ -62,6 +62,7 @@ class Lease:
     labels: Mapping[str, str] = field(default_factory=dict)
     ended_as: str = ""  # what its annotation says, which outlasts the status in a backup
     gang: GangRecord | None = None  # set for a gang's lease
+    workload: str = ""  # the controller of its pod
 
     @classmethod
     def from_json(cls, body: Json) -> "Lease":
@@ -88,6 +89,7 @@ class Lease:
             deleting="deletionTimestamp" in metadata,
             labels=metadata.get("labels") or {},
             ended_as=(metadata.get("annotations") or {}).get(ENDED_ANNOTATION, ""),
+            workload=(metadata.get("annotations") or {}).get(WORKLOAD_ANNOTATION, ""),
             gang=GangRecord.from_json(status.get("gang") or {}) if "gang" in spec else None,
         )
 

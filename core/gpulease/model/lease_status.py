@@ -12,7 +12,7 @@ from gpulease.model.names import GANG_FEATURE, Json
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import Reason
 from gpulease.model.request import Request
-from gpulease.model.times import format_optional, format_time
+from gpulease.model.times import format_optional, format_time, optional_time
 
 GRANTED = "Granted"
 EXPIRING = "Expiring"
@@ -21,6 +21,7 @@ EVICTION_BLOCKED = "EvictionBlocked"
 CAP_BYPASSED = "CapBypassed"
 RESIZING = "Resizing"
 RESIZE_IN_PROGRESS = "InProgress"  # one of that condition's reasons
+IDLE = "Idle"
 PARKABLE = "Parkable"
 PARKED = "Parked"
 # Its reasons, beside Parking and Parked.
@@ -176,7 +177,23 @@ def with_warning(lease: Lease, status: Json, kind: str, message: str, now: float
     return with_condition(lease, status, kind, bool(message), kind if message else "Cleared", message, now)
 
 
+def with_idleness(lease: Lease, status: Json, since: float | None) -> Json:
+    """A condition, and no field, since release c5e7f46 keeps those and would drop a field again and again."""
+    others = [each for each in status.get("conditions", ()) if each["type"] != IDLE]
+    if since is None:
+        return {**status, "conditions": others}
+    unknown = unknown_fields(condition(lease.status, IDLE) or {}, _CONDITION_FIELDS)
+    idle = to_stored(unknown, type=IDLE, status="True", reason="NoGPUWork", lastTransitionTime=format_time(int(since)))
+    return {**status, "conditions": sorted([*others, idle], key=lambda each: each["type"])}
+
+
+def idle_since(lease: Lease) -> float | None:
+    return optional_time((condition(lease.status, IDLE) or {}).get("lastTransitionTime"))
+
+
 def _without_warnings(status: Json) -> list[Json]:
     return [
-        each for each in status.get("conditions", ()) if each["type"] not in (*WARNINGS, RESIZING, PARKABLE, PARKED)
+        each
+        for each in status.get("conditions", ())
+        if each["type"] not in (*WARNINGS, RESIZING, PARKABLE, PARKED, IDLE)
     ]

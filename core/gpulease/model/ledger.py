@@ -189,6 +189,7 @@ class Grant:
     closing: str = ""  # why a reservation takes no new grants
     stranded: bool = False  # told to stop on a node that is down: still booked, no longer charged
     idle_since: float | None = None  # set once it has been idle for `yield_after`, and so has yielded
+    quiet_since: float | None = None  # set once it has been idle for a while, whether or not it yields
     over_since: float | None = None
     bypassed_since: float | None = None
     bypass: str = ""  # what the driver shows beyond the cap's count

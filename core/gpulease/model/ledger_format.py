@@ -44,7 +44,7 @@ _SHARE_FIELDS = frozenset({"uuid", "memoryMiB", "compute", "usedMiB"})
 _GRANT_FIELDS = frozenset(
     {"id", "holder", "devices", "grantedAt", "priority", "reservation", "expiresAt", "yieldAfterSeconds"}
     | {"closing", "stranded", "idleSince", "overBudgetSince", "capBypassedSince", "capBypassed", "amendment"}
-    | {"parking", "gang"}
+    | {"parking", "gang", "quietSince"}
 )
 _AMENDMENT_FIELDS = frozenset({"id", "sizesMiB", "targetMiB", "bookedBeforeMiB", "startedAt", "inUse"})
 _PARKING_FIELDS = frozenset(
@@ -203,6 +203,7 @@ def _read_grant(grant: Json) -> Grant:
         closing=known_value(grant.get("closing", ""), STORED_REASONS, "closing reason"),
         stranded=grant.get("stranded", False),
         idle_since=optional_time(grant.get("idleSince")),
+        quiet_since=optional_time(grant.get("quietSince")),
         over_since=optional_time(grant.get("overBudgetSince")),
         bypassed_since=optional_time(grant.get("capBypassedSince")),
         bypass=grant.get("capBypassed", ""),
@@ -227,6 +228,7 @@ def _write_grant(grant: Grant) -> Json:
         closing=grant.closing or None,
         stranded=grant.stranded or None,
         idleSince=format_optional(grant.idle_since),
+        quietSince=format_optional(grant.quiet_since),
         overBudgetSince=format_optional(grant.over_since),
         capBypassedSince=format_optional(grant.bypassed_since),
         capBypassed=grant.bypass or None,

@@ -42,6 +42,7 @@ CONTROLLER_LABEL = "gpulease.io/controller"
 ENABLED_LABEL = "gpulease.io/enabled"
 TRANSLATE_LABEL = "gpulease.io/translate"
 
+WORKLOAD_ANNOTATION = "gpulease.io/workload"  # on a pod's lease
 PLACEHOLDER_LABEL = "gpulease.io/placeholder"
 COUNTED_LABEL = "gpulease.io/counted"
 KEPT_ANNOTATION = "gpulease.io/kept"  # names the autoscaler's annotation, where gpulease has set that

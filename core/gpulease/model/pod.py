@@ -15,6 +15,7 @@ from gpulease.model.request import InvalidRequest, Part, Request
 from gpulease.model.times import optional_time
 
 MANAGED_PODS = f"{names.MANAGED_LABEL}=true"
+_LONGEST_WORKLOAD = 320  # the API server puts no limit on what an owner is called
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +53,7 @@ class Pod:
     admitted: bool  # its kubelet has taken it on
     rival_resources: tuple[str, ...]  # other device plugins' GPUs in its limits
     member: Member | None = None  # of a gang
+    workload: str = ""  # such as Deployment/chat
 
     @classmethod
     def from_json(cls, body: Json) -> "Pod":
@@ -67,6 +69,7 @@ class Pod:
         return cls(
             holder=holder,
             member=member,
+            workload=_workload(metadata) if "ownerReferences" in metadata else "",
             version=int(metadata.get("resourceVersion") or 0),
             labels=metadata.get("labels") or {},
             request=request,
@@ -190,6 +193,15 @@ def _active_deadline(spec: Json, status: Json) -> float | None:
 
 def _controller(metadata: Json) -> str:
     return next((owner["uid"] for owner in metadata.get("ownerReferences") or () if owner.get("controller")), "")
+
+
+def _workload(metadata: Json) -> str:
+    for owner in (each for each in metadata["ownerReferences"] or () if each.get("controller")):
+        version = (metadata.get("labels") or {}).get("pod-template-hash")
+        if owner.get("kind") == "ReplicaSet" and version:
+            return intern(f"Deployment/{owner.get('name', '').removesuffix(f'-{version}')}")
+        return intern(f"{owner.get('kind')}/{owner.get('name')}"[:_LONGEST_WORKLOAD])
+    return ""
 
 
 def _limits(container: Json) -> Json:

@@ -3,10 +3,10 @@
 
     libgpulease.so, ld.so.preload   replaced by renaming, so a container's hard links keep the copy that it has mapped
     slots/SLOT                      a link to the name that the slot was last allocated under
-    containers/NAME/run/            mounted at /run/gpulease; all four files in it are hard links
+    containers/NAME/run/            mounted at /run/gpulease; all files in it are hard links
     containers/NAME/dev/            the device nodes, under `devices`
     containers/NAME/grant           a link to its grant's id, once the gate has been passed
-    grants/ID/                      `limits` and `count`
+    grants/ID/                      `limits`, `count` and `refusals`
     grants/ID/CONTAINER.part/       the same for a container with a part of its own, and a link that says which part
 
 `Allocate` cannot know its pod, so it names what the gate will fill in. The name is never used again, and so a gate that
@@ -19,6 +19,7 @@ import shutil
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
+from io import FileIO
 from pathlib import Path
 
 from gpulease.model.ledger import Grant, is_instance
@@ -46,6 +47,9 @@ class Store:
         for each in (self._slots, self._containers, self._grants):
             each.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o700)
+        self._pipes: dict[str, dict[Path, FileIO]] = {}  # by grant id
+        for pipe in self._grants.rglob(cap_files.REFUSALS):
+            self._listen(pipe.relative_to(self._grants).parts[0], pipe.parent)
         if library:
             _install(folder / LIBRARY, library.read_bytes())
             _install(folder / _PRELOAD, f"{POD_FOLDER}/{LIBRARY}\n".encode())
@@ -102,7 +106,7 @@ class Store:
         elif capped:
             self._make_pod_folder(folder / "run")
             files = self._make_cap(grant, limits, part)
-            for file in (cap_files.COUNT, cap_files.LIMITS):
+            for file in (cap_files.COUNT, cap_files.REFUSALS, cap_files.LIMITS):
                 _link(files / file, folder / "run" / file)
         if delivery == "cdi":
             self._host.write_spec(name, list(map(device_nodes, limits)))
@@ -130,6 +134,8 @@ class Store:
                 slot.unlink()
         for folder in list(self._grants.iterdir()):
             if folder.name not in live_grants:
+                for pipe in self._pipes.pop(folder.name, {}).values():
+                    pipe.close()
                 shutil.rmtree(folder)
 
     def cap_folders(self, grant_id: str) -> list[Path]:
@@ -156,6 +162,13 @@ class Store:
             total.update(each)
         return dict(total) if counts else None
 
+    def refusals(self, grant_id: str) -> int:
+        return sum(map(cap_files.take_refusals, self._pipes.get(grant_id, {}).values()))
+
+    def _listen(self, grant_id: str, folder: Path) -> None:
+        if folder not in (pipes := self._pipes.setdefault(grant_id, {})):
+            pipes[folder] = cap_files.open_refusals(folder)
+
     def _make_cap(self, grant: Grant, limits: Mapping[str, int], part: Part | None) -> Path:
         files, others = self._grants / grant.id, self.cap_folders(grant.id)
         if part:
@@ -164,6 +177,7 @@ class Store:
                 (files / _WHICH).symlink_to(f"{part.first_card} {part.cards} {part.share}")
         mode = cap_files.mode_of(others[-1]) if others else first_mode(grant)
         cap_files.create(files, grant.id, f"pod/{grant.holder.name} -n {grant.holder.namespace}", limits, mode)
+        self._listen(grant.id, files)
         return files
 
     def _name_of(self, slot: str) -> str | None:

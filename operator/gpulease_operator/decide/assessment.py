@@ -79,6 +79,7 @@ def assess(lease: Lease, facts: GrantFacts, settings: Settings, now: float, sinc
         status |= to_stored(team=facts.team or None, borrowed=facts.borrowed or None)
         status = lease_status.with_warning(lease, status, lease_status.OVER_BUDGET, causes.overuse(grant), now)
         status = lease_status.with_warning(lease, status, lease_status.CAP_BYPASSED, grant.bypass, now)
+        status = lease_status.with_idleness(lease, status, grant.quiet_since)
     if grant and facts.ledger and grant.park_state is ParkState.AWAKE:
         status = resize.with_condition(
             lease, status, resize.plan(lease, facts.ledger, grant, facts.headroom), grant, now

@@ -60,16 +60,19 @@ class PodFacts:
 
 def decide(facts: PodFacts) -> Decision:
     decision, lease = _decide(facts), facts.lease
-    # The release wrote fewer labels.
-    if facts.pod and not facts.gone and lease.is_stored and not labels_of(facts.pod).items() <= lease.labels.items():
-        return replace(decision, actions=(*decision.actions, MarkLease({"labels": labels_of(facts.pod)})))
+    if (pod := facts.pod) is None or facts.gone or not lease.is_stored:
+        return decision
+    # The release wrote fewer of them.
+    if not marks_of(pod)["labels"].items() <= lease.labels.items() or pod.workload not in ("", lease.workload):
+        return replace(decision, actions=(*decision.actions, MarkLease(marks_of(pod))))
     return decision
 
 
-def labels_of(pod: Pod) -> dict[str, str]:
-    """Those of its lease, which is derived from the pod and has no place in a backup."""
+def marks_of(pod: Pod) -> Json:
+    """The labels and annotations of its lease, which is derived from the pod and has no place in a backup."""
     labels = {names.POD_LABEL: safe_label(pod.name), names.NO_BACKUP_LABEL: "true"}
-    return labels | ({names.CONTROLLER_LABEL: safe_label(pod.controller)} if pod.controller else {})
+    labels |= {names.CONTROLLER_LABEL: safe_label(pod.controller)} if pod.controller else {}
+    return {"labels": labels} | ({"annotations": {names.WORKLOAD_ANNOTATION: pod.workload}} if pod.workload else {})
 
 
 def follows_a_yield(pod: Pod, siblings: Sequence[Lease], is_gone: Callable[[Holder], bool]) -> bool:

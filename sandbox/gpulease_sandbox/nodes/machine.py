@@ -81,6 +81,13 @@ class SimulatedMachine:
             uuid: _used_mib(processes, uuid, cards[uuid]) for uuid in processes.limits if counting and uuid in cards
         }
 
+    def refusals(self, grant_id: str) -> int:
+        """A pod that wants more than its cap tries once between two probes."""
+        if (pod := self.capped_under(grant_id)) is None or not pod.on_card or pod.workload.bypasses_cap:
+            return 0
+        cards = {card_uuid(self._node, index): card for index, card in enumerate(self.description.cards)}
+        return sum(_wanted_mib(pod, uuid, cards[uuid]) > mib for uuid, mib in pod.limits.items() if uuid in cards)
+
     def capped_under(self, grant_id: str) -> Processes | None:
         return next((each for each in self.processes.values() if each.capped_under == grant_id), None)
 

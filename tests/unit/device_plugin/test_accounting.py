@@ -77,12 +77,25 @@ QUIET = reading(1, {"p": 1}, busy=False)
     ids=["quiet", "no process", "busy", "cannot tell", "processes unknown", "failed probe", "not Ready"],
 )
 def test_only_known_idleness_yields(between, ready, idle_since):
-    books, idleness = ledger([16], grant("p", 4, yield_after=60)), Idleness()
+    books, idleness = ledger([16], grant("p", 4, yield_after=60)), Idleness(300)
     idleness.record(books, QUIET, {"uid-p"}, 0)
     idleness.record(books, between, ready, 30)
     assert idleness.marked(books) == books
     idleness.record(books, QUIET, {"uid-p"}, 60)
     assert idleness.marked(books).grant("p").idle_since == idle_since
+
+
+def test_every_holder_is_marked_as_quiet_and_only_work_takes_the_mark_off():
+    books, idleness = ledger([16], grant("p", 4)), Idleness(300)
+    for now, quiet_since in ((10, None), (309, None), (310, 10), (900, 10)):
+        idleness.record(books, QUIET, {"uid-p"}, now)
+        books = idleness.marked(books)
+        assert (books.grant("p").quiet_since, books.grant("p").idle_since) == (quiet_since, None)
+    successor = Idleness(300)
+    successor.record(books, QUIET, {"uid-p"}, 1000)
+    assert successor.marked(books) is books
+    successor.record(books, reading(1, {"p": 1}, busy=True), {"uid-p"}, 1005)
+    assert successor.marked(books).grant("p").quiet_since is None
 
 
 @pytest.mark.parametrize(

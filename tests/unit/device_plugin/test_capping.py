@@ -21,6 +21,9 @@ class Node:
     def set_limits(self, grant_id, limits):
         self.limits[grant_id] = limits
 
+    def refusals(self, grant_id):
+        return 0
+
     def counted(self, grant_id):
         if (mib := self.counts.pop(0)) == "unreadable":
             raise ProbeFailed(mib)

@@ -265,6 +265,9 @@ spec:
                       idleSince:
                         description: Its last GPU work. Set only once it has yielded.
                         type: string
+                      quietSince:
+                        description: Its last GPU work, once that is devicePlugin.idleAfter ago. It only informs.
+                        type: string
                       overBudgetSince:
                         description: Since when it uses more than it was granted.
                         type: string

@@ -1,0 +1,112 @@
+"""Reads the operators' counters from Prometheus."""
+
+import json
+import math
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import aiohttp
+from yarl import URL
+
+from gpulease.model.names import Json
+from gpulease.model.usage import CARD_PRICE, CARD_SECONDS, METERED_UNTIL
+from gpulease_cli.report.history import Prices, Reading, Series, UsageReport, usage_of
+from gpulease_cli.session import Failure
+
+TOKEN_VARIABLE = "GPULEASE_PROMETHEUS_TOKEN"
+_STEPS = 200
+_TIMEOUT = aiohttp.ClientTimeout(total=120, connect=10)
+_NO_DATA = (
+    "Prometheus has no card-seconds from gpulease's operator for that time; set the chart's "
+    "monitoring.serviceMonitor.enabled, and check --match"
+)
+
+
+class Question(NamedTuple):
+    """The options of `report --since`."""
+
+    url: str
+    seconds: int
+    by: str
+    labels: Mapping[str, str]  # that pick this cluster's series
+    namespace: str | None
+
+
+async def ask(question: Question, now: float) -> UsageReport:
+    url, by = _checked(question.url), question.by
+    end = math.ceil(now)
+    start, step = end - question.seconds, math.ceil(question.seconds / _STEPS)
+    own = {**question.labels, **({"namespace": question.namespace} if question.namespace else {})}
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if token and (url.user or not token.isprintable()):
+        raise Failure(f"{TOKEN_VARIABLE} must be one line, and the URL must then name no user")
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    async with aiohttp.ClientSession(timeout=_TIMEOUT, headers=headers, trust_env=True) as http:
+
+        def latest(name: str, labels: Mapping[str, str]) -> str:
+            """Within the step, or the usual five minutes. Without it, a replica's last figures would be missed."""
+            matchers = ",".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in labels.items())
+            return f"last_over_time({name}{{{matchers}}}[{max(step, 300)}s])"
+
+        async def series_of(query: str) -> list[Json]:
+            first = end - step * math.ceil(question.seconds / step)
+            return await _call(http, url, {"query": query, "start": str(first), "end": str(end), "step": str(step)})
+
+        # The inner `max` is for servers that keep the copies of two Prometheus replicas.
+        counted = f"max by (started, state, team, namespace, model) ({latest(CARD_SECONDS, own)})"
+        clocks = await series_of(f"max by (started) ({latest(METERED_UNTIL, question.labels)})")
+        counters = await series_of(f"sum by (started, state, model, {by}) ({counted})")
+        prices = await series_of(f"max by (models, currency) ({latest(CARD_PRICE, question.labels)})")
+    if not clocks:
+        raise Failure(_NO_DATA)
+    return usage_of(_runs(clocks, counters, by), start, end, by, _newest(prices))
+
+
+def _checked(text: str) -> URL:
+    try:
+        url = URL(text.strip() if "://" in text else f"http://{text.strip()}")
+    except ValueError:
+        url = URL()
+    if url.scheme not in ("http", "https") or not url.host:
+        raise Failure("--prometheus is not an address; write one like http://localhost:9090")
+    return url
+
+
+async def _call(http: aiohttp.ClientSession, url: URL, form: Mapping[str, str]) -> list[Json]:
+    shown = url.with_user(None).with_query(None)
+    try:
+        async with http.post(url / "api/v1/query_range", data=form) as response:
+            if response.status in (401, 403):
+                raise Failure(f"{shown} wants a login; put a user in the URL, or a token in {TOKEN_VARIABLE}")
+            body = await response.json()
+    except (aiohttp.ContentTypeError, ValueError) as error:
+        raise Failure(f"{shown} does not answer as Prometheus does; give its address without /graph or /api") from error
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise Failure(f"cannot reach Prometheus at {shown}; try `kubectl port-forward` ({error})") from error
+    if not isinstance(body, dict) or body.get("status") != "success":
+        raise Failure(f"{shown} refuses the query: {body.get('error') if isinstance(body, dict) else body}")
+    return list(body["data"]["result"])
+
+
+def _runs(clocks: list[Json], counters: list[Json], by: str) -> dict[float, list[Reading]]:
+    values = defaultdict[tuple[str, float], dict[Series, float]](dict)
+    for each in counters:
+        labels = each["metric"]
+        series = Series(labels["state"], labels.get(by, ""), labels.get("model", ""))
+        for step, value in each["values"]:
+            values[labels["started"], step][series] = float(value)
+    return {
+        float(started): [Reading(float(until), values[started, step]) for step, until in each["values"]]
+        for each in clocks
+        for started in [each["metric"]["started"]]
+    }
+
+
+def _newest(prices: list[Json]) -> Prices:
+    """Today's prices count for the whole time."""
+    last = max((each["values"][-1][0] for each in prices), default=0)
+    current = [each for each in prices if each["values"][-1][0] == last]
+    by_name = {each["metric"]["models"]: float(each["values"][-1][1]) for each in current}
+    return Prices(by_name, current[0]["metric"].get("currency", "") if current else "")

@@ -1,0 +1,155 @@
+"""What the browser is sent: one page of `top`'s picture or of `report`'s waste, filtered here so that it is small."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from gpulease.model.names import Json
+from gpulease_cli.report.waste import WasteReport, waste_of
+from gpulease_cli.session import Session
+from gpulease_cli.terminal import plain
+from gpulease_cli.top.order import in_order
+from gpulease_cli.top.picture import CardPicture, Drawn, HolderPicture, NodePicture, picture_of
+from gpulease_cli.view import View
+
+Tab = Literal["cards", "queue", "teams", "waste"]
+_PER_PAGE = {"cards": 24, "queue": 50, "teams": 24, "waste": 50}
+_STATES: dict[str, Callable[[NodePicture, CardPicture], object]] = {
+    "free": lambda node, card: card.free_mib,
+    "idle": lambda node, card: any(each.idle_since for each in card.holders),
+    "parked": lambda node, card: any(each.parked_at for each in card.holders),
+    "borrowed": lambda node, card: any(each.borrowed for each in card.holders),
+    "closed": lambda node, card: node.closed or card.closed,
+}
+
+
+@dataclass(frozen=True)
+class Query:
+    """The part of a link after its `?`."""
+
+    q: str = ""
+    namespace: str = ""
+    team: str = ""
+    model: str = ""
+    state: str = ""
+    sort: str = ""
+    page: int = 1
+
+    def finds(self, *texts: str | None) -> bool:
+        """Every word must be in one of the texts."""
+        if not self.q:
+            return True
+        text = " ".join(filter(None, texts)).casefold()
+        return all(word in text for word in self.q.casefold().split())
+
+    def owns(self, namespace: str, team: str | None) -> bool:
+        return self.namespace in ("", namespace) and self.team in ("", team)
+
+
+class Snapshot:
+    """The cluster at one moment. Each part is worked out once, when a page first needs it."""
+
+    def __init__(self, session: Session, view: View, drawn: Drawn, min_age: int) -> None:
+        self.picture = picture_of(view, drawn=drawn)
+        self._session, self._view, self._min_age, self._standings = session, view, min_age, view.standings()
+
+    @cached_property
+    def waste(self) -> WasteReport:
+        return waste_of(self._view, self._session.hint, time.time(), self._min_age)
+
+    @cached_property
+    def overview(self) -> Json:
+        picture = self.picture
+        cards = [card for node in picture.nodes for card in node.gpus]
+        holders = [holder for card in cards for holder in card.holders]
+        return {
+            "namespace": picture.namespace,
+            "wholeCards": picture.whole_cards,
+            "readsTeams": self._view.teams is not None,
+            "nodes": len(picture.nodes),
+            "cards": len(cards),
+            "memoryMiB": sum(card.memory_mib or 0 for card in cards),
+            "bookedMiB": sum(card.booked_mib for card in cards),
+            "usedMiB": sum(card.used_mib or 0 for card in cards),
+            "spareMiB": self.waste.spare_mib,
+            "unjudged": self.waste.unjudged,
+            "waiting": len(picture.queue),
+            "parked": len({(each.namespace, each.name) for each in holders if each.parked_at}),
+            "namespaces": _choices(each.namespace for part in (holders, picture.queue) for each in part),
+            "teams": _choices([*(each.name for each in picture.teams), *(each.team for each in holders)]),
+            "models": _choices(card.model for card in cards),
+        }
+
+    def page(self, tab: Tab, query: Query) -> Json:
+        found = {"cards": self._nodes, "queue": self._queue, "teams": self._teams, "waste": self._waste}[tab](query)
+        size = _PER_PAGE[tab]
+        pages = max(math.ceil(len(found) / size), 1)
+        page = min(max(query.page, 1), pages)
+        items = plain(found[(page - 1) * size : page * size])
+        quotas = [each for each in self.picture.quotas if tab == "teams" and self._shows(each.namespace, query)]
+        paging = {"total": len(found), "page": page, "pages": pages}
+        return {"overview": self.overview, "items": items, "quotas": plain(quotas)} | paging
+
+    def _nodes(self, query: Query) -> Sequence[Any]:
+        def shows(node: NodePicture, card: CardPicture) -> bool:
+            if query.model not in ("", card.model) or (query.state in _STATES and not _STATES[query.state](node, card)):
+                return False
+            own = node.name, card.model, card.uuid
+            if not (query.namespace or query.team) and query.finds(*own):
+                return True
+            return any(
+                query.owns(each.namespace, each.team) and query.finds(*own, _name(each)) for each in card.holders
+            )
+
+        narrowed = ((node, [card for card in node.gpus if shows(node, card)]) for node in self.picture.nodes)
+        # A node whose plugin has read no card is worth seeing too.
+        unfiltered = not (query.model or query.namespace or query.team) and query.state in ("", "closed")
+        nodes = [
+            replace(node, gpus=cards)
+            for node, cards in narrowed
+            if cards or (not node.gpus and unfiltered and query.finds(node.name))
+        ]
+        return in_order(replace(self.picture, nodes=nodes), query.sort).nodes
+
+    def _queue(self, query: Query) -> Sequence[Any]:
+        return [
+            {"place": place, "waiter": each}
+            for place, each in enumerate(self.picture.queue, 1)
+            if query.owns(each.namespace, self._team_of(each.namespace))
+            and query.finds(f"{each.namespace}/{each.name}", each.reason, each.request)
+        ]
+
+    def _teams(self, query: Query) -> Sequence[Any]:
+        own = self._team_of(query.namespace) if query.namespace else None
+        return [
+            {"team": replace(each, holders=[]), "holders": len(each.holders)}
+            for each in self.picture.teams
+            if query.team in ("", each.name) and (not query.namespace or own == each.name) and query.finds(each.name)
+        ]
+
+    def _waste(self, query: Query) -> Sequence[Any]:
+        return [
+            each
+            for each in self.waste.workloads
+            if query.owns(each.namespace, each.team) and query.finds(f"{each.namespace}/{each.workload}", each.team)
+        ]
+
+    def _shows(self, namespace: str, query: Query) -> bool:
+        return query.owns(namespace, self._team_of(namespace)) and query.finds(namespace)
+
+    def _team_of(self, namespace: str) -> str | None:
+        """A user who may not read teams knows of one only from the leases."""
+        if team := self._standings.team_of(namespace):
+            return team.name
+        return next(iter(self.overview["teams"]), None) if self.picture.namespace else None
+
+
+def _name(holder: HolderPicture) -> str:
+    return f"{holder.namespace}/{holder.name}"
+
+
+def _choices(values: Iterable[str | None]) -> list[str]:
+    return sorted(filter(None, set(values)))
