@@ -61,7 +61,7 @@ def test_idleness_costs_no_steady_write_and_outlasts_the_plugin(cluster, scene, 
     busy, idle = scene.running_pod("12Gi", on=first), scene.running_pod("4Gi", on=second, idle=True)
     since = eventually(lambda: idle.lease.condition("Idle"))["lastTransitionTime"]
     eventually(lambda: busy.lease.status.get("usedMiB") and idle.lease.status.get("usedMiB"))
-    assert busy.lease.condition("Idle") is None and "idle for " in gpulease("top")
+    assert not busy.lease.condition("Idle") and "idle for " in gpulease("top")
     assert "It has done no GPU work for " in gpulease("why", idle.name)
     for order, node in {"idle": second, "free": second, "booked": first, "used": first, "name": first}.items():
         assert gpulease.data("top", "--sort-by", order)["nodes"][0]["name"] == node.name

@@ -64,7 +64,7 @@ def test_an_admin_sees_cards_the_queue_teams_and_waste_as_the_commands_do(scene,
         expect(page.locator(".waiter b")).to_have_text(["first", "huge"])
         for name in ("first", "huge"):
             expect(page.locator(".why")).to_contain_text(f"/{name} has waited")
-            said = gpulease("why", name).replace("  - ", "")
+            said = gpulease.shell("gpulease", "why", name).stdout.replace("  - ", "")
             assert ageless(page.locator(".why").inner_text()) == ageless(said)
             page.get_by_role("link", name="huge").click()
 
@@ -149,7 +149,7 @@ def test_only_the_browser_with_the_ticket_is_answered(scene, gpulease):
             assert http.get("api/cards", headers=own | {"Host": "other.example"}).status_code == 421
             assert http.post("api/cards", headers=own).status_code == 405
             assert http.get("api/why/a/Pod/b", headers=own).status_code == 404
-        assert "cannot listen on port" in gpulease.error("ui", f"--port={httpx.URL(base).port}", "--no-browser")
+        assert "cannot listen on port" in gpulease.shell("gpulease", "ui", f"--port={httpx.URL(base).port}").stderr
 
         other = page.context.browser.new_page()
         for link in (used, f"{base}#/queue?q=shared"):
