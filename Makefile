@@ -3,6 +3,7 @@ PYTHON ?= python3
 IMAGE ?= gpulease:0.1.0
 BIN := .venv/bin
 VENV := .venv/installed
+RELEASE = $(BIN)/python -m tools.release --tag="$$TAG" --registry="$$REGISTRY" $(if $(PLAIN_HTTP),--plain-http)
 
 C_FILES := $(wildcard device_plugin/cap/*.[ch] tests/cap/*.[ch] tests/support/nvml/*.c)
 C_CHECKS := -std=c11 -Wall -Wextra -Wshadow -Wconversion -Werror
@@ -12,7 +13,7 @@ WORKERS ?= 4
 # The tests start hundreds of Python processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint e2e image requirements manifests bench bench-packing soak clean
+.PHONY: demo test test-slow lint e2e image dist publish-image publish requirements manifests bench bench-packing soak clean
 
 demo: $(VENV) ## Show sharing, the cap, parking and a reclaim, on a throwaway local cluster
 	@$(BIN)/gpulease demo
@@ -28,15 +29,24 @@ lint: $(VENV)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	for file in device_plugin/cap/*.c; do $(CC) $(C_CHECKS) -fanalyzer -c -o /dev/null $$file || exit; done
 	$(CC) $(C_CHECKS) -fsyntax-only -Idevice_plugin/cap tests/cap/*.c
+
 e2e: $(VENV) ## helm install on kind, or as root on a real local kubelet
 	$(BIN)/python -m e2e $(ARGS)
 
 image: $(VENV)
 	$(BIN)/python -m tools.build_image $(IMAGE)
+
+dist: $(VENV) ## The wheel and the chart of the release TAG, in dist/
+	$(RELEASE) dist
+
+publish-image: $(VENV) ## Build this architecture's image, and push it to REGISTRY
+	$(RELEASE) image $(ARGS)
+
+publish: $(VENV) ## Join the architectures' images, and push the chart
+	$(RELEASE) publish $(ARGS)
 
 requirements: $(VENV) ## Pin the image's dependencies again, at their newest versions
 	$(BIN)/python -m tools.pin_requirements
@@ -49,7 +59,7 @@ bench: $(VENV) ## gpulease, plain kube-scheduler and DRA side by side
 	$(BIN)/python -m bench.burst $(ARGS)
 
 bench-packing: $(VENV) ## Replay the pod list TRACE through the placement code
-	@test -n "$(TRACE)" || { echo "name a pod list: make bench-packing TRACE=FILE (see docs/performance.md)" >&2; exit 2; }
+	@test -n "$(TRACE)" || { echo "name a pod list: make bench-packing TRACE=FILE (see bench/README.md)" >&2; exit 2; }
 	@$(BIN)/python -m bench.packing "$(TRACE)"
 
 soak: $(VENV) ## Ten minutes of churn and faults on a real control plane

@@ -1,22 +1,27 @@
-"""A burst of pods through gpulease, plain kube-scheduler and DRA, in turn on one control plane."""
+"""A burst of pods through gpulease, plain kube-scheduler and DRA, in turn."""
 
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 
 import click
 
 from bench.harness import timing
-from bench.harness.contenders import DRA_GATE, Contender, Dra, GpuLease, Plain
+from bench.harness.contenders import DRA_GATE, Contender, Dra, GpuLease, Plain, Released, WithTeams
 from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, EXTENDER, Rig, gpu_nodes, progress, rig_for
 from gpulease.kube.api import PODS
 from gpulease_sandbox.plan import Plan
+from tests.upgrade.release import Release
 
 _GIB = 8
 _WARM_UP = 40
 _PROFILED_SINGLES = 10
-_CONTENDERS = {"plain": Plain, "dra": Dra, "gpulease": GpuLease}
+_CONTENDERS = ("plain", "dra", "gpulease", "teams", "release")
 
 
 @dataclass
@@ -34,24 +39,25 @@ class Results:
 @click.option("--nodes", type=click.IntRange(1, 5000), default=200)
 @click.option("--pods", type=click.IntRange(1), default=1000)
 @click.option("--rounds", type=click.IntRange(1), default=3, help="Bursts for each contender; the median counts.")
-@click.option("--singles", type=click.IntRange(1), default=20, help="Pods timed one by one on the idle cluster.")
-@click.option("--only", type=click.Choice(list(_CONTENDERS)), multiple=True, help="Run just these. Repeatable.")
+@click.option("--singles", type=click.IntRange(0), default=20, help="Pods timed one by one on the idle cluster.")
+@click.option("--only", type=click.Choice(_CONTENDERS), multiple=True, help="Run just these. Repeatable.")
 @click.option("--kubelets/--no-kubelets", default=True, help="Whether the simulated nodes run during the bursts.")
 def main(nodes: int, pods: int, rounds: int, singles: int, only: tuple[str, ...], kubelets: bool) -> None:
     """Time a burst of 8Gi pods from the first create to the last bind."""
     if max(pods, singles) > (room := nodes * CARDS_PER_NODE * (CARD_MIB // 1024 // _GIB)):
         raise click.UsageError(f"{nodes} nodes hold {room} pods; raise --nodes")
-    with rig_for(Plan(gpu_nodes(nodes), feature_gates=[DRA_GATE])) as rig:
-        results = {kind(rig, _GIB): Results() for key, kind in _CONTENDERS.items() if key in only or not only}
+    with _contenders(only or _CONTENDERS, nodes, pods) as contenders:
+        results, rig = {contender: Results() for contender in contenders}, contenders[0].rig
         for contender in results:
             contender.install()
         for contender in results:
+            contender.prepare()
             timing.burst(contender, min(pods, _WARM_UP))
             contender.clear()
-        for contender, latencies in _single_pods(rig, list(results), singles).items():
+        alone = [contender for contender in contenders if not isinstance(contender, WithTeams)] if singles else []
+        for contender, latencies in _single_pods(alone, singles).items():
             results[contender].latencies = latencies
-        for contender, result in results.items():
-            result.single_writes = _writes_of_one_pod(contender)
+            results[contender].single_writes = _writes_of_one_pod(contender)
         order = list(results)
         for number in range(rounds):
             for contender in order:
@@ -60,16 +66,31 @@ def main(nodes: int, pods: int, rounds: int, singles: int, only: tuple[str, ...]
             order = [*order[1:], order[0]]
         _report_method(rig, list(results), nodes, pods, rounds, kubelets)
         _report_costs(results, pods * rounds)
-        _report_speeds(rig, results)
+        _report_speeds(results)
 
 
-def _single_pods(rig: Rig, contenders: list[Contender], count: int) -> dict[Contender, list[float]]:
+@contextmanager
+def _contenders(keys: tuple[str, ...], nodes: int, pods: int) -> Iterator[list[Contender]]:
+    plan, found = Plan(gpu_nodes(nodes), feature_gates=[DRA_GATE], features=()), list[Contender]()
+    with ExitStack() as stack:
+        rig = stack.enter_context(rig_for(plan))
+        found += [kind(rig, _GIB) for kind in (Plain, Dra, GpuLease) if kind.name.lower() in keys]
+        if "teams" in keys:
+            found.append(WithTeams(rig, _GIB, pods))
+        if "release" in keys:
+            with Release(Path(stack.enter_context(TemporaryDirectory()))).in_sandboxes():
+                found.append(Released(stack.enter_context(rig_for(plan)), _GIB))
+        yield found
+
+
+def _single_pods(contenders: list[Contender], count: int) -> dict[Contender, list[float]]:
     """They take turns pod by pod, since the machine's speed drifts."""
     latencies: dict[Contender, list[float]] = {contender: [] for contender in contenders}
-    with timing.bindings(rig) as bound:
+    with ExitStack() as stack:
+        bound = {rig: stack.enter_context(timing.bindings(rig)) for rig in {each.rig for each in contenders}}
         for _ in range(count):
             for contender in contenders:
-                latencies[contender].append(_time_one_pod(contender, bound))
+                latencies[contender].append(_time_one_pod(contender, bound[contender.rig]))
     for contender in contenders:
         contender.clear()
     return latencies
@@ -97,6 +118,7 @@ def _writes_of_one_pod(contender: Contender) -> dict[str, float]:
 
 def _measure_burst(contender: Contender, pods: int, kubelets: bool, result: Results) -> None:
     rig = contender.rig
+    contender.prepare()
     if not kubelets:
         rig.stop("nodes")
     requests, cpu = rig.requests(), rig.cpu_seconds()
@@ -131,40 +153,45 @@ def _report_method(rig: Rig, contenders: list[Contender], nodes: int, pods: int,
         click.echo(f"  {contender.name}: {contender.summary}")
 
 
+def _by_part(cpu: Counter[str], pods: int) -> str:
+    return ", ".join(f"{part} {1000 * seconds / pods:.1f}" for part, seconds in cpu.most_common())
+
+
 def _report_costs(results: dict[Contender, Results], pods: int) -> None:
     click.echo("\nFor each pod of a burst:")
     for contender, result in results.items():
-        cpu = (f"{part} {1000 * seconds / pods:.1f}" for part, seconds in result.cpu.most_common())
         calls = (f"{call} {count / pods:.2f}" for call, count in result.requests.most_common() if count > pods / 50)
         during, after = (1000 * each.total() / pods for each in (result.cpu, result.trailing_cpu))
-        click.echo(f"  {contender.name}, {during:.1f} ms of CPU until the last bind: {', '.join(cpu)}")
-        click.echo(f"  {contender.name}, {after:.1f} ms more until all is quiet, and in all: {', '.join(calls)}")
+        click.echo(f"  {contender.name}, {during:.1f} ms of CPU until the last bind: {_by_part(result.cpu, pods)}")
+        click.echo(f"  {contender.name}, {after:.1f} ms more until all is quiet: {_by_part(result.trailing_cpu, pods)}")
+        click.echo(f"  {contender.name}, calls: {', '.join(calls)}")
     click.echo("\nThe API server's mean time for the writes of a single pod, those after its bind included:")
     for contender, result in results.items():
         writes = (f"{call} {1000 * seconds:.1f}" for call, seconds in result.single_writes.items())
-        click.echo(f"  {contender.name}, ms: {', '.join(writes)}")
+        if result.single_writes:
+            click.echo(f"  {contender.name}, ms: {', '.join(writes)}")
 
 
-def _report_speeds(rig: Rig, results: dict[Contender, Results]) -> None:
-    rates = {contender.name: median(result.rates) for contender, result in results.items()}
-    latencies = {contender.name: median(result.latencies) for contender, result in results.items()}
+def _report_speeds(results: dict[Contender, Results]) -> None:
     click.echo(f"\n{'':10}{'pods/s, median':>16}{'range':>18}{'one pod, median':>18}")
     for contender, result in results.items():
-        name, spread = contender.name, f"{min(result.rates):.1f} to {max(result.rates):.1f}"
-        click.echo(f"{name:10}{rates[name]:16.1f}{spread:>18}{1000 * latencies[name]:15.1f} ms")
+        spread = f"{min(result.rates):.1f} to {max(result.rates):.1f}"
+        latency = f"{1000 * median(result.latencies):15.1f} ms" if result.latencies else ""
+        click.echo(f"{contender.name:10}{median(result.rates):16.1f}{spread:>18}{latency}")
     click.echo()
-    by_round = {contender.name: result.rates for contender, result in results.items()}
-    for name, other in ((GpuLease.name, Plain.name), (Dra.name, Plain.name), (GpuLease.name, Dra.name)):
-        if name in rates and other in rates:
-            rate, latency = rates[name] / rates[other], latencies[name] / latencies[other]
-            click.echo(f"{name} / {other}: {rate:.2f} of the rate, {latency:.2f} times the wait of one pod")
-            ratios = (f"{ours / theirs:.2f}" for ours, theirs in zip(by_round[name], by_round[other], strict=True))
-            click.echo(f"  round by round: {', '.join(ratios)}")
-    if lags := [lag for result in results.values() for lag in result.lease_lags]:
-        click.echo(f"every lease is Active {median(lags):.1f} s after the last bind (at worst {max(lags):.1f} s)")
-        click.echo(
-            f"peak memory: extender {rig.peak_mib(EXTENDER):.0f} MiB, operator {rig.peak_mib('operator'):.0f} MiB"
-        )
+    rates = {type(contender): result.rates for contender, result in results.items()}
+    for one, other in ((GpuLease, Plain), (WithTeams, Plain), (Released, Plain), (GpuLease, Dra), (GpuLease, Released)):
+        if one in rates and other in rates:
+            ratio = median(rates[one]) / median(rates[other])
+            ratios = ", ".join(f"{ours / theirs:.2f}" for ours, theirs in zip(rates[one], rates[other], strict=True))
+            click.echo(f"{one.name} / {other.name}: {ratio:.2f} of the rate; round by round {ratios}")
+    for contender, result in results.items():
+        if result.lease_lags:
+            extender, operator = map(contender.rig.peak_mib, (EXTENDER, "operator"))
+            click.echo(
+                f"{contender.name}: every lease is Active at most {max(result.lease_lags):.1f} s after the last bind; "
+                f"the extender peaks at {extender:.0f} MiB, the operator at {operator:.0f} MiB"
+            )
 
 
 if __name__ == "__main__":

@@ -34,8 +34,11 @@ _TURN = 100
 @click.option("--grants-per-node", type=click.IntRange(CARDS_PER_NODE, MAX_GRANTS // 4), default=20)
 @click.option("--calls", type=click.IntRange(10), default=1000, help="For each layout of the cores.")
 @click.option("--holders/--no-holders", default=True, help="Without pods it starts sooner, but understates memory.")
+@click.option(
+    "--preferring", type=click.FloatRange(0, 1), default=0.2, help="The share of pods with a soft preference."
+)
 @click.option("--seed", default=1)
-def main(nodes: int, grants_per_node: int, calls: int, holders: bool, seed: int) -> None:
+def main(nodes: int, grants_per_node: int, calls: int, holders: bool, preferring: float, seed: int) -> None:
     """Play kube-scheduler: create a pod, time its filter call, bind it, and free a grant elsewhere."""
     rng = random.Random(seed)
     names = [f"gpu-node-{number:04}" for number in range(nodes)]
@@ -52,7 +55,7 @@ def main(nodes: int, grants_per_node: int, calls: int, holders: bool, seed: int)
             for layout, scheduler in schedulers.items():
                 with rig.on_own_core(EXTENDER) if layout == _APART else nullcontext():
                     for _ in range(min(_TURN, calls - done)):
-                        scheduler.schedule(*_random_pod(rig, rng))
+                        scheduler.schedule(*_random_pod(rig, rng, preferring))
                         _free_a_grant(rig, rng.choice(names), rng)
         click.echo(f"\n{rig.describe()}")
         whose = "each with its bound pod" if holders else "whose pods do not exist"
@@ -114,7 +117,7 @@ def _free_a_grant(rig: Rig, node: str, rng: random.Random) -> None:
     rig.api.replace(LEDGERS, write_ledger(replace(ledger, grants=tuple(kept))), "status")
 
 
-def _random_pod(rig: Rig, rng: random.Random) -> tuple[str, Json]:
+def _random_pod(rig: Rig, rng: random.Random, preferring: float) -> tuple[str, Json]:
     request = {"memory": f"{rng.randrange(256, 30 * 1024)}Mi" if rng.random() < 0.85 else f"{rng.randrange(5, 40)}%"}
     for key, value, share in (("gpus", "2", 0.1), ("models", "H100", 0.1), ("policy", "spread", 0.1)):
         if rng.random() < share:
@@ -123,7 +126,7 @@ def _random_pod(rig: Rig, rng: random.Random) -> tuple[str, Json]:
         request = {"gpus": str(CARDS_PER_NODE)}
     pod = GpuLease(rig, 1).pod(timing.fresh_name())
     pod["metadata"]["annotations"] = {REQUEST_PREFIX + key: value for key, value in request.items()}
-    if rng.random() < 0.05:
+    if rng.random() < preferring:
         wish = {"weight": 1, "preference": {"matchExpressions": [{"key": "example.com/zone", "operator": "Exists"}]}}
         pod["spec"]["affinity"] = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}}
         return _PREFERRING, pod

@@ -7,8 +7,10 @@ of the GPUs, and place each once, with no departures. Pods without a GPU are kep
 import csv
 import random
 import statistics
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +28,7 @@ DEMAND = 1.3
 NODE_LIST = "openb_node_list_gpu_node.csv"
 # The trace gives shares, not sizes. On cards of this size each thousandth is a whole number of MiB.
 CARD_MIB = 16_000
+_SMALLEST_SAMPLE = 100  # nodes, in kube-scheduler
 
 
 class TracePod(NamedTuple):
@@ -74,8 +77,41 @@ def arrivals(pods: Sequence[TracePod], gpus: int, seed: int) -> Iterator[TracePo
         yield pod
 
 
-def allocated(pods: Sequence[TracePod], sizes: Sequence[TraceNode], seed: int) -> float:
-    """The percentage of GPU memory that is granted in the end."""
+class Outcome(NamedTuple):
+    """Percentages of all GPU memory, in the end."""
+
+    allocated: float
+    empty_cards: float
+    unfillable: float  # the gaps that no placement of the same pods could have filled
+
+
+def unfillable_milli(placed: Sequence[TracePod], arrived: Sequence[TracePod]) -> int:
+    """Shares over half a card never meet. The gaps beside them, up to any size, can take only pods that small."""
+    gaps = Counter(1000 - pod.gpu_milli for pod in placed if pod.gpu_milli > 500 for _ in range(pod.num_gpu))
+    shares = Counter(pod.gpu_milli for pod in arrived for _ in range(pod.num_gpu))
+    return max(accumulate(size * (gaps[size] - shares[size]) for size in range(500)))
+
+
+class _Offers:
+    """The nodes that kube-scheduler offers. With a sample, it stops at enough, and goes on from there the next time."""
+
+    def __init__(self, nodes: dict[str, _Node], sample: int) -> None:
+        self._nodes = deque(nodes.items())
+        self._enough = max(len(nodes) * sample // 100, _SMALLEST_SAMPLE)
+
+    def to(self, pod: TracePod) -> list[str]:
+        cpu_milli, memory_mib = pod.cpu_milli, pod.memory_mib
+        found = [
+            (at, key)
+            for at, (key, node) in enumerate(self._nodes)
+            if node.free_cpu_milli >= cpu_milli and node.free_memory_mib >= memory_mib
+        ]
+        if len(found) > self._enough:
+            self._nodes.rotate(-found[self._enough][0])
+        return [key for _, key in found[: self._enough]]
+
+
+def replay(pods: Sequence[TracePod], sizes: Sequence[TraceNode], seed: int, sample: int) -> Outcome:
     nodes = {}
     for number, size in enumerate(sizes):
         cards = tuple(Card(f"GPU-{number}-{index}", index, "trace", CARD_MIB) for index in range(size.gpu))
@@ -83,17 +119,19 @@ def allocated(pods: Sequence[TracePod], sizes: Sequence[TraceNode], seed: int) -
     gpus, table = sum(size.gpu for size in sizes), RoomTable()
     for node in nodes.values():
         table.put(node.room)
-    for number, pod in enumerate(arrivals(pods, gpus, seed)):
+    offers, arrived, placed = _Offers(nodes, sample), list(arrivals(pods, gpus, seed)), []
+    for number, pod in enumerate(arrived):
         if not pod.num_gpu * pod.gpu_milli:
             continue
         # kube-scheduler offers the nodes with enough CPU and RAM, filter names the best, and bind books the cards.
-        cpu_milli, memory_mib = pod.cpu_milli, pod.memory_mib
-        offered = [key for key, n in nodes.items() if n.free_cpu_milli >= cpu_milli and n.free_memory_mib >= memory_mib]
-        shortlist = (nodes[key].room for key in table.scan(pod.request, offered, UNLIMITED, cpu_milli).shortlist)
-        if room := placement.best(pod.request, shortlist, cpu_milli=cpu_milli):
+        shortlist = table.scan(pod.request, offers.to(pod), UNLIMITED, pod.cpu_milli).shortlist
+        if room := placement.best(pod.request, (nodes[key].room for key in shortlist), cpu_milli=pod.cpu_milli):
             nodes[room.node].take(pod, str(number))
             table.put(nodes[room.node].room)
-    return 100 * sum(grant.memory_mib for node in nodes.values() for grant in node.ledger.grants) / (gpus * CARD_MIB)
+            placed.append(pod)
+    frees = [free for node in nodes.values() for free in node.room.frees]
+    cards = gpus - sum(frees) / CARD_MIB, frees.count(CARD_MIB), unfillable_milli(placed, arrived) / 1000
+    return Outcome(*(100 * each / gpus for each in cards))
 
 
 def _rows(path: Path, columns: Sequence[str]) -> list[list[int]]:
@@ -110,7 +148,8 @@ def _rows(path: Path, columns: Sequence[str]) -> list[list[int]]:
 @click.argument("trace", type=click.Path(path_type=Path))
 @click.option("--nodes", type=click.Path(path_type=Path), help=f"The node list.  [default: {NODE_LIST} beside TRACE]")
 @click.option("--seeds", type=click.IntRange(min=1), default=3, show_default=True, help="How many shuffles to average.")
-def command(trace: Path, nodes: Path | None, seeds: int) -> None:
+@click.option("--sample", type=click.IntRange(1, 100), default=100, help="As percentageOfNodesToScore.")
+def command(trace: Path, nodes: Path | None, seeds: int, sample: int) -> None:
     pods = [TracePod(*row) for row in _rows(trace, TracePod._fields)]
     sizes = [TraceNode(*row) for row in _rows(nodes or trace.with_name(NODE_LIST), TraceNode._fields)]
     if any(min(pod) < 0 or pod.gpu_milli > 1000 for pod in pods):
@@ -119,9 +158,13 @@ def command(trace: Path, nodes: Path | None, seeds: int) -> None:
         raise click.ClickException("there is nothing to pack: give a pod that asks for a GPU and a node that has one")
     results = []
     for seed in range(seeds):
-        results.append(allocated(pods, sizes, seed))
-        click.echo(f"seed {seed}: {results[-1]:.2f}%")
-    click.echo(f"allocated: {statistics.mean(results):.2f}%")
+        results.append(replay(pods, sizes, seed, sample))
+        click.echo(f"seed {seed}: {results[-1].allocated:.2f}%")
+    allocated, empty, unfillable = map(statistics.mean, zip(*results, strict=True))
+    click.echo(f"empty cards: {empty:.2f}%")
+    click.echo(f"gaps beside large shares, with too few small pods to fill them: {unfillable:.2f}%")
+    click.echo(f"other gaps: {100 - allocated - empty - unfillable:.2f}%")
+    click.echo(f"allocated: {allocated:.2f}%")
 
 
 if __name__ == "__main__":

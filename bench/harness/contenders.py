@@ -1,10 +1,14 @@
 """Three ways to give a pod a part of a GPU, on the same nodes."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, NAMESPACE, Rig
-from gpulease.kube.api import EVENTS, LEASES, LEDGERS, NODES, PODS, Resource
-from gpulease.model.names import REQUEST_PREFIX, Json
+from gpulease.kube.api import EVENTS, LEASES, LEDGERS, NAMESPACES, NODES, PODS, TEAMS, Resource
+from gpulease.model.names import API_VERSION, REQUEST_PREFIX, Json
+from gpulease_sandbox.client import SERVICE_ACCOUNTS
+from tests.upgrade import release
 
 DRA_GATE = "DRAConsumableCapacity=true"
 
@@ -19,12 +23,16 @@ _CLAIMS = Resource("resource.k8s.io", "v1", "resourceclaims", True)
 class Contender:
     name: str
     summary: str
+    namespaces: Sequence[str] = (NAMESPACE,)
 
     def __init__(self, rig: Rig, gib: int) -> None:
         self.rig, self.gib = rig, gib
 
     def install(self) -> None:
         """Before any contender is measured."""
+
+    def prepare(self) -> None:
+        """Before each of its turns. `clear` ends the turn."""
 
     def pod(self, name: str) -> Json:
         spec = {"containers": [{"name": "main", "image": "none"}], "automountServiceAccountToken": False}
@@ -35,9 +43,9 @@ class Contender:
         raise NotImplementedError
 
     def clear(self) -> None:
-        self.rig.remove_all(PODS)
+        self.rig.remove_all(PODS, self.namespaces)
         self._clear_records()
-        self.rig.remove_all(EVENTS)
+        self.rig.remove_all(EVENTS, self.namespaces)
         self.rig.wait_quiet()
 
     def _clear_records(self) -> None:
@@ -113,7 +121,53 @@ class GpuLease(Contender):
     def _clear_records(self) -> None:
         self.rig.wait(lambda: not self.booked_gib(), "the ledgers did not empty", pause=1)
         self.rig.wait_quiet()
-        self.rig.remove_all(LEASES)
+        self.rig.remove_all(LEASES, self.namespaces)
+
+
+class WithTeams(GpuLease):
+    """Its teams exist only during its turns, since they change how every pod is placed."""
+
+    name = "20 teams"
+    summary = "gpulease with 20 teams in place of the quota, each with a guarantee and a limit; half the pods borrow"
+    namespaces = tuple(f"team-{number}" for number in range(20))
+
+    def __init__(self, rig: Rig, gib: int, pods: int) -> None:
+        super().__init__(rig, gib)
+        self._cards = -(-pods * gib * 1024 // CARD_MIB // len(self.namespaces))
+        self._next_namespace = cycle(self.namespaces)
+
+    def install(self) -> None:
+        for name in self.namespaces:
+            self.rig.api.create(NAMESPACES, {"metadata": {"name": name}})
+        self.rig.wait(
+            lambda: all(self.rig.api.find(SERVICE_ACCOUNTS, "default", name) for name in self.namespaces),
+            "the namespaces got no service accounts",
+        )
+
+    def prepare(self) -> None:
+        api, gpus = self.rig.api, [{"guaranteed": self._cards // 2, "limit": self._cards * 2}]
+        for name in self.namespaces:
+            spec = {"namespaces": [name], "gpus": gpus}
+            api.create(TEAMS, {"apiVersion": API_VERSION, "kind": "GPUTeam", "metadata": {"name": name}, "spec": spec})
+        self.rig.wait(
+            lambda: all(team.get("status", {}).get("swept") for team in api.items(TEAMS)), "no team was swept"
+        )
+        self.rig.wait_quiet()
+
+    def pod(self, name: str) -> Json:
+        pod = super().pod(name)
+        pod["metadata"]["namespace"] = next(self._next_namespace)
+        return pod
+
+    def _clear_records(self) -> None:
+        super()._clear_records()
+        for name in self.namespaces:
+            self.rig.api.delete(TEAMS, name)
+
+
+class Released(GpuLease):
+    name = release.COMMIT
+    summary = "gpulease as last released, with its own chart, on a second control plane on the same cores"
 
 
 def _slice_of(node: str) -> Json:

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -114,13 +114,16 @@ class Rig:
         self.api.create(QUOTAS, body)
         self.wait(lambda: self.api.get(QUOTAS, "bench", NAMESPACE).get("status", {}).get("swept"), "no quota was swept")
 
-    def remove_all(self, resource: Resource) -> None:
-        def gone() -> bool:
+    def remove_all(self, resource: Resource, namespaces: Sequence[str] = (NAMESPACE,)) -> None:
+        def gone_from(namespace: str) -> bool:
             try:
-                self.api.delete_all(resource, NAMESPACE)
+                self.api.delete_all(resource, namespace)
             except Unavailable:  # the server gives up on a long deletion, and the next one goes on from there
                 return False
-            return not self.api.request("GET", path_of(resource, NAMESPACE, limit="1")).body["items"]
+            return not self.api.request("GET", path_of(resource, namespace, limit="1")).body["items"]
+
+        def gone() -> bool:
+            return sum(map(gone_from, namespaces)) == len(namespaces)
 
         self.wait(gone, f"the {resource.plural} were not removed", pause=1)
 

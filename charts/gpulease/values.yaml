@@ -1,7 +1,7 @@
 # Durations are written as 90s, 5m, 2h or 1d. values.schema.json refuses unknown keys.
 
 image:
-  # Where you pushed the image that `make image` builds, without its tag. No public image exists.
+  # The image, without its tag. In a checkout, set it to where you pushed what `make image` builds.
   repository: gpulease
   # Empty means the chart's appVersion.
   tag: ""

@@ -69,16 +69,15 @@ class Extender:
         if placed.node in self.cluster.nominations.get(pod.uid, ()):
             return wire.passing(args, [placed.node])
         if not placed.fitting and self.cluster.nodes.items[placed.node].discouraged:
-            return wire.passing(args, list(self.scheduler.rooms.scores(ask, offered)))
+            return wire.passing(args, list(self.scheduler.rooms.ranks(ask, offered)))
         return wire.passing(args, placed.fitting or [placed.node])
 
     def prioritize(self, args: Json) -> list[Json]:
         ask, offered = wire.pod_in(args).ask, wire.offered_in(args)
-        scores = self.scheduler.rooms.scores(ask, offered) if ask and self.ready else {}
+        ranks = self.scheduler.rooms.ranks(ask, offered) if ask and self.ready else {}
         # Points are spread evenly by rank. The most stays well below what kube-scheduler gives a preferred affinity.
-        ranks = {score: rank for rank, score in enumerate(sorted(set(scores.values())))}
-        points = {score: (_TOP_SCORE * (len(ranks) - rank)) // len(ranks) for score, rank in ranks.items()}
-        return [{"Host": node, "Score": points[scores[node]] if node in scores else 0} for node in offered]
+        count = max(ranks.values(), default=0) + 1
+        return [{"Host": node, "Score": _TOP_SCORE * (count - ranks.get(node, count)) // count} for node in offered]
 
     async def bind(self, args: Json) -> Json:
         holder, node = wire.binding_in(args)

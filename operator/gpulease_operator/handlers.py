@@ -1,4 +1,6 @@
-"""kopf's part: it watches what users write, leases and quotas, and hands each event to the caches.
+"""kopf's part: it watches the quotas, and hands each event to their cache.
+
+What comes by the thousand, pods and their leases, has the cache's own watch: kopf starts a task for each object.
 
 There are only event handlers, and they return nothing. Any other kind would have kopf write annotations, finalizers or
 a status that is not checked against the resourceVersion.

@@ -32,7 +32,7 @@ async def _serve(kubeconfig: Path | None, settings: Settings, health_host: str, 
     async with connect(kubeconfig, settings) as api:
         operator = Operator(api, settings)
         prometheus_client.REGISTRY.register(ClusterCollector(operator.cluster))
-        watched_by_kopf = operator.cluster.leases, operator.cluster.quotas
+        watched_by_kopf = (operator.cluster.quotas,)
         registry = registry_for(api, watched_by_kopf)
         loops = asyncio.create_task(operator.run(watched_by_kopf))
         loops.add_done_callback(lambda _: stop.set())

@@ -1,4 +1,4 @@
-"""A real operator, fed leases and quotas as kopf feeds them: event by event, with no word of deletions in a gap."""
+"""A real operator, fed quotas as kopf feeds them: event by event, with no word of deletions in a gap."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from tests.simulation.world import Service
 def start_operator(world, name):
     def build(api, clock):
         operator = Operator(api, world.settings, clock)
-        watched_by_kopf = operator.cluster.leases, operator.cluster.quotas
+        watched_by_kopf = (operator.cluster.quotas,)
         return operator, [
             operator.run(watched_by_kopf),
             *(_forward_events(api, cache, operator.cluster) for cache in watched_by_kopf),

@@ -1,5 +1,6 @@
 """Runs the churn and the faults side by side, lets the cluster recover, and gives the verdict."""
 
+import math
 import random
 import shutil
 import sys
@@ -22,7 +23,13 @@ from tests.support.cluster import QUICK_VALUES, SPARES, Cluster
 from tests.support.scene import Scene
 from tests.support.waiting import eventually_equal
 
-_VALUES = (*QUICK_VALUES, "leases.retention=10s", "queue.starvationAfter=20s")
+_VALUES = (
+    *QUICK_VALUES,
+    "leases.retention=10s",
+    "queue.starvationAfter=20s",
+    "cap.default=true",
+    "gangs.startDeadline=15s",
+)
 # Under the five minutes after which kube-scheduler would retry a forgotten pod by itself.
 _DRAIN_TIME = 240
 _MEMORY_GROWTH = 1.1
@@ -38,7 +45,11 @@ class Soak:
         self.limits = {namespaces[0]: (64 * 1024, 100), namespaces[1]: (200 * 1024, 4)}
         for namespace, (mib, leases) in self.limits.items():
             self.scene.quota(f"{mib}Mi", leases=leases, namespace=namespace)
+        self.scene.team({"guaranteed": 5}, namespaces=namespaces[:2])
+        self.scene.team({"guaranteed": 3, "limit": 5}, namespaces=namespaces[2:])
+        self.limits[namespaces[2]] = (5 * 40 * 1024, math.inf)
         self.auditor = Auditor()
+        self.steps = Counter()
         self.endings = Counter()
         self.ledgers = Follower(cluster.api, LEDGERS, self.auditor.ledger_changed)
         self.pods = Follower(cluster.api, PODS, lambda old, new: self.auditor.pod_changed(old, new, self.pods.version))
@@ -90,11 +101,13 @@ class Soak:
         return faults + [f"{part} grew" for part, (early, late) in self._growth() if late > _MEMORY_GROWTH * early]
 
     def report(self):
-        pods = sum(holding.is_pod for holding in self.auditor.holdings)
+        grants = {holding.grant_id: holding.is_pod for holding in self.auditor.holdings}
+        pods = sum(grants.values())
         gaps = self.ledgers.gaps + self.pods.gaps + self.leases.gaps
-        for title, counts in (("churn", self.churn.done), ("faults", self.havoc.done), ("lease endings", self.endings)):
+        tallies = {"churn": self.churn.done, "faults": self.havoc.done, "seen": self.steps, "endings": self.endings}
+        for title, counts in tallies.items():
             click.echo(f"{title}: {', '.join(f'{name} {count}' for name, count in sorted(counts.items()))}")
-        click.echo(f"audited: {pods} bound pods, {len(self.auditor.holdings) - pods} granted reservations, ", nl=False)
+        click.echo(f"audited: {pods} bound pods, {len(grants) - pods} granted reservations, ", nl=False)
         click.echo(f"{self.auditor.ledger_versions} ledger versions; {gaps} gaps in the auditor's watches")
         for part, (early, late) in self._growth():
             click.echo(f"memory of {part}: {early:.0f} MiB in the second quarter, {late:.0f} MiB in the last")
@@ -129,6 +142,15 @@ class Soak:
         before, after = ((each or {}).get("status", {}) for each in (old, new))
         if after.get("phase") == "Ended" != before.get("phase"):
             self.endings[after["reason"]] += 1
+        steps = {
+            "parked": after.get("phase") == "Parked" != before.get("phase"),
+            "woken": (before.get("phase"), after.get("phase")) == ("Parked", "Active"),
+            "resized": before.get("phase") == after.get("phase") == "Active"
+            and before.get("memory") != after.get("memory"),
+            "borrowed": after.get("borrowed") and not before.get("borrowed"),
+            "gangs granted": "gang" in after and after.get("phase") == "Active" != before.get("phase"),
+        }
+        self.steps.update(name for name, happened in steps.items() if happened)
 
 
 @click.command(context_settings={"show_default": True})

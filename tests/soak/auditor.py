@@ -8,14 +8,14 @@ only for as long as it is certain.
 import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tests.support import audit
 
 
 @dataclass
 class Holding:
-    """A bound pod that has not finished, or an Active reservation."""
+    """A bound pod that has not finished, or an Active reservation, while it has one size."""
 
     name: str
     namespace: str
@@ -26,6 +26,7 @@ class Holding:
     charged: bool
     start: int
     end: float = math.inf
+    parks: bool = False
 
 
 class Auditor:
@@ -33,7 +34,7 @@ class Auditor:
         self.holdings = []
         self._open = {}  # by the holder's UID
         self._cards = {}
-        self._ledgers = defaultdict(list)  # by node: (version, grant ids)
+        self._ledgers = defaultdict(list)  # by node: (version, booked MiB by grant id)
         self._faults = []
 
     @property
@@ -44,7 +45,8 @@ class Auditor:
         if new:
             self._faults += audit.overbookings(new, old)
             self._cards |= {card["uuid"]: card["memoryMiB"] for card in new.get("status", {}).get("gpus", ())}
-            self._ledgers[new["metadata"]["name"]].append((_version(new), {g["id"] for g in audit.grants_in(new)}))
+            booked = {grant["id"]: audit.size_of(grant) for grant in audit.grants_in(new)}
+            self._ledgers[new["metadata"]["name"]].append((_version(new), booked))
 
     def pod_changed(self, old, new, version):
         self._track((new or old)["metadata"]["uid"], new and _pod_holding(new), version)
@@ -54,8 +56,9 @@ class Auditor:
 
     def faults(self, limits, lost_nodes):
         """`limits` is (MiB, leases) by namespace. What a lost node holds is no longer charged, so it is left out."""
-        pods = [each for each in self.holdings if each.is_pod]
-        charged = [each for each in self.holdings if each.charged and each.node not in lost_nodes]
+        awake = [spell for each in self.holdings for spell in self._awake(each)]
+        pods = [each for each in awake if each.is_pod]
+        charged = [each for each in awake if each.charged and each.node not in lost_nodes]
         memory_limits, lease_limits = ({name: limit[n] for name, limit in limits.items()} for n in (0, 1))
         return [
             *self._faults,
@@ -67,17 +70,27 @@ class Auditor:
 
     def _track(self, uid, holding, version):
         known = self._open.get(uid)
-        if known and not (holding and holding.grant_id == known.grant_id):
+        if known and not (holding and (holding.grant_id, holding.mib_by_card) == (known.grant_id, known.mib_by_card)):
             self._open.pop(uid).end = version
         if holding and uid not in self._open:
             self._open[uid] = holding
             self.holdings.append(holding)
 
+    def _ledgers_during(self, holding):
+        versions = self._ledgers[holding.node]
+        first, last = (bisect_left(versions, edge, key=lambda seen: seen[0]) for edge in (holding.start, holding.end))
+        return versions[first:last]
+
+    def _awake(self, holding):
+        """A pod that may park counts at each version of its ledger in which it is not parked."""
+        if not holding.parks:
+            return [holding]
+        seen = (version for version, booked in self._ledgers_during(holding) if booked.get(holding.grant_id))
+        return [replace(holding, start=version, end=version + 1) for version in seen]
+
     def _without_grants(self):
         for each in self.holdings:
-            versions = self._ledgers[each.node]
-            first, last = (bisect_left(versions, edge, key=lambda seen: seen[0]) for edge in (each.start, each.end))
-            if lacking := [version for version, ids in versions[first:last] if each.grant_id not in ids]:
+            if lacking := [version for version, ids in self._ledgers_during(each) if each.grant_id not in ids]:
                 yield f"{each.namespace}/{each.name} held {each.node} without its grant at version {lacking[0]}"
 
 
@@ -100,12 +113,12 @@ def _pod_holding(pod):
     shares = dict(zip(cards, map(int, sizes), strict=True))
     charged = "gpulease.io/lease" not in notes
     place = metadata["name"], metadata["namespace"], pod["spec"]["nodeName"]
-    return Holding(*place, notes.get("id", ""), shares, True, charged, _version(pod))
+    return Holding(*place, notes.get("id", ""), shares, True, charged, _version(pod), parks="gpulease.io/park" in notes)
 
 
 def _reservation_holding(lease):
     metadata, status = lease["metadata"], lease.get("status", {})
-    if "podRef" in lease["spec"] or status.get("phase") != "Active":
+    if lease["spec"].keys() & {"podRef", "gang"} or status.get("phase") != "Active":
         return None
     shares = {share["uuid"]: share["memoryMiB"] for share in status["devices"]}
     place = metadata["name"], metadata["namespace"], status["node"]

@@ -77,3 +77,8 @@ def node(name="node", **options):
 def quota(gib=None, charges=None, name="quota", **fields):
     limit = {} if gib is None else {"memory_mib": gib * GI}
     return Quota("team", name, charges=charges or {}, **{"swept": True} | limit | fields)
+
+
+def ranks_of(scores):
+    in_order = sorted(set(scores.values()))
+    return {name: in_order.index(score) for name, score in scores.items()}

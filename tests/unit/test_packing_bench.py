@@ -32,6 +32,25 @@ def test_the_last_line_is_the_share_allocated(tmp_path, pods, allocated):
     assert replay(tmp_path, PODS + pods).output.splitlines()[-1] == f"allocated: {allocated}%"
 
 
+@pytest.mark.parametrize(
+    ("pods", "rest"),
+    [
+        pytest.param("p,1,1,1,800", ["0.00", "20.00", "0.00"], id="nothing is small enough"),
+        pytest.param("p,1,1,1,400", ["0.00", "0.00", "20.00"], id="other gaps"),
+        pytest.param("p,5000,1,1,1000", ["50.00", "0.00", "0.00"], id="empty cards"),
+    ],
+)
+def test_it_says_what_strands_the_rest(tmp_path, pods, rest):
+    assert [line.split()[-1] for line in replay(tmp_path, PODS + pods).output.splitlines()[-4:-1]] == [
+        f"{x}%" for x in rest
+    ]
+
+
+def test_small_pods_count_only_against_the_gaps_that_they_fit():
+    large, small, medium = (packing.TracePod(1, 1, 1, milli) for milli in (800, 150, 300))
+    assert packing.unfillable_milli([large] * 3, [large, small, medium]) == 3 * 200 - 150
+
+
 def test_every_pod_arrives_and_more_are_drawn_up_to_130_percent():
     pods = [packing.TracePod(number, 1, 1, 500) for number in range(10)]
     arrived = list(packing.arrivals(pods, gpus=10, seed=1))

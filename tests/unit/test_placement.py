@@ -16,6 +16,7 @@ from gpulease.rules.booking import explainer, refusal
 from gpulease.rules.quota import CardBudget, Headroom
 from gpulease.rules.room import Room, room_of
 from gpulease.rules.room_table import RoomTable
+from tests.unit.builders import ranks_of
 
 SPREAD = Policy.SPREAD
 
@@ -230,7 +231,12 @@ def test_the_table_ranks_and_groups_rooms_as_the_rules_do(seed):
         scan = table.scan(wanted, offered, left, cpu_milli)
         fast = [rooms.get(name, Room(name)) for name in offered if name not in scan.slow_path]
         scores = {each.node: score for each in fast if (score := placement.score(wanted, each, left, cpu_milli))}
-        assert (scan.fitting, scan.scores) == (list(scores), scores)
+        assert scan.fitting == list(scores)
+        assert list(zip(*scan.keys, strict=True)) == list(scores.values())
+        slow = {
+            name: score for name in scan.slow_path if (score := placement.score(wanted, rooms[name], left, cpu_milli))
+        }
+        assert scan.ranks(slow) == ranks_of(scores | slow)
         assert rooms.get(scan.best) is placement.best(wanted, fast, left, cpu_milli)
         kinds, explain = dict(zip(offered, scan.kinds.tolist(), strict=True)), explainer(wanted, left)
         assert len({(kinds[each.node], explain(each)) for each in fast}) == len({kinds[each.node] for each in fast})

@@ -5,16 +5,16 @@ import pytest
 from tests.soak.auditor import Auditor
 
 
-def ledger(version, *ids):
-    grants = [{"id": id, "devices": [{"uuid": "GPU-0", "memoryMiB": 1}]} for id in ids]
+def ledger(version, *ids, parked=()):
+    grants = [{"id": id, "devices": [{"uuid": "GPU-0", "memoryMiB": int(id not in parked)}]} for id in ids]
     status = {"gpus": [{"uuid": "GPU-0", "memoryMiB": 100}], "grants": grants}
     return {"metadata": {"name": "node", "resourceVersion": str(version)}, "status": status}
 
 
-def hold(auditor, name, mib, start, end):
+def hold(auditor, name, mib, start, end, annotations=()):
     notes = {"id": name, "devices": "GPU-0", "memory-mib": str(mib)}
     metadata = {"name": name, "uid": name, "namespace": "team", "resourceVersion": str(start)}
-    metadata["annotations"] = {f"grant.gpulease.io/{key}": value for key, value in notes.items()}
+    metadata["annotations"] = {f"grant.gpulease.io/{key}": value for key, value in notes.items()} | dict(annotations)
     pod = {"metadata": metadata, "spec": {"nodeName": "node"}}
     auditor.pod_changed(None, pod, start)
     auditor.pod_changed(pod, None, end)
@@ -44,4 +44,13 @@ def test_a_grant_must_outlive_its_pod(released_at, faults):
     auditor.ledger_changed(None, ledger(1, "pod"))
     auditor.ledger_changed(None, ledger(released_at))
     hold(auditor, "pod", 1, 10, 20)
+    assert len(auditor.faults({}, ())) == faults
+
+
+@pytest.mark.parametrize(("parked", "faults"), [(["first"], 0), ([], 1)])
+def test_a_parked_pod_holds_nothing(parked, faults):
+    auditor = Auditor()
+    auditor.ledger_changed(None, ledger(16, "first", "second", parked=parked))
+    hold(auditor, "first", 60, 10, 20, {"gpulease.io/park": "true"})
+    hold(auditor, "second", 60, 15, 30)
     assert len(auditor.faults({}, ())) == faults

@@ -16,7 +16,7 @@ from gpulease.rules.booking import explainer
 from gpulease.rules.quota import UNLIMITED
 from gpulease.rules.room import room_of
 from gpulease.rules.room_table import RoomTable
-from tests.unit.builders import GI, ask, grant, ledger, shares
+from tests.unit.builders import GI, ask, grant, ledger, ranks_of, shares
 
 NVLINK, SWITCH, NUMA = Link.NVLINK, Link.SWITCH, Link.NUMA
 PAIRS = {NUMA: ["abcd", "efgh"], NVLINK: ["ab", "cd", "ef", "gh"]}
@@ -97,7 +97,7 @@ def test_the_best_set_is_taken_and_the_table_agrees(seed):
         wanted = Request(gpus=rng.randint(1, 5), link=rng.choice(list(Link)))
         scan, explain = table.scan(wanted, list(rooms), UNLIMITED, 0), explainer(wanted, UNLIMITED)
         scores = {name: score for name, room in rooms.items() if (score := placement.score(wanted, room))}
-        assert scan.scores == {name: score for name, score in scores.items() if name not in scan.slow_path}
+        assert scan.ranks({name: scores[name] for name in scan.slow_path if name in scores}) == ranks_of(scores)
         for name, room in rooms.items():
             free = [card for card in room.cards if card.free_mib]
             best = max(map(topology.weakest, combinations(free, wanted.gpus)), default=None)

@@ -1,5 +1,6 @@
 """The last release, taken from this clone's history and run with this environment's dependencies."""
 
+import contextlib
 import dataclasses
 import io
 import subprocess
@@ -31,10 +32,16 @@ class Release:
         self.chart = folder / "charts/gpulease"
         self._path = ":".join(str(folder / name) for name in _PACKAGE_FOLDERS)
 
-    def install(self, root, values):
-        """A cluster with the release's chart objects and settings, in which every service runs the release's code."""
+    @contextlib.contextmanager
+    def in_sandboxes(self):
+        """A sandbox that starts meanwhile gets the release's chart and code."""
         old_code = services.ENV | {"PYTHONPATH": self._path}
         with mock.patch.object(chart, "bundled", lambda _: self.chart), mock.patch.object(services, "ENV", old_code):
+            yield
+
+    def install(self, root, values):
+        """A cluster with the release's chart objects and settings, in which every service runs the release's code."""
+        with self.in_sandboxes():
             cluster = Cluster(root, values, features=())
         try:
             cluster.stop("webhook")

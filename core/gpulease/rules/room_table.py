@@ -4,7 +4,7 @@ This fast path takes the rooms whose cards are all open and alike, and ranks the
 left to the slow path, which judges them one by one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 
@@ -54,9 +54,16 @@ class Scan:
     def fitting(self) -> list[str]:
         return list(map(self.nodes.__getitem__, self.fitting_at.tolist()))
 
-    @property
-    def scores(self) -> dict[str, placement.Score]:
-        return dict(zip(self.fitting, zip(*(key.tolist() for key in self.keys), strict=True), strict=True))
+    def ranks(self, others: Mapping[str, placement.Score]) -> dict[str, int]:
+        """Of the nodes that fit, the slow path's `others` among them. The best have 0, and equals have the same."""
+        parts = [np.array(part) for part in (self.keys, list(zip(*others.values(), strict=True))) if part]
+        if not parts:
+            return {}
+        keys = np.concatenate(parts, axis=1)
+        order = np.lexsort(keys[::-1])
+        ranks = np.zeros(len(order), np.int64)
+        ranks[order[1:]] = np.diff(keys[:, order]).any(axis=0).cumsum()
+        return dict(zip([*self.fitting, *others], ranks.tolist(), strict=True))
 
     @property
     def samples(self) -> dict[int, str]:

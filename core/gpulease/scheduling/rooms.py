@@ -90,19 +90,19 @@ class Rooms:
         refusals.update((room.node, explain(room)) for room in self.of(ask, scan.slow_path))
         return refusals
 
-    def scores(self, ask: Ask, nodes: Sequence[str]) -> dict[str, placement.Score]:
-        """Of the nodes that fit. The request's own assumption is not in its way."""
+    def ranks(self, ask: Ask, nodes: Sequence[str]) -> dict[str, int]:
+        """Of the nodes that fit, from 0 for the best. The request's own assumption is not in its way."""
         own = self.assumptions.get(ask.holder.uid)
         self.forget(ask.holder.uid)
         left = self.headroom(ask)
         scan = self.scan(ask, nodes, left)
-        scores = scan.scores
+        scores = {}
         for room in self.of(ask, scan.slow_path):
             if score := placement.score(ask.request, room, left, ask.cpu_milli):
                 scores[room.node] = score
         if own:
             self.assume(ask, own.node, own.devices, own.expires_at)
-        return scores
+        return scan.ranks(scores)
 
     def refresh(self) -> None:
         while self._stale:

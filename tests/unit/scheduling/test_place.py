@@ -7,7 +7,7 @@ import pytest
 
 from gpulease.model.reasons import Reason
 from gpulease.rules import placement
-from tests.unit.builders import GI, ask, grant, nomination
+from tests.unit.builders import ask, grant, nomination
 
 FULL = ([8], grant("x", 8))
 # The nodes, and the requests in the order of their arrival; then each one's node, or its reason.
@@ -54,12 +54,11 @@ def test_a_newcomer_cannot_take_the_room_that_a_waiter_waited_for(bench):
     assert (bench.place(ask(8, name="newcomer")).node, bench.woken) == ("", ["waiter"])
 
 
-def test_all_fitting_nodes_and_their_scores(bench):
+def test_all_fitting_nodes_and_their_ranks(bench):
     for name, books in {"alike": ([8],), "full": FULL, "mixed": ([4, 16],), "tiny": ([1, 2],)}.items():
         bench.node(name, *books)
     assert sorted(bench.place(ask(4), all_fitting=True).fitting) == ["alike", "mixed"]
-    scores = bench.scheduler.rooms.scores(ask(4), ["alike", "full", "mixed", "tiny"])
-    assert {name: score[3] for name, score in scores.items()} == {"alike": 4 * GI, "mixed": 0}
+    assert bench.scheduler.rooms.ranks(ask(4), ["alike", "full", "mixed", "tiny"]) == {"alike": 1, "mixed": 0}
     assert bench.scheduler.rooms.assumptions["uid-asker"].node == "mixed"
 
 
@@ -81,5 +80,5 @@ def test_ordinary_nodes_are_not_judged_one_by_one(bench):
         bench.node(f"n{number}", [8, 8])
     with mock.patch.object(placement, "score", wraps=placement.score) as score:
         assert bench.place(ask(4)).node
-        assert len(bench.scheduler.rooms.scores(ask(4), list(bench.cluster.nodes.items))) == 100
+        assert len(bench.scheduler.rooms.ranks(ask(4), list(bench.cluster.nodes.items))) == 100
     assert score.call_count == 1
