@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import click
 
 from bench.harness import timing
-from bench.harness.contenders import DRA_GATE, Contender, Dra, GpuLease, Plain, Released, WithTeams
+from bench.harness.contenders import DRA_GATE, Contender, Dra, GpuLease, Plain, Released, Sampling, WithTeams
 from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, EXTENDER, Rig, gpu_nodes, progress, rig_for
 from gpulease.kube.api import PODS
 from gpulease_sandbox.plan import Plan
@@ -40,7 +40,9 @@ class Results:
 @click.option("--pods", type=click.IntRange(1), default=1000)
 @click.option("--rounds", type=click.IntRange(1), default=3, help="Bursts for each contender; the median counts.")
 @click.option("--singles", type=click.IntRange(0), default=20, help="Pods timed one by one on the idle cluster.")
-@click.option("--only", type=click.Choice(_CONTENDERS), multiple=True, help="Run just these. Repeatable.")
+@click.option(
+    "--only", type=click.Choice([*_CONTENDERS, "sampling"]), multiple=True, help="Run just these. Repeatable."
+)
 @click.option("--kubelets/--no-kubelets", default=True, help="Whether the simulated nodes run during the bursts.")
 def main(nodes: int, pods: int, rounds: int, singles: int, only: tuple[str, ...], kubelets: bool) -> None:
     """Time a burst of 8Gi pods from the first create to the last bind."""
@@ -54,7 +56,11 @@ def main(nodes: int, pods: int, rounds: int, singles: int, only: tuple[str, ...]
             contender.prepare()
             timing.burst(contender, min(pods, _WARM_UP))
             contender.clear()
-        alone = [contender for contender in contenders if not isinstance(contender, WithTeams)] if singles else []
+        alone = (
+            [contender for contender in contenders if not isinstance(contender, WithTeams | Sampling)]
+            if singles
+            else []
+        )
         for contender, latencies in _single_pods(alone, singles).items():
             results[contender].latencies = latencies
             results[contender].single_writes = _writes_of_one_pod(contender)
@@ -74,7 +80,7 @@ def _contenders(keys: tuple[str, ...], nodes: int, pods: int) -> Iterator[list[C
     plan, found = Plan(gpu_nodes(nodes), feature_gates=[DRA_GATE], features=()), list[Contender]()
     with ExitStack() as stack:
         rig = stack.enter_context(rig_for(plan))
-        found += [kind(rig, _GIB) for kind in (Plain, Dra, GpuLease) if kind.name.lower() in keys]
+        found += [kind(rig, _GIB) for kind in (Plain, Dra, GpuLease, Sampling) if kind.name.lower() in keys]
         if "teams" in keys:
             found.append(WithTeams(rig, _GIB, pods))
         if "release" in keys:
@@ -180,7 +186,8 @@ def _report_speeds(results: dict[Contender, Results]) -> None:
         click.echo(f"{contender.name:10}{median(result.rates):16.1f}{spread:>18}{latency}")
     click.echo()
     rates = {type(contender): result.rates for contender, result in results.items()}
-    for one, other in ((GpuLease, Plain), (WithTeams, Plain), (Released, Plain), (GpuLease, Dra), (GpuLease, Released)):
+    to_plain = ((kind, Plain) for kind in (GpuLease, WithTeams, Released))
+    for one, other in (*to_plain, (GpuLease, Dra), (Sampling, Dra), (GpuLease, Released)):
         if one in rates and other in rates:
             ratio = median(rates[one]) / median(rates[other])
             ratios = ", ".join(f"{ours / theirs:.2f}" for ours, theirs in zip(rates[one], rates[other], strict=True))

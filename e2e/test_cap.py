@@ -104,7 +104,7 @@ def test_a_pod_is_held_to_its_grant_and_follows_a_resize(cluster, node, team, de
 def test_each_container_of_a_split_grant_has_its_own_cap(cluster, team):
     ask = partial(programs.ask, team)
     team.run(capped_pod(team, "pair", "4Gi", ["one", "two"], split="one=1x1Gi,two=1x3Gi"))
-    assert [ask("pair", "one", f"alloc 0 {handle} {mib * MIB}")[0] for handle, mib in ((1, 1100), (2, 1000))] == [
+    assert [ask("pair", "one", f"alloc 0 {handle} {mib * MIB}")[0] for handle, mib in ((100, 1100), (101, 1000))] == [
         NO_MEMORY,
         OK,
     ]

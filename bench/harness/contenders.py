@@ -165,6 +165,21 @@ class WithTeams(GpuLease):
             self.rig.api.delete(TEAMS, name)
 
 
+class Sampling(GpuLease):
+    name = "sampling"
+    summary = "gpulease with kube-scheduler's sampling of nodes on, which the chart turns off; see bench.sampling"
+
+    def install(self) -> None:
+        """It shares gpulease's quota, if that runs."""
+
+    def prepare(self) -> None:
+        self.rig.sample_nodes(True)
+
+    def _clear_records(self) -> None:
+        super()._clear_records()
+        self.rig.sample_nodes(False)
+
+
 class Released(GpuLease):
     name = release.COMMIT
     summary = "gpulease as last released, with its own chart, on a second control plane on the same cores"

@@ -1,5 +1,6 @@
 """A sandbox for one benchmark, and the measuring of its processes."""
 
+import json
 import os
 import platform
 import shutil
@@ -74,6 +75,14 @@ class Rig:
         for part in parts:
             self.sandbox.stop(part)
             self._stops[part] += 1
+
+    def sample_nodes(self, sampling: bool) -> None:
+        """Has gpulease's kube-scheduler look at only some nodes, as Kubernetes does by default, or at all again."""
+        file = self.sandbox.folder.private / "scheduler.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"percentageOfNodesToScore": 0 if sampling else 100}))
+        self.stop("scheduler")
+        self.sandbox.start("scheduler")
+        self.wait_quiet()
 
     def check_parts(self) -> None:
         if died := Counter[str](self.sandbox.state["exits"]) - self._stops:

@@ -68,6 +68,11 @@ class Cluster:
             "upgrade", "--install", "gpulease", CHART, "--create-namespace", f"--values={self._values_file}", *options
         )
         self.await_gpulease()
+        # A webhook that is shutting down still answers on its open connections, with the earlier values.
+        eventually(lambda: not any("deletionTimestamp" in each["metadata"] for each in self._own_pods()))
+
+    def _own_pods(self):
+        return self.get("pods", f"--namespace={SYSTEM}")["items"]
 
     def await_gpulease(self):
         for workload in (*WORKLOADS, PLUGIN):
