@@ -588,8 +588,8 @@ spec:
               rule: has(self.podRef) || has(self.gang) || has(self.memory) || has(self.gpus)
             - message: only memory, ttl, renewTime and parking can change; to ask
                 for something else, make another lease
-              rule: '(has(self.gpus) ? has(oldSelf.gpus) && self.gpus == oldSelf.gpus
-                : !has(oldSelf.gpus)) && (has(self.compute) ? has(oldSelf.compute)
+              rule: 'self == oldSelf || (has(self.gpus) ? has(oldSelf.gpus) && self.gpus
+                == oldSelf.gpus : !has(oldSelf.gpus)) && (has(self.compute) ? has(oldSelf.compute)
                 && self.compute == oldSelf.compute : !has(oldSelf.compute)) && (has(self.models)
                 ? has(oldSelf.models) && self.models == oldSelf.models : !has(oldSelf.models))
                 && (has(self.uuids) ? has(oldSelf.uuids) && self.uuids == oldSelf.uuids

@@ -50,7 +50,8 @@ class Operator:
         cluster = self.cluster = OperatorCluster(api, settings, clock)
         self.ready = False
         self._events = Events(api, clock)
-        self._holders: WorkQueue[Holder] = WorkQueue(self._reconcile, clock, Bursts(cluster).in_progress)
+        busy = Bursts(cluster).in_progress
+        self._holders: WorkQueue[Holder] = WorkQueue(self._reconcile, clock, busy)
         self._scheduler = Scheduler(cluster, lambda ask: self._holders.add(real_holder(ask.holder)), self._is_queued)
         self._resizer = Resizer(cluster, self._scheduler)
         lease_writer = LeaseWriter(cluster, self._events)
@@ -64,7 +65,7 @@ class Operator:
         self._gangs = GangReconciler(cluster, executor, queue, lease_writer, self._events)
         self._quotas = WorkQueue(QuotaSweep(cluster).reconcile, clock)
         self._teams = WorkQueue(TeamSweep(cluster).reconcile, clock)
-        self._team_reports = TeamReports(cluster, self._holders.add_deferred)
+        self._team_reports = TeamReports(cluster, self._holders.add_deferred, busy)
         self._ledgers = WorkQueue(LedgerSweep(cluster).reconcile, clock)
         self._triggers = Triggers(cluster, self._holders, self._quotas, self._teams, self._ledgers)
 

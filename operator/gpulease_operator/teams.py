@@ -17,6 +17,7 @@ from gpulease.wakeup import Wakeup
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.decide.team import TeamFacts, report
 from gpulease_operator.facts import team_facts
+from gpulease_operator.work import LONGEST_DEFERRAL
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +26,12 @@ _SHORTEST_REST, _LONGEST_REST, _REST_FACTOR = 1.0, 10.0, 20
 
 
 class TeamReports:
-    """Nothing is decided on a report, so it may lag."""
+    """Nothing is decided on a report, so it may lag. Like the leases, it waits for a burst of pods to end."""
 
-    def __init__(self, cluster: OperatorCluster, reconcile_lease: Callable[[Holder], None]) -> None:
-        self._cluster, self._reconcile_lease = cluster, reconcile_lease
+    def __init__(
+        self, cluster: OperatorCluster, reconcile_lease: Callable[[Holder], None], busy: Callable[[], bool]
+    ) -> None:
+        self._cluster, self._reconcile_lease, self._busy = cluster, reconcile_lease, busy
         self._due = Wakeup()
         cluster.ledgers.listen(self._due.set)
         cluster.leases.listen(self._lease_changed)
@@ -45,6 +48,8 @@ class TeamReports:
             await asyncio.gather(*(self._write(team, said) for team, said in reports))
             await asyncio.sleep(min(max(_SHORTEST_REST, _REST_FACTOR * worked), _LONGEST_REST))
             await self._due.wait(cluster.settings.sweep_interval)
+            while self._busy() and cluster.clock() < started + LONGEST_DEFERRAL:
+                await asyncio.sleep(_SHORTEST_REST)
 
     def _lease_changed(self, old: Lease | None, new: Lease | None) -> None:
         if any(each and each.phase is Phase.PENDING for each in (old, new)):

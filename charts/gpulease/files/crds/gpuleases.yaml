@@ -72,7 +72,9 @@ spec:
                 - rule: has(self.podRef) || has(self.gang) || has(self.memory) || has(self.gpus)
                   message: set memory (such as 8Gi), gpus or both
                 # Comparing optionals (self.?x) would be shorter, but the API server cannot bound its cost.
+                # Every status write is checked too, and the first test spares those the rest.
                 - rule: >-
+                    self == oldSelf ||
                     (has(self.gpus) ? has(oldSelf.gpus) && self.gpus == oldSelf.gpus : !has(oldSelf.gpus)) &&
                     (has(self.compute) ?
                     has(oldSelf.compute) && self.compute == oldSelf.compute : !has(oldSelf.compute)) &&
