@@ -20,20 +20,17 @@ from gpulease.kube.errors import Conflict
 from gpulease.model.names import GRANT_WAKE, REQUEST_PREFIX
 from gpulease_sandbox.plan import NodeGroup, Plan
 
-_PATIENCE = 10.0
+_PATIENCE = 5.0
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--nodes", type=click.IntRange(500, 5000), default=1000)
-@click.option("--trials", type=click.IntRange(1), default=10)
+@click.option("--trials", type=click.IntRange(1), default=20)
 def main(nodes: int, trials: int) -> None:
     rng = random.Random(1)
-    only, idle = NodeGroup("only", 1, 8, "A100", 81920), NodeGroup("idle", nodes // 20, 8, "A100", 81920)
+    only, idle = NodeGroup("only", 1, 8, "A100", 81920), NodeGroup("idle", nodes // 5, 8, "H100", 81920)
     small = NodeGroup("small", nodes - 1 - idle.count, 1, "T4", 16384)
     with rig_for(Plan([small, only, idle])) as rig, timing.bindings(rig) as bound:
-        # The extender sees their cards free. Only kube-scheduler knows that the pod cannot have them.
-        for name in idle.node_names:
-            rig.api.patch(NODES, name, None, {"status": {"allocatable": {"pods": "0"}}}, "status")
         cases = {
             "every node is offered": (False, []),
             "sampling": (True, []),
@@ -42,7 +39,11 @@ def main(nodes: int, trials: int) -> None:
         }
         click.echo(f"\n{rig.describe()}\n{trials} pods each, one at a time, on {nodes} nodes")
         for case, (sampling, with_room) in cases.items():
+            # The extender sees their cards free. Only kube-scheduler knows that the pod cannot have them.
+            for name in with_room[1:]:
+                rig.api.patch(NODES, name, None, {"status": {"allocatable": {"pods": "0"}}}, "status")
             rig.sample_nodes(sampling)
+            bound.last_of(timing.create_all(rig, [GpuLease(rig, 1).pod(timing.fresh_name())]))  # it has started
             waits = [_wait(rig, bound, rng.sample(with_room, len(with_room))) for _ in range(trials)]
             late = sum(wait >= _PATIENCE for wait in waits)
             figures = f"median {median(waits):.2f} s, at worst {max(waits):.2f} s"

@@ -1,1 +1,1 @@
-"""The real extender, operator and node agent on virtual time, under seeded faults. See docs/reliability.md."""
+"""The real extender, operator and node agent on virtual time, under seeded faults. See tests/README.md."""

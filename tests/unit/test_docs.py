@@ -68,3 +68,15 @@ def test_tables_and_headings_are_set_apart_as_markdown_needs(page):
     text = re.sub(r"```.*?```", "code", (ROOT / "docs" / page).read_text(), flags=re.DOTALL)
     split_table, run_on = r"\|\n\n\|.*\n(?!\| ---).*", r"\|\n[^|\n<].*|[^\n>]\n#+ .*"
     assert re.findall(f"{split_table}|{run_on}", text) == []
+
+
+PAGES = sorted(ROOT.glob("*.md")) + [page for name in ("docs", "bench", "tests") for page in (ROOT / name).glob("*.md")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else ()
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
