@@ -40,7 +40,7 @@ def test_kubectl_completes_commands_options_and_names(scene, gpulease):
 
     node = scene.node("8Gi", "8Gi")
     scene.running_pod("1Gi", name="trainer").lease.wait_active()
-    assert offers("re") == ["reserve", "resize", "renew", "release"]
+    assert offers("re") == ["report", "reserve", "resize", "renew", "release"]
     assert offers("drain", "--d") == ["--deadline", "--dry-run"]
     assert offers("why", "") == ["trainer"]
     assert offers("why", "-n", "kube-system", "") == []
