@@ -54,7 +54,10 @@ async def read_claims(api: Api, node: str, *, reservations: bool) -> Claims:
 
 def with_adopted(ledger: Ledger, claims: Claims, now: float) -> Ledger:
     """Oldest first. Cordons do not count. Nor does unaccounted memory, since most of it is what these pods use."""
+    occupied = {grant.reservation for _, grant in claims.pods if grant}
     for reservation in claims.reservations:
+        if reservation.closing and reservation.id not in occupied:
+            continue  # its lease still names it, but it may have been freed, and its room given to another
         if not ledger.grant(reservation.id) and not _objection(ledger, reservation):
             ledger = ledger.with_grant(reservation)
     refusals = []

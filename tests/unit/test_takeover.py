@@ -67,6 +67,14 @@ def test_only_as_far_as_the_card_has_room():
     assert books.grant("old").devices == shares(2, "b") and [each.holder.name for each in books.refusals] == ["q"]
 
 
+def test_an_ending_reservation_is_adopted_only_while_a_pod_is_inside():
+    emptied, ending = reservation("emptied", 8, "a", closing="Expired"), reservation("old", 5, "b", closing="Expired")
+    pods = [(each.holder, each) for each in (*INNER, grant("successor", 8, "a"))]
+    books = with_adopted(ledger([8, 8]), Claims([emptied, ending], pods), 50)
+    assert {each.id for each in books.grants} == {"old", "p", "q", "successor"}
+    assert books.grant("old").closing == "Expired" and not books.refusals
+
+
 def test_pods_that_were_taken_over_are_adopted_into_the_new_reservation():
     books = adopted(ledger([8, 8], replace(reservation("desk", 8, "b"), id="new")), *INNER)
     assert len(books.inside("new")) == 2 and len(books.outer_grants) == 1
