@@ -13,7 +13,6 @@ TRANSITIONS = {
     Step.UNLOCK: (LOCKED, RUNNING),
 }
 DRIVER_FAULTS = ("the driver hangs", "the driver refuses", "the helper dies before", "the helper dies after")
-_FAULTIER = 6  # than the network, since a run has few of these calls
 
 
 class Driver:
@@ -57,7 +56,9 @@ class Driver:
 
     async def step(self, step, pid):
         world, sandbox = self._world, self._owner(pid)
-        fault = world.rng.choice(DRIVER_FAULTS) if world.rng.random() < _FAULTIER * world.network.fault_rate else ""
+        # A run has few restores, and only one that fails for good loses a pod.
+        rate = world.driver_fault_rate * (2 if step is Step.RESTORE else 1)
+        fault = world.rng.choice(DRIVER_FAULTS) if world.rng.random() < rate else ""
         world.seen.update([f"fault: {fault}"] if fault else [])
         if fault == "the helper dies before":
             raise ProbeFailed(fault)

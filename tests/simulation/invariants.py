@@ -149,8 +149,7 @@ class Invariants:
         self._outer[key] = grant.get("reservation")
         if self._world.network.caller.startswith("agent"):
             self._world.seen["grants adopted"] += 1
-            # A reservation that has just been emptied may still read Revoking. It comes back closed, and goes again.
-            if key not in self._erased and not grant.get("closing"):
+            if key not in self._erased and grant.get("closing") != "GrantLost":  # one made to house lost pods
                 self._fail("grant came back", f"{key} was adopted, and had never been erased")
             return
         if key in self._granted_version:
@@ -469,7 +468,7 @@ class Invariants:
                     self._note_cause([key], "Drained")
                 if books.cards(ledger)[uuid]["health"] == "Failed":
                     self._note_cause([key], "GPUFailed")
-            if "overBudgetSince" in grant and self._world.settings.overuse_policy == "evict":
+            if {"overBudgetSince", "capBypassedSince"} & grant.keys() and self._world.settings.overuse_policy == "evict":
                 self._note_cause([key], "OverBudget")
             if not books.is_ready(node):
                 self._note_cause([key], "NodeLost")

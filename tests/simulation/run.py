@@ -75,8 +75,9 @@ async def _play(world):
     for number in range(rng.randint(1, 2)):
         start_operator(world, f"operator-{number}")
     world.network.fault_rate = rng.choice((0, 0.02, 0.1, 0.1, 0.25))
+    world.driver_fault_rate = rng.choice((0.2, 0.4) if world.focus == "park" else (0, 0.1, 0.2))
     await users.act_for(STORM)
-    world.network.fault_rate = 0
+    world.network.fault_rate = world.driver_fault_rate = 0
     await users.repaired()
     # A starving request's nomination lapses and is made anew, hourly by default. That is not what counts as steady.
     object.__setattr__(world.settings, "starvation_hold", 10.0 * LONGEST_CALM)

@@ -30,7 +30,7 @@ class Users:
         self._traits = {
             trait
             for trait in ("ttl", "priority", "yield", "choosy", "park", "teams", "gangs")
-            if self._rng.random() < 0.6
+            if self._rng.random() < 0.6 or trait == world.focus
         }
         optional = {
             self.reserve: 3, self.delete_pod: 4, self.force_delete_pod: 2, self.replace_pod: 2, self.renew: 4,
@@ -50,6 +50,10 @@ class Users:
         if "gangs" in self._traits:
             optional |= {self._jobs.submit: 8, self.hold_up_member: 2}
         scaled = {act: weight * self._rng.choice((0, 0, 1, 1, 4)) for act, weight in optional.items()}
+        scaled |= {
+            "park": {self.open_notebook: 16, self.call_cuda: 16, self.order_parking: 24},
+            "gangs": {self._jobs.submit: 24, self.delete_lease: 4},
+        }.get(world.focus, {})
         self._mix = {self.create_pod: 12} | {act: weight for act, weight in scaled.items() if weight}
         self._inner_share = self._rng.choice((0.3, 0.7)) if self.reserve in self._mix else 0
         self._replacing = True
@@ -164,11 +168,10 @@ class Users:
             sandbox.calling |= sandbox.mode is not Mode.AWAKE and self._rng.random() < 0.7
 
     def order_parking(self):
-        if lease := self._any(LEASES, lambda lease: "podRef" in lease["spec"] and "grantId" in books.status(lease)):
-            order = {
-                "action": self._rng.choice(("Park", "Hold", "Wake", "Wake")),
-                "id": f"order-{self._server.version}",
-            }
+        action = self._rng.choice(("Park", "Hold", "Wake", "Wake"))
+        parked = action == "Wake" and self._any(LEASES, lambda lease: books.status(lease).get("phase") == "Parked")
+        if lease := parked or self._any(LEASES, lambda each: "podRef" in each["spec"] and "node" in books.status(each)):
+            order = {"action": action, "id": f"order-{self._server.version}"}
             self._server.replace(LEASES, {**lease, "spec": {**lease["spec"], "parking": order}})
 
     def run_short_of_ram(self):
