@@ -468,7 +468,8 @@ class Invariants:
                     self._note_cause([key], "Drained")
                 if books.cards(ledger)[uuid]["health"] == "Failed":
                     self._note_cause([key], "GPUFailed")
-            if {"overBudgetSince", "capBypassedSince"} & grant.keys() and self._world.settings.overuse_policy == "evict":
+            overuses = "overBudgetSince" in grant or "capBypassedSince" in grant
+            if overuses and self._world.settings.overuse_policy == "evict":
                 self._note_cause([key], "OverBudget")
             if not books.is_ready(node):
                 self._note_cause([key], "NodeLost")
