@@ -1,7 +1,7 @@
 """The files through which the plugin and the cap's library speak. device_plugin/cap/count.c is the other side.
 
-A pod can only read `limits` and `count`, and the bytes in the pipe `refusals` are only counted, so the plugin never
-parses what a tenant wrote. A running container keeps the library that it started with, so the formats must stay.
+A pod can only read `limits` and `count`, and the bytes in the pipes are only counted, so the plugin never parses what a
+tenant wrote. A running container keeps the library that it started with, so the formats must stay.
 """
 
 import fcntl
@@ -18,7 +18,9 @@ from typing import Literal
 from gpulease.model.parsing import MAX_GPUS
 from gpulease_device_plugin.machine import Mode
 
-LIMITS, COUNT, REFUSALS = "limits", "count", "refusals"
+LIBRARY, LIMITS, COUNT = "libgpulease.so", "limits", "count"
+# The library writes a byte to these pipes: for a refusal, for a second with GPU work, and when a call begins to wait.
+REFUSALS, WORK, WAKES = "refusals", "work", "wakes"
 _PIPE_SIZE = 1 << 16
 
 _FORMAT = 1
@@ -38,6 +40,8 @@ class Flag(IntEnum):
     A_CALL_WAITS = 0
     HAS_MANAGED_MEMORY = 2
     SHARES_MEMORY = 4
+    HAS_DRIVER_HOST_MEMORY = 6
+    CALLS_ARE_UNSEEN = 8
 
 
 def create(folder: Path, grant_id: str, pod: str, limits_mib: Mapping[str, int], mode: Mode = Mode.AWAKE) -> None:
@@ -47,22 +51,34 @@ def create(folder: Path, grant_id: str, pod: str, limits_mib: Mapping[str, int],
         if not (folder / name).exists():
             (folder / name).touch()
             (folder / name).chmod(0o644)
-    if not (folder / REFUSALS).exists():
-        os.mkfifo(folder / REFUSALS)
-    (folder / REFUSALS).chmod(0o666)
     if not _uuids(folder):
+        for name in (REFUSALS, WORK, WAKES):
+            if not (folder / name).exists():
+                os.mkfifo(folder / name)
+            (folder / name).chmod(0o666)
         header = _HEADER.pack(_FORMAT, len(limits_mib), mode, 0, grant_id.encode(), pod.encode())
         cards = b"".join(_CARD.pack(uuid.encode(), mib << 10, mib << 10) for uuid, mib in limits_mib.items())
         with (folder / LIMITS).open("r+b") as file:
             file.write((header + cards).ljust(_SIZE, b"\0"))
 
 
-def open_refusals(folder: Path) -> FileIO:
-    """A pipe keeps its bytes only while somebody has it open, so refusals while the plugin is down are not counted."""
-    return FileIO(os.open(folder / REFUSALS, os.O_RDWR | os.O_NONBLOCK))
+def files_in(folder: Path) -> list[Path]:
+    """What a container needs beside the library. `limits` is last, since the library takes it to mean all are there."""
+    return [folder / name for name in (COUNT, REFUSALS, WORK, WAKES, LIMITS) if (folder / name).exists()]
 
 
-def take_refusals(pipe: FileIO) -> int:
+def has_first_library(folder: Path) -> bool:
+    """Whether the pod was started with the library of release 5ffce4e, which had only the pipe `refusals`."""
+    return not (folder / WAKES).exists()
+
+
+def open_pipe(path: Path) -> FileIO:
+    """A pipe keeps its bytes only while somebody has it open, so what is written while the plugin is down is lost."""
+    return FileIO(os.open(path, os.O_RDWR | os.O_NONBLOCK))
+
+
+def drain(pipe: FileIO) -> int:
+    """Returns how many bytes were in it."""
     return len(pipe.read(_PIPE_SIZE) or b"")
 
 

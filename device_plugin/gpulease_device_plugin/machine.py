@@ -57,6 +57,13 @@ class Caps(Protocol):
     def refusals(self, grant_id: str) -> int:
         """How many allocations were refused since the last call."""
 
+    def has_worked(self, grant_id: str) -> bool | None:
+        """Whether the pod may have launched, copied or allocated since the last call. Raises ProbeFailed.
+
+        None for a grant that no container has been started under with the library. The library of release 5ffce4e
+        tells nothing, so it is always False there.
+        """
+
 
 class Machine(Protocol):
     """The node's cards and processes."""
@@ -66,6 +73,28 @@ class Machine(Protocol):
 
     async def live_pods(self) -> AbstractSet[str]:
         """The UIDs of the pods that have any process left, a sandbox included, or raise ProbeFailed."""
+
+
+@dataclass(frozen=True, slots=True)
+class SelfTestOutcome:
+    """Why the cap, and why parking, do not work on a card. Each is empty if it works, and otherwise a clause."""
+
+    cap_failure: str = ""
+    park_failure: str = ""  # never empty if the cap has failed, since parking needs it
+
+
+class SelfTester(Protocol):
+    """Tries the cap and parking with a CUDA program of its own."""
+
+    @property
+    def build(self) -> str:
+        """Names the build of the cap's library that it tries."""
+
+    async def run(self, card: CardReading, memory_mib: int, *, parking: bool) -> SelfTestOutcome:
+        """Takes at most `memory_mib` of the card, and holds nothing once it has returned or was cancelled.
+
+        It ends within a deadline of its own, and raises nothing. Without `parking`, it tries only the cap.
+        """
 
 
 class DriverRefused(Exception):

@@ -55,11 +55,11 @@ def test_what_real_programs_asked_of_an_h100_is_counted_and_refused_as_it_was_th
 
 def test_refusals_are_counted_after_the_process_has_died_of_them(pod):
     pod.grant(10)
-    with cap_files.open_refusals(pod.folder) as pipe:
+    with cap_files.open_pipe(pod.folder / cap_files.REFUSALS) as pipe:
         program = pod.start()
         assert [program.alloc(100, 20), program.alloc(101, 8), program.alloc(102, 8)] == [NO_MEMORY, OK, NO_MEMORY]
         program.kill()
-        assert [cap_files.take_refusals(pipe), cap_files.take_refusals(pipe)] == [2, 0]
+        assert [cap_files.drain(pipe), cap_files.drain(pipe)] == [2, 0]
 
 
 def test_each_card_has_its_own_limit_in_whatever_order_the_program_finds_them(pod):

@@ -6,7 +6,7 @@
     containers/NAME/run/            mounted at /run/gpulease; all files in it are hard links
     containers/NAME/dev/            the device nodes, under `devices`
     containers/NAME/grant           a link to its grant's id, once the gate has been passed
-    grants/ID/                      `limits`, `count` and `refusals`
+    grants/ID/                      `limits`, `count` and the pipes
     grants/ID/CONTAINER.part/       the same for a container with a part of its own, and a link that says which part
 
 `Allocate` cannot know its pod, so it names what the gate will fill in. The name is never used again, and so a gate that
@@ -27,12 +27,13 @@ from gpulease.model.names import Json
 from gpulease.model.request import Part
 from gpulease.settings import Settings
 from gpulease_device_plugin import cap_files
+from gpulease_device_plugin.cap_files import LIBRARY, Flag
 from gpulease_device_plugin.capping import first_mode, limits_of
 from gpulease_device_plugin.delivery.host import CDI_KIND, CannotDeliver, Host
 from gpulease_device_plugin.machine import ProbeFailed
 
 POD_FOLDER = "/run/gpulease"
-LIBRARY, _PRELOAD = "libgpulease.so", "ld.so.preload"
+_PRELOAD = "ld.so.preload"
 _WHICH = "which"
 _DRIVER_MOUNT = "/usr/local/nvidia"
 
@@ -95,6 +96,8 @@ class Store:
         folder, delivery = self._containers / name, name.partition("-")[0]
         folder.mkdir(exist_ok=True)
         if (owner := _target(folder / "grant")) is None:
+            # An earlier plugin may have answered `Allocate`, and the grant's new files are for this one's library.
+            (folder / "run" / LIBRARY).unlink(missing_ok=True)
             (folder / "grant").symlink_to(grant.id)
         elif owner != grant.id:
             raise CannotDeliver("its slot was allocated for another pod; create the pod again")
@@ -105,9 +108,8 @@ class Store:
             _install(folder / "run" / _PRELOAD, b"")
         elif capped:
             self._make_pod_folder(folder / "run")
-            files = self._make_cap(grant, limits, part)
-            for file in (cap_files.COUNT, cap_files.REFUSALS, cap_files.LIMITS):
-                _link(files / file, folder / "run" / file)
+            for file in cap_files.files_in(self._make_cap(grant, limits, part)):
+                _link(file, folder / "run" / file.name)
         if delivery == "cdi":
             self._host.write_spec(name, list(map(device_nodes, limits)))
         elif delivery == "devices":
@@ -163,11 +165,25 @@ class Store:
         return dict(total) if counts else None
 
     def refusals(self, grant_id: str) -> int:
-        return sum(map(cap_files.take_refusals, self._pipes.get(grant_id, {}).values()))
+        return self._drain(grant_id, cap_files.REFUSALS)
+
+    def has_worked(self, grant_id: str) -> bool | None:
+        if not (folders := self.cap_folders(grant_id)):
+            return None
+        try:
+            unseen = any(cap_files.is_up(folder, Flag.CALLS_ARE_UNSEEN) for folder in folders)
+        except OSError as error:
+            raise ProbeFailed(str(error)) from error
+        return self._drain(grant_id, cap_files.WORK) > 0 or unseen
+
+    def _drain(self, grant_id: str, name: str) -> int:
+        return sum(cap_files.drain(pipe) for path, pipe in self._pipes.get(grant_id, {}).items() if path.name == name)
 
     def _listen(self, grant_id: str, folder: Path) -> None:
-        if folder not in (pipes := self._pipes.setdefault(grant_id, {})):
-            pipes[folder] = cap_files.open_refusals(folder)
+        pipes = self._pipes.setdefault(grant_id, {})
+        for path in (folder / cap_files.REFUSALS, folder / cap_files.WORK):
+            if path not in pipes and path.exists():
+                pipes[path] = cap_files.open_pipe(path)
 
     def _make_cap(self, grant: Grant, limits: Mapping[str, int], part: Part | None) -> Path:
         files, others = self._grants / grant.id, self.cap_folders(grant.id)

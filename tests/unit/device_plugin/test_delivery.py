@@ -98,7 +98,8 @@ def test_the_library_is_there_before_the_gate_and_the_limit_only_after_it(node):
     second = mounts(store.allocate(SLOT, capped=True))["/run/gpulease"]
     assert {each.name for each in second.iterdir()} == {"libgpulease.so", "ld.so.preload"}
     modes = {each.name: each.stat().st_mode & 0o777 for each in first["/run/gpulease"].iterdir()}
-    assert modes.pop("refusals") == 0o666 and set(modes.values()) == {0o644}
+    assert [modes.pop(pipe) for pipe in ("refusals", "work", "wakes")] == [0o666] * 3
+    assert set(modes.values()) == {0o644}
 
 
 def test_containers_share_their_grants_files_and_a_restart_keeps_them(node):
