@@ -7,6 +7,7 @@ from sys import intern
 
 from gpulease.model import cpu, names
 from gpulease.model.ask import Ask
+from gpulease.model.backoff import Backoff, backoff_of
 from gpulease.model.gang import Member
 from gpulease.model.ledger import POD, Holder, place_name
 from gpulease.model.names import Json
@@ -54,6 +55,7 @@ class Pod:
     rival_resources: tuple[str, ...]  # other device plugins' GPUs in its limits
     member: Member | None = None  # of a gang
     workload: str = ""  # such as Deployment/chat
+    backoff: Backoff = Backoff.NONE
 
     @classmethod
     def from_json(cls, body: Json) -> "Pod":
@@ -87,6 +89,7 @@ class Pod:
             controller=_controller(metadata) if member or (request and request.yield_when_idle) else "",
             after_yield=names.GRANT_AFTER_YIELD in annotations,
             ready=conditions.get("Ready", {}).get("status") == "True",
+            backoff=backoff_of(spec, status),
             started_at=_latest(status, "running", "startedAt"),
             stopped_at=_latest(status, "terminated", "finishedAt"),
             refused=scheduled.get("status") == "False" and scheduled.get("reason") != "SchedulingGated",
