@@ -995,6 +995,10 @@ spec:
                     reason:
                       description: Why it is not Healthy.
                       type: string
+                    selfTestMiB:
+                      description: The part of unaccountedMiB that the node's self-test
+                        has booked, while it runs.
+                      type: integer
                     switch:
                       description: Of the others, those that it reaches through PCIe
                         switches alone.
@@ -1354,6 +1358,47 @@ spec:
                   this object. One that lacks any sets the object aside.
                 items:
                   type: string
+                type: array
+                x-kubernetes-list-type: atomic
+              selfTests:
+                description: The last self-test of each model of card. A failure takes
+                  cap or park out of the features.
+                items:
+                  properties:
+                    build:
+                      description: Names the build of the cap's library.
+                      type: string
+                    capFailure:
+                      description: Why the cap does not work. Unset if it does.
+                      type: string
+                    driver:
+                      description: The driver's version.
+                      type: string
+                    failures:
+                      description: How many tests in a row have failed. The wait for
+                        the next one grows with it.
+                      type: integer
+                    model:
+                      description: The card's product name.
+                      type: string
+                    parkFailure:
+                      description: Why parking does not work. Unset if it does.
+                      type: string
+                    testedAt:
+                      description: When it ended.
+                      format: date-time
+                      type: string
+                    triedParking:
+                      description: Unset if parking was off, so that only the cap
+                        was tried.
+                      type: boolean
+                  required:
+                  - driver
+                  - model
+                  - build
+                  - testedAt
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
                 type: array
                 x-kubernetes-list-type: atomic
             type: object

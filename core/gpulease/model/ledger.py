@@ -72,7 +72,14 @@ class Card:
     reason: str = ""
     links: Links = ()
     instance: Instance | None = None
+    # The node's self-test books its memory as a part of `unaccounted_mib`, because every version honours that.
+    self_test_mib: int = 0
     unknown: Json | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def stray_mib(self) -> int:
+        """Memory in use that neither a grant nor the self-test has booked."""
+        return self.unaccounted_mib - self.self_test_mib
 
     @property
     def whole_mib(self) -> int:
@@ -316,6 +323,30 @@ class Refusal:
     unknown: Json | None = field(default=None, compare=False, repr=False)
 
 
+# What `Ledger.closed` says while an empty node tests itself. It is no fault, and passes by itself.
+SELF_TESTING = "the node is trying the cap and parking on its cards before its first grant; it opens in a moment"
+
+
+@dataclass(frozen=True, slots=True)
+class SelfTest:
+    """What a node found when it last tried the cap and parking on a card of one model."""
+
+    driver: str  # the version
+    model: str
+    build: str  # of the cap's library
+    tested_at: float
+    tried_parking: bool = True
+    cap_failure: str = ""  # each failure is a clause, and is empty if that part works
+    park_failure: str = ""
+    failures: int = 0  # how many tests in a row have failed
+    unknown: Json | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def failure(self) -> str:
+        """The cap's comes first, since parking needs the cap."""
+        return self.cap_failure or self.park_failure
+
+
 @dataclass(frozen=True)
 class Ledger:
     """One node's cards and every grant on them: the only authority on GPU memory. Edits return a new one."""
@@ -331,6 +362,7 @@ class Ledger:
     refusals: tuple[Refusal, ...] = ()
     closed: str = ""  # why the plugin allows no new grants
     features: tuple[str, ...] = ()
+    self_tests: tuple[SelfTest, ...] = ()  # one for each model of card that has been tested
     in_backups: bool = field(default=False, compare=False)  # it lacks the label that leaves it out of them
     unknown: Json | None = field(default=None, compare=False, repr=False)
 
@@ -351,11 +383,15 @@ class Ledger:
     def holder_uids(self) -> frozenset[str]:
         return frozenset(grant.holder.uid for grant in self.grants)
 
+    @cached_property
+    def _grants_by_id(self) -> Mapping[str, Grant]:
+        return {grant.id: grant for grant in self.grants}
+
     def card(self, uuid: str) -> Card | None:
         return next((card for card in self.cards if card.uuid == uuid), None)
 
     def grant(self, grant_id: str) -> Grant | None:
-        return next((grant for grant in self.grants if grant.id == grant_id), None)
+        return self._grants_by_id.get(grant_id)
 
     def nomination(self, nomination_id: str) -> Nomination | None:
         return next((each for each in self.nominations if each.id == nomination_id), None)
@@ -392,6 +428,12 @@ class Ledger:
         if grant is None or grant.gang or not self.inside(grant_id) or (grant.closing and not grant.orphaned):
             return self.without(grant_id)
         return self if grant.orphaned else self.changed(grant_id, closing=Reason.GRANT_LOST.value, granted_at=now)
+
+    def without_self_test_booking(self) -> "Ledger":
+        if not any(card.self_test_mib for card in self.cards):
+            return self
+        cards = tuple(replace(card, unaccounted_mib=card.stray_mib, self_test_mib=0) for card in self.cards)
+        return replace(self, cards=cards)
 
     def without_nomination(self, nomination_id: str) -> "Ledger":
         return replace(self, nominations=tuple(each for each in self.nominations if each.id != nomination_id))

@@ -21,6 +21,7 @@ from gpulease.model.ledger import (
     ParkState,
     Refusal,
     Scope,
+    SelfTest,
     Share,
     Shares,
 )
@@ -31,12 +32,12 @@ from gpulease.model.times import format_optional, format_time, optional_time, pa
 
 _STATUS_FIELDS = frozenset(
     {"gpus", "grants", "nominations", "refusals", "closed", "gpuCount", "grantCount", "memoryMiB", "bookedMiB"}
-    | {"features", "requires"}
+    | {"features", "requires", "selfTests"}
 )
 _LINK_NAMES = tuple(map(str, KINDS))
 _CARD_FIELDS = frozenset(
     {"uuid", "index", "model", "memoryMiB", "totalMiB", "unaccountedMiB", "usedMiB", "health", "reason"}
-    | {"mig", *_LINK_NAMES}
+    | {"mig", "selfTestMiB", *_LINK_NAMES}
 )
 _INSTANCE_FIELDS = frozenset({"parent", "profile", "parentMiB"})
 _HOLDER_FIELDS = frozenset({"kind", "namespace", "name", "uid"})
@@ -55,6 +56,9 @@ _NOMINATION_FIELDS = frozenset(
     {"id", "holder", "devices", "priority", "createdAt", "reason", "victims", "guaranteed", "target", "parts"}
 )
 _REFUSAL_FIELDS = frozenset({"holder", "message"})
+_SELF_TEST_FIELDS = frozenset(
+    {"driver", "model", "build", "testedAt", "triedParking", "capFailure", "parkFailure", "failures"}
+)
 
 _HEALTHS, _NOMINATION_REASONS, _PARK_STATES = frozenset(Health), frozenset(NominationReason), frozenset(ParkState)
 
@@ -74,6 +78,7 @@ def read_ledger(body: Json) -> Ledger:
         refusals=tuple(map(_read_refusal, status.get("refusals", ()))),
         closed=status.get("closed", ""),
         features=tuple(status.get("features", ())),
+        self_tests=tuple(map(read_self_test, status.get("selfTests", ()))),
         in_backups=NO_BACKUP_LABEL not in (metadata.get("labels") or ()),
         unknown=unknown_fields(status, _STATUS_FIELDS),
     )
@@ -93,6 +98,7 @@ def write_ledger(ledger: Ledger) -> Json:
             refusals=[_write_refusal(each) for each in ledger.refusals] or None,
             closed=ledger.closed or None,
             features=list(ledger.features) or None,
+            selfTests=[write_self_test(result) for result in ledger.self_tests] or None,
             requires=_features_in_use(ledger) or None,
             gpuCount=len(ledger.cards),
             grantCount=len(ledger.grants),
@@ -143,6 +149,8 @@ def _read_card(card: Json) -> Card:
         reason=card.get("reason", ""),
         links=_read_links(*(tuple(card.get(name, ())) for name in _LINK_NAMES)) if card.keys() & _LINK_NAMES else (),
         instance=_read_instance(card["mig"]) if "mig" in card else None,
+        # An older plugin takes the booking out of unaccountedMiB, and carries selfTestMiB along unread.
+        self_test_mib=min(card["selfTestMiB"], card.get("unaccountedMiB", 0)) if "selfTestMiB" in card else 0,
         unknown=unknown_fields(card, _CARD_FIELDS),
     )
 
@@ -173,6 +181,7 @@ def _write_card(card: Card) -> Json:
         memoryMiB=card.memory_mib,
         totalMiB=card.total_mib or None,
         unaccountedMiB=card.unaccounted_mib,
+        selfTestMiB=card.self_test_mib or None,
         usedMiB=card.used_mib,
         health=card.health.value,
         reason=card.reason or None,
@@ -327,6 +336,34 @@ def _write_nomination(nomination: Nomination) -> Json:
         guaranteed=nomination.guaranteed or None,
         target=nomination.target or None,
         parts=nomination.parts or None,
+    )
+
+
+def read_self_test(stored: Json) -> SelfTest:
+    return SelfTest(
+        driver=intern(stored["driver"]),
+        model=intern(stored["model"]),
+        build=intern(stored["build"]),
+        tested_at=parse_time(stored["testedAt"]),
+        tried_parking=stored.get("triedParking", False),
+        cap_failure=stored.get("capFailure", ""),
+        park_failure=stored.get("parkFailure", ""),
+        failures=stored.get("failures", 0),
+        unknown=unknown_fields(stored, _SELF_TEST_FIELDS),
+    )
+
+
+def write_self_test(result: SelfTest) -> Json:
+    return to_stored(
+        result.unknown,
+        driver=result.driver,
+        model=result.model,
+        build=result.build,
+        testedAt=format_time(result.tested_at),
+        triedParking=result.tried_parking or None,
+        capFailure=result.cap_failure or None,
+        parkFailure=result.park_failure or None,
+        failures=result.failures or None,
     )
 
 

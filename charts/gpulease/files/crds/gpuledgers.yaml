@@ -111,6 +111,40 @@ spec:
                   x-kubernetes-list-type: atomic
                   items:
                     type: string
+                selfTests:
+                  description: The last self-test of each model of card. A failure takes cap or park out of the features.
+                  type: array
+                  x-kubernetes-list-type: atomic
+                  items:
+                    type: object
+                    required: [driver, model, build, testedAt]
+                    x-kubernetes-preserve-unknown-fields: true
+                    properties:
+                      driver:
+                        description: The driver's version.
+                        type: string
+                      model:
+                        description: The card's product name.
+                        type: string
+                      build:
+                        description: Names the build of the cap's library.
+                        type: string
+                      testedAt:
+                        description: When it ended.
+                        type: string
+                        format: date-time
+                      triedParking:
+                        description: Unset if parking was off, so that only the cap was tried.
+                        type: boolean
+                      capFailure:
+                        description: Why the cap does not work. Unset if it does.
+                        type: string
+                      parkFailure:
+                        description: Why parking does not work. Unset if it does.
+                        type: string
+                      failures:
+                        description: How many tests in a row have failed. The wait for the next one grows with it.
+                        type: integer
                 closed:
                   description: Why the node's plugin allows no new grants.
                   type: string
@@ -152,6 +186,9 @@ spec:
                         type: integer
                       unaccountedMiB:
                         description: Memory in use that no grant covers. It is subtracted from the free room.
+                        type: integer
+                      selfTestMiB:
+                        description: The part of unaccountedMiB that the node's self-test has booked, while it runs.
                         type: integer
                       usedMiB:
                         description: Memory in use on this card, where it is known. Written when it changes notably.
