@@ -181,6 +181,14 @@ class Parking:
     unknown: Json | None = field(default=None, compare=False, repr=False)
 
 
+class Library(StrEnum):
+    """What the cap's library does in a pod. It is decided when the grant is booked, and never changes."""
+
+    CAPS = "Caps"
+    WATCHES = "Watches"  # it sets no limit, and only tells the node whether the pod works
+    ABSENT = "Absent"
+
+
 @dataclass(frozen=True, slots=True)
 class Grant:
     """The right of one holder to shares of one node's cards. Its id names the attempt that made it."""
@@ -203,6 +211,9 @@ class Grant:
     amendment: Amendment | None = None
     parking: Parking | None = None
     gang: int = 0  # for a place: how many members its gang has
+    library: Library | None = None  # unset if its pod did not ask for it, and in the grants of release 5ffce4e
+    uncapped: str = ""  # why a pod that is capped by default runs without the cap
+    sandboxed: bool = False  # its pod runs under gVisor or Kata, so the node sees neither its processes nor its locks
     unknown: Json | None = field(default=None, compare=False, repr=False)
 
     @property
@@ -226,6 +237,16 @@ class Grant:
     @property
     def on_instance(self) -> bool:
         return any(is_instance(share.uuid) for share in self.devices)
+
+    @property
+    def allows_library(self) -> bool:
+        """Whether its containers that take a capped slot load the cap's library."""
+        return self.library is not Library.ABSENT and not self.on_instance
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether the library holds those containers to the grant."""
+        return self.allows_library and self.library is not Library.WATCHES
 
     @property
     def park_state(self) -> ParkState:

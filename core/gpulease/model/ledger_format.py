@@ -15,6 +15,7 @@ from gpulease.model.ledger import (
     Holder,
     Instance,
     Ledger,
+    Library,
     Nomination,
     NominationReason,
     Parking,
@@ -45,7 +46,7 @@ _SHARE_FIELDS = frozenset({"uuid", "memoryMiB", "compute", "usedMiB"})
 _GRANT_FIELDS = frozenset(
     {"id", "holder", "devices", "grantedAt", "priority", "reservation", "expiresAt", "yieldAfterSeconds"}
     | {"closing", "stranded", "idleSince", "overBudgetSince", "capBypassedSince", "capBypassed", "amendment"}
-    | {"parking", "gang", "quietSince"}
+    | {"parking", "gang", "quietSince", "library", "uncapped", "sandboxed"}
 )
 _AMENDMENT_FIELDS = frozenset({"id", "sizesMiB", "targetMiB", "bookedBeforeMiB", "startedAt", "inUse"})
 _PARKING_FIELDS = frozenset(
@@ -61,6 +62,7 @@ _SELF_TEST_FIELDS = frozenset(
 )
 
 _HEALTHS, _NOMINATION_REASONS, _PARK_STATES = frozenset(Health), frozenset(NominationReason), frozenset(ParkState)
+_LIBRARIES = frozenset(Library)
 
 
 def read_ledger(body: Json) -> Ledger:
@@ -219,6 +221,9 @@ def _read_grant(grant: Json) -> Grant:
         amendment=_read_amendment(grant["amendment"]) if "amendment" in grant else None,
         parking=_read_parking(grant["parking"]) if "parking" in grant else None,
         gang=grant.get("gang", 0),
+        library=Library(known_value(grant["library"], _LIBRARIES, "library")) if "library" in grant else None,
+        uncapped=grant.get("uncapped", ""),
+        sandboxed=grant.get("sandboxed", False),
         unknown=unknown_fields(grant, _GRANT_FIELDS),
     )
 
@@ -244,6 +249,9 @@ def _write_grant(grant: Grant) -> Json:
         amendment=_write_amendment(grant.amendment) if grant.amendment else None,
         parking=_write_parking(grant.parking) if grant.parking else None,
         gang=grant.gang or None,
+        library=grant.library and grant.library.value,
+        uncapped=grant.uncapped or None,
+        sandboxed=grant.sandboxed or None,
     )
 
 

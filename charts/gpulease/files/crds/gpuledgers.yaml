@@ -308,6 +308,15 @@ spec:
                       overBudgetSince:
                         description: Since when it uses more than it was granted.
                         type: string
+                      library:
+                        description: What the cap's library does in its pod, of Caps, Watches and Absent. It never changes.
+                        type: string
+                      uncapped:
+                        description: Why a pod that is capped by default runs without the cap.
+                        type: string
+                      sandboxed:
+                        description: Its pod runs under gVisor or Kata, where the node cannot see it work.
+                        type: boolean
                       capBypassedSince:
                         description: Since when the driver shows more for its pod than the cap has counted.
                         type: string
