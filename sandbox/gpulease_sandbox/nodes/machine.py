@@ -9,9 +9,12 @@ from dataclasses import dataclass, field, replace
 from gpulease.model.ledger import Health, Instance, instance_index
 from gpulease.model.links import links_from
 from gpulease.wakeup import Wakeup
+from gpulease_device_plugin.capping import NO_LIMIT_MIB
 from gpulease_device_plugin.machine import CardReading, Mode, PodUse, ProbeFailed, ProcessState
 from gpulease_sandbox.nodes.description import PROBE_FAILED, CardSpec, Description, card_uuid, profile_mib
 from gpulease_sandbox.nodes.workload import Workload
+
+DRIVER = "simulated"
 
 _pids = itertools.count(1)
 
@@ -36,6 +39,10 @@ class Processes:
     @property
     def on_card(self) -> bool:
         return self.running and self.state is not ProcessState.CHECKPOINTED
+
+    @property
+    def works(self) -> bool:
+        return self.running and self.state is ProcessState.RUNNING and not self.workload.idle
 
     def start(self) -> None:
         """In a parked pod, a new process waits at its first allocation."""
@@ -88,6 +95,11 @@ class SimulatedMachine:
         cards = {card_uuid(self._node, index): card for index, card in enumerate(self.description.cards)}
         return sum(_wanted_mib(pod, uuid, cards[uuid]) > mib for uuid, mib in pod.limits.items() if uuid in cards)
 
+    def has_worked(self, grant_id: str) -> bool | None:
+        if (pod := self.capped_under(grant_id)) is None:
+            return None
+        return pod.works and not pod.workload.bypasses_cap
+
     def capped_under(self, grant_id: str) -> Processes | None:
         return next((each for each in self.processes.values() if each.capped_under == grant_id), None)
 
@@ -116,13 +128,13 @@ class SimulatedMachine:
         pods = {
             uid: PodUse(
                 _used_mib(processes, uuid, card),
-                busy=not processes.workload.idle and processes.state is ProcessState.RUNNING,
+                busy=processes.works and not processes.workload.only_copies,
             )
             for uid, processes in self.processes.items()
             if processes.on_card and _is_on(processes, uuid, index)
         }
         used = self.description.host_uses_mib.get(index, 0) + sum(use.memory_mib or 0 for use in pods.values())
-        return CardReading(*identity, used_mib=min(used, card.memory_mib), pods=pods, driver="simulated")
+        return CardReading(*identity, used_mib=min(used, card.memory_mib), pods=pods, driver=DRIVER)
 
 
 def _is_on(processes: Processes, uuid: str, index: int) -> bool:
@@ -144,5 +156,6 @@ def _used_mib(processes: Processes, uuid: str, card: CardSpec) -> int:
 def _wanted_mib(processes: Processes, uuid: str, card: CardSpec) -> int:
     uses = processes.workload.uses
     if uses is None:
-        return processes.limits.get(uuid) or processes.granted_mib[uuid]
+        limit = processes.limits.get(uuid, NO_LIMIT_MIB)
+        return processes.granted_mib[uuid] if limit == NO_LIMIT_MIB else limit
     return math.ceil(card.memory_mib * uses.percent / 100) if uses.percent else uses.mib or 0

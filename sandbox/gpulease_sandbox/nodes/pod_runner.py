@@ -12,7 +12,9 @@ import time
 from collections.abc import Callable
 
 from gpulease.kube.api import PODS
-from gpulease.model.names import CAPPED_SLOT_RESOURCE, GRANT_DEVICES, GRANT_ID, GRANT_MEMORY_MIB, SLOT_RESOURCES, Json
+from gpulease.model.grant_annotations import from_annotations
+from gpulease.model.ledger import Grant
+from gpulease.model.names import CAPPED_SLOT_RESOURCE, GRANT_DEVICES, GRANT_MEMORY_MIB, SLOT_RESOURCES, Json
 from gpulease.model.times import parse_time
 from gpulease_device_plugin.capping import first_mode, limits_of
 from gpulease_device_plugin.gate import GateClosed
@@ -95,8 +97,8 @@ class PodRunner:
             self._restarts = container["restartCount"]
             if started := container.get("state", {}).get("running", {}).get("startedAt"):
                 self._processes.running, self._since = True, parse_time(started)
-
-                self._cap(self._processes.granted_mib)
+                if grant := from_annotations(self._pod):
+                    self._load_library(grant)
 
     def _read_workload(self) -> None:
         try:
@@ -111,6 +113,10 @@ class PodRunner:
             self._host.probe_soon()
 
     async def _play(self) -> None:
+        if self._workload.pull_fails and not (self._processes.running or self._restarts):
+            await self._report(pod_status.waiting("ImagePullBackOff", "the image cannot be pulled"))
+            await self._sleep_until(lambda: math.inf if self._workload.pull_fails else 0)
+            self._since = time.time()
         if self._workload.start_delay and not (self._processes.running or self._restarts):
             await self._report(pod_status.waiting("ContainerCreating", "pulling the image"))
             await self._sleep_until(lambda: self._since + self._workload.start_delay)
@@ -139,16 +145,15 @@ class PodRunner:
                 grant = await self._host.admit(self._namespace, self._name)
                 if not self._processes.capped_under:
                     self._processes.mode = first_mode(grant)
-                if not grant.on_instance:
-                    self._cap(limits_of(grant))
+                self._load_library(grant)
         except GateClosed as closed:
             return str(closed)
         return ""
 
-    def _cap(self, limits: dict[str, int]) -> None:
-        if CAPPED_SLOT_RESOURCE in _slots_of(self._pod):
-            self._processes.capped_under = self._pod["metadata"]["annotations"].get(GRANT_ID, "")
-            self._processes.limits, self._processes.held_mib = limits, {}
+    def _load_library(self, grant: Grant) -> None:
+        if CAPPED_SLOT_RESOURCE in _slots_of(self._pod) and grant.allows_library:
+            self._processes.capped_under = grant.id
+            self._processes.limits, self._processes.held_mib = limits_of(grant), {}
 
     async def _run(self) -> None:
         if time.time() < self._since + self._workload.ready_after:

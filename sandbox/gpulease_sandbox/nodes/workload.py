@@ -13,6 +13,7 @@ from gpulease_sandbox.nodes.description import PREFIX
 class Workload:
     """What a simulated pod does, from its annotations."""
 
+    pull_fails: bool = False
     start_delay: float = 0
     ready_after: float = 0
     run_for: float = float("inf")
@@ -20,9 +21,8 @@ class Workload:
     stop_delay: float = 0
     uses: Memory | None = None  # on each of its cards; unset means all that it was granted
     idle: bool = False
-
+    only_copies: bool = False  # its work is seen by the cap's library, and not by NVML
     bypasses_cap: bool = False
-
     park_fails: bool = False
 
     @classmethod
@@ -58,6 +58,7 @@ def _exit_code(text: str) -> int:
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
+    "pull-fails": _flag,
     "start-delay": parse_duration,
     "ready-after": parse_duration,
     "run-for": parse_duration,
@@ -65,6 +66,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "stop-delay": parse_duration,
     "uses": _memory,
     "idle": _flag,
+    "only-copies": _flag,
     "bypasses-cap": _flag,
     "park-fails": _flag,
 }
