@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import ApiError, Conflict
-from gpulease.model.ledger import Ledger
+from gpulease.model.ledger import POD, Ledger, ParkState
 from gpulease.model.names import API_VERSION, CAP_FEATURE, GANG_FEATURE, NO_BACKUP_LABEL, PARK_FEATURE, RESIZE_FEATURE
 from gpulease.model.times import Clock
 from gpulease.settings import Settings
@@ -18,13 +18,16 @@ from gpulease.wakeup import Wakeup
 from gpulease_device_plugin.adoption import Claims, holds_grant, needs_grant, read_claims, with_adopted
 from gpulease_device_plugin.capping import Capping
 from gpulease_device_plugin.gate import Gate
-from gpulease_device_plugin.idleness import Idleness
+from gpulease_device_plugin.idleness import Calls, Idleness
 from gpulease_device_plugin.inventory import with_cards
-from gpulease_device_plugin.machine import Caps, Checkpointer, Machine, ProbeFailed
+from gpulease_device_plugin.machine import Caps, Checkpointer, Machine, ProbeFailed, SelfTester
 from gpulease_device_plugin.parking.parker import Parker, Report
 from gpulease_device_plugin.release import Departures
+from gpulease_device_plugin.rivals import rival_on
+from gpulease_device_plugin.selftest.history import SelfTestHistory
+from gpulease_device_plugin.selftest.schedule import SelfTestSchedule
 from gpulease_device_plugin.usage import Readings, with_figures, with_verdicts
-from gpulease_device_plugin.watch import DRA_DRIVER, NodeWatch
+from gpulease_device_plugin.watch import NodeWatch
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,7 @@ _REST = 0.05
 _QUICKEST_PROBES = 0.5
 # Usage is not written while grants keep arriving, so as not to race with binds. It waits this many probes at most.
 _FIGURE_DELAY = 6
+_FEATURES = (CAP_FEATURE, RESIZE_FEATURE, PARK_FEATURE, GANG_FEATURE)
 
 
 class NodeAgent:
@@ -49,6 +53,8 @@ class NodeAgent:
         machine: Machine,
         caps: Caps,
         checkpointer: Checkpointer,
+        self_tester: SelfTester,
+        self_test_history: SelfTestHistory,
         settings: Settings,
         clock: Clock = time.time,
     ) -> None:
@@ -58,11 +64,16 @@ class NodeAgent:
         self._wakeup = Wakeup()
         self._departures = Departures(watch, machine)
         self._idleness = Idleness(settings.idle_after)
-        self._capping = Capping(caps)
+        self._caps, self._capping = caps, Capping(caps)
         self._parker = Parker(watch, node, machine, checkpointer, settings, clock, self._wakeup.set)
-        parks = caps.available and settings.parking_enabled
-        able = {CAP_FEATURE: caps.available, RESIZE_FEATURE: True, PARK_FEATURE: parks, GANG_FEATURE: True}
-        self._features = tuple(feature for feature, has in able.items() if has)
+        self._self_tests = SelfTestSchedule(
+            self_tester,
+            self_test_history,
+            clock,
+            self._wakeup.set,
+            cap=caps.available,
+            parking=settings.parking_enabled,
+        )
         self._readings: Readings = {}
         self._probe_error = ""
         self._registered = True
@@ -105,7 +116,7 @@ class NodeAgent:
         """Stop new grants. Call it once `run` has ended."""
         blind = Idleness(self._settings.idle_after)  # nobody yields while nobody watches
         await self._watch.ledger_writer.change(
-            self._node, None, lambda ledger: blind.marked(replace(ledger, closed=STOPPED))
+            self._node, None, lambda ledger: blind.marked(replace(ledger.without_self_test_booking(), closed=STOPPED))
         )
 
     async def _reconcile(self, tasks: asyncio.TaskGroup) -> None:
@@ -121,20 +132,21 @@ class NodeAgent:
         released = await self._released(ledger)
         self._parker.follow(ledger, tasks)
         reports = self._parker.reports()
-        # A reading from before a release, or before parking, would show the pod's memory as unaccounted.
-        probing = (
-            shrinking or bool(reports) or self._clock() >= self._next_probe or bool(released and not self._probe_error)
-        )
+        tested = self._self_tests.collect(ledger)
+        # A reading from before a release, before parking or during a self-test would show that memory as unaccounted.
+        memory_has_moved = shrinking or tested or bool(reports) or bool(released and not self._probe_error)
+        probing = memory_has_moved or self._clock() >= self._next_probe
         if probing:
             await self._probe(ledger)
         if self._probe_error:
             released = set()
         claims = await self._claims(ledger)
-        closed = self._why_closed()
+        closed = rival_on(self._watch, self._node) or self._probe_error or ("" if self._registered else UNREGISTERED)
         readings_changed = probing and (
             self._last_unchanged != (ledger, self._readings) or self._idleness.marked(ledger) is not ledger
         )
-        outdated = (closed, self._features) != (ledger.closed, ledger.features) or self._has_stale_refusals(ledger)
+        offered = self._with_offer(ledger.without_self_test_booking(), closed, self._clock())
+        outdated = offered != ledger or self._self_tests.can_start(ledger) or self._has_stale_refusals(ledger)
         if (
             readings_changed
             or claims
@@ -144,14 +156,20 @@ class NodeAgent:
             or (probing and self._capping.applied(ledger, 0) != ledger)
         ):
             try:
-                await self._write(ledger, closed, released, claims, reports)
+                await self._write(ledger, closed, released, claims, reports, tasks)
             except ApiError:
                 self._next_probe = min(self._next_probe, self._clock() + _RETRY)
                 raise
         self.ready = True
 
     async def _write(
-        self, seen: Ledger, closed: str, released: AbstractSet[str], claims: Claims | None, reports: list[Report]
+        self,
+        seen: Ledger,
+        closed: str,
+        released: AbstractSet[str],
+        claims: Claims | None,
+        reports: list[Report],
+        tasks: asyncio.TaskGroup,
     ) -> None:
         readings, now = self._readings, self._clock()
         if claims:
@@ -160,9 +178,7 @@ class NodeAgent:
         def without_figures(ledger: Ledger) -> Ledger:
             here = {pod.uid for pod in self._watch.pods_on[self._node] if needs_grant(pod)}
             ledger = replace(
-                ledger,
-                closed=closed,
-                features=self._features,
+                ledger.without_self_test_booking(),
                 grants=tuple(grant for grant in ledger.grants if grant.id not in released),
                 refusals=tuple(refusal for refusal in ledger.refusals if refusal.holder.uid in here),
             )
@@ -173,19 +189,27 @@ class NodeAgent:
             ledger = self._capping.applied(ledger, now)
             for report in reports:
                 ledger = report(ledger)
-            return self._idleness.marked(with_verdicts(ledger, readings, now))
+            return self._with_offer(self._idleness.marked(with_verdicts(ledger, readings, now)), closed, now)
 
         def edit(ledger: Ledger) -> Ledger:
             # A ledger that was made again must get its cards and its adopted grants in one write: the next pass's.
             return with_figures(without_figures(ledger), readings) if ledger.uid == seen.uid else ledger
 
-        if without_figures(seen) != seen or self._figures_are_due(seen, now):
-            await self._watch.ledger_writer.change(self._node, None, edit)
+        if without_figures(seen) != seen or self._self_tests.can_start(seen) or self._figures_are_due(seen, now):
+            stored = await self._watch.ledger_writer.change(self._node, None, edit)
             self._written_at, self._figures_due = now, math.inf
+            if stored.uid == seen.uid:
+                self._self_tests.start(stored, readings, tasks)
         elif self._figures_due == math.inf:
             self._last_unchanged = seen, readings
 
         self._parker.written(reports)
+
+    def _with_offer(self, ledger: Ledger, closed: str, now: float) -> Ledger:
+        """Sets whether the node is open, what it can do, and the self-tests that this rests on."""
+        offered = {RESIZE_FEATURE, GANG_FEATURE, *self._self_tests.features(ledger)}
+        features = tuple(feature for feature in _FEATURES if feature in offered)
+        return self._self_tests.applied(replace(ledger, closed=closed, features=features), self._readings, now)
 
     def _figures_are_due(self, ledger: Ledger, now: float) -> bool:
         if with_figures(ledger, self._readings) == ledger:
@@ -224,8 +248,20 @@ class NodeAgent:
             self._readings, self._probe_error = {}, f"the probe of the GPUs failed: {error}"
         self._capping.compare(counts, self._readings)
         self._capping.count_refusals()
-        ready_pods = {pod.uid for pod in self._watch.pods_on[self._node] if pod.ready}
-        self._idleness.record(ledger, self._readings, ready_pods, self._clock())
+        pods = self._watch.pods_on.groups.get(self._node, {})
+        self._idleness.record(ledger, self._readings, pods, self._calls(ledger), self._clock())
+
+    def _calls(self, ledger: Ledger) -> Calls:
+        """Asks nothing about a parked pod, since a node may have hundreds."""
+        calls = {}
+        for grant in ledger.grants:
+            if grant.holder.kind == POD and grant.park_state is not ParkState.PARKED:
+                try:
+                    if (has_worked := self._caps.has_worked(grant.id)) is not None:
+                        calls[grant.id] = has_worked
+                except ProbeFailed:
+                    calls[grant.id] = True  # unknown is never idle
+        return calls
 
     async def _claims(self, ledger: Ledger) -> Claims | None:
         if not self._readings:
@@ -246,18 +282,3 @@ class NodeAgent:
     def _has_stale_refusals(self, ledger: Ledger) -> bool:
         here = self._watch.pods_on.groups.get(self._node, {})
         return any(refusal.holder.uid not in here for refusal in ledger.refusals)
-
-    def _why_closed(self) -> str:
-        if node := self._watch.nodes.get(self._node):
-            if node.rival_resource:
-                return f"the node still advertises {node.rival_resource}; stop the device plugin that offers it"
-            # A kubelet ignores a limit on a resource that it never had, and that must not let a user close the node.
-            running = (pod for pod in self._watch.pods_on[self._node] if pod.admitted and not pod.finished)
-            holders = (
-                (pod, name) for pod in running for name in pod.rival_resources if name in node.rival_resources_known
-            )
-            if first := min((f"{pod.namespace}/{pod.name} still holds {name}" for pod, name in holders), default=""):
-                return f"pod {first}; wait for it to end, or delete it"
-        if self._watch.has_dra_driver(self._node):
-            return f"the DRA driver {DRA_DRIVER} offers this node's GPUs too; take it off the node"
-        return self._probe_error or ("" if self._registered else UNREGISTERED)

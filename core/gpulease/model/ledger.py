@@ -82,6 +82,15 @@ class Card:
         return self.unaccounted_mib - self.self_test_mib
 
     @property
+    def is_shared_gpu(self) -> bool:
+        """Only such a card can have the cap and parking: not a MIG instance, nor one that gets no pods."""
+        return self.instance is None and self.health is not Health.EXCLUDED
+
+    @property
+    def can_be_self_tested(self) -> bool:
+        return self.is_shared_gpu and self.health is Health.HEALTHY
+
+    @property
     def whole_mib(self) -> int:
         """The size of what a team counts as one card."""
         return self.instance.parent_mib if self.instance else self.memory_mib

@@ -99,7 +99,8 @@ def displacement_reason(ask: Ask, grant: Grant, standing: Standing = Standing.OW
 
 def room_without(ask: Ask, ledger: Ledger, gone: Collection[str], assumed: Collection[Share] = ()) -> Room:
     staying = tuple(grant for grant in ledger.grants if grant.id not in gone and grant.reservation not in gone)
-    return room_for(ask, replace(ledger, grants=staying), assumed)
+    # A node's self-test gives its room back by itself, so nobody is displaced for that.
+    return room_for(ask, replace(ledger.without_self_test_booking(), grants=staying), assumed)
 
 
 def plan(

@@ -23,6 +23,9 @@ OFFLINE = "offline"
 PROBE_FAILED = "probe-failed"
 NO_PLUGIN = "no-plugin"
 
+CAP_FAILS = "cap-fails"
+PARK_FAILS = "park-fails"
+
 
 @dataclass(frozen=True)
 class CardSpec:
@@ -56,6 +59,7 @@ class Description:
 
     cards: Sequence[CardSpec] = ()
     fault: str = ""
+    self_test: str = ""  # how it fails
     failed_cards: frozenset[int] = frozenset()
     host_uses_mib: dict[int, int] = field(default_factory=dict)  # by card index
     kill_leftovers: bool = False
@@ -66,10 +70,14 @@ class Description:
         fault = annotations.get(PREFIX + "fault", "")
         if fault not in ("", OFFLINE, PROBE_FAILED, NO_PLUGIN):
             raise ValueError(f"{PREFIX}fault is {quoted(fault)}; write {OFFLINE}, {PROBE_FAILED} or {NO_PLUGIN}")
+        self_test = annotations.get(PREFIX + "selftest", "")
+        if self_test not in ("", CAP_FAILS, PARK_FAILS):
+            raise ValueError(f"{PREFIX}selftest is {quoted(self_test)}; write {CAP_FAILS} or {PARK_FAILS}")
         uses = (item.partition("=") for item in _items(annotations, "host-uses"))
         return cls(
             cards=_cards(annotations.get(CARDS, "[]")),
             fault=fault,
+            self_test=self_test,
             failed_cards=frozenset(_index("failed-cards", index) for index in _items(annotations, "failed-cards")),
             host_uses_mib={_index("host-uses", index): _host_mib(amount) for index, _, amount in uses},
             kill_leftovers=annotations.get(PREFIX + "kill-leftovers") == "true",

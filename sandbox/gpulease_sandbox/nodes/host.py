@@ -10,11 +10,13 @@ from gpulease.model.ledger import Grant
 from gpulease.settings import Settings
 from gpulease_device_plugin.agent import NodeAgent
 from gpulease_device_plugin.gate import GateClosed
+from gpulease_device_plugin.selftest.history import SelfTestHistory
 from gpulease_device_plugin.watch import NodeWatch
 from gpulease_sandbox.nodes.checkpointer import SimulatedCheckpointer
 from gpulease_sandbox.nodes.description import NO_PLUGIN
 from gpulease_sandbox.nodes.machine import SimulatedMachine
 from gpulease_sandbox.nodes.retry import until_answered
+from gpulease_sandbox.nodes.self_tester import SimulatedSelfTester, first_history
 
 T = TypeVar("T")
 
@@ -38,6 +40,7 @@ class Host:
         self.machine = SimulatedMachine(name, with_instances=shared.settings.mig_enabled)
         self.online = asyncio.Event()
         self._agent: NodeAgent | None = None
+        self._self_test_history: SelfTestHistory | None = None  # it outlives the agent, as a file would
         self._agent_tasks: set[asyncio.Task[Any]] = set()
 
     def connect(self, *, online: bool) -> None:
@@ -47,8 +50,17 @@ class Host:
         wanted = online and bool(description.cards) and description.fault != NO_PLUGIN
         if wanted and self._agent is None:
             machine, shared = self.machine, self.shared
+            if self._self_test_history is None:
+                self._self_test_history = first_history(machine, parking=shared.settings.parking_enabled)
             self._agent = NodeAgent(
-                shared.watch, self.name, machine, machine, SimulatedCheckpointer(machine), shared.settings
+                shared.watch,
+                self.name,
+                machine,
+                machine,
+                SimulatedCheckpointer(machine),
+                SimulatedSelfTester(machine),
+                self._self_test_history,
+                shared.settings,
             )
             self._adopt(self.shared.tasks.create_task(self._agent.run()))
         elif not wanted:
