@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
-from gpulease.model.ledger import POD, Grant, Ledger, ParkState
+from gpulease.model.ledger import POD, Grant, Ledger, Library, ParkState
 from gpulease.model.quantities import format_mib
 from gpulease.rules.amending import is_shrinking, lowered
 from gpulease_device_plugin.machine import Caps, Mode, ProbeFailed
@@ -15,6 +15,9 @@ log = logging.getLogger(__name__)
 
 # On the one card that was measured, the two figures agreed to the MiB.
 _TOLERANCE_MIB = 64
+# The library shows a program the smaller of the card and its limit. With this one the program sees the real card, and
+# it is the driver that refuses what does not fit, so the library never advises a resize that would change nothing.
+NO_LIMIT_MIB = 1 << 40
 
 Counts = Mapping[str, Mapping[str, int] | None]  # by grant id; None where it is capped and the count cannot be read
 
@@ -26,7 +29,8 @@ def first_mode(grant: Grant) -> Mode:
 
 def limits_of(grant: Grant) -> dict[str, int]:
     """A parked pod keeps them. What stops it is its `Mode`."""
-    return {share.uuid: share.memory_mib for share in grant.entitled}
+    only_watches = grant.library is Library.WATCHES
+    return {share.uuid: NO_LIMIT_MIB if only_watches else share.memory_mib for share in grant.entitled}
 
 
 class Capping:
@@ -44,7 +48,8 @@ class Capping:
         before, self._in_force = self._in_force, {}
         for grant in ledger.grants:
             known = before.get(grant.id)
-            if grant.holder.kind == POD and (known is None or limits_of(known) != limits_of(grant)):
+            has_changed = known is None or (known is not grant and limits_of(known) != limits_of(grant))
+            if grant.holder.kind == POD and has_changed:
                 try:
                     self._caps.set_limits(grant.id, limits_of(grant))
                 except ProbeFailed as error:
@@ -58,24 +63,24 @@ class Capping:
 
     def count(self) -> Counts:
         counts: dict[str, Mapping[str, int] | None] = {}
-        for grant_id in self._in_force:
+        for grant in self._on_cards():
             try:
-                if (counted := self._caps.counted(grant_id)) is not None:
-                    counts[grant_id] = counted
+                if (counted := self._caps.counted(grant.id)) is not None:
+                    counts[grant.id] = counted
             except ProbeFailed:
-                counts[grant_id] = None
+                counts[grant.id] = None
         return counts
 
     def count_refusals(self) -> None:
         """Zeros too, since a series that first appeared with its first refusal would show no increase."""
-        for grant in self._in_force.values():
+        for grant in self._on_cards():
             CAP_REFUSALS.labels(grant.holder.namespace).inc(self._caps.refusals(grant.id))
 
     def compare(self, before: Counts, readings: Readings) -> None:
         """The count moves while the cards are read, so it is taken on both sides, and the larger one counts."""
         after, suspected = self.count(), {}
         self._shrinks = []
-        for grant in self._in_force.values():
+        for grant in self._on_cards():
             seen, counts = _seen(grant, readings), [each.get(grant.id, {}) for each in (before, after)]
             counted = {uuid: max((each or {}).get(uuid, 0) for each in counts) for uuid in limits_of(grant)}
             if grant.id in after and seen is not None:
@@ -94,6 +99,10 @@ class Capping:
         if not self._bypasses:
             return ledger
         return replace(ledger, grants=tuple(self._judged(grant, now) for grant in ledger.grants))
+
+    def _on_cards(self) -> list[Grant]:
+        """A parked pod holds nothing to count, and a node may have hundreds, so their files are not read."""
+        return [grant for grant in self._in_force.values() if not grant.vacated]
 
     def _judged(self, grant: Grant, now: float) -> Grant:
         bypass = self._bypasses.get(grant.id, grant.bypass)
