@@ -28,6 +28,7 @@ GAUGES = {
     "gpulease_gpu_unaccounted_bytes": ("Memory in use on a card that no grant covers.", _CARD),
     "gpulease_gpu_healthy": ("1 if a card is Healthy, else 0.", _CARD),
     "gpulease_ledger_closed": ("1 if a node's plugin allows no new grants, else 0.", ("node",)),
+    "gpulease_self_test_failed": ("1 if a node's last self-test on a model of card failed, else 0.", ("node", "model")),
     "gpulease_quota_used_bytes": ("Memory charged to a quota.", _QUOTA),
     "gpulease_quota_limit_bytes": ("A quota's limit on memory, if it has one.", _QUOTA),
     "gpulease_quota_used_leases": ("Leases charged to a quota.", _QUOTA),
@@ -90,6 +91,8 @@ class ClusterCollector(Collector):
     def _cards(self) -> Iterator[Sample]:
         for ledger in self._cluster.ledgers.values():
             yield "gpulease_ledger_closed", (ledger.name,), bool(ledger.closed)
+            for result in ledger.self_tests:
+                yield "gpulease_self_test_failed", (ledger.name, result.model), bool(result.failure)
             for card in ledger.cards:
                 labels = ledger.name, card.uuid, card.model
                 yield "gpulease_gpu_capacity_bytes", labels, card.memory_mib * _MIB

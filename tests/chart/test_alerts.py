@@ -49,6 +49,7 @@ FAULTS = [
     ("GPULeaseCardOverbooked", f"gpulease_gpu_booked_bytes{CARD}", "101+0"),
     ("GPULeaseCardUnhealthy", f"gpulease_gpu_healthy{CARD}", "0+0"),
     ("GPULeaseNodeClosed", 'gpulease_ledger_closed{node="n"}', "1+0"),
+    ("GPULeaseSelfTestFailed", 'gpulease_self_test_failed{node="n",model="A100"}', "1+0"),
     ("GPULeaseUnaccountedMemory", f"gpulease_gpu_unaccounted_bytes{CARD}", "11+0"),
     ("GPULeaseOverBudget", 'gpulease_over_budget_leases{namespace="team"}', "1+0"),
     ("GPULeaseLongWait", 'gpulease_longest_wait_seconds{namespace="team"}', "3000+60"),

@@ -85,6 +85,13 @@ groups:
         annotations:
           summary: "{{ $labels.node }} grants no GPU memory."
           description: "`kubectl describe gpuledger {{ $labels.node }}` gives the reason."
+      - alert: GPULeaseSelfTestFailed
+        expr: max by (node) (gpulease_self_test_failed) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} has failed its self-test, so it lacks parking, and perhaps the cap."
+          description: "`kubectl gpulease doctor` gives the cause."
       - alert: GPULeaseUnaccountedMemory
         expr: max by (node, uuid) (gpulease_gpu_unaccounted_bytes / (gpulease_gpu_capacity_bytes > 0)) > 0.1
         for: 30m

@@ -1,13 +1,14 @@
-"""Whether each GPU node can grant: its plugin, its cards, and other plugins."""
+"""Whether each GPU node can grant: its plugin, its cards, its self-test, and other plugins."""
 
 from collections.abc import AsyncIterator, Iterator
 
 from gpulease.kube.api import LEDGERS, NODES
-from gpulease.model.ledger import Health, Ledger
+from gpulease.model.ledger import SELF_TESTING, Health, Ledger
 from gpulease.model.ledger_format import read_ledger
 from gpulease.model.names import ENABLED_LABEL
 from gpulease.model.node import Node
 from gpulease_cli.describe import card_trouble
+from gpulease_cli.doctor import self_tests
 from gpulease_cli.doctor.finding import Finding, Status
 from gpulease_cli.reading import load
 from gpulease_cli.session import Session
@@ -30,7 +31,9 @@ async def check(session: Session) -> AsyncIterator[Finding]:
         memory = size(sum(card.memory_mib for card in cards))
         yield Finding("nodes", Status.OK, f"{counted(len(cards), 'GPU')} with {memory} open to grants")
     findings = [finding for node in enabled for finding in node_findings(node, books[node.name])]
-    for finding in sorted(findings, key=lambda finding: finding.status is not Status.FAULT):
+    findings += [finding for ledger in serving for finding in self_tests.passes(ledger)]
+    # Only the first few are printed, so faults come first and passes last.
+    for finding in sorted(findings, key=lambda found: (found.status is not Status.FAULT, found.status is Status.OK)):
         yield finding
 
 
@@ -45,6 +48,8 @@ def node_findings(node: Node, ledger: Ledger) -> Iterator[Finding]:
         yield fault(f"it still advertises {node.rival_resource}, so it grants nothing", fix)
     elif not node.has_slots:
         yield fault("the device plugin has not registered with the kubelet", _PLUGIN_LOGS)
+    elif ledger.closed == SELF_TESTING:
+        yield Finding("nodes", Status.WARNING, f"{node.name}: {ledger.closed}")
     elif ledger.closed:
         yield fault(f"it grants nothing: {ledger.closed}", _PLUGIN_LOGS)
     elif not ledger.cards:
@@ -55,6 +60,7 @@ def node_findings(node: Node, ledger: Ledger) -> Iterator[Finding]:
                 "nodes", Status.WARNING, f"{node.name}: cordoned with kubectl", f"kubectl uncordon {node.name}"
             )
         yield from _card_findings(ledger)
+        yield from self_tests.warnings(ledger)
 
 
 def _card_findings(ledger: Ledger) -> Iterator[Finding]:
@@ -65,8 +71,8 @@ def _card_findings(ledger: Ledger) -> Iterator[Finding]:
             indexes.setdefault(key, []).append(str(card.index))
         elif trouble := card_trouble(ledger, card):
             indexes.setdefault((Status.WARNING, trouble, None), []).append(str(card.index))
-        elif card.unaccounted_mib:
-            stray = f"{size(card.unaccounted_mib)} is in use without a grant"
+        elif card.stray_mib:
+            stray = f"{size(card.stray_mib)} is in use without a grant"
             indexes.setdefault((Status.WARNING, stray, "nvidia-smi names the process"), []).append(str(card.index))
     for (status, trouble, fix), cards in indexes.items():
         yield Finding("nodes", status, f"{ledger.name}, GPU {listed(cards, 8)}: {trouble}", fix)
