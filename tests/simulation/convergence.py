@@ -248,6 +248,7 @@ def _machines(world):
         ]
         if usable != list(host.sizes):
             yield "cards out of use", f"{host.name} publishes {status(ledger)}"
+        yield from host.tester.complaints()
         for sandbox in host.sandboxes.values():
             if not sandbox.grant_id:
                 yield "stuck at the gate", books.name(sandbox.pod)

@@ -17,6 +17,7 @@ from gpulease_device_plugin.watch import NodeWatch
 from tests.simulation import books
 from tests.simulation.driver import LOCKED, RUNNING, Driver
 from tests.simulation.loop import clock
+from tests.simulation.self_tests import Tester
 from tests.simulation.world import Service
 
 KUBELET_TIMEOUT = 30
@@ -61,6 +62,7 @@ class Host:
         self._deleted = {}
         self._pids = itertools.count(1)
         self.driver = Driver(world, self)
+        self.tester = Tester(world, self)
         world.hosts[name] = self
         world.server.listeners.append(self._notice)
         self.report(ready=True)
@@ -82,6 +84,10 @@ class Host:
 
     def refusals(self, grant_id):
         return 0
+
+    def has_worked(self, grant_id):
+        capped = (each for each in self.sandboxes.values() if each.grant_id == grant_id and each.limits is not None)
+        return next((sandbox.busy and bool(sandbox.held) for sandbox in capped), None)
 
     def counted(self, grant_id):
         capped = (each for each in self.sandboxes.values() if each.grant_id == grant_id and each.limits is not None)
@@ -112,7 +118,7 @@ class Host:
         return self._uses_of(uuid).total()
 
     def used(self):
-        return sum((Counter(sandbox.held) for sandbox in self.sandboxes.values()), Counter())
+        return sum((Counter(sandbox.held) for sandbox in self.sandboxes.values()), Counter(self.tester.held))
 
     def report(self, ready):
         if self._server.find(NODES, self.name) is None:
@@ -129,7 +135,8 @@ class Host:
 
     def _build_agent(self, api, own_clock):
         watch = NodeWatch(api, self.name)
-        agent = NodeAgent(watch, self.name, self, self, self.driver, self._world.settings, own_clock)
+        machine = self, self, self.driver, self.tester, self.tester.history
+        agent = NodeAgent(watch, self.name, *machine, self._world.settings, own_clock)
         return agent, [watch.run(), agent.run()]
 
     async def _answer(self, result):
@@ -149,6 +156,8 @@ class Host:
     def _uses_of(self, uuid):
         uses = Counter({uid: each.held[uuid] for uid, each in self.sandboxes.items() if uuid in each.held})
         uses.update({uid: mib for uid, mib in self.stray_use.get(uuid, {}).items() if uid is None or uid in uses})
+        if uuid in self.tester.held:
+            uses[None] += self.tester.held[uuid]
         return uses
 
     def _notice(self, change):
@@ -215,7 +224,8 @@ class Host:
                 limits, sandbox.mode = limits_of(grant), first_mode(grant)
                 sandbox.grant_id, sandbox.part = books.note(pod, "id"), rng.choice((1, 1, 2))
                 sandbox.uses = {uuid: mib // sandbox.part for uuid, mib in limits.items()}
-                sandbox.limits = limits if grant.parking or rng.random() < 0.7 else None
+                has_library = grant.parking or grant.yield_after or rng.random() < 0.7
+                sandbox.limits = limits if has_library else None
                 self.allocate(sandbox)
                 return True
 

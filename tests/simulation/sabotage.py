@@ -1,14 +1,18 @@
 """Takes one safeguard out of the real code, to show that the simulation notices."""
 
+from dataclasses import replace
+
 from gpulease.kube import cluster
 from gpulease.model.quota import Quota
 from gpulease.model.team import Team
 from gpulease.protocol import amend, undo
 from gpulease.protocol.holders import PodState, ReservationState
+from gpulease.rules.room import room_of
 from gpulease.rules.standings import Standings
 from gpulease.rules.victims import Standing
 from gpulease_device_plugin import watch
 from gpulease_device_plugin.parking.mover import Mover
+from gpulease_device_plugin.selftest import schedule
 from gpulease_operator.decide import gang
 from tests.simulation.host import Host
 
@@ -37,6 +41,7 @@ SAFEGUARDS = {
     "growth-charge": [(amend, "_charge", _nothing)],
     "parked-check": [(Mover, "_park", _nothing)],
     "takedown": [(gang, "_causes", lambda *_: ())],
+    "test-room": [(schedule, "room_of", lambda ledger, _: room_of(replace(ledger, grants=())))],
     "process-check": [(Host, "live_pods", _nothing)],
 }
 

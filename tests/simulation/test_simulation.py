@@ -26,6 +26,7 @@ MUST_HAPPEN = (
     "members replaced",
     "members let go",
     "members without a GPU bound",
+    *(f"self-tests {how}" for how in ("on an empty node", "on a busy node", "cut short", "failed")),
     "containers started",
     "nominations for quota",
     "grants adopted",
@@ -69,7 +70,8 @@ def test_a_seed_replays_alone_and_under_another_hash_seed():
 
 
 @pytest.mark.parametrize(
-    "safeguard", ["fence", "ledger-version", "pod-version", "rollback", "process-check", "parked-check", "takedown"]
+    "safeguard",
+    ["fence", "ledger-version", "pod-version", "rollback", "process-check", "parked-check", "takedown", "test-room"],
 )
 def test_a_missing_safeguard_is_caught(safeguard):
     """It searches, since any change to the product's timing changes what a given seed does."""

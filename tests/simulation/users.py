@@ -39,7 +39,7 @@ class Users:
             self.delete_ledger: 0.5, self.kill_service: 2, self.burst: 2, self.overuse: 1, self.stop_api_server: 0.3,
             self.add_unknown_fields: 1, self.require_a_feature: 1,
             self.restore_reservation: 2, self.restore_etcd: 0.5, self.kubectl_cordon: 1, self.delete_with_finalizer: 1,
-            self.deploy_idler: 2, self.resize: 6,
+            self.deploy_idler: 2, self.resize: 6, self.upgrade_plugin: 2,
         }  # fmt: skip
         if "park" in self._traits:
             optional |= {self.call_cuda: 6, self.order_parking: 3, self.run_short_of_ram: 0.5, self.open_notebook: 4}
@@ -364,6 +364,12 @@ class Users:
 
     def kill_service(self):
         self._rng.choice(self._world.services).kill()
+
+    def upgrade_plugin(self):
+        """It comes back with another build of the library, which it must test among the pods that are there."""
+        host = self._any_host()
+        host.agent.kill()
+        host.tester.build = f"build-{self._server.version}"
 
     async def _outage(self, host):
         """The node controller marks the node. Sometimes an admin deletes it, and then the pod collector its pods."""
