@@ -6,7 +6,7 @@ from gpulease.kube.errors import SetAside
 from gpulease.model.lease import Lease
 from gpulease.model.ledger import POD, Grant, Holder, Ledger
 from gpulease.rules.amending import growth_ask, real_holder
-from gpulease.rules.nomination import as_nominee, nominee_fits
+from gpulease.rules.nomination import as_nominee, is_still_offered, nominee_fits
 from gpulease.rules.quota import UNLIMITED, Headroom
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.decide.assessment import GrantFacts
@@ -87,6 +87,7 @@ def _preemptor(cluster: OperatorCluster, ledger: Ledger, grant: Grant) -> Preemp
             pinned = lease is not None and lease.status.get("nomination", {}).get("id") == nomination.id
             if ask and pinned and len(parts) >= nomination.parts:
                 ask, target = as_nominee(ask, nomination, cluster.clock()), cluster.ledgers.get(nomination.target)
-                if not nominee_fits(nomination, ask, ledger, target, cluster.headroom(ask)):
+                has_room = nominee_fits(nomination, ask, ledger, target, cluster.headroom(ask))
+                if not has_room and is_still_offered(nomination, ask, target or ledger):
                     return Preemptor(nomination, ask, cluster.standing(grant, ask))
     return None

@@ -14,7 +14,7 @@ from gpulease.model import names
 from gpulease.model.ask import Ask
 from gpulease.model.demands import Demands
 from gpulease.model.gang import Member
-from gpulease.model.ledger import Health, Ledger, NominationReason
+from gpulease.model.ledger import SELF_TESTING, Health, Ledger, NominationReason
 from gpulease.model.names import Json
 from gpulease.model.node import Node
 from gpulease.model.pod import MANAGED_PODS, Pod
@@ -183,15 +183,32 @@ class Scaling:
         seen = ([card for card in each.cards if card.health is not Health.EXCLUDED] for each in ledgers if each)
         live = next((cards for cards in seen if len(cards) >= len(shape.cards)), shape.cards)
         cards = (replace(card, uuid=f"new-{card.index}", unaccounted_mib=0, health=Health.HEALTHY) for card in live)
-        return replace(shape, cards=tuple(cards), max_nodes=shape.max_nodes - len(own))
+        features = self._features_of_new_node(shape, own)
+        return replace(shape, cards=tuple(cards), max_nodes=shape.max_nodes - len(own), features=features)
+
+    def _features_of_new_node(self, shape: Shape, own: Sequence[Node]) -> tuple[str, ...]:
+        """A new node is expected to pass its self-test, unless all of the shape's nodes that have started lack that."""
+        ledgers = ((node, self._cluster.ledgers.get(node.name) or Ledger(node.name)) for node in own)
+        started = [ledger for node, ledger in ledgers if ledger.cards and not self._is_starting(node, ledger)]
+        return tuple(
+            feature
+            for feature in shape.features
+            if (feature != names.PARK_FEATURE or self._settings.parking_enabled)
+            and (not started or any(feature in ledger.features for ledger in started))
+        )
+
+    def _is_starting(self, node: Node, ledger: Ledger) -> bool:
+        return self._cluster.clock() < node.created_at + self._settings.node_startup_timeout and not ledger.grants
 
     def _site(self, node: Node, shapes: Sequence[Shape], resources: set[str]) -> Site | None:
         cluster = self._cluster
         ledger = cluster.ledgers.get(node.name) or Ledger(node.name)
-        is_starting = cluster.clock() < node.created_at + self._settings.node_startup_timeout and not ledger.grants
+        is_starting = self._is_starting(node, ledger)
         shut = node.cordoned or ledger.cordon.node or ledger.drain.node
         if is_starting and not shut and (shape := next((each for each in shapes if each.has(node)), None)):
             return empty_site(shape, shape.new_node(node.name, node.labels), resources)
+        if ledger.closed == SELF_TESTING:  # it opens in a moment, so its waiters call for no other node
+            ledger = replace(ledger, closed="", features=(names.CAP_FEATURE, names.PARK_FEATURE))
         kept = (share for each in ledger.nominations if not each.target for share in each.devices)
-        room = room_of(ledger, kept, usable=node.usable)
+        room = room_of(ledger.without_self_test_booking(), kept, usable=node.usable)
         return Site(node, room, cluster.loads.free(node, resources, (), ()), frozenset()) if node.ready else None

@@ -64,6 +64,7 @@ CASES = {
     "all fit": (pods(2, 30), {"sites": [site(30, 30)]}, {}),
     "no shape is large enough": (pods(1, 81) + pods(1, gpus=5), {}, {}),
     "no shape has the model or the card": (pods(1, 8, models=("T4",)) + pods(1, 8, uuids=("GPU-1",)), {}, {}),
+    "a new node is expected to offer parking": (pods(1, 8, needs=("cap", "park")), {"sites": [site(80)]}, {"small": 1}),
     "small ones fill a large one's node": (pods(1, gpus=2) + pods(20, 8), {}, {"big": 1}),
     "a link": (pods(1, gpus=2, link=Link.NVLINK), {"shapes": [SMALL | {"gpus": 2}, BIG]}, {"big": 1}),
     "CPU runs out first": (pods(4, 8, cpu=4), {"shapes": [SMALL | {"allocatable": {"cpu": 8}}]}, {"small": 2}),

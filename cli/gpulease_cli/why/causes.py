@@ -18,6 +18,7 @@ from gpulease.rules.quota import MAX_CHARGES, headroom
 from gpulease_cli.describe import card_trouble, granted, shares_of
 from gpulease_cli.why.case import MOST_NODES, Case
 from gpulease_cli.why.explanation import Explanation
+from gpulease_cli.why.features import how_to_do_without
 from gpulease_cli.why.shortage import explain_shortage
 from gpulease_cli.words import counted, listed
 
@@ -139,6 +140,13 @@ def _no_match(answer: Explanation, reason: Reason, case: Case) -> None:
         answer.fixes.append(f"Name a card that exists; `{case.session.hint('top -o yaml')}` lists the UUIDs.")
 
 
+def _not_offered(answer: Explanation, reason: Reason, case: Case) -> None:
+    answer.fixes.append(how_to_do_without(case.ask.request))
+    if case.ask.request.lease:
+        answer.fixes.append("Make the reservation again, with a nodeSelector or models that keep it off these cards.")
+    answer.fixes.append(f"Have an admin look at the nodes' self-tests: {case.session.hint('doctor')}")
+
+
 def _no_gpus(answer: Explanation, reason: Reason, case: Case) -> None:
     answer.fixes.append(
         f"Have an admin label the GPU nodes {ENABLED_LABEL}=true, and run {case.session.hint('doctor')}"
@@ -186,6 +194,7 @@ _CAUSES: dict[Reason, Callable[[Explanation, Reason, Case], None]] = {
     Reason.GPUS_UNAVAILABLE: _unavailable,
     Reason.NEVER_FITS: _never_fits,
     Reason.NO_MATCHING_GPU: _no_match,
+    Reason.NOT_OFFERED: _not_offered,
     Reason.NO_GPUS: _no_gpus,
     Reason.WAITING_FOR_RESERVATION: _reservation,
     Reason.EXCEEDS_RESERVATION: _reservation,

@@ -10,10 +10,12 @@ from gpulease.model.names import GANG, TRANSLATE_LABEL
 from gpulease.model.pod import Pod
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import HOPELESS, Reason
+from gpulease.rules.room import room_of
 from gpulease_cli.describe import condition, gang_wish, wish
 from gpulease_cli.session import Session
 from gpulease_cli.view import View
 from gpulease_cli.why.explanation import Explanation, GangExplanation
+from gpulease_cli.why.features import not_offered_lines
 from gpulease_cli.why.line import Line
 from gpulease_cli.words import counted, listed, span
 
@@ -29,6 +31,10 @@ _FIXES = {
     ),
     Reason.INVALID_REQUEST: ("Give every member the same size, and create them again.",),
     Reason.NEVER_FITS: (_SMALLER, "Loosen its selectors, affinity or tolerations, or add or uncordon nodes."),
+    Reason.NO_MATCHING_GPU: (
+        "Remove gpulease.io/cap and gpulease.io/park from its members, and they may run uncapped.",
+        "Have an admin look at the nodes' self-tests, which `doctor` shows.",
+    ),
     Reason.UNSCHEDULABLE: ("Lower its members' CPU or RAM requests, or wait for other pods to leave those nodes.",),
     Reason.WAITING_FOR_MEMORY: (_SMALLER, "Give all of its members a higher PriorityClass."),
     Reason.EXCEEDS_QUOTA: (_SMALLER, "Have the GPUQuota raised. Each member with a GPU counts as a lease."),
@@ -53,7 +59,7 @@ def explain_gang(session: Session, holder: Holder, view: View, line: Line, now: 
     }.get(lease.phase, "has ended")
     answer = GangExplanation(lease.holder, lease.phase, lease.reason, summary, [lease.status.get("message", "")])
     if lease.phase is Phase.PENDING:
-        answer.details += _waiting_members(unbound)
+        answer.details += _waiting_members(unbound) + _not_offered(unbound, view)
         answer.details += filter(None, [line.place_of(lease.holder)] if lease.reason not in HOPELESS else [])
     else:
         answer.details += _places(lease.gang, {pod.uid: pod for pod in unbound})
@@ -69,6 +75,12 @@ def _waiting_members(pods: list[Pod]) -> list[str]:
     for pod in sorted(pods, key=lambda pod: pod.name):
         kinds.setdefault(wish(pod.request) if pod.request else "no GPU", []).append(pod.name)
     return [f"{counted(len(names), 'member')} with {wanted}: {listed(names)}." for wanted, names in kinds.items()]
+
+
+def _not_offered(pods: list[Pod], view: View) -> list[str]:
+    requests = dict.fromkeys(pod.request for pod in pods if pod.request and pod.request.needs)
+    rooms = [(ledger, room_of(ledger)) for ledger in view.ledgers.values()] if view.ledgers and requests else []
+    return list(dict.fromkeys(line for request in requests for line in not_offered_lines(request, rooms)))
 
 
 def _places(record: GangRecord, unbound: dict[str, Pod]) -> list[str]:

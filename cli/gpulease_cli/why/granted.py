@@ -73,7 +73,7 @@ def _active(session: Session, lease: Lease, view: View, now: float) -> Explanati
     if overuse := condition(lease, "OverBudget"):
         answer.details.append(overuse)
         answer.fixes.append(_AFTER_AN_ENDING[Reason.OVER_BUDGET])
-    answer.details += filter(None, (condition(lease, "CapBypassed"), condition(lease, "Resizing")))
+    answer.details += filter(None, (condition(lease, kind) for kind in ("Uncapped", "CapBypassed", "Resizing")))
     for kind in (lease_status.PARKABLE, lease_status.PARKED):
         answer.details += filter(None, [(lease_status.condition(lease.status, kind) or {}).get("message")])
     if blocker := condition(lease, "EvictionBlocked"):

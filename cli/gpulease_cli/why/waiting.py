@@ -4,7 +4,7 @@ from gpulease.model.ask import Ask
 from gpulease.model.lease import Phase
 from gpulease.model.ledger import POD, NominationReason, total_mib
 from gpulease.model.quantities import format_mib
-from gpulease.model.reasons import HOPELESS, REFUSALS, Reason, sentence
+from gpulease.model.reasons import HOPELESS, REFUSALS, Reason, as_stored, sentence
 from gpulease.model.scheduler_message import scheduler_verdict
 from gpulease.rules import placement
 from gpulease_cli.describe import condition, holder_name, wish
@@ -13,6 +13,7 @@ from gpulease_cli.view import View
 from gpulease_cli.why.case import Case
 from gpulease_cli.why.causes import add_figures
 from gpulease_cli.why.explanation import Explanation
+from gpulease_cli.why.features import not_offered_lines
 from gpulease_cli.why.line import Line
 from gpulease_cli.why.survey import Survey, survey
 from gpulease_cli.why.wait import Wait
@@ -46,6 +47,8 @@ def explain_wait(session: Session, wait: Wait, view: View, line: Line, now: floa
         if wait.ask.after_yield:
             answer.details.append("It replaces a pod that has yielded, so no idle pod yields to it.")
             answer.fixes.append("Delete it when you need it again. The next pod counts as demand.")
+    if answer.reason == Reason.NOT_OFFERED:
+        answer.reason = as_stored(Reason.NOT_OFFERED)  # the same word as in its lease
     return answer
 
 
@@ -80,6 +83,8 @@ def _from_ledgers(answer: Explanation, wait: Wait, case: Case) -> None:
         answer.reason = reason
         answer.details.append(sentence(reason) if found.verdicts else "No node has published a GPU.")
         add_figures(answer, reason, case)
+        rooms = ((verdict.ledger, verdict.room) for verdict in found.verdicts)
+        answer.details += not_offered_lines(case.ask.request, rooms)
         if wait.reason == Reason.UNSCHEDULABLE and wait.scheduler_message:
             answer.details.append(f"Besides, kube-scheduler says: {wait.message}")
     else:

@@ -19,6 +19,8 @@ class Ask:
     cpu_milli: int = 0
     after_yield: bool = False  # it replaces a pod that has yielded, so nothing says that anybody needs it
     reservation_id: str = ""  # the grant that the lease of `request.lease` holds, where that is known
+    wants_library: str = ""  # for what: FOR_CAP or FOR_IDLENESS
+    sandboxed: bool = False  # it is a pod under gVisor or Kata
 
     grows: bool = False  # it is for more memory under a grant that is charged already
     wakes: bool = False  # that grant is parked, and wants its room back
@@ -41,4 +43,5 @@ class Ask:
             expires_at=granted_at + self.request.ttl if self.request.ttl else None,
             yield_after=self.request.yield_when_idle,
             parking=Parking() if self.request.park else None,
+            sandboxed=self.sandboxed,
         )

@@ -1,10 +1,11 @@
 """A grant as its pod's annotations tell it: for the container's variables, the start gate and adoption."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gpulease.model import names
 from gpulease.model.labels import safe_label
-from gpulease.model.ledger import Grant, Ledger, Share
+from gpulease.model.ledger import Grant, Ledger, Library, Share
 from gpulease.model.names import Json
 from gpulease.model.pod import Pod
 from gpulease.model.request import Part
@@ -18,6 +19,8 @@ _KEYS = (
     names.GRANT_MEMORY_MIB,
     names.GRANT_MEMORY_FRACTION,
     names.GRANT_CAPPED_FRACTION,
+    names.GRANT_LIBRARY,
+    names.GRANT_UNCAPPED,
     names.GRANT_RESERVATION,
     names.GRANT_TIME,
 )
@@ -31,6 +34,8 @@ def to_annotations(
         names.GRANT_ID: grant.id,
         names.GRANT_NODE: ledger.name,
         **size_annotations(grant, ledger, context_mib, capped, split),
+        names.GRANT_LIBRARY: grant.library and grant.library.value,
+        names.GRANT_UNCAPPED: grant.uncapped or None,
         names.GRANT_RESERVATION: grant.reservation or None,
         names.GRANT_TIME: format_time(grant.granted_at),
     }
@@ -41,14 +46,17 @@ def to_annotations(
 
 
 def size_annotations(grant: Grant, ledger: Ledger, context_mib: int, capped: bool, split: Sequence[Part] = ()) -> Json:
-    """Those that a resize changes. A capped pod has both fractions, since its init containers see the whole card."""
+    """Those that a resize changes.
+
+    A pod with a capped slot has both fractions, since its init containers see the whole card.
+    """
     totals, annotations = {card.uuid: card.total_mib or card.memory_mib for card in ledger.cards}, {}
     for suffix, by_card in _sizes(grant, split):
         sizes, cards = list(by_card.values()), [totals.get(uuid) or mib for uuid, mib in by_card.items()]
         annotations[names.GRANT_MEMORY_MIB + suffix] = ",".join(map(str, sizes))
         annotations[names.GRANT_MEMORY_FRACTION + suffix] = _fraction(sizes, cards, context_mib)
         if capped:
-            seen = cards if grant.on_instance else sizes  # the cap is off there
+            seen = sizes if grant.is_capped else cards
             annotations[names.GRANT_CAPPED_FRACTION + suffix] = _fraction(sizes, seen, context_mib)
     return annotations
 
@@ -79,11 +87,13 @@ def from_annotations(body: Json) -> Grant | None:
         )
         devices = tuple(Share(uuid, int(mib), ask.request.compute) for uuid, mib in parts)
         granted_at = optional_time(annotations.get(names.GRANT_TIME)) or pod.created_at
+        library = Library(annotations[names.GRANT_LIBRARY]) if names.GRANT_LIBRARY in annotations else None
     except (KeyError, ValueError):
         return None
     if any(share.memory_mib <= 0 for share in devices):
         return None
-    return ask.grant(pod.grant_id, devices, granted_at, annotations.get(names.GRANT_RESERVATION, ""))
+    grant = ask.grant(pod.grant_id, devices, granted_at, annotations.get(names.GRANT_RESERVATION, ""))
+    return replace(grant, library=library, uncapped=annotations.get(names.GRANT_UNCAPPED, ""))
 
 
 def _fraction(sizes: Sequence[int], seen: Sequence[int], context_mib: int) -> str:

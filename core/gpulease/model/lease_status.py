@@ -10,7 +10,7 @@ from gpulease.model.ledger import Grant
 from gpulease.model.ledger_format import read_shares, write_shares
 from gpulease.model.names import GANG_FEATURE, Json
 from gpulease.model.quantities import format_mib
-from gpulease.model.reasons import Reason
+from gpulease.model.reasons import Reason, as_stored
 from gpulease.model.request import Request
 from gpulease.model.times import format_optional, format_time, optional_time
 
@@ -19,6 +19,7 @@ EXPIRING = "Expiring"
 OVER_BUDGET = "OverBudget"
 EVICTION_BLOCKED = "EvictionBlocked"
 CAP_BYPASSED = "CapBypassed"
+UNCAPPED = "Uncapped"
 RESIZING = "Resizing"
 RESIZE_IN_PROGRESS = "InProgress"  # one of that condition's reasons
 IDLE = "Idle"
@@ -26,7 +27,7 @@ PARKABLE = "Parkable"
 PARKED = "Parked"
 # Its reasons, beside Parking and Parked.
 ORDERED, AWAKE, WOKEN, NOT_PARKED = "Ordered", "Awake", "Woken", "NotParked"
-WARNINGS = (EXPIRING, OVER_BUDGET, CAP_BYPASSED, EVICTION_BLOCKED)
+WARNINGS = (EXPIRING, OVER_BUDGET, CAP_BYPASSED, UNCAPPED, EVICTION_BLOCKED)
 
 _MAX_MESSAGE = 1024
 # `requires` is only checked, and so travels with the unknown fields.
@@ -140,7 +141,7 @@ def ended_status(lease: Lease, reason: Reason, message: str, now: float) -> Json
 
 
 def _in_phase(lease: Lease, status: Json, phase: Phase, reason: Reason, message: str, now: float) -> Json:
-    unknown = unknown_fields(lease.status, _STATUS_FIELDS) or {}
+    unknown, reason = unknown_fields(lease.status, _STATUS_FIELDS) or {}, as_stored(reason)
     status = {**unknown, **status, "phase": phase.value, "reason": reason.value, "message": message[:_MAX_MESSAGE]}
     granted = phase in (Phase.ACTIVE, Phase.PARKED, Phase.REVOKING) and "grantId" in status
     return with_condition(lease, status, GRANTED, granted, Reason.GRANTED if granted else reason, "", now)

@@ -8,7 +8,16 @@ from fractions import Fraction
 from typing import Any
 
 from gpulease.model.links import KINDS, Link
-from gpulease.model.names import GANG, GANG_SIZE, REQUEST_PREFIX, Json
+from gpulease.model.names import (
+    CAP_FEATURE,
+    GANG,
+    GANG_SIZE,
+    GRANT_DEFAULTS,
+    GRANT_GANG,
+    PARK_FEATURE,
+    REQUEST_PREFIX,
+    Json,
+)
 from gpulease.model.quantities import Memory, format_duration, format_mib, parse_duration, parse_memory, quoted
 from gpulease.model.request import InvalidRequest, Part, Policy, Request
 
@@ -202,7 +211,21 @@ def request_from_annotations(annotations: Mapping[str, str]) -> Request:
             f"the pod does not say how much it needs; add {REQUEST_PREFIX}memory (such as 8Gi), "
             f"{REQUEST_PREFIX}gpus (whole cards) or {REQUEST_PREFIX}lease (a reservation)"
         )
-    return _request(values)
+    return _request(values | {"needs": _needed_features(values, annotations)})
+
+
+def defaulted_keys(annotations: Mapping[str, str]) -> list[str]:
+    """Those of `cap` and `park` that admission has set to "true", where the pod's author had said nothing."""
+    listed = annotations.get(GRANT_DEFAULTS, "").split(",")
+    return [key for key in ("cap", "park") if key in listed and annotations.get(REQUEST_PREFIX + key) == "true"]
+
+
+def _needed_features(values: Mapping[str, Any], annotations: Mapping[str, str]) -> tuple[str, ...]:
+    """Parking brings the cap with it. A pod in a gang or a reservation is never parked, so it needs only that."""
+    asked = {key for key in ("cap", "park") if values.get(key)}.difference(defaulted_keys(annotations))
+    if "park" in asked and "lease" not in values and GRANT_GANG not in annotations:
+        return CAP_FEATURE, PARK_FEATURE
+    return (CAP_FEATURE,) if asked else ()
 
 
 def request_from_spec(spec: Json) -> Request:

@@ -17,6 +17,7 @@ from gpulease.model.times import optional_time
 
 MANAGED_PODS = f"{names.MANAGED_LABEL}=true"
 _LONGEST_WORKLOAD = 320  # the API server puts no limit on what an owner is called
+_MARKS_THAT_CHANGE_A_REQUEST = (names.GRANT_DEFAULTS, names.GRANT_GANG)
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,7 @@ class Pod:
     scheduler_message: str  # for display only
     node_selector: Mapping[str, str] | None  # this and the tolerations are kept only until it is bound
     tolerations: Sequence[Json] | None
-    capped: bool
+    capped: bool  # a container takes a capped slot; its grant says what the library then does
     amendment_id: str  # the last resize that was committed to it
     resized_mib: tuple[int, ...]  # its size on each card since then
     ends_by: float | None  # by its activeDeadlineSeconds
@@ -56,18 +57,22 @@ class Pod:
     member: Member | None = None  # of a gang
     workload: str = ""  # such as Deployment/chat
     backoff: Backoff = Backoff.NONE
+    wants_library: str = ""
+    sandboxed: bool = False
 
     @classmethod
     def from_json(cls, body: Json) -> "Pod":
         metadata, spec, status = body["metadata"], body["spec"], body.get("status") or {}
         annotations = metadata.get("annotations") or {}
         written = tuple(item for item in annotations.items() if is_request_key(item[0]))
-        request, request_error = _parse_request(written)
+        marks = tuple((key, annotations[key]) for key in _MARKS_THAT_CHANGE_A_REQUEST if key in annotations)
+        request, request_error = _parse_request(written, marks)
         conditions = {condition["type"]: condition for condition in status.get("conditions") or ()}
         containers = (*(spec.get("containers") or ()), *(spec.get("initContainers") or ()))
         scheduled, node = conditions.get("PodScheduled", {}), intern(spec.get("nodeName") or "")
         holder = Holder(POD, intern(metadata["namespace"]), metadata["name"], metadata["uid"])
         member = Member.from_json(body, holder, request) if names.GRANT_GANG in annotations else None
+        capped = any(names.CAPPED_SLOT_RESOURCE in _limits(container) for container in containers)
         return cls(
             holder=holder,
             member=member,
@@ -98,7 +103,10 @@ class Pod:
             tolerations=None if node else spec.get("tolerations"),
             admitted="startTime" in status,
             ends_by=_active_deadline(spec, status) if "activeDeadlineSeconds" in spec else None,
-            capped=any(names.CAPPED_SLOT_RESOURCE in _limits(container) for container in containers),
+            capped=capped,
+            # Release 5ffce4e admitted pods without this annotation, and gave the slot only to those that it capped.
+            wants_library=intern(annotations.get(names.GRANT_WANTS_LIBRARY, names.FOR_CAP if capped else "")),
+            sandboxed=names.GRANT_SANDBOXED in annotations,
             amendment_id=(amendment_id := annotations.get(names.GRANT_AMENDMENT, "") if written else ""),
             resized_mib=tuple(map(int, annotations[names.GRANT_MEMORY_MIB].split(","))) if amendment_id else (),
             rival_resources=tuple(name for container in containers for name in _rival_resources(container)),
@@ -163,6 +171,8 @@ class Pod:
             self.may_preempt,
             self.cpu_milli,
             self.after_yield,
+            wants_library=self.wants_library,
+            sandboxed=self.sandboxed,
         )
 
     def committed(self, grant_id: str) -> bool:
@@ -175,11 +185,13 @@ def same_pod(pod: Pod | None, holder: Holder) -> Pod | None:
 
 
 @lru_cache(maxsize=4096)
-def _parse_request(written: tuple[tuple[str, str], ...]) -> tuple[Request | None, str]:
+def _parse_request(
+    written: tuple[tuple[str, str], ...], marks: tuple[tuple[str, str], ...]
+) -> tuple[Request | None, str]:
     if not written:
         return None, f"the pod has no {names.REQUEST_PREFIX}memory, gpus or lease annotation"
     try:
-        return request_from_annotations(dict(written)), ""
+        return request_from_annotations(dict(written + marks)), ""
     except InvalidRequest as error:
         return None, str(error)
 

@@ -31,6 +31,7 @@ class Reason(StrEnum):
     MISSING_MEMBERS = "MissingMembers"
     NEVER_FITS = "NeverFits"
     NO_MATCHING_GPU = "NoMatchingGPU"
+    NOT_OFFERED = "NotOffered"  # see `as_stored`
     NO_GPUS = "NoGPUs"
     INVALID_REQUEST = "InvalidRequest"
     # Holding.
@@ -75,6 +76,7 @@ REFUSALS = {
     Reason.EXCEEDS_QUOTA: "the request is larger than the namespace's GPUQuota",
     Reason.EXCEEDS_TEAM_LIMIT: "the request is larger than the limit of the namespace's GPUTeam",
     Reason.EXCEEDS_RESERVATION: "the request can never fit in its reservation",
+    Reason.NOT_OFFERED: "the pod asks for the cap or for parking, which the GPUs that would fit do not offer",
     Reason.WAITING_FOR_RESERVATION: "the reservation is not active on a node that the pod can use",
     Reason.NEVER_FITS: "the request can never fit, as the GPUs are too small or too few",
     Reason.NO_MATCHING_GPU: "no GPU has an allowed model and UUID",
@@ -90,6 +92,7 @@ HOPELESS = frozenset(
         Reason.MISSING_MEMBERS,
         Reason.NEVER_FITS,
         Reason.NO_MATCHING_GPU,
+        Reason.NOT_OFFERED,
         Reason.NO_GPUS,
         Reason.INVALID_REQUEST,
     }
@@ -109,6 +112,11 @@ class Refused(Exception):
     def __init__(self, reason: Reason) -> None:
         super().__init__(failure_text(reason))
         self.reason = reason
+
+
+def as_stored(reason: Reason) -> Reason:
+    """Release 5ffce4e would set a lease aside that says NotOffered, so only the message tells these two apart."""
+    return Reason.NO_MATCHING_GPU if reason is Reason.NOT_OFFERED else reason
 
 
 def failure_text(reason: Reason) -> str:

@@ -59,6 +59,8 @@ class Request:
     cap: bool | None = None  # unset: the chart's default
     park: bool = False
     lease: str | None = None
+    # The features that its cards must offer, because the pod itself asks for them. A default needs none.
+    needs: tuple[str, ...] = ()
 
     mib_by_card: tuple[tuple[str, int], ...] = ()  # in place of `memory_mib`, for a growth that differs by card
 

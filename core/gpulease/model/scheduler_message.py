@@ -6,7 +6,7 @@ from gpulease.model.reasons import REFUSALS, Reason, failure_text, nearest, sent
 
 _SHORT_OF_OTHER_RESOURCES = re.compile(r"Insufficient (?!gpulease\.io/(capped-)?slot)|Too many pods")
 # From here on, a reason says only that the offered nodes were the wrong ones.
-_ABOUT_NODES = list(REFUSALS)[list(REFUSALS).index(Reason.WAITING_FOR_RESERVATION) :]
+_ABOUT_NODES = list(REFUSALS)[list(REFUSALS).index(Reason.NOT_OFFERED) :]
 
 
 def scheduler_verdict(message: str) -> str:

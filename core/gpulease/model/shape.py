@@ -22,6 +22,7 @@ class Shape:
     cards: tuple[Card, ...]
     allocatable: Mapping[str, str]  # what it does not name is taken to be plenty
     max_nodes: float = math.inf
+    features: tuple[str, ...] = (names.CAP_FEATURE, names.PARK_FEATURE)  # those that a new node is expected to offer
 
     @classmethod
     def from_json(cls, written: Json) -> "Shape":

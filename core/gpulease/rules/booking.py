@@ -9,9 +9,10 @@ from gpulease.model.names import GANG_FEATURE, PARK_FEATURE
 from gpulease.model.reasons import HOPELESS, Reason, Refused
 from gpulease.model.request import Request
 from gpulease.rules import placement
+from gpulease.rules.features import why_node_lacks, with_library
 from gpulease.rules.queue import nominated_ahead
 from gpulease.rules.quota import UNLIMITED, Headroom
-from gpulease.rules.room import Room, misfit, open_reservation, room_inside, room_of
+from gpulease.rules.room import CardRoom, Room, misfit, open_reservation, room_inside, room_of
 
 
 def room_for(
@@ -72,7 +73,8 @@ def book(
     devices = placement.choose(request, room, left, {share.uuid for share in prefer})
     if not devices:
         raise Refused(refusal(request, room, left))
-    return ledger.with_grant(_offering(ledger, ask.grant(grant_id, devices, now, room.reservation)))
+    grant = with_library(ledger, ask, ask.grant(grant_id, devices, now, room.reservation))
+    return ledger.with_grant(_offering(ledger, grant))
 
 
 def book_places(ledger: Ledger, ask: Ask, places: Sequence[Grant]) -> Ledger:
@@ -90,19 +92,30 @@ def book_places(ledger: Ledger, ask: Ask, places: Sequence[Grant]) -> Ledger:
 
 
 def has_room(ask: Ask, ledger: Ledger, devices: Iterable[Share]) -> bool:
-    return misfit(room_for(ask, ledger).cards, devices) is None
+    return misfit(cards_for(ask, room_for(ask, ledger).cards), devices) is None
+
+
+def cards_for(ask: Ask, cards: Iterable[CardRoom]) -> list[CardRoom]:
+    """Those that offer what it needs, for checking shares that were chosen before a node could lose a feature.
+
+    A gang's shares do not say whose they are, so there a card must do for one of the members.
+    """
+    requests = {member.request for member in ask.members if member.request} or {ask.request}
+    return [card for card in cards if any(placement.offers_needs(request, card) for request in requests)]
 
 
 def parking_obstacle(ledger: Ledger, grant: Grant) -> str:
     """What the ledger alone shows to be in the way of parking. The node finds the rest."""
     if PARK_FEATURE not in ledger.features:
-        return "parking.enabled is off, or the node's device plugin is too old"
+        return why_node_lacks(ledger, PARK_FEATURE)
     if (outer := ledger.grant(grant.reservation)) and outer.gang:
         return "it is in a gang, whose other members would wait for it"
     if grant.reservation:
         return "it runs inside a reservation, which would keep the room"
     if grant.on_instance:
         return "it runs on a MIG instance, which the driver cannot checkpoint"
+    if grant.uncapped:
+        return f"it was started without the cap, because {grant.uncapped}"
     if any(card and card.health is Health.EXCLUDED for card in (ledger.card(each.uuid) for each in grant.devices)):
         return "its card is in MIG mode, or is not shared for another reason"
     if grant.amendment and grant.amendment.in_use:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Grant, Ledger, Nomination, NominationReason, Shares, total_mib
 from gpulease.model.team import cards_of
-from gpulease.rules.booking import fits_now, has_room
+from gpulease.rules.booking import cards_for, fits_now, has_room
 from gpulease.rules.queue import nominations_ahead
 from gpulease.rules.quota import UNLIMITED, Headroom, is_charged
-from gpulease.rules.room import misfit
+from gpulease.rules.room import misfit, room_of
 from gpulease.rules.victims import Evictability, room_without
 
 
@@ -65,6 +65,12 @@ def nominee_fits(nomination: Nomination, ask: Ask, ledger: Ledger, target: Ledge
     cards, mib = cards_of(ledger, nomination.devices), total_mib(nomination.devices)
     limit = left.limit and left.limit.at_least(cards)
     return fits_now(ask, ledger, Headroom(max(left.budget_mib, mib), limit=limit))
+
+
+def is_still_offered(nomination: Nomination, ask: Ask, target: Ledger) -> bool:
+    """Whether its cards, which are in `target`, have kept the features that the request needs."""
+    usable = {card.uuid for card in cards_for(ask, room_of(target).all_cards)}
+    return all(share.uuid in usable for share in nomination.devices)
 
 
 def can_succeed(nomination: Nomination, ask: Ask, ledger: Ledger, evictability: Evictability) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any
@@ -44,7 +45,17 @@ def allows(request: Request, card: CardRoom) -> bool:
         or (request.exclude_models and names_model(request.exclude_models, card.model))
         or (request.exclude_uuids and _names_uuid(request.exclude_uuids, card.uuid))
         or (card.instance and not _takes_instance(request, card.instance.profile))
+        or (request.needs and not offers_needs(request, card))
     )
+
+
+def offers_needs(request: Request, card: CardRoom) -> bool:
+    """The one rule that keeps a pod which asks for the cap or for parking to the cards that offer it."""
+    return all(feature in card.features for feature in request.needs)
+
+
+def without_needs(request: Request) -> Request:
+    return replace(request, needs=())
 
 
 def _takes_instance(request: Request, profile: str) -> bool:
@@ -261,9 +272,12 @@ def why_not(request: Request, room: Room) -> Reason:
         return Reason.WAITING_FOR_COMPUTE if with_memory >= count else Reason.WAITING_FOR_MEMORY
     if smallest_mib(request, room) is not None:
         return Reason.GPUS_UNAVAILABLE
+    if request.needs and smallest_mib(without_needs(request), room) is not None:
+        return Reason.NOT_OFFERED
     cards = room.all_cards
     if request.lease:
         return Reason.EXCEEDS_RESERVATION if room.reservation else Reason.WAITING_FOR_RESERVATION
     if not cards:
         return Reason.NO_GPUS
-    return Reason.NEVER_FITS if any(allows(request, card) for card in cards) else Reason.NO_MATCHING_GPU
+    matches = any(allows(without_needs(request), card) for card in cards)
+    return Reason.NEVER_FITS if matches else Reason.NO_MATCHING_GPU

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpulease.model import cpu
 from gpulease.model.ledger import MAX_GRANTS, Grant, Instance, Ledger, Share, per_card
 from gpulease.model.links import Link, Links, link_to
+from gpulease.rules.features import offered_on
 
 
 class CardRoom(NamedTuple):
@@ -24,6 +25,7 @@ class CardRoom(NamedTuple):
     size_compute: int
     links: Links = ()
     instance: Instance | None = None
+    features: tuple[str, ...] = ()  # those of the cap and parking that a pod can have on it
 
     def shortfall(self, memory_mib: int, compute: int) -> tuple[int, int]:
         """How much memory and compute the card lacks for a share. This is the one rule for what fits."""
@@ -74,7 +76,7 @@ class Room:
         self.uuids = frozenset(card.uuid.casefold() for card in self.cards)
         self.least_compute = min((card.free_compute for card in self.cards), default=0)
         # Most nodes have cards of one model and size. What a request makes of such a card is then worked out only once.
-        kinds = {(card.model, card.card_mib) for card in self.cards}
+        kinds = {(card.model, card.card_mib, card.features) for card in self.cards}
         wiring, self.even = _wiring(
             frozenset((card.index, card.links) for card in self.cards if card.links), len(self.cards)
         )
@@ -120,6 +122,7 @@ def room_of(ledger: Ledger, claims: Iterable[Share] = (), *, usable: bool = True
             100,
             card.links,
             card.instance,
+            offered_on(ledger, card),
         )
         cards[not (usable and ledger.accepts(card))].append(room)
     return Room(ledger.name, *cards, full=len(ledger.grants) >= MAX_GRANTS, cpu_milli=cpu_milli)
@@ -153,6 +156,7 @@ def room_inside(ledger: Ledger, reservation: Grant, claims: Iterable[Share] = ()
             compute,
             card.links,
             card.instance,
+            offered_on(ledger, card),
         )
         cards[not (usable and ledger.accepts(card) and not reservation.closing)].append(room)
     return Room(ledger.name, *cards, full=len(ledger.grants) >= MAX_GRANTS, reservation=reservation.id)

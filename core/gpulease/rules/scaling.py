@@ -39,7 +39,7 @@ class NewNode:
 
 def empty_site(shape: Shape, node: Node, resources: Iterable[str]) -> Site:
     free = {name: capacity(node, name) if is_offered(node, name) else _PLENTY for name in resources}
-    return Site(node, room_of(Ledger(node.name, cards=shape.cards)), free, frozenset())
+    return Site(node, room_of(Ledger(node.name, cards=shape.cards, features=shape.features)), free, frozenset())
 
 
 class ScalingPlan:

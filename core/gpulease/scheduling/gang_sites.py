@@ -53,7 +53,7 @@ class Sites:
         """With no pod on them at all, and every card open."""
         sites = []
         for name, node in self._nodes.items():
-            cards = room_of(Ledger(name, cards=self.ledgers[name].cards)).all_cards if name in self.ledgers else ()
+            cards = room_of(replace(self.ledgers[name], grants=())).all_cards if name in self.ledgers else ()
             room = Room(name, (card._replace(free_mib=card.size_mib) for card in cards))
             sites.append(Site(node, room, {each: capacity(node, each) for each in self._resources}, self._kinds[name]))
         return sites

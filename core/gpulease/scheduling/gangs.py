@@ -11,6 +11,7 @@ from gpulease.model.ledger import total_mib
 from gpulease.model.quota import Quota
 from gpulease.model.reasons import Reason
 from gpulease.model.team import added
+from gpulease.rules.placement import without_needs
 from gpulease.rules.quota import Headroom
 from gpulease.rules.seating import Seating, fill, seat_all
 from gpulease.scheduling.gang_sites import Sites
@@ -48,7 +49,7 @@ class GangPlanner:
         """As for a pod, an account is named before the cards, unless the gang could never fit them."""
         sites = Sites(self._cluster, self._rooms, ask)
         if not (ever := seat_all(ask.members, empty := sites.empty())):
-            return Reason.NEVER_FITS
+            return Reason.NOT_OFFERED if self._lacks_only_features(ask) else Reason.NEVER_FITS
         leases = sum(member.request is not None for member in ask.members)
         if any(isinstance(each, Quota) and leases > each.leases for each in self._cluster.accounts(ask)):
             return Reason.EXCEEDS_QUOTA
@@ -59,6 +60,15 @@ class GangPlanner:
             reason = left.refusal(mib, cards) or Reason.WAITING_FOR_QUOTA
             return reason if unaffordable is ever else _PASSING.get(reason, reason)
         return Reason.UNSCHEDULABLE if seat_all(ask.members, sites.for_gpus_alone()) else Reason.WAITING_FOR_MEMORY
+
+    def _lacks_only_features(self, ask: Ask) -> bool:
+        """For a gang that could never be seated: whether it could if no member asked for the cap."""
+        if not any(member.request and member.request.needs for member in ask.members):
+            return False
+        members = tuple(
+            replace(member, request=member.request and without_needs(member.request)) for member in ask.members
+        )
+        return bool(seat_all(members, Sites(self._cluster, self._rooms, replace(ask, members=members)).empty()))
 
     def _seat(self, ask: Ask, left: Headroom) -> Seated | None:
         """Within its team's guarantee if it can be, and away from the nodes where it last failed to start."""

@@ -12,6 +12,7 @@ from gpulease.model.node import Node
 from gpulease.model.reasons import Reason
 from gpulease.model.times import format_time, optional_time
 from gpulease.rules.expiry import warning_time
+from gpulease.rules.features import may_yield
 from gpulease.rules.quota import UNLIMITED, Headroom
 from gpulease.settings import Settings
 from gpulease_operator.decide import causes, resize
@@ -78,7 +79,8 @@ def assess(lease: Lease, facts: GrantFacts, settings: Settings, now: float, sinc
     if grant and facts.ledger:
         status |= to_stored(team=facts.team or None, borrowed=facts.borrowed or None)
         status = lease_status.with_warning(lease, status, lease_status.OVER_BUDGET, causes.overuse(grant), now)
-        status = lease_status.with_warning(lease, status, lease_status.CAP_BYPASSED, grant.bypass, now)
+        status = lease_status.with_warning(lease, status, lease_status.CAP_BYPASSED, causes.bypass(grant), now)
+        status = lease_status.with_warning(lease, status, lease_status.UNCAPPED, _uncapped(facts.ledger, grant), now)
         status = lease_status.with_idleness(lease, status, grant.quiet_since)
     if grant and facts.ledger and grant.park_state is ParkState.AWAKE:
         status = resize.with_condition(
@@ -93,6 +95,15 @@ def extension(status: Json, facts: GrantFacts) -> tuple[Extend, ...]:
     if grant is None or math.isclose(deadline or 0, grant.expires_at or 0, rel_tol=0, abs_tol=_ROUNDING):
         return ()
     return (Extend(facts.node_name, grant, deadline),)
+
+
+def _uncapped(ledger: Ledger, grant: Grant) -> str:
+    if not grant.uncapped:
+        return ""
+    message = f"It runs without the cap, because {grant.uncapped}."
+    if may_yield(ledger, grant):
+        message += " Only the cap's library sees all GPU work, so it does not yield while it may have a GPU process."
+    return message
 
 
 def _is_shut_out(lease: Lease, facts: GrantFacts) -> bool:

@@ -152,11 +152,16 @@ def _reservation_closing(facts: Facts) -> Iterator[Cause]:
         yield _with_grace(facts, reason, message)
 
 
+def bypass(grant: Grant) -> str:
+    """Getting round the library is no offence where that only watches for work, and has no limit to hold."""
+    return grant.bypass if grant.is_capped else ""
+
+
 def _over_budget(facts: Facts) -> Iterator[Cause]:
     grant, settings = facts.grant, facts.settings
     if grant and settings.overuse_policy == "evict":
-        for since, message in ((grant.over_since, overuse(grant)), (grant.bypassed_since, grant.bypass)):
-            if since is not None:
+        for since, message in ((grant.over_since, overuse(grant)), (grant.bypassed_since, bypass(grant))):
+            if since is not None and message:
                 yield _with_grace(facts, Reason.OVER_BUDGET, message, since + settings.overuse_grace)
 
 

@@ -27,6 +27,7 @@ _RETRY, _LONGEST_LOOK = 2.0, 30.0
 _HEAD_START_RETRY, _QUEUE_FULL_RETRY = 0.2, 60.0
 _REFUSALS = {
     Reason.NEVER_FITS: "Its members would not all fit, even if every node that they may use were empty.",
+    Reason.NOT_OFFERED: "Its members ask for the cap, which too few of the GPUs that would fit them offer.",
     Reason.UNSCHEDULABLE: "There are GPUs for all of its members, and their nodes lack CPU, RAM or another resource.",
     Reason.WAITING_FOR_MEMORY: "Waiting for GPU room for all of its members at once.",
 }

@@ -9,7 +9,7 @@ from gpulease.model.ask import Ask
 from gpulease.model.ledger import Ledger, Nomination, NominationReason
 from gpulease.model.names import Json
 from gpulease.model.reasons import Reason
-from gpulease.rules.nomination import accounts_allow, as_nominee, can_succeed, is_spent, nominee_fits
+from gpulease.rules.nomination import accounts_allow, as_nominee, can_succeed, is_spent, is_still_offered, nominee_fits
 from gpulease.rules.quota import Headroom
 from gpulease.rules.victims import Evictability
 from gpulease.settings import Settings
@@ -117,6 +117,9 @@ def _judge(parts: Sequence[Candidate], facts: NominationFacts) -> Choice | str:
 def _can_succeed(candidate: Candidate, facts: NominationFacts, pinned: bool) -> bool:
     nomination, ledger, ask = candidate.nomination, candidate.ledger, facts.ask
     if not candidate.usable or not can_succeed(nomination, ask, ledger, candidate.evictability):
+        return False
+    target = candidate.target if nomination.target else ledger
+    if target and not is_still_offered(nomination, ask, target):
         return False
     if nomination.reason is NominationReason.STARVATION:
         fresh = facts.now < nomination.created_at + facts.settings.starvation_hold

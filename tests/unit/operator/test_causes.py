@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from gpulease.model.labels import lease_name, safe_label
-from gpulease.model.ledger import Health, Scope
+from gpulease.model.ledger import Health, Library, Scope
 from gpulease.model.node import Node
 from gpulease.model.reasons import Reason, failure_text
 from gpulease.model.scheduler_message import explain_scheduler_message
@@ -52,6 +52,18 @@ CASES = {
         {"deadline": NOW, "ledger": replace(BOOKS, drain=Scope(node=True, deadline=NOW + 5))},
         Reason.DRAINED,
         NOW + 5,
+        NEVER,
+    ),
+    "getting round the cap": (
+        {"grant": replace(OWN, bypass="It does.", bypassed_since=NOW - 60), "settings": EVICTING},
+        Reason.OVER_BUDGET,
+        NOW + 300,
+        NEVER,
+    ),
+    "getting round a library that only watches": (
+        {"grant": replace(OWN, bypass="It does.", bypassed_since=0.0, library=Library.WATCHES), "settings": EVICTING},
+        None,
+        None,
         NEVER,
     ),
     "overuse only warns": ({"grant": replace(OWN, over_since=0.0)}, None, None, NEVER),

@@ -45,6 +45,7 @@ CASES = {
         False,
         {},
     ),
+    "its node has lost the cap": ({"ask": ask(8, priority=10, needs=("cap",))}, "", False, {"a": "CannotSucceed"}),
     "preemption is off": ({"settings": Settings(preemption=False)}, "", False, {"a": "CannotSucceed"}),
     "its quota is full": ({"headroom": Headroom(0)}, "", False, {"a": "CannotSucceed"}),
     "its quota is full once victims leave": ({"headroom": Headroom(0), "pinned_id": "a"}, "a", True, {}),

@@ -386,7 +386,8 @@ spec:
                   description: The last attempt that was given up; writing it keeps that attempt from committing.
                   type: string
                 conditions:
-                  description: Granted, Idle, Expiring, OverBudget, CapBypassed, Resizing, Parkable, Parked and EvictionBlocked.
+                  description: Granted, Idle, Expiring, OverBudget, CapBypassed, Uncapped, Resizing, Parkable, Parked and
+                    EvictionBlocked.
                   type: array
                   x-kubernetes-list-type: atomic
                   items:
