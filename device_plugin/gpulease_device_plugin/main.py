@@ -10,7 +10,7 @@ import click
 
 from gpulease.kube.client import connect
 from gpulease.kube.errors import ApiError
-from gpulease.model.names import SLOT_RESOURCE, SLOT_RESOURCES
+from gpulease.model.names import SLOT_RESOURCES
 from gpulease.service import health_options, run, running, serve_health, service_options, stop_signal
 from gpulease.settings import Settings
 from gpulease_device_plugin.agent import NodeAgent
@@ -56,7 +56,7 @@ _LAST_BINDS = 2.0
     type=click.Path(path_type=Path),
     default="/opt/gpulease/libgpulease.so",
     show_default=True,
-    help="Without it, the node takes no capped pod.",
+    help="Without it, the node does not offer the cap.",
 )
 @click.option(
     "--cgroups",
@@ -103,11 +103,11 @@ def _open_store(folder: Path, library: Path, machine: NvmlMachine, settings: Set
     if not folder.is_dir():
         if settings.delivery != "env":
             raise click.UsageError(f"delivery is {settings.delivery}, so mount the host's {folder} at the same path")
-        log.warning("no capped pod can run here: there is no %s", folder)
+        log.warning("no pod can be capped here: there is no %s", folder)
         return Store(Path(tempfile.mkdtemp()), None, machine.host, settings)
     usable = library.is_file() and not os.statvfs(folder).f_flag & os.ST_NOEXEC
     if not usable:
-        log.warning("no capped pod can run here: there is no %s, or %s is mounted noexec", library, folder)
+        log.warning("no pod can be capped here: there is no %s, or %s is mounted noexec", library, folder)
     return Store(folder, library if usable else None, machine.host, settings)
 
 
@@ -134,7 +134,7 @@ async def _serve(
 
         registrations = [
             Registration(kubelet_dir, resource, settings.slots, courier, lambda: agent.set_registered(registered()))
-            for resource in (SLOT_RESOURCES if store.available else [SLOT_RESOURCE])
+            for resource in SLOT_RESOURCES
         ]
         health = serve_health(*health_address, lambda: registered() and agent.ready and watch.current)
         # Registering waits for nothing: until then, a restarted kubelet fails pods or starts them ungated.

@@ -22,7 +22,7 @@ from fractions import Fraction
 from io import FileIO
 from pathlib import Path
 
-from gpulease.model.ledger import Grant, is_instance
+from gpulease.model.ledger import Grant
 from gpulease.model.names import Json
 from gpulease.model.request import Part
 from gpulease.settings import Settings
@@ -35,6 +35,8 @@ from gpulease_device_plugin.machine import ProbeFailed
 POD_FOLDER = "/run/gpulease"
 _PRELOAD = "ld.so.preload"
 _WHICH = "which"
+# It ends the name of a container that was allocated without the library's mounts, which cannot be added later.
+_BARE = "-bare"
 _DRIVER_MOUNT = "/usr/local/nvidia"
 
 
@@ -60,12 +62,13 @@ class Store:
         delivery = self._settings.delivery
         if (self._slots / slot).is_symlink():
             (self._slots / slot).unlink()
-        if delivery == "env" and not capped:
+        has_library = capped and self.available
+        if delivery == "env" and not has_library:
             return {}
-        name = f"{delivery}-{secrets.token_hex(16)}"
+        name = f"{delivery}-{secrets.token_hex(16)}{'' if has_library else _BARE}"
         folder, mounts, reply = self._containers / name, {}, {}
         folder.mkdir()
-        if capped:
+        if has_library:
             self._make_pod_folder(folder / "run")
             mounts = {POD_FOLDER: folder / "run", f"/etc/{_PRELOAD}": folder / "run" / _PRELOAD}
         if delivery == "cdi":
@@ -89,9 +92,11 @@ class Store:
         part: Part | None = None,
     ) -> None:
         """Creates what is missing, before each start. A slot without a name was allocated with nothing to fill in."""
-        if (name := self._name_of(slot)) is None:
-            if capped:
-                raise CannotDeliver(f"the node has lost the cap's files in {self._folder}; create the pod again")
+        name = self._name_of(slot)
+        has_library = capped and name is not None and not name.endswith(_BARE)
+        if capped and grant.is_capped and not has_library:
+            raise CannotDeliver(f"the node has lost the cap's files in {self._folder}; create the pod again")
+        if name is None:
             return
         folder, delivery = self._containers / name, name.partition("-")[0]
         folder.mkdir(exist_ok=True)
@@ -102,11 +107,11 @@ class Store:
         elif owner != grant.id:
             raise CannotDeliver("its slot was allocated for another pod; create the pod again")
         limits = part.of(limits_of(grant)) if part else limits_of(grant)
-        if capped and any(map(is_instance, limits)):
-            # Nobody has seen the library work on a MIG instance, so it is not loaded there.
+        if has_library and not grant.allows_library:
+            # The mounts were promised before the pod was known. An empty list of libraries makes them harmless.
             self._make_pod_folder(folder / "run")
             _install(folder / "run" / _PRELOAD, b"")
-        elif capped:
+        elif has_library:
             self._make_pod_folder(folder / "run")
             for file in cap_files.files_in(self._make_cap(grant, limits, part)):
                 _link(file, folder / "run" / file.name)

@@ -12,9 +12,11 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from gpulease.model.ledger import Library
 from gpulease.model.request import Part
 from gpulease.settings import Settings
 from gpulease_device_plugin import cap_files
+from gpulease_device_plugin.capping import NO_LIMIT_MIB, Capping
 from gpulease_device_plugin.delivery.courier import Courier
 from gpulease_device_plugin.delivery.host import CannotDeliver, Host
 from gpulease_device_plugin.delivery.store import Store
@@ -193,6 +195,36 @@ def test_a_mig_instance_gets_its_capabilities_and_no_cap(node):
     assert node.specs[0]["devices"][0]["containerEdits"]["deviceNodes"] == nodes("nvidiactl") + own
     assert mounts(reply)["/etc/ld.so.preload"].read_text() == "" and store.counted("p") is None
     assert "libgpulease" in mounts(other_reply)["/etc/ld.so.preload"].read_text()
+
+
+def test_a_grant_without_the_library_loads_none_at_any_start(node):
+    preload = mounts(node.plugin().allocate(SLOT, capped=True))["/etc/ld.so.preload"]
+    for _ in range(2):
+        store = node.plugin()
+        store.furnish(SLOT, grant("p", 1, library=Library.ABSENT), NODES_OF, capped=True)
+        assert (preload.read_text(), store.counted("p")) == ("", None)
+
+
+def test_a_library_that_only_watches_has_no_limit_even_after_a_shrink(node):
+    store = node.plugin()
+    folder, capping = mounts(store.allocate(SLOT, capped=True))["/run/gpulease"], Capping(store)
+    store.furnish(SLOT, grant("p", 4, library=Library.WATCHES), NODES_OF, capped=True)
+    assert "libgpulease" in (folder / "ld.so.preload").read_text() and limit_kib(folder) == NO_LIMIT_MIB << 10
+    capping.follow(ledger([8], grant("p", 1, library=Library.WATCHES)))
+    assert limit_kib(folder) == NO_LIMIT_MIB << 10
+
+
+@pytest.mark.parametrize("delivery", ["env", "cdi"])
+def test_a_node_without_the_library_starts_all_but_a_pod_that_was_granted_the_cap(node, delivery):
+    library, node.library = node.library, None
+    assert not node.plugin(delivery).allocate(SLOT, capped=True).get("mounts")
+    node.library = library  # it comes too late for this container
+    store = node.plugin(delivery)
+    for decided in (Library.ABSENT, Library.WATCHES):
+        store.furnish(SLOT, grant("p", 1, library=decided), NODES_OF, capped=True)
+    assert (store.counted("p"), len(node.specs)) == (None, delivery == "cdi")
+    with pytest.raises(CannotDeliver, match="has lost the cap's files"):
+        store.furnish(SLOT, grant("p", 1, library=Library.CAPS), NODES_OF, capped=True)
 
 
 def test_what_the_node_lacks_is_named(node):
