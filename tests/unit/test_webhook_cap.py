@@ -6,9 +6,12 @@ import pytest
 
 from gpulease.model import names
 from gpulease.model.grant_annotations import size_annotations
+from gpulease.model.parsing import request_from_annotations
 from gpulease.model.request import InvalidRequest
+from gpulease.model.team import Team
 from gpulease.settings import Settings
 from gpulease_webhook.pods import admit_foreign_pod
+from gpulease_webhook.surroundings import Surroundings
 from tests.unit.builders import grant, ledger
 
 ON = Settings(cap_default=True)
@@ -16,13 +19,20 @@ TRANSLATED = Settings(cap_translated=True)
 
 
 def admitted(settings, limits=None, init=None, **request):
+    return admitted_pod(settings, limits, init, **request)[0]["spec"]
+
+
+def admitted_pod(settings, limits=None, init=None, team=None, runtime=None, **request):
+    """And the warnings. The runtime class `gvisor` is sandboxed."""
     spec = {"containers": [{"name": "main", "resources": {"limits": dict(limits or {})}}], "initContainers": init or []}
-    pod = {"metadata": {"annotations": {f"gpulease.io/{key}": value for key, value in request.items()}}, "spec": spec}
-    admit_foreign_pod(pod, settings)
+    annotations = {f"gpulease.io/{key.replace('_', '-')}": value for key, value in request.items()}
+    pod = {"metadata": {"annotations": annotations}, "spec": spec | ({"runtimeClassName": runtime} if runtime else {})}
+    around = Surroundings(team, sandboxed_classes=["gvisor"])
+    warnings = admit_foreign_pod(pod, settings, around)
     again = copy.deepcopy(pod)
-    admit_foreign_pod(again, settings)
+    admit_foreign_pod(again, settings, around)
     assert again == pod
-    return pod["spec"]
+    return pod, warnings
 
 
 def source_of(variable, container):
@@ -91,7 +101,7 @@ PARKING = Settings(parking_enabled=True)
         (PARKING, {"memory": "50%"}, "1Gi", (None, "1Gi")),
         (PARKING, {"gpus": "1"}, None, (None, None)),
         (PARKING, {"memory": "1Gi", "lease": "desk"}, None, (None, None)),
-        (Settings(), {"memory": "8Gi"}, "1Gi", (None, "1Gi")),
+        (Settings(), {"memory": "8Gi", "lease": "desk"}, "1Gi", (None, "1Gi")),
     ],
 )
 def test_parking_brings_the_cap_and_adds_the_grant_to_the_ram_once(settings, written, limit, expected):
@@ -115,3 +125,63 @@ def test_the_pods_own_ram_grows_with_its_containers_and_the_author_is_told():
 def test_what_parking_could_not_stop_is_refused(written, complaint):
     with pytest.raises(InvalidRequest, match=complaint):
         admitted(PARKING, init=[{"name": "setup"}], memory="1Gi", park="true", **written)
+
+
+TEAM_THAT_PARKS = Team.from_json(
+    {"metadata": {"name": "t", "uid": "t", "resourceVersion": "1"}, "spec": {"defaults": {"park": True}}}
+)
+HAMI = {"limits": {"nvidia.com/gpumem": "3000"}}
+SMALL, YIELDS = {"memory": "1Gi"}, {"yield_when_idle": "1m"}
+# The settings and the pod; then what it needs of its node, and what it wants the library for.
+WISHES = {
+    "nothing": (Settings(), SMALL, (), None),
+    "its own cap": (Settings(), SMALL | {"cap": "true"}, ("cap",), "cap"),
+    "the chart's cap": (ON, SMALL, (), "cap"),
+    "a translated cap": (TRANSLATED, HAMI, (), "cap"),
+    "its own cap, translated": (TRANSLATED, HAMI | {"cap": "true"}, ("cap",), "cap"),
+    "its own parking": (PARKING, SMALL | {"park": "true"}, ("cap", "park"), "cap"),
+    "its team's parking": (PARKING, SMALL | {"team": TEAM_THAT_PARKS}, (), "cap"),
+    "its own and its team's": (PARKING, SMALL | {"team": TEAM_THAT_PARKS, "park": "true"}, ("cap", "park"), "cap"),
+    "two defaults": (Settings(cap_translated=True, parking_enabled=True), HAMI | {"team": TEAM_THAT_PARKS}, (), "cap"),
+    "a default on an instance": (ON, SMALL | {"models": "1g.10gb"}, (), "cap"),
+    "an instance or a card": (ON, SMALL | {"models": "1g.10gb,T4", "cap": "true"}, ("cap",), "cap"),
+    "a gang is never parked": (Settings(), SMALL | {"park": "true", "gang": "g", "gang_size": "2"}, ("cap",), "cap"),
+    "it yields": (ON, SMALL | YIELDS | {"cap": "false"}, (), "idleness"),
+    "whole cards that yield": (ON, YIELDS | {"gpus": "1"}, (), "idleness"),
+    "its reservation may yield": (Settings(), {"lease": "desk"}, (), "idleness"),
+}
+
+
+@pytest.mark.parametrize(("settings", "written", "needs", "purpose"), WISHES.values(), ids=WISHES)
+def test_what_the_scheduler_is_told(settings, written, needs, purpose):
+    pod, _ = admitted_pod(settings, **written)
+    annotations, limits = pod["metadata"]["annotations"], pod["spec"]["containers"][0]["resources"]["limits"]
+    assert (request_from_annotations(annotations).needs, annotations.get(names.GRANT_WANTS_LIBRARY)) == (needs, purpose)
+    assert (names.CAPPED_SLOT_RESOURCE in limits) == bool(purpose)
+
+
+@pytest.mark.parametrize(
+    ("settings", "written", "complaint"),
+    [
+        (PARKING, {"cap": "true", "models": "1g.10gb,A100 MIG 3g.20gb"}, "MIG instance.* remove gpulease.io/cap,"),
+        (PARKING, {"park": "true", "uuids": "MIG-1,mig-2"}, "MIG instance.* remove gpulease.io/park,"),
+        (PARKING, {"cap": "true", "park": "true", "runtime": "gvisor"}, "'gvisor'.* remove .*cap and .*park,"),
+        (Settings(runtime_class_name="gvisor"), {"cap": "true"}, "under the runtime class 'gvisor'"),
+        (Settings(), {"park": "true"}, "parking is off.* parking.enabled"),
+    ],
+)
+def test_what_no_node_could_serve_is_refused_with_the_fix(settings, written, complaint):
+    with pytest.raises(InvalidRequest, match=complaint):
+        admitted(settings, memory="1Gi", **written)
+
+
+def test_a_sandboxed_pod_gets_no_default_and_is_told():
+    settings = Settings(cap_default=True, parking_enabled=True)
+    pod, warnings = admitted_pod(settings, team=TEAM_THAT_PARKS, runtime="gvisor", **SMALL, **YIELDS)
+    (main,) = pod["spec"]["containers"]
+    assert main["resources"]["requests"] == {names.SLOT_RESOURCE: "1"}
+    assert source_of("GPULEASE_MEMORY_FRACTION", main) == names.GRANT_MEMORY_FRACTION
+    assert [line.partition(",")[0] for line in warnings] == [
+        "the pod runs without the cap",
+        "the pod never yields when idle",
+    ]

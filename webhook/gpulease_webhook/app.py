@@ -15,7 +15,7 @@ from gpulease_webhook.advice import advise
 from gpulease_webhook.leases import admit_reservation, admit_update
 from gpulease_webhook.pods import admit_foreign_pod, admit_pod
 from gpulease_webhook.reapply import admit_again
-from gpulease_webhook.review import Admission, Handler, MalformedReview, answer, namespace_in
+from gpulease_webhook.review import Admission, Handler, MalformedReview, answer, namespace_in, runtime_class_in
 from gpulease_webhook.surroundings import Surroundings
 
 # The API server takes objects of up to 3 MiB, and a review of an update holds two.
@@ -26,8 +26,8 @@ MAX_BODY_BYTES = 7 << 20
 _FREE_BYTES, _SHARED_BYTES = 64 << 10, 32 << 20
 
 
-# By namespace, and whether a person waits for advice.
-Finder = Callable[[str, bool], Awaitable[Surroundings]]
+# By namespace, runtime class, and whether a person waits for advice.
+Finder = Callable[[str, str, bool], Awaitable[Surroundings]]
 _ADVICE = "/advice"
 
 
@@ -67,7 +67,8 @@ def _endpoint(
         review = await read_json(request, MAX_BODY_BYTES, budget)
         started = time.perf_counter()
         try:
-            reply = answer(review, handler, await around(namespace_in(review), path == _ADVICE))
+            surroundings = await around(namespace_in(review), runtime_class_in(review), path == _ADVICE)
+            reply = answer(review, handler, surroundings)
         except MalformedReview as error:
             raise HTTPException(400, str(error)) from error
         duration.observe(time.perf_counter() - started)

@@ -30,10 +30,10 @@ def check_parking(spec: Json, request: Request) -> None:
 
 def add_parking_ram(spec: Json, request: Request, settings: Settings) -> list[str]:
     """Any container with the GPU may come to hold all of the grant. Returns the warnings."""
-    if not settings.parking_enabled:
-        return [f"{PARK} has no effect until an admin sets the chart's parking.enabled"]
     if request.lease:
         return [f"{PARK} has no effect inside a reservation, which would keep the room"]
+    if not settings.parking_enabled:  # it is a copy of a pod that had its team's default; any other was refused
+        return [f"{PARK} has no effect until an admin sets the chart's parking.enabled"]
     if request.memory_mib is None:
         return [
             f"{PARK}: the grant's size is not known yet, so add it to the container's RAM request and limit yourself"

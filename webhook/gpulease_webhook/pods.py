@@ -4,10 +4,11 @@ from collections.abc import Collection, Set
 
 from gpulease.model import names
 from gpulease.model.names import Json
-from gpulease.model.parsing import KEYS, annotation_warnings, has_request, request_from_annotations
+from gpulease.model.parsing import KEYS, annotation_warnings, defaulted_keys, has_request, request_from_annotations
 from gpulease.model.quantities import quoted
-from gpulease.model.request import InvalidRequest
+from gpulease.model.request import InvalidRequest, Request
 from gpulease.settings import Settings
+from gpulease_webhook.cap import check_needs, library_purpose
 from gpulease_webhook.containers import all_containers, equip_containers, hide_cards, resources_of
 from gpulease_webhook.dialects import SCHEDULERS, is_foreign
 from gpulease_webhook.gangs import admit_member, earlier_verdict
@@ -66,28 +67,46 @@ def admit_pod(
         return warnings + _set_scheduler(spec, settings)
 
     warnings += absorb_whole_cards(pod, settings, around)
+    runtime_warnings = _set_runtime(spec, settings)
+    if sandboxed := spec.get("runtimeClassName") in around.sandboxed_classes:
+        annotations[names.GRANT_SANDBOXED] = "true"
     if team := around.team:
         add_pod_defaults(pod, request_from_annotations(annotations), team, settings)
     request = request_from_annotations(annotations)
     _manage(pod, settings)
     if settings.autoscaler == names.CLUSTER_AUTOSCALER:
         annotations.setdefault(_SCALE_UP_DELAY, _NEVER)
-    # Whole cards have no neighbour to protect.
-    capped = (settings.cap_default if request.cap is None else request.cap) and bool(request.lease or not request.whole)
     if request.park:
         check_parking(spec, request)
-    by_runtime = settings.delivery == "env"
-    equip_containers(spec, annotations, request, authored, capped=capped or request.park, by_runtime=by_runtime)
+    check_needs(pod, request, settings)
+    if purpose := library_purpose(request, settings):
+        annotations[names.GRANT_WANTS_LIBRARY] = purpose
+    capped, by_runtime = bool(purpose) and not sandboxed, settings.delivery == "env"
+    equip_containers(spec, annotations, request, authored, capped=capped, by_runtime=by_runtime)
     if request.park and not in_gang:
         warnings += add_parking_ram(spec, request, settings)
-    return warnings + annotation_warnings(annotations) + _set_scheduler(spec, settings) + _set_runtime(spec, settings)
+    if sandboxed:
+        warnings += _sandbox_warnings(spec, request, purpose)
+    return warnings + annotation_warnings(annotations) + _set_scheduler(spec, settings) + runtime_warnings
+
+
+def _sandbox_warnings(spec: Json, request: Request, library_is_for: str) -> list[str]:
+    cause = f"the runtime class {quoted(spec['runtimeClassName'])} hides its processes from the node"
+    warnings = [f"the pod runs without the cap, because {cause}"] if library_is_for == names.FOR_CAP else []
+    return warnings + ([f"the pod never yields when idle, because {cause}"] if request.yield_when_idle else [])
 
 
 def _strip_grant(metadata: Json) -> None:
-    """A copy of a running pod's manifest brings that pod's grant along."""
+    """A copy of a running pod's manifest brings that pod's grant along.
+
+    The note of what is only a default stays, since a later pass could not tell that from the author's own words.
+    """
     annotations = metadata.get("annotations", {})
+    defaults = defaulted_keys(annotations)
     for key in [key for key in annotations if key.startswith(names.GRANT_PREFIX)]:
         del annotations[key]
+    if defaults:
+        annotations[names.GRANT_DEFAULTS] = ",".join(defaults)
     metadata.get("labels", {}).pop(names.NODE_LABEL, None)
 
 

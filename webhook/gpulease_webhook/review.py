@@ -41,6 +41,15 @@ def namespace_in(review: Any) -> str:
     return namespace if isinstance(namespace, str) else ""
 
 
+def runtime_class_in(review: Any) -> str:
+    """Empty unless the review is of a pod that names one."""
+    try:
+        name = review["request"]["object"]["spec"]["runtimeClassName"]
+    except (LookupError, TypeError):
+        return ""
+    return name if isinstance(name, str) else ""
+
+
 def answer(review: Any, handler: Handler, around: Surroundings | None = None) -> Json:
     try:
         request = review["request"]

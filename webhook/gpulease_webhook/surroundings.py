@@ -1,8 +1,9 @@
-"""What admission knows beside the object itself: its namespace's terms, and the cluster's models."""
+"""What admission knows beside the object itself: its namespace's terms, and the cluster's runtimes and models."""
 
 import asyncio
 import contextlib
 import math
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -20,6 +21,9 @@ from gpulease.model.times import Clock
 from gpulease_webhook.dialects import is_foreign
 
 _LIMIT_RANGES = Resource("", "v1", "limitranges", True)
+RUNTIME_CLASSES = Resource("node.k8s.io", "v1", "runtimeclasses", False)
+# gVisor's handler is runsc, or gvisor on GKE. Kata's are kata, kata-qemu, kata-qemu-nvidia-gpu and the like.
+_SANDBOX_HANDLER = re.compile(r"runsc|gvisor|kata")
 # Ledgers change with every grant, so they are listed when a warning needs them, and not watched.
 _MODELS_PATIENCE, _REST_FACTOR = 1.5, 50
 
@@ -41,6 +45,18 @@ class Surroundings:
     translates: bool = False
     maxima: Sequence[Maximum] = ()
     models: Collection[str] = ()  # empty if they are not known
+    sandboxed_classes: Collection[str] = ()  # the names of the RuntimeClasses of gVisor and Kata
+
+
+class _RuntimeClass(NamedTuple):
+    name: str
+    version: int
+    is_sandboxed: bool
+
+    @classmethod
+    def from_json(cls, body: Json) -> "_RuntimeClass":
+        metadata = body["metadata"]
+        return cls(metadata["name"], int(metadata["resourceVersion"]), bool(_SANDBOX_HANDLER.search(body["handler"])))
 
 
 class _LimitRange(NamedTuple):
@@ -70,27 +86,33 @@ class Lookout:
         self._api, self._clock, self._teams = api, clock, TeamWatch(api)
         self._limit_ranges = Cache(api, _LIMIT_RANGES, _LimitRange.from_json)
         self._ranges_in = Index(self._limit_ranges, lambda each: each.namespace, lambda each: each.name)
+        self._runtime_classes = Cache(api, RUNTIME_CLASSES, _RuntimeClass.from_json)
         self._models, self._list_at = frozenset[str](), -math.inf
         self._listing: asyncio.Task[None] | None = None
 
     @property
     def ready(self) -> bool:
-        return self._teams.ready and self._limit_ranges.synced.is_set()
+        return self._teams.ready and self._limit_ranges.synced.is_set() and self._runtime_classes.synced.is_set()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._teams.run())
             group.create_task(self._limit_ranges.run())
+            group.create_task(self._runtime_classes.run())
 
-    async def around(self, namespace: str, thorough: bool) -> Surroundings:
+    async def around(self, namespace: str, runtime_class: str, thorough: bool) -> Surroundings:
         """`thorough` is for advice to a person, who may have labelled the namespace a moment ago."""
+        if runtime_class and self._runtime_classes.get(runtime_class) is None:
+            with contextlib.suppress(ApiError):  # it may have been applied together with the pod
+                await self._runtime_classes.read(runtime_class)
         if thorough:
             with contextlib.suppress(ApiError):
                 await self._teams.namespaces.read(namespace)
         team, known = await self._teams.team_of(namespace), self._teams.namespaces.get(namespace)
         translates = known is not None and known.labels.get(TRANSLATE_LABEL) == "true"
         maxima = [maximum for each in self._ranges_in[namespace] for maximum in each.maxima]
-        return Surroundings(team, translates, maxima, await self._current_models() if thorough else ())
+        sandboxed = [runtime.name for runtime in self._runtime_classes.values() if runtime.is_sandboxed]
+        return Surroundings(team, translates, maxima, await self._current_models() if thorough else (), sandboxed)
 
     async def _current_models(self) -> frozenset[str]:
         if self._clock() >= self._list_at and (self._listing is None or self._listing.done()):

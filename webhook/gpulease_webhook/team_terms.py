@@ -1,12 +1,13 @@
 """A team's defaults and its longest ttl, applied to the requests of its namespaces."""
 
-from gpulease.model.names import GRANT_GANG, REQUEST_PREFIX, Json
+from gpulease.model.names import GRANT_GANG, GRANT_SANDBOXED, REQUEST_PREFIX, Json
 from gpulease.model.parsing import request_from_spec
 from gpulease.model.quantities import format_duration
 from gpulease.model.request import InvalidRequest, Request
 from gpulease.model.team import Team
 from gpulease.settings import Settings
-from gpulease_webhook.parking import PARK, check_parking
+from gpulease_webhook.cap import set_by_default, takes_only_instances
+from gpulease_webhook.parking import check_parking
 
 
 def add_pod_defaults(pod: Json, request: Request, team: Team, settings: Settings) -> None:
@@ -19,8 +20,8 @@ def add_pod_defaults(pod: Json, request: Request, team: Team, settings: Settings
     for key, seconds in (("ttl", ttl), ("yield-when-idle", alone and team.terms.yield_when_idle)):
         if seconds:
             annotations.setdefault(REQUEST_PREFIX + key, format_duration(seconds))
-    if alone and team.terms.park and settings.parking_enabled and _could_park(pod["spec"], request):
-        annotations.setdefault(PARK, "true")
+    if alone and team.terms.park and settings.parking_enabled and _could_park(pod, request):
+        set_by_default(annotations, "park")
 
 
 def add_reservation_defaults(spec: Json, team: Team) -> None:
@@ -41,9 +42,11 @@ def _default_ttl(team: Team) -> int | None:
     return min(filter(None, (team.terms.ttl, team.terms.max_ttl)), default=None)
 
 
-def _could_park(spec: Json, request: Request) -> bool:
+def _could_park(pod: Json, request: Request) -> bool:
+    if GRANT_SANDBOXED in pod["metadata"]["annotations"] or takes_only_instances(request):
+        return False
     try:
-        check_parking(spec, request)
+        check_parking(pod["spec"], request)
     except InvalidRequest:
         return False
     return True

@@ -20,6 +20,7 @@ from gpulease.model.quantities import format_mib, parse_memory, quoted
 from gpulease.model.request import InvalidRequest
 from gpulease.settings import Settings
 from gpulease_webhook import dialects
+from gpulease_webhook.cap import set_by_default
 from gpulease_webhook.containers import all_containers, is_sidecar, remove_resource, resources_of
 from gpulease_webhook.dialects import ForeignRequest, Kind
 from gpulease_webhook.surroundings import Maximum, Surroundings
@@ -49,7 +50,8 @@ def translate(pod: Json, settings: Settings, around: Surroundings) -> list[str]:
         keys["link"] = "numa"
         sources.append(_NUMA_BIND)
     if settings.cap_translated and set(sources) & set(dialects.CAPPED_RESOURCES):
-        keys["cap"] = annotations.get(f"{REQUEST_PREFIX}cap", "true").strip()
+        set_by_default(annotations := pod["metadata"].setdefault("annotations", {}), "cap")
+        keys["cap"] = annotations[f"{REQUEST_PREFIX}cap"].strip()
     return _write(pod, sources, keys) + warnings
 
 

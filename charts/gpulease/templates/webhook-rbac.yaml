@@ -13,6 +13,8 @@ rules:
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [gpulease.io], resources: [gputeams], verbs: [list, watch]}
   - {apiGroups: [""], resources: [limitranges], verbs: [list, watch]}
+  # To tell gVisor and Kata, under which the cap cannot work.
+  - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [get, list, watch]}
   # For the models of the cards.
   - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [list]}
 ---
