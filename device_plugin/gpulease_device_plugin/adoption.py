@@ -22,6 +22,7 @@ class Claims:
     pods: list[tuple[Holder, Grant | None]] = field(default_factory=list)
 
     reservation_names: dict[str, str] = field(default_factory=dict)  # of the pods inside one, by UID
+    unstarted: set[str] = field(default_factory=set)  # the UIDs of the pods that are still Pending
 
 
 def needs_grant(pod: Pod) -> bool:
@@ -47,6 +48,8 @@ async def read_claims(api: Api, node: str, *, reservations: bool) -> Claims:
         for body in listing.items:
             if needs_grant(pod := parse_or_set_aside(PODS, Pod.from_json, body)):
                 claims.pods.append((pod.holder, from_annotations(body)))
+                if pod.phase == "Pending":
+                    claims.unstarted.add(pod.uid)
                 if name := pod.outer_lease:
                     claims.reservation_names[pod.uid] = name
     return claims
@@ -61,7 +64,7 @@ def with_adopted(ledger: Ledger, claims: Claims, now: float) -> Ledger:
         if not ledger.grant(reservation.id) and not _objection(ledger, reservation):
             ledger = ledger.with_grant(reservation)
     refusals = []
-    for holder, grant in sorted(claims.pods, key=lambda claim: claim[1].granted_at if claim[1] else 0):
+    for holder, grant in sorted(claims.pods, key=lambda claim: _turn(claim[1], claims)):
         if grant is None:
             refusals.append(Refusal(holder, "it was bound without a grant, and so not by gpulease's scheduler"))
         elif named := ledger.grant(grant.id):
@@ -76,6 +79,13 @@ def with_adopted(ledger: Ledger, claims: Claims, now: float) -> Ledger:
     stored = {refusal.holder: refusal for refusal in ledger.refusals}
     kept = (replace(stored.get(each.holder, each), message=each.message) for each in refusals)
     return replace(ledger, refusals=tuple(kept))
+
+
+def _turn(grant: Grant | None, claims: Claims) -> tuple[bool, float]:
+    """A pod that was parked before it started has left no trace of that, and its room may be another's by now."""
+    if grant is None:
+        return False, 0
+    return grant.parking is not None and grant.holder.uid in claims.unstarted, grant.granted_at
 
 
 def _housed(ledger: Ledger, grant: Grant, name: str, now: float) -> tuple[Ledger, Grant]:

@@ -1,14 +1,13 @@
-"""The node agent's pure rules: usage, idleness, adoption and the loading order."""
+"""The node agent's pure rules: usage, adoption and the loading order."""
 
 from dataclasses import replace
 
 import pytest
 
-from gpulease.model.ledger import Health, Scope
+from gpulease.model.ledger import Health, Parking, Scope
 from gpulease.rules.booking import fits_now
 from gpulease.settings import Settings
 from gpulease_device_plugin.adoption import Claims, with_adopted
-from gpulease_device_plugin.idleness import Idleness
 from gpulease_device_plugin.inventory import with_cards
 from gpulease_device_plugin.machine import CardReading, PodUse
 from gpulease_device_plugin.serial import LoadingOrder
@@ -16,8 +15,8 @@ from gpulease_device_plugin.usage import with_figures, with_verdicts
 from tests.unit.builders import GI, ask, grant, holder, ledger, pod, reservation, shares
 
 
-def reading(used_gib, pods, uuid="a", busy=True):
-    uses = pods and {f"uid-{name}": PodUse(gib and int(gib * GI), busy) for name, gib in pods.items()}
+def reading(used_gib, pods, uuid="a"):
+    uses = pods and {f"uid-{name}": PodUse(gib and int(gib * GI), True) for name, gib in pods.items()}
     return {uuid: CardReading(uuid, 0, "A100", 16 * GI, 16 * GI, used_mib=int(used_gib * GI), pods=uses)}
 
 
@@ -60,44 +59,6 @@ def test_a_card_that_vanishes_or_fails_keeps_its_size_while_it_has_grants():
     assert with_cards(BOOKS, [lost]).cards[0].memory_mib == 16 * GI
 
 
-QUIET = reading(1, {"p": 1}, busy=False)
-
-
-@pytest.mark.parametrize(
-    ("between", "ready", "idle_since"),
-    [
-        (QUIET, {"uid-p"}, 0),
-        (reading(0, {}), {"uid-p"}, 0),
-        (reading(1, {"p": 1}, busy=True), {"uid-p"}, None),
-        (reading(1, {"p": 1}, busy=None), {"uid-p"}, None),
-        (reading(1, None), {"uid-p"}, None),
-        ({}, {"uid-p"}, None),
-        (QUIET, set(), None),
-    ],
-    ids=["quiet", "no process", "busy", "cannot tell", "processes unknown", "failed probe", "not Ready"],
-)
-def test_only_known_idleness_yields(between, ready, idle_since):
-    books, idleness = ledger([16], grant("p", 4, yield_after=60)), Idleness(300)
-    idleness.record(books, QUIET, {"uid-p"}, 0)
-    idleness.record(books, between, ready, 30)
-    assert idleness.marked(books) == books
-    idleness.record(books, QUIET, {"uid-p"}, 60)
-    assert idleness.marked(books).grant("p").idle_since == idle_since
-
-
-def test_every_holder_is_marked_as_quiet_and_only_work_takes_the_mark_off():
-    books, idleness = ledger([16], grant("p", 4)), Idleness(300)
-    for now, quiet_since in ((10, None), (309, None), (310, 10), (900, 10)):
-        idleness.record(books, QUIET, {"uid-p"}, now)
-        books = idleness.marked(books)
-        assert (books.grant("p").quiet_since, books.grant("p").idle_since) == (quiet_since, None)
-    successor = Idleness(300)
-    successor.record(books, QUIET, {"uid-p"}, 1000)
-    assert successor.marked(books) is books
-    successor.record(books, reading(1, {"p": 1}, busy=True), {"uid-p"}, 1005)
-    assert successor.marked(books).grant("p").quiet_since is None
-
-
 @pytest.mark.parametrize(
     ("claimed", "refusal"),
     [
@@ -135,6 +96,12 @@ def test_adoption_takes_no_notice_of_cordons_and_unaccounted_memory():
     books = ledger([16], cordon=Scope(node=True))
     books = replace(books, cards=(replace(books.cards[0], unaccounted_mib=16 * GI),))
     assert with_adopted(books, Claims(pods=[(holder("new"), grant("new", 16))]), 0).grant("new")
+
+
+def test_a_pod_that_may_have_been_parked_before_its_start_is_adopted_last():
+    older, running = grant("older", 12, parking=Parking(), granted_at=1), grant("running", 12, granted_at=2)
+    claims = Claims(pods=[(older.holder, older), (running.holder, running)], unstarted={older.holder.uid})
+    assert with_adopted(ledger([16]), claims, 0).grants == (running,)
 
 
 def test_the_loading_order():
