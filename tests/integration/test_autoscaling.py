@@ -112,3 +112,14 @@ def test_a_parked_pod_keeps_its_node(scene, pool):
     pod.lease.wait_phase("Parked")
     eventually_equal(pool.would_remove, [])
     consistently(lambda: pool.would_remove() == [], 2)
+
+
+@ONE
+def test_a_pod_that_asks_for_the_cap_gets_a_node_and_none_after_that_one_has_failed(scene, pool):
+    pod = scene.pod("40Gi", cap=True)
+    eventually_equal(pool.decide, 1)
+    pool.deliver(selftest="cap-fails")
+    scene.running_pod("8Gi")  # with a grant, the node no longer counts as starting
+    pod.wait_pending("NoMatchingGPU")
+    settles_at(pool, 1)
+    assert not placeholders(scene)

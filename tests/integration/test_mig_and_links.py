@@ -39,10 +39,13 @@ def test_instances_are_granted_whole_or_shared(scene):
     scene.pod(gpus=1).wait_pending("NeverFits")
     container = {"name": "main", "image": "none", "resources": {"limits": {"nvidia.com/mig-1g.10gb": 1}}}
     whole = scene.running_pod(namespace=translating, spec={"containers": [container]})
-    shared = [scene.running_pod("8Gi", park=True) for _ in range(2)]
+    scene.pod("8Gi", cap=True).wait_pending("NoMatchingGPU")
+    parks_by_default = scene.team({"guaranteed": 0}, defaults={"park": True}).home
+    shared = [scene.running_pod("8Gi", namespace=parks_by_default) for _ in range(2)]
     assert [profiles(node, pod) for pod in (whole, *shared)] == [["1g.10gb"], ["3g.20gb"], ["3g.20gb"]]
     lease = shared[0].lease.wait_message("the cap is off")
     assert "MIG instance" in eventually(lambda: lease.condition("Parkable").get("message"))
+    assert "MIG instance" in lease.condition("Uncapped")["message"]
     assert shared[0].annotations["grant.gpulease.io/capped-memory-fraction"] == "0.3625"
     scene.pod("20Gi", priority=10).wait_running()
     assert all(pod.told_to_stop for pod in shared)

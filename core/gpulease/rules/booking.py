@@ -106,14 +106,14 @@ def cards_for(ask: Ask, cards: Iterable[CardRoom]) -> list[CardRoom]:
 
 def parking_obstacle(ledger: Ledger, grant: Grant) -> str:
     """What the ledger alone shows to be in the way of parking. The node finds the rest."""
-    if PARK_FEATURE not in ledger.features:
-        return why_node_lacks(ledger, PARK_FEATURE)
     if (outer := ledger.grant(grant.reservation)) and outer.gang:
         return "it is in a gang, whose other members would wait for it"
     if grant.reservation:
         return "it runs inside a reservation, which would keep the room"
     if grant.on_instance:
         return "it runs on a MIG instance, which the driver cannot checkpoint"
+    if PARK_FEATURE not in ledger.features:
+        return why_node_lacks(ledger, PARK_FEATURE)
     if grant.uncapped:
         return f"it was started without the cap, because {grant.uncapped}"
     if any(card and card.health is Health.EXCLUDED for card in (ledger.card(each.uuid) for each in grant.devices)):
