@@ -221,7 +221,7 @@ class Grant:
     parking: Parking | None = None
     gang: int = 0  # for a place: how many members its gang has
     library: Library | None = None  # unset if its pod did not ask for it, and in the grants of release 5ffce4e
-    uncapped: str = ""  # why a pod that is capped by default runs without the cap
+    uncapped: str = ""  # why a pod that is capped by default, or that may yield, has not got the library
     sandboxed: bool = False  # its pod runs under gVisor or Kata, so the node sees neither its processes nor its locks
     unknown: Json | None = field(default=None, compare=False, repr=False)
 

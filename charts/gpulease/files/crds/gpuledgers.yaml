@@ -312,7 +312,7 @@ spec:
                         description: What the cap's library does in its pod, of Caps, Watches and Absent. It never changes.
                         type: string
                       uncapped:
-                        description: Why a pod that is capped by default runs without the cap.
+                        description: Why a pod that is capped by default, or that may yield, has not got the cap's library.
                         type: string
                       sandboxed:
                         description: Its pod runs under gVisor or Kata, where the node cannot see it work.
