@@ -619,8 +619,8 @@ spec:
                   reclaim its room.
                 type: boolean
               conditions:
-                description: Granted, Idle, Expiring, OverBudget, CapBypassed, Resizing,
-                  Parkable, Parked and EvictionBlocked.
+                description: Granted, Idle, Expiring, OverBudget, CapBypassed, Uncapped,
+                  Resizing, Parkable, Parked and EvictionBlocked.
                 items:
                   properties:
                     lastTransitionTime:
@@ -1145,6 +1145,10 @@ spec:
                     idleSince:
                       description: Its last GPU work. Set only once it has yielded.
                       type: string
+                    library:
+                      description: What the cap's library does in its pod, of Caps,
+                        Watches and Absent. It never changes.
+                      type: string
                     overBudgetSince:
                       description: Since when it uses more than it was granted.
                       type: string
@@ -1207,10 +1211,18 @@ spec:
                       description: The id of the reservation's grant that this one
                         is inside.
                       type: string
+                    sandboxed:
+                      description: Its pod runs under gVisor or Kata, where the node
+                        cannot see it work.
+                      type: boolean
                     stranded:
                       description: It was told to stop on a node that is down; still
                         booked, no longer charged to a quota.
                       type: boolean
+                    uncapped:
+                      description: Why a pod that is capped by default, or that may
+                        yield, has not got the cap's library.
+                      type: string
                     yieldAfterSeconds:
                       description: How long it may be idle before it yields.
                       type: integer
@@ -1856,6 +1868,8 @@ rules:
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [gpulease.io], resources: [gputeams], verbs: [list, watch]}
   - {apiGroups: [""], resources: [limitranges], verbs: [list, watch]}
+  # To tell gVisor and Kata, under which the cap cannot work.
+  - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [get, list, watch]}
   # For the models of the cards.
   - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [list]}
 ---
