@@ -4,6 +4,7 @@ import pytest
 
 from gpulease.model.ledger import SELF_TESTING
 from gpulease_sandbox.nodes.description import PREFIX
+from tests.integration.test_autoscaling import ONE, pool  # noqa: F401
 from tests.support.cli import Cli
 from tests.support.waiting import consistently, eventually, eventually_equal
 
@@ -75,13 +76,15 @@ def test_a_parked_pod_wakes_on_a_node_that_has_since_failed(scene):
     eventually(lambda: failure(node) in notebook.lease.condition("Parkable")["message"])
 
 
-def test_a_waiter_is_not_told_to_give_up_while_a_dead_plugins_test_stands(scene):
+@ONE
+def test_a_waiter_neither_gives_up_nor_calls_for_a_node_and_a_dead_plugins_booking_goes(scene, pool):  # noqa: F811
     node = scene.node("16Gi")
     scene.cluster.stop("nodes")
     card = node.cards[0] | {"unaccountedMiB": 1536, "selfTestMiB": 1536}
     status = {"closed": SELF_TESTING, "features": ["resize", "gang"], "selfTests": None, "gpus": [card]}
     node.ledger.patch({"status": status}, "status")
     waiter = scene.pod("16Gi", park=True).wait_pending("GPUsUnavailable")
+    consistently(lambda: pool.decide() == 0, 4)
     scene.cluster.start("nodes")
     waiter.wait_running()
 
