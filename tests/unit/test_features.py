@@ -8,6 +8,8 @@ from dataclasses import replace
 import pytest
 
 from gpulease.model import lease_status, names
+from gpulease.model.demands import Demands
+from gpulease.model.gang import Member
 from gpulease.model.grant_annotations import from_annotations, size_annotations, to_annotations
 from gpulease.model.ledger import Card, Instance, Library, Parking, ParkState, SelfTest
 from gpulease.model.ledger_format import read_ledger, write_ledger
@@ -15,11 +17,11 @@ from gpulease.model.pod import Pod
 from gpulease.model.reasons import Reason, Refused, failure_text
 from gpulease.model.scheduler_message import explain_scheduler_message
 from gpulease.rules import amending
-from gpulease.rules.booking import book, parking_obstacle, room_for
+from gpulease.rules.booking import book, book_places, parking_obstacle, room_for
 from gpulease.rules.quota import UNLIMITED
 from gpulease_cli.why.features import not_offered_lines
 from gpulease_device_plugin.capping import NO_LIMIT_MIB, limits_of
-from tests.unit.builders import GI, ask, grant, lease, ledger, pod, pod_body, reservation
+from tests.unit.builders import GI, ask, grant, holder, lease, ledger, pod, pod_body, reservation
 
 CAP, BOTH = ("cap",), ("cap", "park")
 INSTANCE = Card("MIG-a", 100, "A100 MIG 1g.10gb", 10 * GI, 10 * GI, instance=Instance("parent", "1g.10gb", 80 * GI))
@@ -74,6 +76,14 @@ def test_what_is_booked(books, asker, expected):
     except Refused as refusal:
         outcome = refusal.reason
     assert outcome == expected
+
+
+def test_a_gang_is_not_booked_on_a_node_that_has_lost_the_cap_since_it_was_seated():
+    member = Member(holder("m"), "gang", ask(4, needs=CAP).request, Demands((), {}, (), ()))
+    gang, places = replace(ask(), members=(member,)), [reservation("place", 4, gang=2)]
+    assert book_places(ledger([8], features=("gang", "cap")), gang, places).grant("place")
+    with pytest.raises(Refused):
+        book_places(ledger([8], features=("gang",)), gang, places)
 
 
 def test_a_grant_grows_and_wakes_on_a_node_that_has_lost_its_features():
