@@ -44,7 +44,7 @@ def test_an_admin_sees_cards_the_queue_teams_and_waste_as_the_commands_do(scene,
     node, other = scene.node("16Gi", "16Gi"), scene.node("8Gi", model="<img src=x onerror=alert(1)>")
     team = scene.team({"guaranteed": 1}, namespaces=[scene.namespace])
     scene.running_pod("16Gi", name="chat", uses="4Gi", uuids=node.uuid(0))
-    scene.running_pod("8Gi", name="nap", park=True, idle=True, uuids=node.uuid(1))
+    scene.running_pod("8Gi", name="nap", park=True, idle=True, uuids=node.uuid(1)).lease.wait_active()
     gpulease("park", "nap", "--hold")
     scene.running_pod("12Gi", name="lazy", idle=True, uuids=node.uuid(1))
     scene.pod("10Gi", name="first").wait_pending("WaitingForMemory")
