@@ -41,6 +41,7 @@ class Card:
     hang: bool = False
     mig: bool | None = None  # None: the card has no MIG
     unified: bool = False
+    hidden: bool = False  # the container may not read its memory
     samples: bool = True  # whether it reports utilisation per process
     recovery_action: int = 0  # 1: the driver asks for a reset
     place: tuple[int, int, int] = (-1, -1, -1)  # its NVLink group, PCIe switch and NUMA node
@@ -66,6 +67,8 @@ class Card:
             yield f"process {self.uuid} {each.pid} {memory} {each.utilisation} {each.kind[0]}"
         for xid in self.xids:
             yield f"xid {self.uuid} {xid}"
+        if self.hidden:
+            yield f"hidden {self.uuid}"
 
 
 @dataclass
@@ -75,12 +78,13 @@ class Driver:
     error: int = 0  # the NVML error of every call
     hang: bool = False
     old: bool = False  # reports neither its reserve nor recovery actions
+    books: bool = False  # it also shows what processes hold of the fake kernel driver, in tests/support/libcuda
 
     def __post_init__(self) -> None:
         self.write()
 
     def write(self) -> None:
-        lines = [f"driver {self.error} {self.hang:d} {self.old:d}"]
+        lines = [f"driver {self.error} {self.hang:d} {self.old:d} {self.books:d}"]
         lines += [line for card in self.cards for line in card.lines()]
         for card in self.cards:
             for each in card.instances:

@@ -1,10 +1,11 @@
 /* A stand-in for libnvidia-ml.so.1, for the real pynvml to load.
  *
  * Every call reads the file `state` beside the library, which __init__.py writes. Its lines:
- *   driver ERROR HANG OLD
+ *   driver ERROR HANG OLD BOOKS       with BOOKS, it also lists the processes that use the fake kernel driver
  *   card UUID TOTAL RESERVED OTHER ERROR HANG MIG UNIFIED SAMPLES RECOVERY MODEL
  *   process UUID PID MIB UTILISATION KIND
  *   xid UUID CODE
+ *   hidden UUID                       the container may not read its memory
  *   place UUID NVLINK SWITCH NUMA     cards with the same number share that; -1 is none
  *   instance UUID PARENT GI CI        makes an earlier card a MIG instance; those come after all GPUs
  * Sizes are MiB, and a process's size is -1 where the driver cannot tell.
@@ -18,11 +19,14 @@
 #include <sys/time.h>
 #include <unistd.h>
 
+#include "../libcuda/books.h"
+
 enum {
     OK,
     UNINITIALIZED,
     INVALID_ARGUMENT,
     NOT_SUPPORTED,
+    NO_PERMISSION,
     NOT_FOUND = 6,
     INSUFFICIENT_SIZE,
     DRIVER_NOT_LOADED = 9,
@@ -52,13 +56,13 @@ typedef struct {
 typedef struct {
     char uuid[96], model[96];
     u64 total, reserved, other;
-    int error, hang, mig, unified, samples, recovery, process_count, xid_count, xids[MAX_XIDS];
+    int error, hang, mig, hidden, unified, samples, recovery, process_count, xid_count, xids[MAX_XIDS];
     int nvlink, pcie_switch, numa;
     unsigned parent, gpu_instance, compute_instance; /* the parent's handle */
     Process processes[MAX_PROCESSES];
 } Card;
 typedef struct {
-    int error, hang, old;
+    int error, hang, old, books;
     unsigned count, instances;
     Card cards[MAX_CARDS];
 } State;
@@ -110,7 +114,7 @@ static void parse(const char *line) {
     Process p;
     char parent[96];
     int xid, n[3];
-    if (sscanf(line, "driver %d %d %d", &state.error, &state.hang, &state.old) == 3) return;
+    if (sscanf(line, "driver %d %d %d %d", &state.error, &state.hang, &state.old, &state.books) == 4) return;
     if (state.count < MAX_CARDS &&
         sscanf(line, "card %95s %llu %llu %llu %d %d %d %d %d %d %95[^\n]", c->uuid, &c->total, &c->reserved, &c->other,
                &c->error, &c->hang, &c->mig, &c->unified, &c->samples, &c->recovery, c->model) == 11) {
@@ -123,6 +127,8 @@ static void parse(const char *line) {
         if (!(c = card_named(uuid))) return;
         c->parent = card_named(parent) - state.cards + 1, c->gpu_instance = n[0], c->compute_instance = n[1];
         state.instances++;
+    } else if (sscanf(line, "hidden %95s", uuid) == 1) {
+        if ((c = card_named(uuid))) c->hidden = 1;
     } else if (sscanf(line, "xid %95s %d", uuid, &xid) == 2) {
         if ((c = card_named(uuid)) && c->xid_count < MAX_XIDS) c->xids[c->xid_count++] = xid;
     }
@@ -169,6 +175,7 @@ int nvmlInitWithFlags(unsigned flags) {
     users++;
     return OK;
 }
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) {
     if (!users) return UNINITIALIZED;
     users--;
@@ -188,6 +195,11 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *handle) {
     *handle = index + 1;
     return OK;
 }
+/* These two are for PyTorch. The fake driver has card 0 on bus 1. */
+int nvmlDeviceGetHandleByPciBusId_v2(const char *id, Handle *handle) {
+    return nvmlDeviceGetHandleByIndex_v2(strtoul(strchr(id, ':') + 1, NULL, 16) - 1, handle);
+}
+int nvmlDeviceGetGpuFabricInfoV(Handle handle, void *info) { return OK; }
 int nvmlDeviceGetUUID(Handle h, char *out, unsigned size) {
     CARD(h);
     snprintf(out, size, "%s", card->uuid);
@@ -257,6 +269,20 @@ int nvmlDeviceGetTopologyCommonAncestor(Handle one, Handle other, int *level) {
     return OK;
 }
 
+/* Call it once after CARD, which has read the card's processes afresh. */
+static void add_fake_drivers_processes(Card *card) {
+    FILE *locks = state.books ? fopen("/proc/locks", "r") : NULL;
+    if (!locks) return;
+    char line[256];
+    long long start, end;
+    for (unsigned pid; fgets(line, sizeof line, locks) && card->process_count < MAX_PROCESSES;) {
+        if (sscanf(line, "%*s POSIX %*s %*s %u %*s %lld %lld", &pid, &start, &end) != 3) continue;
+        if (start == books_of(card->uuid))
+            card->processes[card->process_count++] = (Process){pid, 0, (end - start + 1024) / 1024, 'c'};
+    }
+    fclose(locks);
+}
+
 static u64 free_mib(const Card *card) {
     u64 taken = card->reserved + card->other;
     for (int i = 0; i < card->process_count; i++)
@@ -267,8 +293,10 @@ static u64 free_mib(const Card *card) {
 int nvmlDeviceGetMemoryInfo(Handle handle, Memory *memory) {
     CARD(handle);
     if (card->unified) return NOT_SUPPORTED;
+    if (card->hidden) return NO_PERMISSION;
+    add_fake_drivers_processes(card);
     *memory = (Memory){card->total * MIB, free_mib(card) * MIB, (card->total - free_mib(card)) * MIB};
-    /* The real one asks the kernel driver, and so meets the cap. In a pod that has the stand-in driver, so does this.
+    /* The real one asks the kernel driver, and so meets the cap. In a pod that has the fake driver, so does this.
      */
     u64 (*ask_kernel)(const char *) = dlsym(RTLD_DEFAULT, "rm_total_kib");
     if (ask_kernel) memory->total = ask_kernel(card->uuid) * 1024;
@@ -280,6 +308,8 @@ int nvmlDeviceGetMemoryInfo_v2(Handle handle, MemoryV2 *memory) {
     if (state.old) return FUNCTION_NOT_FOUND;
     if (memory->version != MEMORY_V2) return VERSION_MISMATCH;
     if (card->unified) return NOT_SUPPORTED;
+    if (card->hidden) return NO_PERMISSION;
+    add_fake_drivers_processes(card);
     *memory = (MemoryV2){MEMORY_V2, card->total * MIB, card->reserved * MIB, free_mib(card) * MIB,
                          (card->total - card->reserved - free_mib(card)) * MIB};
     return OK;
@@ -287,6 +317,7 @@ int nvmlDeviceGetMemoryInfo_v2(Handle handle, MemoryV2 *memory) {
 
 static int list_processes(Handle handle, char kind, unsigned *count, ProcessInfo *out) {
     CARD(handle);
+    if (kind == 'c') add_fake_drivers_processes(card);
     unsigned room = *count;
     *count = 0;
     for (Process *p = card->processes; p < card->processes + card->process_count; p++) {
