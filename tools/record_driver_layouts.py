@@ -19,8 +19,8 @@ _FOLDERS = (
 )
 _HEADERS = (
     *("nvos.h", "nv_escape.h", "uvm_ioctl.h", "nvmisc.h", "ctrl/ctrl2080/ctrl2080fb.h", "ctrl/ctrl2080/ctrl2080gpu.h"),
-    "ctrl/ctrl0000/ctrl0000unix.h",
-    *(f"class/cl{number}.h" for number in ("0000", "0001", "0040", "0080", "2080")),
+    *("ctrl/ctrl0000/ctrl0000unix.h", "nv-unix-nvos-params-wrappers.h"),
+    *(f"class/cl{number}.h" for number in ("0000", "0001", "003e", "0040", "0080", "2080", "83de", "a06c")),
 )
 _FIELDS = {
     "NVOS00_PARAMETERS": "sizeof hRoot hObjectOld status",
@@ -28,7 +28,11 @@ _FIELDS = {
     "NVOS64_PARAMETERS": "sizeof hRoot hObjectParent hObjectNew hClass pAllocParms status",
     "NVOS54_PARAMETERS": "sizeof hClient hObject cmd flags params paramsSize status",
     "NVOS55_PARAMETERS": "sizeof hClient hParent hObject hClientSrc hObjectSrc status",
-    "NV_MEMORY_ALLOCATION_PARAMS": "size",
+    "NVOS57_PARAMETERS": "sizeof",
+    "nv_ioctl_nvos02_parameters_with_fd": "sizeof "
+    + " ".join(f"params.{field}" for field in ("hRoot", "hObjectParent", "hObjectNew", "hClass", "limit", "status")),
+    "nv_ioctl_nvos33_parameters_with_fd": "sizeof params.hClient params.hMemory",
+    "NV_MEMORY_ALLOCATION_PARAMS": "attr size",
     "NVOS32_PARAMETERS": "sizeof hRoot hObjectParent function status total free data.Free.hMemory "
     + " ".join(
         f"data.{way}.{field}"
@@ -39,7 +43,8 @@ _FIELDS = {
     "NV2080_CTRL_FB_INFO": "sizeof index data",
     "NV2080_CTRL_FB_GET_INFO_PARAMS": "sizeof fbInfoListSize fbInfoList",
     "NV2080_CTRL_FB_GET_INFO_V2_PARAMS": "fbInfoListSize fbInfoList",
-    "UVM_VALIDATE_VA_RANGE_PARAMS": "sizeof base length rmStatus",
+    "UVM_ALLOC_SEMAPHORE_POOL_PARAMS": "base",
+    "UVM_MAP_EXTERNAL_ALLOCATION_PARAMS": "hClient hMemory",
 }
 OUR_HEADER = LAYOUTS.parents[2] / "device_plugin/cap/driver.h"
 
@@ -71,7 +76,8 @@ def command(clone: str, tags: tuple[str, ...]) -> None:
             subprocess.run(["tar", "-xC", folder], input=archive, check=True)
             present = [name for name in _HEADERS if any(Path(folder, each, name).exists() for each in _FOLDERS)]
             preamble = "".join(f'#include "{name}"\n' for name in present)
-            preamble += "#define ATTR_LOCATION_SHIFT DRF_SHIFT(NVOS32_ATTR_LOCATION)"
+            for name in ("LOCATION", "COHERENCY"):
+                preamble += f"#define ATTR_{name}_SHIFT DRF_SHIFT(NVOS32_ATTR_{name})\n"
             layout = measure(preamble, [Path(folder, each) for each in _FOLDERS])
         versions.setdefault(json.dumps(layout), []).append(tag)
     groups = [{"versions": same, "layout": json.loads(layout)} for layout, same in versions.items()]

@@ -1,29 +1,23 @@
-/* A hash table that grows, with a tree through it.
- *
- * It takes its memory straight from the kernel. An allocator may call munmap, and so us, with its own lock held. */
+/* A hash table that grows, with a tree through it. */
 #define _GNU_SOURCE
 #include "objects.h"
 
-#include <stdatomic.h>
 #include <stddef.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
-#include "count.h"
 
 enum { FIRST_BUCKETS = 1024, OBJECTS_AT_A_TIME = 512 };
-/* Managed memory is keyed by the 2 MiB in which it starts. No client has the handle 0, so no key is taken twice. */
+/* A mapping is keyed by the 2 MiB in which it starts. No client has the handle 0, so no key is taken twice. */
 enum { GRANULE_BITS = 21 };
 
 static struct object **buckets, *spare;
 static u64 bucket_count, object_count;
-static struct object managed; /* the parent of all managed memory */
-static _Atomic u64 managed_count;
+static struct object mappings; /* their parent */
+static u64 mapping_count;
 
+/* This is not malloc, since the program's allocator may itself be in the middle of a call to the driver. */
 static void *pages(u64 bytes) {
-    long address = syscall(SYS_mmap, NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    return address == -1 ? NULL : (void *)address;
+    void *address = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return address == MAP_FAILED ? NULL : address;
 }
 
 static struct object **bucket_of(u64 key) {
@@ -49,11 +43,11 @@ static bool make_room(void) {
     buckets = larger;
     bucket_count = new_count;
     for (u64 i = 0; i < old_count; i++)
-        for (struct object *each = old[i], *next; each; each = next) {
-            next = each->next_in_bucket;
-            put(each);
+        for (struct object *object = old[i], *next; object; object = next) {
+            next = object->next_in_bucket;
+            put(object);
         }
-    if (old) syscall(SYS_munmap, old, old_count * sizeof *old);
+    if (old) munmap(old, old_count * sizeof *old);
     return true;
 }
 
@@ -74,9 +68,9 @@ static struct object *add(u64 key, struct object *parent) {
 
 struct object *find_object(u32 client, u32 handle) {
     u64 key = (u64)client << 32 | handle;
-    struct object *each = buckets && client ? *bucket_of(key) : NULL;
-    while (each && each->key != key) each = each->next_in_bucket;
-    return each;
+    struct object *object = buckets && client ? *bucket_of(key) : NULL;
+    while (object && object->key != key) object = object->next_in_bucket;
+    return object;
 }
 
 struct object *add_object(u32 client, u32 handle, struct object *parent) {
@@ -88,7 +82,15 @@ struct object *add_object(u32 client, u32 handle, struct object *parent) {
     return add((u64)client << 32 | handle, parent);
 }
 
+void set_flag_of(struct object *object, enum flag flag) {
+    if (!object) return;
+    change_flag(flag, 1);
+    change_flag(object->flag, -1);
+    object->flag = flag;
+}
+
 void share_memory(struct object *copy, struct object *original) {
+    set_flag_of(copy, original->flag);
     copy->kib = original->kib;
     copy->card = original->card;
     copy->previous_twin = original;
@@ -111,7 +113,7 @@ struct object *detach_object(struct object *object) {
         object->previous_sibling->next_sibling = object->next_sibling;
     else if (object->parent)
         object->parent->first_child = object->next_sibling;
-    if (object->parent == &managed && --managed_count == 0) change_flag(HAS_MANAGED_MEMORY, -1);
+    if (object->parent == &mappings) mapping_count--;
     object->parent = object->previous_sibling = object->next_sibling = NULL;
     return object;
 }
@@ -120,6 +122,7 @@ void remove_object(struct object *object) {
     if (!detach_object(object)) return;
     while (object->first_child) remove_object(object->first_child);
     if (object->next_twin == object) recharge(object->card, object->kib, 0);
+    change_flag(object->flag, -1);
     object->previous_twin->next_twin = object->next_twin;
     object->next_twin->previous_twin = object->previous_twin;
     object->next_in_bucket = spare;
@@ -127,42 +130,42 @@ void remove_object(struct object *object) {
     object_count--;
 }
 
-bool has_managed(void) { return managed_count > 0; }
-
-bool is_managed(u64 address) {
-    struct object *each = buckets ? *bucket_of(address >> GRANULE_BITS) : NULL;
-    while (each && !(each->parent == &managed && each->address == address)) each = each->next_in_bucket;
-    return each != NULL;
-}
-
-struct object *add_managed(u64 address) {
-    struct object *object = add(address >> GRANULE_BITS, &managed);
-    if (object) {
-        object->address = address;
-        if (managed_count++ == 0) change_flag(HAS_MANAGED_MEMORY, 1);
-    }
+struct object *find_mapping(u64 address, u64 length) {
+    struct object *object = buckets ? *bucket_of(address >> GRANULE_BITS) : NULL;
+    while (object && !(object->parent == &mappings && object->address == address && object->length == length))
+        object = object->next_in_bucket;
     return object;
 }
 
-/* Goes through the range's granules or through all managed memory, whichever is less. */
-void remove_managed(u64 address, u64 length) {
-    if (length >> GRANULE_BITS >= managed_count) {
-        for (struct object *each = managed.first_child, *next; each; each = next) {
-            next = each->next_sibling;
-            if (each->address - address < length) remove_object(each);
+struct object *add_mapping(u64 address, u64 length, enum mapping mapping) {
+    struct object *object = add(address >> GRANULE_BITS, &mappings);
+    if (!object) return NULL;
+    object->address = address;
+    object->length = length;
+    object->mapping = mapping;
+    mapping_count++;
+    return object;
+}
+
+/* Goes through the range's granules or through all mappings, whichever is less. */
+void remove_mappings(u64 address, u64 length) {
+    if (length >> GRANULE_BITS >= mapping_count) {
+        for (struct object *object = mappings.first_child, *next; object; object = next) {
+            next = object->next_sibling;
+            if (object->address - address < length) remove_object(object);
         }
         return;
     }
     for (u64 granule = address >> GRANULE_BITS; granule <= (address + length) >> GRANULE_BITS; granule++)
-        for (struct object *each = *bucket_of(granule), *next; each; each = next) {
-            next = each->next_in_bucket;
-            if (each->parent == &managed && each->address - address < length) remove_object(each);
+        for (struct object *object = *bucket_of(granule), *next; object; object = next) {
+            next = object->next_in_bucket;
+            if (object->parent == &mappings && object->address - address < length) remove_object(object);
         }
 }
 
 /* The tables are left where they are, since another thread may have been halfway through a change. */
 void forget_objects(void) {
     buckets = NULL;
-    spare = managed.first_child = NULL;
-    managed_count = bucket_count = object_count = 0;
+    spare = mappings.first_child = NULL;
+    mapping_count = bucket_count = object_count = 0;
 }

@@ -4,14 +4,17 @@ from tests.cap.rig import Pod, build_library, build_program
 
 
 @pytest.fixture(scope="session")
-def built(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cap")
-    return build_library(folder), build_program(folder)
+def library(tmp_path_factory):
+    return build_library(tmp_path_factory.mktemp("cap"))
+
+
+@pytest.fixture(scope="session")
+def raw_program(tmp_path_factory):
+    return build_program(tmp_path_factory.mktemp("program"))
 
 
 @pytest.fixture
-def pod(built, tmp_path):
-    library, program = built
-    pod = Pod(tmp_path, [program], {"LD_PRELOAD": str(library)})
+def pod(library, raw_program, tmp_path):
+    pod = Pod(tmp_path, library, [raw_program])
     yield pod
     pod.close()

@@ -1,4 +1,5 @@
-/* A program that uses the stand-in driver. It reads a command a line, and answers each with a line of numbers.
+/* A program that makes its own requests to the fake driver. It reads a command a line, and answers each with a line of
+ * numbers.
  *
  * Card N is open as device 2N+1 with subdevice 2N+2, so other handles start at 100. Sizes are bytes. */
 #define _GNU_SOURCE
@@ -8,16 +9,20 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/wait.h>
-#include <time.h>
 #include <unistd.h>
 
-#include "stand_in.h"
+#include "../support/libcuda/client.h"
 
 enum { THREADS = 4, HANDLES_EACH = 40, UNTOUCHED = 4242 };
 
 typedef unsigned long long number;
+
+/* The cap knows only the start of these, and the driver writes to more. */
+struct memory_parameters {
+    NV_MEMORY_ALLOCATION_PARAMS start;
+    u64 rest[8];
+};
 
 static u32 client, cards;
 
@@ -28,16 +33,16 @@ static void open_cards(void) {
 }
 
 static u32 allocate(u32 parent, u32 handle, u32 class, u64 *bytes) {
-    NV_MEMORY_ALLOCATION_PARAMS memory = {.size = *bytes};
+    struct memory_parameters memory = {.start.size = *bytes};
     u32 status = rm_create(client, parent, &handle, class, &memory);
-    *bytes = memory.size;
+    *bytes = memory.start.size;
     return status;
 }
 
 static u32 allocate_shortly(u32 parent, u32 handle, u64 bytes) {
-    NV_MEMORY_ALLOCATION_PARAMS memory = {.size = bytes};
+    struct memory_parameters memory = {.start.size = bytes};
     NVOS21_PARAMETERS new = {client, parent, handle, NV01_MEMORY_LOCAL_USER, &memory, 0, 1};
-    ioctl(stand_in_control(), (unsigned long)(long)(int)RM_REQUEST(NV_ESC_RM_ALLOC, new), &new);
+    ioctl(rm_control_file(), (unsigned long)(long)(int)RM_REQUEST(NV_ESC_RM_ALLOC, new), &new);
     return new.status;
 }
 
@@ -51,25 +56,14 @@ static NVOS32_PARAMETERS use_heap(u32 parent, u32 handle, u64 bytes, u32 functio
         FILL(heap.data.AllocSizeRange);
     else
         FILL(heap.data.AllocSize);
-    ioctl(stand_in_control(), RM_REQUEST(NV_ESC_RM_VID_HEAP_CONTROL, heap), &heap);
+    ioctl(rm_control_file(), RM_REQUEST(NV_ESC_RM_VID_HEAP_CONTROL, heap), &heap);
     return heap;
 }
 
 static u32 duplicate(u32 parent, u32 handle, u32 original) {
     NVOS55_PARAMETERS copy = {client, parent, handle, client, original, 0, 1};
-    ioctl(stand_in_control(), RM_REQUEST(NV_ESC_RM_DUP_OBJECT, copy), &copy);
+    ioctl(rm_control_file(), RM_REQUEST(NV_ESC_RM_DUP_OBJECT, copy), &copy);
     return copy.status;
-}
-
-static void *reserve(void *address, u64 bytes) {
-    return mmap(address, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address ? MAP_FIXED : 0), -1,
-                0);
-}
-
-static u32 validate(void *address, u64 bytes) {
-    UVM_VALIDATE_VA_RANGE_PARAMS range = {(u64)address, bytes, 1};
-    ioctl(stand_in_uvm(), UVM_VALIDATE_VA_RANGE, &range);
-    return range.rmStatus;
 }
 
 /* The threads share their handles, and take turns with each. */
@@ -86,12 +80,6 @@ static void *churn(void *argument) {
         case 0: allocate(parent, handle, NV01_MEMORY_LOCAL_USER, &bytes); break;
         case 1: use_heap(parent, handle, bytes, NVOS32_FUNCTION_ALLOC_SIZE, 0, 0); break;
         case 2: rm_figures(client, parent + 1, &total, &left); break;
-        case 3: {
-            void *address = reserve(NULL, bytes);
-            validate(address, bytes);
-            munmap(address, bytes);
-            break;
-        }
         default: rm_free(client, handle);
         }
         pthread_mutex_unlock(&owners[handle - 100]);
@@ -109,34 +97,6 @@ static void churn_in_threads(unsigned seed) {
     for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
 }
 
-static double now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec * 1e9 + (double)now.tv_nsec;
-}
-
-/* Mean nanoseconds of an allocation, a free, another call to the driver, a call to another file, and a mapping. */
-static void measure(number count) {
-    double spent[5] = {0};
-    NVOS54_PARAMETERS other = {client, 2, 0x20800102, 0, NULL, 0, 0};
-    for (number i = 0; i < count; i++) {
-        u64 bytes = 3 << 20;
-        double at[6] = {now_ns()};
-        if (allocate(1, 99, NV01_MEMORY_LOCAL_USER, &bytes) != NV_OK) abort();
-        at[1] = now_ns();
-        rm_free(client, 99);
-        at[2] = now_ns();
-        ioctl(stand_in_control(), RM_REQUEST(NV_ESC_RM_CONTROL, other), &other);
-        at[3] = now_ns();
-        ioctl(STDIN_FILENO, FIONREAD, &bytes);
-        at[4] = now_ns();
-        munmap(reserve(NULL, 4096), 4096);
-        at[5] = now_ns();
-        for (int k = 0; k < 5; k++) spent[k] += at[k + 1] - at[k];
-    }
-    for (int k = 0; k < 5; k++) printf("%.0f ", spent[k] / (double)count);
-}
-
 #define IS(name) (strcmp(command, name) == 0)
 
 static void obey(const char *command, const number *n, char **argv) {
@@ -150,6 +110,11 @@ static void obey(const char *command, const number *n, char **argv) {
         printf("%u %llu", status, (number)bytes);
     } else if (IS("alloc-shortly")) { /* CARD HANDLE BYTES */
         printf("%u", allocate_shortly(device_of(n[0]), (u32)n[1], bytes));
+    } else if (IS("alloc-oldest")) { /* CARD HANDLE BYTES */
+        nv_ioctl_nvos02_parameters_with_fd new = {
+            {client, device_of(n[0]), (u32)n[1], NV01_MEMORY_LOCAL_USER, 0, 0, bytes - 1, 1}, -1};
+        ioctl(rm_control_file(), RM_REQUEST(NV_ESC_RM_ALLOC_MEMORY, new), &new);
+        printf("%u", new.params.status);
     } else if (IS("alloc-many")) { /* CARD FIRST BYTES COUNT */
         number done = 0;
         while (done < n[3] && allocate_shortly(device_of(n[0]), (u32)(n[1] + done), bytes) == NV_OK) done++;
@@ -171,32 +136,22 @@ static void obey(const char *command, const number *n, char **argv) {
         NV2080_CTRL_FB_INFO one = {(u32)n[1], 0};
         NV2080_CTRL_FB_GET_INFO_PARAMS info = {1, &one};
         NVOS54_PARAMETERS call = {client, device_of(n[0]) + 1, NV2080_CTRL_CMD_FB_GET_INFO, 0, &info, sizeof info, 1};
-        ioctl(stand_in_control(), RM_REQUEST(NV_ESC_RM_CONTROL, call), &call);
+        ioctl(rm_control_file(), RM_REQUEST(NV_ESC_RM_CONTROL, call), &call);
         printf("%u", one.data);
     } else if (IS("truth")) {
-        for (u32 card = 0; card < cards; card++) printf("%llu ", (number)stand_in_used_kib(card));
-    } else if (IS("manage")) { /* BYTES [ADDRESS] */
-        void *address = n[1] ? (void *)n[1] : reserve(NULL, n[0]);
-        printf("%u %llu", validate(address, n[0]), (number)address);
-    } else if (IS("unmap")) { /* BYTES ADDRESS */
-        munmap((void *)n[1], n[0]);
-    } else if (IS("remap")) { /* BYTES ADDRESS */
-        reserve((void *)n[1], n[0]);
-    } else if (IS("cuda-alloc")) { /* BYTES */
-        printf("%d", cuMemAlloc(n[0]));
-    } else if (IS("cuda-call")) {
-        printf("%d", cuCtxSynchronize());
+        for (u32 card = 0; card < cards; card++) printf("%llu ", (number)fake_used_kib(card));
     } else if (IS("export")) {
         NVOS54_PARAMETERS call = {client, 2, NV0000_CTRL_CMD_OS_UNIX_EXPORT_OBJECTS_TO_FD, 0, &bytes, sizeof bytes, 1};
-        ioctl(stand_in_control(), RM_REQUEST(NV_ESC_RM_CONTROL, call), &call);
+        ioctl(rm_control_file(), RM_REQUEST(NV_ESC_RM_CONTROL, call), &call);
     } else if (IS("unknown-layout")) { /* of an allocation */
         u64 longer[8] = {0, (u64)NV01_MEMORY_LOCAL_USER << 32, 1};
-        int result = ioctl(stand_in_control(), RM_REQUEST(NV_ESC_RM_ALLOC, longer), longer);
+        int result = ioctl(rm_control_file(), RM_REQUEST(NV_ESC_RM_ALLOC, longer), longer);
         printf("%d %d", result, errno);
-    } else if (IS("touch-count")) { /* which drops its locks */
+    } else if (IS("touch-count")) { /* which drops a process's ordinary locks on it */
         close(open("pod/count", O_RDONLY));
     } else if (IS("close-files")) { /* and open others in their place */
-        for (int fd = 3; fd < 10; fd++) dup2(STDIN_FILENO, fd);
+        for (int fd = 3; fd < 10; fd++)
+            if (fd != rm_control_file()) dup2(STDIN_FILENO, fd);
     } else if (IS("fork")) { /* The child reads on, and the parent after it has ended. */
         pid_t child = fork();
         if (child) waitpid(child, NULL, 0);
@@ -209,8 +164,6 @@ static void obey(const char *command, const number *n, char **argv) {
         execv(argv[0], argv);
     } else if (IS("churn")) { /* SEED */
         churn_in_threads((unsigned)n[0]);
-    } else if (IS("measure")) { /* COUNT */
-        measure(n[0]);
     } else {
         abort();
     }

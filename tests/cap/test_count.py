@@ -11,16 +11,17 @@ LIMITS = 300, 200, 100
 
 @pytest.fixture(scope="module", params=["address,undefined", "thread"])
 def sanitized(request, tmp_path_factory):
-    """The library is linked and not preloaded, because a sanitizer's own must come first."""
+    """The library is preloaded as in a pod, and so comes before the sanitizer's own."""
     folder, flags = tmp_path_factory.mktemp("sanitized"), (f"-fsanitize={request.param}", "-fno-sanitize-recover=all")
-    build_library(folder, *flags)
-    return build_program(folder, *flags, linked=["-lgpulease"])
+    return build_library(folder, *flags), build_program(folder, *flags)
 
 
 @pytest.fixture
-def pod(sanitized, tmp_path):
+def pod(sanitized, tmp_path, monkeypatch):
+    monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")
+    library, program = sanitized
     # Older sanitizers crash under the address randomisation of newer kernels.
-    pod = Pod(tmp_path, ["setarch", "--addr-no-randomize", sanitized], {"ASAN_OPTIONS": "detect_leaks=0"})
+    pod = Pod(tmp_path, library, ["setarch", "--addr-no-randomize", program])
     pod.grant(*LIMITS)
     yield pod
     pod.close()

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from gpulease_device_plugin import cap_files
+from gpulease_device_plugin.cap_files import Flag
 from tests.cap.rig import HERE, MIB, NO_MEMORY, OK, UUIDS
 
 CARD_KIB = 83516416
@@ -14,6 +15,7 @@ HEAP_FREE, HEAP_INFO, VIRTUAL, IN_HOST_MEMORY = 3, 5, 0x80000, 1 << 25
 WAYS = {
     "the usual call": ("alloc",),
     "its shorter layout": ("alloc-shortly",),
+    "the oldest call": ("alloc-oldest",),
     "the heap, by size": ("heap", 2),
     "the heap, by pitch": ("heap", 6),
     "the heap, in a range": ("heap", 14),
@@ -81,7 +83,7 @@ def test_the_grant_is_shown_as_the_card(pod):
     assert [program.alloc(100, 10), other.alloc(100, 30)] == [OK, OK]
     assert program("figures", 0) == [100 * 1024, 60 * 1024]
     shown = {index: program("first-figures", 0, index)[0] // 1024 for index in (7, 8, 9, 10, 18, 22, 32, 27)}
-    assert shown == {7: 100, 8: 100, 9: 100, 10: 100, 18: 60, 22: 60, 32: 100, 27: CARD_KIB // 1024}
+    assert shown == {7: 100, 8: 100, 9: 100, 10: 100, 18: 60, 22: 60, 32: 100, 27: 50 * 1024}
     assert program("heap", 0, 0, 0, HEAP_INFO) == [OK, 100 * MIB, 60 * MIB]
 
 
@@ -97,14 +99,14 @@ def test_a_running_program_follows_its_limit_up_and_down(pod):
 
 def test_without_limits_nothing_is_allocated_until_they_come(pod):
     program = pod.start()
-    assert program.alloc(100, 2) == program("manage", MIB)[0] == NO_MEMORY
+    assert program.alloc(100, 2) == NO_MEMORY
     pod.grant(10)
     assert (program.alloc(100, 10), program.alloc(101, 2)) == (OK, NO_MEMORY)
     assert "cannot read the grant" in program.end()
 
 
 def test_what_takes_no_gpu_memory_is_not_counted(pod):
-    pod.grant(10, uuids=UUIDS[:1])
+    pod.grant(10)
     program = pod.start()
     assert program("host", 0, 100, 99 * MIB)[0] == OK
     assert (
@@ -128,19 +130,6 @@ def test_memory_goes_with_its_device_its_client_or_its_last_handle(pod):
     assert pod.counted == [0, 0]
 
 
-@pytest.mark.parametrize("how", ["unmap", "remap"])
-def test_managed_memory_counts_on_every_card_until_it_is_unmapped(pod, how):
-    pod.grant(100, 50)
-    program = pod.start()
-    (status, large), small = program("manage", 40 * MIB), [program("manage", MIB)[1] for _ in range(5)]
-    assert (status, program("manage", 40 * MIB, large)[0], program("manage", 6 * MIB)[0]) == (OK, OK, NO_MEMORY)
-    assert pod.counted == [45, 45]
-    program(how, MIB, small[2])
-    assert pod.counted == [44, 44]
-    program(how, 40 * MIB, large)
-    assert pod.counted == [4, 4]
-
-
 def test_a_child_counts_for_itself_and_exec_and_kill_give_everything_back(pod):
     pod.grant(100)
     program, other = pod.start(), pod.start()
@@ -155,12 +144,43 @@ def test_a_child_counts_for_itself_and_exec_and_kill_give_everything_back(pod):
     assert other.alloc(100, 100) == OK
 
 
-def test_a_program_that_closes_our_file_is_counted_again_at_its_next_call(pod):
+@pytest.mark.parametrize("carelessness", ["close-files", "touch-count"])
+def test_a_program_that_closes_our_file_stays_in_the_sum(pod, carelessness):
+    pod.grant(100, 100)
+    careless, newcomer = pod.start(), pod.start()
+    assert [careless.alloc(100, 60), careless.alloc(101, 30, card=1)] == [OK, OK]
+    careless(carelessness)
+    assert [newcomer.alloc(100, 42), newcomer.alloc(100, 30), pod.counted] == [NO_MEMORY, OK, [90, 30]]
+    assert [careless.alloc(102, 12), careless("free", 100), pod.counted] == [NO_MEMORY, [OK], [30, 30]]
+    careless.kill()
+    assert pod.counted == [30, 0]
+
+
+def test_a_child_that_outlives_its_parent_does_not_keep_its_charge(pod):
+    pod.grant(100)
+    program = pod.start()
+    assert program.alloc(100, 60) == OK
+    program("fork")
+    assert program.alloc(100, 10) == OK
+    program.process.kill()
+    program.process.wait()
+    assert pod.counted == [10]
+    program.process.communicate()
+
+
+def test_memory_that_is_not_libcudas_is_flagged_for_as_long_as_it_is_held(pod):
+    pod.grant(100)
+    program = pod.start()
+    assert (program.alloc(100, 2), cap_files.is_up(pod.folder, Flag.CALLS_ARE_UNSEEN)) == (OK, True)
+    assert (program("free", 100), cap_files.is_up(pod.folder, Flag.CALLS_ARE_UNSEEN)) == ([OK], False)
+
+
+def test_a_second_handle_on_another_card_is_flagged_as_shared(pod):
     pod.grant(100, 100)
     program = pod.start()
-    assert [program.alloc(100, 60), program.alloc(101, 30, card=1)] == [OK, OK]
-    program("close-files")
-    assert (program.alloc(102, 42), pod.counted) == (NO_MEMORY, [60, 30])
+    assert [program.alloc(100, 2), *program("dup", 0, 101, 100)] == [OK, OK]
+    assert not cap_files.is_up(pod.folder, Flag.SHARES_MEMORY)
+    assert program("dup", 1, 102, 100) == [OK] and cap_files.is_up(pod.folder, Flag.SHARES_MEMORY)
 
 
 def test_of_processes_that_race_exactly_as_many_win_as_fit(pod):
@@ -193,23 +213,37 @@ def test_a_pod_that_locks_the_whole_file_gets_nothing_and_cannot_hang_the_plugin
         locker.kill()
 
 
-def test_a_program_without_a_gpu_notices_nothing(built, pod):
+def test_a_program_without_a_gpu_notices_nothing(pod):
     pod.grant(100)
-    script = "import mmap, os; mmap.mmap(-1, 4096).close(); os.isatty(0); print(open('/proc/self/maps').read())"
-    env = os.environ | {"LD_PRELOAD": str(built[0])}
-    result = subprocess.run(
-        [sys.executable, "-c", script], cwd=pod.folder.parent, env=env, capture_output=True, text=True
-    )
+    script = "import os; os.isatty(0); print(os.listdir('/proc/self/fd'), open('/proc/self/maps').read())"
+    env = os.environ | {"LD_PRELOAD": pod.library}
+    result = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+    assert result.stdout.startswith("['0', '1', '2', '3'] ")
     assert "libgpulease.so" in result.stdout and "pod/limits" not in result.stdout
 
 
-def test_a_process_that_has_lost_its_locks_and_its_place_is_counted_again_at_its_next_allocation(pod):
-    pod.grant(100)
-    careless = pod.start()
-    assert careless.alloc(100, 40) == OK
-    careless("touch-count")
-    newcomer = pod.start()
-    assert newcomer.alloc(100, 30) == OK and pod.counted == [30]
-    assert [careless.alloc(101, 32), careless.alloc(101, 10)] == [NO_MEMORY, OK]
-    assert pod.counted == [80] and newcomer.alloc(101, 22) == NO_MEMORY
+def test_the_first_ioctl_waits_for_no_loader_and_leaves_its_error(pod, tmp_path):
+    """A library's constructor runs with the loader's lock held, and this one waits for a thread that calls ioctl."""
+    (tmp_path / "plugin.c").write_text("""
+        #include <pthread.h>
+        #include <sys/ioctl.h>
+        static void *ask(void *count) { ioctl(0, FIONREAD, count); return 0; }
+        __attribute__((constructor)) static void start(void) {
+            pthread_t thread; int count; pthread_create(&thread, 0, ask, &count); pthread_join(thread, 0);
+        }""")
+    (tmp_path / "host.c").write_text("""
+        #include <dlfcn.h>
+        #include <sys/ioctl.h>
+        int main(int count, char **arguments) {
+            void *loaded = dlopen(arguments[1], RTLD_NOW);
+            ioctl(0, FIONREAD, &count);
+            return loaded ? 10 : dlerror() ? 11 : 12;
+        }""")
+    subprocess.run(["cc", "-shared", "-fPIC", "-pthread", "plugin.c", "-o", "plugin.so"], cwd=tmp_path, check=True)
+    subprocess.run(["cc", "host.c", "-o", "host", "-ldl"], cwd=tmp_path, check=True)
+    env = os.environ | {"LD_PRELOAD": pod.library}
+    runs = (
+        subprocess.run(["./host", name], cwd=tmp_path, env=env, timeout=60) for name in ("./plugin.so", "./none.so")
+    )
+    assert [run.returncode for run in runs] == [10, 11]

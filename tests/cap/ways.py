@@ -101,7 +101,7 @@ def main(way):
     for _ in range(1 if way in ("stack", "heap") else 32):
         error = error or take()
     afterwards = cuda.cuCtxSynchronize() or cuda.cuMemGetInfo_v2(byref(c_size_t()), byref(total))
-    print(error, afterwards, total.value >> 20, flush=True)
+    print((error, afterwards, total.value >> 20), flush=True)
     sys.stdin.read()
 
 

@@ -1,0 +1,38 @@
+/* The pod's files, which the device plugin keeps beside this library. gpulease_device_plugin/cap_files.py is the other
+ * side. A running container keeps the library that it started with, so the formats may only grow. */
+#pragma once
+#include <stdbool.h>
+
+#include "driver.h"
+
+enum { MAX_CARDS = 64 /* the most that a request can name */ };
+
+enum mode { AWAKE, PARKING, PARKED, RESTORING };
+
+/* The file `limits`, which the plugin changes in place. */
+struct limits {
+    u32 format, cards;
+    _Atomic u32 mode, slack_kib; /* the driver needs a little more than the limit to park and to restore */
+    char grant[48];
+    char pod[384]; /* as `kubectl gpulease resize` takes it */
+    struct {
+        char uuid[48];
+        _Atomic u64 limit_kib, shown_kib;
+    } card[MAX_CARDS];
+};
+
+/* Finds the folder. It asks the loader, so the caller must not hold the library's mutex. */
+void find_pod(void);
+
+/* It is AWAKE for as long as the limits have not been read. */
+enum mode pod_mode(void);
+
+/* The caller of the rest holds the library's mutex. */
+
+/* NULL if they cannot be read. */
+const struct limits *pod_limits(void);
+
+int open_pod_file(const char *name, int flags);
+
+/* Writes a byte to one of the pipes. It outlasts the process, and is dropped if the plugin is not listening. */
+void tell_plugin(const char *pipe);
