@@ -1,4 +1,4 @@
-"""The files through which the plugin and the cap's library speak. device_plugin/cap/count.c is the other side.
+"""The files through which the plugin and the cap's library speak. device_plugin/cap/pod.h is the other side.
 
 A pod can only read `limits` and `count`, and the bytes in the pipes are only counted, so the plugin never parses what a
 tenant wrote. A running container keeps the library that it started with, so the formats must stay.
@@ -13,10 +13,10 @@ from contextlib import contextmanager
 from enum import IntEnum
 from io import FileIO
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from gpulease.model.parsing import MAX_GPUS
-from gpulease_device_plugin.machine import Mode
+from gpulease_device_plugin.machine import SLACK_MIB, Mode, UnnamedProcess
 
 LIBRARY, LIMITS, COUNT = "libgpulease.so", "limits", "count"
 # The library writes a byte to these pipes: for a refusal, for a second with GPU work, and when a call begins to wait.
@@ -29,7 +29,8 @@ _MODE_WORD, _SLACK_WORD = 2, 3
 _CARD = struct.Struct("=48sQQ")  # UUID, the limit, the size to show
 _SIZE = _HEADER.size + MAX_GPUS * _CARD.size
 _FLOCK = struct.Struct("hhqqi0q")
-_PLACE, _REGION = 1 << 32, 1 << 56
+# The layout of the locks on `count`, which device_plugin/cap/count.c explains.
+_PLACE, _REGION, _MOST_PLACES = 1 << 32, 1 << 56, 1 << 16
 # A pod can take as many locks as it likes, and must not keep the plugin counting them.
 _MOST_PROCESSES = 1024
 
@@ -42,6 +43,15 @@ class Flag(IntEnum):
     SHARES_MEMORY = 4
     HAS_DRIVER_HOST_MEMORY = 6
     CALLS_ARE_UNSEEN = 8
+    HAS_UNFINISHED_ALLOCATION = 10
+
+
+class _Lock(NamedTuple):
+    """A lock on `count`. The pid is -1 for one that belongs to an open file, and not to a process."""
+
+    start: int
+    length: int
+    pid: int
 
 
 def create(folder: Path, grant_id: str, pod: str, limits_mib: Mapping[str, int], mode: Mode = Mode.AWAKE) -> None:
@@ -94,9 +104,9 @@ def set_limits(folder: Path, limits_mib: Mapping[str, int]) -> None:
             words[end - 2] = words[end - 1] = limits_mib.get(uuid, 0) << 10
 
 
-def set_mode(folder: Path, mode: Mode, slack_mib: int) -> None:
+def set_mode(folder: Path, mode: Mode) -> None:
     with _words(folder, "I") as words:
-        words[_SLACK_WORD] = slack_mib << 10
+        words[_SLACK_WORD] = SLACK_MIB << 10
         words[_MODE_WORD] = mode
 
 
@@ -108,16 +118,25 @@ def mode_of(folder: Path) -> Mode:
 def counted_mib(folder: Path) -> dict[str, int] | None:
     """What the pod's processes have charged, by card. None if that cannot be told."""
     charges = _charges(folder)
-    return {uuid: _mib_up(sum(kib for _, kib in held)) for uuid, held in charges.items()} if charges else None
+    return (
+        {uuid: _mib_up(sum(place.length - 1 for place in places)) for uuid, places in charges.items()}
+        if charges
+        else None
+    )
 
 
 def mib_by_pid(folder: Path) -> dict[int, int] | None:
-    """A process keeps its place when it has given everything up, so parked ones are listed too."""
+    """A process keeps its place when it has given everything up, so parked ones are listed too.
+
+    None if that cannot be told. Raises UnnamedProcess.
+    """
     if (charges := _charges(folder)) is None:
         return None
     sums: dict[int, int] = {}
-    for pid, kib in (each for held in charges.values() for each in held):
-        sums[pid] = sums.get(pid, 0) + kib
+    with (folder / COUNT).open("rb", buffering=0) as file:
+        for place in (place for places in charges.values() for place in places):
+            pid = _holder_of(file.fileno(), place)
+            sums[pid] = sums.get(pid, 0) + place.length - 1
     # The kernel gives 0 for a process that we cannot see, and -1 for a lock that has no process.
     return {pid: _mib_up(kib) for pid, kib in sums.items()} if min(sums, default=1) > 0 else None
 
@@ -142,8 +161,19 @@ def _mib_up(kib: int) -> int:
     return -(-kib // 1024)
 
 
-def _charges(folder: Path) -> dict[str, list[tuple[int, int]]] | None:
-    """Each process's pid and KiB, by card."""
+def _holder_of(descriptor: int, place: _Lock) -> int:
+    """The library of release 5ffce4e has no name beside its place, since its locks tell their process themselves."""
+    if place.pid != -1:
+        return place.pid
+    region, offset = divmod(place.start, _REGION)
+    name_at = region * _PLACE + offset // _PLACE + _MOST_PLACES
+    if (name := _lock_in(descriptor, name_at, name_at + 1)) is None:
+        raise UnnamedProcess("a process in it is ending, or has closed the cap's file since its last CUDA call")
+    return name.pid
+
+
+def _charges(folder: Path) -> dict[str, list[_Lock]] | None:
+    """Each process's place, by card."""
     with (folder / COUNT).open("rb", buffering=0) as file:
         found = {uuid: _places(file.fileno(), (index + 1) * _REGION) for index, uuid in enumerate(_uuids(folder))}
     whole = {uuid: held for uuid, held in found.items() if held is not None}
@@ -158,25 +188,23 @@ def _uuids(folder: Path) -> list[str]:
     ]
 
 
-def _places(descriptor: int, region: int) -> list[tuple[int, int]] | None:
+def _places(descriptor: int, region: int) -> list[_Lock] | None:
     """A query names any one lock in its range, so both sides of that are searched."""
     held, ranges = [], [(region, region + _REGION)]
     for _ in range(2 * _MOST_PROCESSES + 1):
         start, end = ranges.pop()
         if lock := _lock_in(descriptor, start, end):
-            found, length, pid = lock
-            if found < start or length <= 0:
+            if lock.start < start or lock.length <= 0:
                 return None
-            held.append((pid, length - 1))
-            place = found - found % _PLACE
+            held.append(lock)
+            place = lock.start - lock.start % _PLACE
             ranges += [(low, high) for low, high in ((start, place), (place + _PLACE, end)) if low < high]
         if not ranges:
             return held
     return None
 
 
-def _lock_in(descriptor: int, start: int, end: int) -> tuple[int, int, int] | None:
-    """Its start, its length and its process."""
+def _lock_in(descriptor: int, start: int, end: int) -> _Lock | None:
     query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, start, end - start, 0)
     kind, _, found, length, pid = _FLOCK.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, query))
-    return None if kind == fcntl.F_UNLCK else (found, length, pid)
+    return None if kind == fcntl.F_UNLCK else _Lock(found, length, pid)

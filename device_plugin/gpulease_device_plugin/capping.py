@@ -14,7 +14,7 @@ from gpulease_device_plugin.usage import Readings
 log = logging.getLogger(__name__)
 
 # On the one card that was measured, the two figures agreed to the MiB.
-_TOLERANCE_MIB = 64
+TOLERANCE_MIB = 64
 # The library shows a program the smaller of the card and its limit. With this one the program sees the real card, and
 # it is the driver that refuses what does not fit, so the library never advises a resize that would change nothing.
 NO_LIMIT_MIB = 1 << 40
@@ -124,7 +124,7 @@ def _seen(grant: Grant, readings: Readings) -> dict[str, int] | None:
 
 def _bypass(seen: Mapping[str, int], counted: Mapping[str, int], readings: Readings) -> str:
     for uuid, mib in seen.items():
-        if mib > counted[uuid] + _TOLERANCE_MIB:
+        if mib > counted[uuid] + TOLERANCE_MIB:
             return (
                 f"The driver shows {format_mib(mib)} for it, and the cap has counted {format_mib(counted[uuid])}. A "
                 f"program in it runs without the cap's library, or that does not understand "

@@ -8,10 +8,23 @@ from typing import Protocol
 
 from gpulease.model.ledger import Health, Instance
 from gpulease.model.links import Links
+from gpulease.settings import Settings
+
+# A checkpoint and a restore were seen to allocate 4 MiB themselves. The cap allows them this much beyond the limit.
+SLACK_MIB = 32
+
+
+def margin_mib(settings: Settings) -> int:
+    """What is kept back on each card. The slack comes out of it, since a restore that finds no room fails for good."""
+    return max(settings.margin_mib, SLACK_MIB if settings.parking_enabled else 0)
 
 
 class ProbeFailed(Exception):
     """Nothing is known, which admits nothing and frees nothing."""
+
+
+class UnnamedProcess(ProbeFailed):
+    """A process is counted, but its id is not known. It is ending, or it tells its id again at its next CUDA call."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,13 +118,13 @@ class Mode(IntEnum):
     """What the cap's library lets a pod allocate. Where it does not, an allocation waits."""
 
     AWAKE = 0
-    PARKING = 1  # only the processes that hold memory, with a little slack for the driver
+    PARKING = 1  # only the processes that hold memory, and libcuda's own thread with the slack
     PARKED = 2  # nothing
-    RESTORING = 3  # only the processes that were parked, with that slack
+    RESTORING = 3  # only that thread
 
 
 class ProcessState(IntEnum):
-    """CUDA's CUprocessState."""
+    """Those of CUDA's CUprocessState in which a process rests between two steps."""
 
     RUNNING = 0
     LOCKED = 1
@@ -138,7 +151,7 @@ class Checkpointer(Protocol):
         """In force when it returns. Does nothing for such a grant."""
 
     def processes(self, grant_id: str) -> Mapping[int, int]:
-        """The MiB that each holds now, by pid, of the pod's processes that have ever held any."""
+        """The MiB that each holds now, by pid, of the pod's processes that have ever held any. See UnnamedProcess."""
 
     async def wait_for_call(self, grant_id: str) -> None:
         """Returns once a CUDA call waits in the pod."""

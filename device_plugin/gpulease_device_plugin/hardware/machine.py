@@ -67,6 +67,20 @@ class NvmlMachine:
                     raise ProbeFailed(self.nameless[0])
             return sorted(self._cards.values(), key=lambda card: card.index)
 
+    async def memory_of_process(self, card: CardReading, pid: int) -> int | None:
+        """In MiB, or None if the driver lists it and cannot tell. Raises ProbeFailed.
+
+        It is no probe, and leaves the samples of GPU work for the next one to read.
+        """
+        try:
+            async with self._probing:
+                processes = await self._driver_worker.call(partial(self._driver.processes, card.index))
+        except (Hung, pynvml.NVMLError) as error:
+            raise ProbeFailed(_explain(error)) from error
+        if processes is None:
+            raise ProbeFailed("NVML does not list the card's processes")
+        return next((process.memory_mib for process in processes if process.pid == pid), 0)
+
     def device_nodes(self, uuid: str) -> list[str]:
         """A card's own, by their paths under /dev. Raises CannotDeliver."""
         if (card := self._cards.get(uuid)) is None or card.minor is None:

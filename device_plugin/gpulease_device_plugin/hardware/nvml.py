@@ -98,7 +98,7 @@ class Driver:
         if mig:
             minor = _optional(pynvml.nvmlDeviceGetMinorNumber, handle)
             parent = CardFacts(uuid, model, True, needs_recovery=_needs_recovery(handle), minor=minor)
-            return replace(parent, memory=_memory(handle), driver=self._version, instances=_instances(handle))
+            return replace(parent, memory=_parent_memory(handle), driver=self._version, instances=_instances(handle))
         return CardFacts(
             uuid,
             model,
@@ -109,6 +109,9 @@ class Driver:
             minor=_optional(pynvml.nvmlDeviceGetMinorNumber, handle),
             driver=self._version,
         )
+
+    def processes(self, index: int) -> tuple[GpuProcess, ...] | None:
+        return _processes(pynvml.nvmlDeviceGetHandleByIndex(index))
 
     def links(self, indexes: Sequence[int]) -> dict[int, dict[int, Link]]:
         handles = {index: pynvml.nvmlDeviceGetHandleByIndex(index) for index in indexes}
@@ -217,6 +220,16 @@ def _memory(handle: Any) -> MemoryInfo | None:
         return None
     reserved = getattr(info, "reserved", 0)
     return MemoryInfo(info.total // MIB, _mib_up(reserved), _mib_up(max(0, info.total - reserved - info.free)))
+
+
+def _parent_memory(handle: Any) -> MemoryInfo | None:
+    """Some versions of NVIDIA's container toolkit let a container read a GPU's MIG instances, but not the GPU."""
+    try:
+        return _memory(handle)
+    except pynvml.NVMLError as error:
+        if error.value != pynvml.NVML_ERROR_NO_PERMISSION:
+            raise
+        return None
 
 
 def _processes(handle: Any) -> tuple[GpuProcess, ...] | None:

@@ -8,7 +8,7 @@ from gpulease.model.ledger import Health, Instance, instance_index
 from gpulease.settings import Settings
 from gpulease_device_plugin.hardware.nvml import CardFacts, GpuProcess
 from gpulease_device_plugin.hardware.xids import Fault
-from gpulease_device_plugin.machine import CardReading, PodUse
+from gpulease_device_plugin.machine import CardReading, PodUse, margin_mib
 
 Owners = Mapping[int, str | None]  # pod UID by pid; None for a process of the host
 
@@ -36,8 +36,9 @@ def reading_of(
 def instances_of(
     index: int, parent: CardFacts, owners: Owners | None, xid_fault: Fault | None, settings: Settings
 ) -> Iterator[CardReading]:
-    """A fault of the GPU is a fault of each of its instances."""
-    parent_mib = parent.memory.total_mib if parent.memory else 0
+    """A fault of the GPU is a fault of each of its instances. Where its size is hidden, theirs together stand in."""
+    laid_out_mib = {facts.instance_ids[0]: facts.memory.total_mib for facts in parent.instances or () if facts.memory}
+    parent_mib = parent.memory.total_mib if parent.memory else sum(laid_out_mib.values())
     for number, facts in enumerate(parent.instances or ()):
         facts = replace(facts, needs_recovery=parent.needs_recovery, minor=parent.minor, driver=parent.driver)
         reading = reading_of(instance_index(index, number), facts, owners, xid_fault, settings, 0)
@@ -56,7 +57,7 @@ def _sizes(facts: CardFacts, settings: Settings, host_mib: int) -> tuple[int, in
     if facts.mig:
         return 0, 0, None
     if memory := facts.memory:
-        return memory.total_mib, max(0, memory.total_mib - memory.reserved_mib - settings.margin_mib), memory.used_mib
+        return memory.total_mib, max(0, memory.total_mib - memory.reserved_mib - margin_mib(settings)), memory.used_mib
     used = None if facts.processes is None else _memory_of(list(facts.processes))
     return host_mib if settings.unified_memory_mib else 0, min(settings.unified_memory_mib, host_mib), used
 

@@ -4,33 +4,46 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from gpulease.settings import Settings
+from gpulease.wakeup import Wakeup
 from gpulease_device_plugin import cap_files
 from gpulease_device_plugin.cap_files import Flag
-from gpulease_device_plugin.machine import Mode, ProbeFailed, ProcessState, Step
+from gpulease_device_plugin.machine import DriverRefused, Mode, ProbeFailed, ProcessState, Step, UnnamedProcess
 from gpulease_device_plugin.parking import ram
 from gpulease_device_plugin.parking.helpers import Helpers
 
-# A checkpoint was seen to allocate 4 MiB. This comes out of the card's margin.
-_MOST_SLACK_MIB = 32
-_LISTEN_INTERVAL = 0.02
+# The library rings when a call begins to wait. We look this often too, in case it had no descriptor left to ring with.
+_LOOK_INTERVAL = 60.0
+# The library of release 5ffce4e never rings. Nor can a pod that rings without end make us look more often than this.
+_QUICKEST_LOOKS = 0.02
+# A process that is ending stays in the count for as long as the driver takes to let go of its memory.
+_ENDING_TIME = 5.0
 _CANNOT_BE_COPIED = {
     Flag.HAS_MANAGED_MEMORY: "it uses managed memory, which the driver cannot park",
     Flag.SHARES_MEMORY: "it shares GPU memory between processes or cards, which the driver may fail to restore",
+    Flag.HAS_DRIVER_HOST_MEMORY: (
+        "it has write-combined pinned memory, or host memory from cuMemCreate, which parking takes from its CPU code"
+    ),
+    Flag.HAS_UNFINISHED_ALLOCATION: (
+        "its memory pool has kept a part of an allocation that failed, which the driver cannot park until it is used "
+        "or released, as by torch.cuda.empty_cache()"
+    ),
+    Flag.CALLS_ARE_UNSEEN: (
+        "it holds GPU memory through graphics, video, OpenCL or an unknown libcuda, whose calls could not wake it"
+    ),
 }
+_FIRST_LIBRARY = "it was started with an earlier version of the cap, which cannot park safely; create the pod again"
 
 
 class CudaCheckpointer:
     """`cap_folders` finds a grant's cap files, and `cgroups` is the host's /sys/fs/cgroup."""
 
-    def __init__(
-        self, cap_folders: Callable[[str], list[Path]], helpers: Helpers, proc: Path, cgroups: Path, settings: Settings
-    ) -> None:
+    def __init__(self, cap_folders: Callable[[str], list[Path]], helpers: Helpers, proc: Path, cgroups: Path) -> None:
         self._cap_folders, self._helpers, self._proc, self._cgroups = cap_folders, helpers, proc, cgroups
-        self._slack_mib = min(settings.margin_mib, _MOST_SLACK_MIB)
+        self._reached: deque[tuple[str, int]] = deque(maxlen=4096)  # the grants and pids that the driver answers for
 
     def mode(self, grant_id: str) -> Mode | None:
         """That of the last folder, so that a change which a crash has cut short does not look done."""
@@ -40,7 +53,7 @@ class CudaCheckpointer:
     def set_mode(self, grant_id: str, mode: Mode) -> None:
         with _reading():
             for folder in self._cap_folders(grant_id):
-                cap_files.set_mode(folder, mode, self._slack_mib)
+                cap_files.set_mode(folder, mode)
 
     def processes(self, grant_id: str) -> Mapping[int, int]:
         with _reading():
@@ -50,24 +63,44 @@ class CudaCheckpointer:
         return {pid: mib for each in found for pid, mib in (each or {}).items()}
 
     async def wait_for_call(self, grant_id: str) -> None:
-        """Nothing signals a change of a lock."""
-        while not self._is_up(grant_id, Flag.A_CALL_WAITS):
-            await asyncio.sleep(_LISTEN_INTERVAL)
+        """The pipes only say when to look. The sign itself is a lock, which stays for as long as the call waits."""
+        rung, loop = Wakeup(), asyncio.get_running_loop()
+        with _reading(), contextlib.ExitStack() as stack:
+            folders = self._cap_folders(grant_id)
+            paths = (folder / cap_files.WAKES for folder in folders if not cap_files.has_first_library(folder))
+            pipes = [stack.enter_context(cap_files.open_pipe(path)) for path in paths]
+            interval = _LOOK_INTERVAL if len(pipes) == len(folders) else 0
+            while not any(cap_files.is_up(folder, Flag.A_CALL_WAITS) for folder in folders):
+                await asyncio.sleep(_QUICKEST_LOOKS)
+                with contextlib.ExitStack() as listening:
+                    for pipe in pipes:
+                        loop.add_reader(pipe.fileno(), rung.set)
+                        listening.callback(loop.remove_reader, pipe.fileno())
+                    await rung.wait(interval)
+                for pipe in pipes:
+                    cap_files.drain(pipe)
 
     async def obstacle(self, grant_id: str, promised_mib: int) -> str:
         await self._helpers.check()
-        if found := next((why for flag, why in _CANNOT_BE_COPIED.items() if self._is_up(grant_id, flag)), ""):
-            return found
         while True:
-            processes = self.processes(grant_id)
+            processes = await self._named_processes(grant_id)
+            if obstacle := self._obstacle_in_files(grant_id, has_processes=bool(processes)):
+                return obstacle
             try:
+                await self._reach(grant_id, [pid for pid, mib in processes.items() if mib])
                 return await asyncio.to_thread(ram.shortage, processes, promised_mib, self._proc, self._cgroups)
-            except OSError as error:
-                if processes.keys() <= self.processes(grant_id).keys():  # else it was one that has just ended
-                    raise ProbeFailed(f"the device plugin cannot tell how much RAM is left: {error}") from error
+            except (OSError, DriverRefused) as error:
+                if not processes.keys() <= (await self._named_processes(grant_id)).keys():
+                    continue  # it was one that has just ended
+                if isinstance(error, DriverRefused):
+                    return f"the device plugin cannot reach one of its processes, since {error}"
+                raise ProbeFailed(f"the device plugin cannot tell how much RAM is left: {error}") from error
 
     async def state(self, pid: int) -> ProcessState:
-        return ProcessState(await self._helpers.call("GetState", pid))
+        state = await self._helpers.call("GetState", pid)
+        if state > max(ProcessState):
+            raise ProbeFailed("the driver is still copying a process's memory")
+        return ProcessState(state)
 
     async def step(self, step: Step, pid: int) -> None:
         await self._helpers.call(step, pid)
@@ -76,9 +109,27 @@ class CudaCheckpointer:
         with _reading(), contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
 
-    def _is_up(self, grant_id: str, flag: Flag) -> bool:
+    async def _named_processes(self, grant_id: str) -> Mapping[int, int]:
+        for _ in range(round(_ENDING_TIME / _QUICKEST_LOOKS)):
+            with contextlib.suppress(UnnamedProcess):
+                return self.processes(grant_id)
+            await asyncio.sleep(_QUICKEST_LOOKS)
+        return self.processes(grant_id)
+
+    def _obstacle_in_files(self, grant_id: str, *, has_processes: bool) -> str:
         with _reading():
-            return any(cap_files.is_up(folder, flag) for folder in self._cap_folders(grant_id))
+            folders = self._cap_folders(grant_id)
+            if has_processes and any(map(cap_files.has_first_library, folders)):
+                return _FIRST_LIBRARY
+            raised = (why for flag, why in _CANNOT_BE_COPIED.items() for at in folders if cap_files.is_up(at, flag))
+            return next(raised, "")
+
+    async def _reach(self, grant_id: str, pids: Iterable[int]) -> None:
+        """A security module may keep us from a process, and that should be known before its room is needed."""
+        for pid in pids:
+            if (grant_id, pid) not in self._reached:
+                await self.state(pid)
+                self._reached.append((grant_id, pid))
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from gpulease_device_plugin.machine import DriverRefused, ProbeFailed
 from gpulease_device_plugin.parking import helper
 
 _START_TIMEOUT = 30.0
+_EXIT_TIMEOUT = 2.0
 _MOST_IDLE = 2
 _MEANINGS = {2: "out of memory", 304: "an operating system call failed", 801: "not supported for this process"}
 
@@ -40,9 +41,10 @@ class Helpers:
             raise DriverRefused(f"the driver answered {name} with error {code}{meaning}")
         return state
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         for process in self._started:
-            await _end(process).wait()
+            with contextlib.suppress(TimeoutError):  # one that is stuck in the driver outlasts SIGKILL
+                await asyncio.wait_for(_end(process).wait(), _EXIT_TIMEOUT)
 
     @contextlib.asynccontextmanager
     async def _one(self) -> AsyncIterator[Process]:

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from gpulease.model.ledger import Grant
 from gpulease.settings import Settings
 from gpulease_device_plugin.machine import (
+    SLACK_MIB,
     CardReading,
     Checkpointer,
     DriverRefused,
@@ -17,11 +18,15 @@ from gpulease_device_plugin.machine import (
     ProbeFailed,
     ProcessState,
     Step,
+    UnnamedProcess,
+    margin_mib,
 )
 
 _RETRY = 0.2
 # The driver gives up on a lock before this, and copies nothing in the other calls.
 _QUICK_CALL = 15.0
+# This includes starting CUDA in a helper.
+_EXAMINATION = 60.0
 
 
 class MoveFailed(Exception):
@@ -38,7 +43,10 @@ class Mover:
     async def obstacle(self, grant: Grant) -> str:
         promised_mib = sum(mib for grant_id, mib in self._copying_mib.items() if grant_id != grant.id)
         try:
-            return await self._checkpointer.obstacle(grant.id, promised_mib)
+            async with asyncio.timeout(_EXAMINATION):
+                return await self._checkpointer.obstacle(grant.id, promised_mib)
+        except TimeoutError:
+            return "the driver does not answer for one of its processes"
         except ProbeFailed as error:
             return str(error)
 
@@ -51,7 +59,7 @@ class Mover:
             del self._copying_mib[grant.id]
 
     async def restore(self, grant: Grant, is_wanted: Callable[[], bool]) -> bool:
-        """False if the cards lack the room, or `is_wanted` has changed its mind. After MoveFailed, it is lost."""
+        """False if it is too early, or `is_wanted` has changed its mind. After MoveFailed, it is lost."""
         restored = False
 
         async def attempt() -> None:
@@ -97,12 +105,18 @@ class Mover:
         states = await self._states(grant, pids)
         for pid in (pid for pid, state in states.items() if state is ProcessState.RUNNING):
             await self._step(grant, Step.LOCK, pid)
+        # Until it was locked, it could still do something that cannot be parked.
+        if obstacle := await self.obstacle(grant):
+            raise MoveFailed(obstacle)
         for pid in (pid for pid, state in states.items() if state is not ProcessState.CHECKPOINTED):
             await self._step(grant, Step.CHECKPOINT, pid)
 
     async def _restore(self, grant: Grant, is_wanted: Callable[[], bool]) -> bool:
         node = self._checkpointer
-        states = await self._states(grant, node.processes(grant.id))
+        try:
+            states = await self._states(grant, node.processes(grant.id))
+        except UnnamedProcess:
+            return False  # it would be left parked, and nothing is lost by waiting until it names itself
         if ProcessState.FAILED in states.values():
             raise MoveFailed("the driver has failed to restore one of its processes")
         in_ram = [pid for pid, state in states.items() if state is ProcessState.CHECKPOINTED]
@@ -130,7 +144,7 @@ class Mover:
             return False
         for share, card in zip(grant.entitled, readings, strict=True):
             own = use.memory_mib if (use := (card.pods or {}).get(grant.holder.uid)) else 0
-            size = min(card.capacity_mib + self._settings.margin_mib, card.total_mib)
+            size = min(card.capacity_mib + max(margin_mib(self._settings) - SLACK_MIB, 0), card.total_mib)
             if card.used_mib is None or card.used_mib - (own or 0) + share.memory_mib > size:
                 return False
         return True

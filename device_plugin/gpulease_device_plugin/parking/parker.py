@@ -14,7 +14,7 @@ from functools import partial
 
 from gpulease.decision_log import log_decision
 from gpulease.model.ledger import Grant, Ledger, ParkState
-from gpulease.model.pod import same_pod
+from gpulease.model.pod import Pod, same_pod
 from gpulease.model.times import Clock
 from gpulease.rules import parking
 from gpulease.rules.booking import parking_obstacle
@@ -32,7 +32,9 @@ Report = Callable[[Ledger], Ledger]
 
 _RETRY = 1.0
 # A parked pod that is deleted has this long to stop by itself. It would hang in its first CUDA call.
-_LAST_WORDS = 2.0
+_TIME_TO_STOP = 2.0
+# Whatever concerns a parked pod wakes its task, so this is only a safety net.
+_LISTEN_AFRESH = 600.0
 
 
 @dataclass
@@ -40,6 +42,7 @@ class _Ward:
     """One grant that is being looked after."""
 
     changed: Wakeup = field(default_factory=Wakeup)
+    seen: tuple[Grant, Pod | None] | None = None  # when its task was last told of a change
     report: Report | None = None  # until the agent has written it
     examine_at: float = -math.inf
     restore_by: float = math.inf
@@ -64,12 +67,16 @@ class Parker:
         self._wards: dict[str, _Ward] = {}  # by grant id
 
     def follow(self, ledger: Ledger, tasks: asyncio.TaskGroup) -> None:
-        for grant in ledger.grants:
-            if grant.parking and grant.id not in self._wards:
-                self._wards[grant.id] = _Ward()
-                tasks.create_task(self._look_after(grant.id))
-        for ward in self._wards.values():
-            ward.changed.set()
+        """Only a task whose own grant or pod has changed is woken, so that parked pods cost nothing."""
+        grants = {grant.id: grant for grant in ledger.grants if grant.parking}
+        for grant_id in (grant_id for grant_id in grants if grant_id not in self._wards):
+            self._wards[grant_id] = _Ward()
+            tasks.create_task(self._look_after(grant_id))
+        for grant_id, ward in self._wards.items():
+            seen = (grant, self._pod_of(grant)) if (grant := grants.get(grant_id)) else None
+            if seen is None or seen != ward.seen:
+                ward.seen = seen
+                ward.changed.set()
 
     def reports(self) -> list[Report]:
         return [ward.report for ward in self._wards.values() if ward.report]
@@ -98,9 +105,9 @@ class Parker:
     async def _tend(self, ledger: Ledger, grant: Grant, ward: _Ward) -> None:
         """Does the next thing that is due, or waits for one."""
         mode, state = self._checkpointer.mode(grant.id), grant.park_state
-        pod = same_pod(self._watch.pods.get(grant.holder.name, grant.holder.namespace), grant.holder)
+        pod = self._pod_of(grant)
         if pod and pod.deleting and mode not in (None, Mode.AWAKE):
-            await asyncio.sleep(_LAST_WORDS)
+            await asyncio.sleep(_TIME_TO_STOP)
             for pid in self._checkpointer.processes(grant.id):
                 self._checkpointer.kill(pid)
         elif ward.report or state is ParkState.LOST or (pod and pod.leaving):
@@ -146,7 +153,7 @@ class Parker:
                 self._report(ward, partial(parking.called, seen=grant, now=self._now()))
 
         async with running(report_a_call()):
-            await ward.changed.wait(self._settings.probe_interval)
+            await ward.changed.wait(_LISTEN_AFRESH)
 
     async def _wake(self, grant: Grant, ward: _Ward) -> None:
         began = self._clock()
@@ -166,6 +173,9 @@ class Parker:
         if grant.parking and grant.park_state is ParkState.PARKED:
             metrics.WAKE_SECONDS.observe(max(self._clock() - (grant.parking.wake_at or began), 0))
             self._report(ward, partial(parking.woken, seen=grant, restore_began=began, now=self._now()))
+
+    def _pod_of(self, grant: Grant) -> Pod | None:
+        return same_pod(self._watch.pods.get(grant.holder.name, grant.holder.namespace), grant.holder)
 
     def _has_booking(self, grant_id: str) -> bool:
         ledger = self._watch.ledgers.get(self._node)
