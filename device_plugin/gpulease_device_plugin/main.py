@@ -1,9 +1,12 @@
 """`gpulease device-plugin`: joins the hardware, the node agent and the kubelet."""
 
 import asyncio
+import contextlib
 import logging
 import os
+import resource
 import tempfile
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import click
@@ -22,6 +25,9 @@ from gpulease_device_plugin.kubelet.slot_owners import SlotOwners
 from gpulease_device_plugin.parking.checkpointer import CudaCheckpointer
 from gpulease_device_plugin.parking.helpers import Helpers
 from gpulease_device_plugin.report import print_probe
+from gpulease_device_plugin.selftest import history
+from gpulease_device_plugin.selftest.report import print_self_test
+from gpulease_device_plugin.selftest.trial import CudaSelfTester
 from gpulease_device_plugin.watch import NodeWatch
 
 log = logging.getLogger(__name__)
@@ -66,6 +72,7 @@ _LAST_BINDS = 2.0
     help="The host's cgroups, where parking looks for RAM.",
 )
 @click.option("--probe", is_flag=True, help="Print the cards and who uses them, and exit. Needs no cluster.")
+@click.option("--selftest", is_flag=True, help="Try the cap and parking on these cards, and exit. Needs no cluster.")
 @health_options(9404)
 def command(
     kubeconfig: Path | None,
@@ -77,25 +84,54 @@ def command(
     cap_library: Path,
     cgroups: Path,
     probe: bool,
+    selftest: bool,
     health_host: str,
     health_port: int,
 ) -> None:
     """Publish this node's GPUs, and let only containers with a grant start."""
     machine = NvmlMachine(settings, proc)
+    helpers, state_dir = Helpers(lambda: machine.library("libcuda.so")), state_dir.absolute()
+    if probe or selftest:
+        logging.disable(logging.WARNING)  # the report says it all
     if probe:
-        logging.disable(logging.WARNING)  # the table says it all
         run(print_probe(machine))
+    if selftest:
+        if not cap_library.is_file():
+            raise click.UsageError(f"there is no {cap_library}; run this in gpulease's image, or give --cap-library")
+        folder = state_dir if os.access(state_dir, os.W_OK) else Path(tempfile.gettempdir())
+        tester = CudaSelfTester(cap_library, folder, machine, helpers, proc, cgroups, settings)
+        run(_closing(helpers, print_self_test(machine, tester)))
+    if probe or selftest:
         return
     if not node_name:
         raise click.UsageError("name this node with --node-name or NODE_NAME, or look at its cards with --probe")
     if not (kubelet_dir / "device-plugins").is_dir():
         raise click.UsageError(f"{kubelet_dir} has no folder device-plugins; give the kubelet's root as --kubelet-dir")
-    store = _open_store(state_dir.absolute(), cap_library, machine, settings)
-    checkpointer = CudaCheckpointer(
-        store.cap_folders, Helpers(lambda: machine.library("libcuda.so")), proc, cgroups, settings
+    _allow_many_files()
+    store = _open_store(state_dir, cap_library, machine, settings)
+    checkpointer = CudaCheckpointer(store.cap_folders, helpers, proc, cgroups)
+    tester = CudaSelfTester(
+        cap_library if store.available else None, state_dir, machine, helpers, proc, cgroups, settings
     )
+    results = history.SelfTestHistory(state_dir / history.FILE_NAME if store.available else None)
+
+    def agent_for(watch: NodeWatch) -> NodeAgent:
+        return NodeAgent(watch, node_name, machine, store, checkpointer, tester, results, settings)
+
     health_address = health_host, health_port
-    run(_serve(kubeconfig, settings, node_name, machine, store, checkpointer, kubelet_dir.absolute(), health_address))
+    serving = _serve(kubeconfig, settings, node_name, machine, store, agent_for, kubelet_dir.absolute(), health_address)
+    run(_closing(helpers, serving))
+
+
+async def _closing(helpers: Helpers, work: Awaitable[None]) -> None:
+    async with contextlib.aclosing(helpers):
+        await work
+
+
+def _allow_many_files() -> None:
+    """Each capped pod has three pipes open here, and some runtimes allow a container only 1,024 files at first."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _open_store(folder: Path, library: Path, machine: NvmlMachine, settings: Settings) -> Store:
@@ -117,14 +153,14 @@ async def _serve(
     node_name: str,
     machine: NvmlMachine,
     store: Store,
-    checkpointer: CudaCheckpointer,
+    agent_for: Callable[[NodeWatch], NodeAgent],
     kubelet_dir: Path,
     health_address: tuple[str, int],
 ) -> None:
     stop = stop_signal()
     async with connect(kubeconfig, settings) as api:
         watch = NodeWatch(api, node_name)
-        agent = NodeAgent(watch, node_name, machine, store, checkpointer, settings)
+        agent = agent_for(watch)
         agent.set_registered(False)
         owners = SlotOwners(kubelet_dir / "pod-resources" / "kubelet.sock")
         courier = Courier(store, owners, agent.gate, watch, node_name, machine.device_nodes)
@@ -133,8 +169,8 @@ async def _serve(
             return all(each.ready for each in registrations)
 
         registrations = [
-            Registration(kubelet_dir, resource, settings.slots, courier, lambda: agent.set_registered(registered()))
-            for resource in SLOT_RESOURCES
+            Registration(kubelet_dir, slot, settings.slots, courier, lambda: agent.set_registered(registered()))
+            for slot in SLOT_RESOURCES
         ]
         health = serve_health(*health_address, lambda: registered() and agent.ready and watch.current)
         # Registering waits for nothing: until then, a restarted kubelet fails pods or starts them ungated.
