@@ -3,9 +3,11 @@ PYTHON ?= python3
 IMAGE ?= gpulease:0.1.0
 BIN := .venv/bin
 VENV := .venv/installed
+# PyTorch for CUDA takes over 5 GB, so it has an environment of its own.
+PYTORCH := .venv/pytorch
 RELEASE = $(BIN)/python -m tools.release --tag="$$TAG" --registry="$$REGISTRY" $(if $(PLAIN_HTTP),--plain-http)
 
-C_FILES := $(wildcard device_plugin/cap/*.[ch] tests/cap/*.[ch] tests/support/nvml/*.c)
+C_FILES := $(wildcard device_plugin/cap/*.[ch] tests/cap/*.[ch] tests/support/*/*.[ch])
 C_CHECKS := -std=c11 -Wall -Wextra -Wshadow -Wconversion -Werror
 
 # Each worker has a control plane of its own. The tests mostly wait, so more workers than cores pay off.
@@ -13,16 +15,19 @@ WORKERS ?= 4
 # The tests start hundreds of Python processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint e2e image dist publish-image publish requirements manifests bench bench-packing soak clean
+.PHONY: demo test test-slow test-pytorch lint e2e image dist publish-image publish requirements manifests bench bench-packing soak clean
 
 demo: $(VENV) ## Show sharing, the cap, parking and a reclaim, on a throwaway local cluster
 	@$(BIN)/gpulease demo
 
 test: $(VENV) ## Unit, chart and integration tests; ARGS goes to pytest
-	$(BIN)/pytest -m "not slow" -n $(WORKERS) --dist worksteal $(ARGS)
+	$(BIN)/pytest -m "not slow and not pytorch" -n $(WORKERS) --dist worksteal $(ARGS)
 
-test-slow: $(VENV) ## What is slow by nature, such as the simulation and the upgrade from the last release
+test-slow: $(VENV) ## What is slow by nature, such as NVIDIA's libcuda, the simulation and the upgrade
 	$(BIN)/pytest -m slow -n 2 --dist loadfile $(ARGS)
+
+test-pytorch: $(VENV) $(PYTORCH)/installed ## Real PyTorch on real libcuda, through the cap, a park and a wake
+	GPULEASE_TEST_PYTORCH=$(abspath $(PYTORCH))/bin/python $(BIN)/pytest -m pytorch tests/cap $(ARGS)
 
 lint: $(VENV)
 	$(BIN)/ruff check
@@ -31,7 +36,8 @@ lint: $(VENV)
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	for file in device_plugin/cap/*.c; do $(CC) $(C_CHECKS) -fanalyzer -c -o /dev/null $$file || exit; done
-	$(CC) $(C_CHECKS) -fsyntax-only -Idevice_plugin/cap tests/cap/*.c
+	$(CC) $(C_CHECKS) -fsyntax-only tests/cap/*.c
+	$(CC) -std=c11 -Wall -Wextra -Werror -fsyntax-only tests/support/libcuda/*.c
 
 e2e: $(VENV) ## helm install on kind, or as root on a real local kubelet
 	$(BIN)/python -m e2e $(ARGS)
@@ -67,6 +73,11 @@ soak: $(VENV) ## Ten minutes of churn and faults on a real control plane
 
 clean:
 	rm -rf .venv .mypy_cache .ruff_cache .pytest_cache .import_linter_cache .hypothesis
+
+$(PYTORCH)/installed:
+	$(PYTHON) -m venv $(PYTORCH)
+	$(PYTORCH)/bin/pip install --quiet torch==2.14.1 numpy
+	@touch $@
 
 $(VENV): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpulease needs Python 3.11 or later: make PYTHON=python3.11")'

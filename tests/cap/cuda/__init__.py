@@ -1,0 +1,1 @@
+"""The library and the plugin with NVIDIA's real libcuda, on the fake kernel driver."""
