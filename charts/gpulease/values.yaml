@@ -62,7 +62,7 @@ cap:
 
 # A pod with gpulease.io/park has its GPU memory moved to host RAM where it would otherwise be evicted.
 parking:
-  # Needs driver 580. The device plugin gets CUDA, the host's cgroups to read, and SYS_PTRACE, DAC_OVERRIDE and KILL.
+  # Needs driver 580. The device plugin gets the host's cgroups to read, SYS_PTRACE, DAC_OVERRIDE, KILL and no AppArmor.
   enabled: false
   # How long parking or restoring one pod may take. After that it is evicted.
   timeout: 5m
@@ -258,7 +258,7 @@ operator:
 devicePlugin:
   # GPU containers on a node, and as many capped ones. Do not lower it while pods run: they would fail at a kubelet restart.
   slots: 256
-  # Memory kept back on each card, on top of the driver's own reserve.
+  # Memory kept back on each card, on top of the driver's own reserve. With parking, it is 32 at least.
   marginMiB: 256
   # The size to assume for cards that share the host's memory and report none. With 0 they are left out.
   unifiedMemoryMiB: 0
@@ -282,10 +282,10 @@ devicePlugin:
   stateDir: /var/lib/gpulease
   # How many nodes an upgrade restarts the plugin on at once, as a number or a percentage.
   maxUnavailable: 1
-  # Requests and limits of the container.
+  # Requests and limits of the container. The limit must hold the self-test, which parks a CUDA context in this RAM.
   resources:
     requests: {cpu: 20m, memory: 128Mi}
-    limits: {memory: 512Mi}
+    limits: {memory: 2Gi}
   # Root without capabilities, because the kubelet's sockets belong to root. SELinux hosts need privileged: true.
   securityContext:
     runAsUser: 0

@@ -122,13 +122,15 @@ def test_the_plugin_is_privileged_only_where_no_runtime_gives_it_the_cards(platf
 def test_the_plugin_gets_what_parking_needs_only_when_that_is_on():
     def rights(objects):
         (plugin,) = pod_of(objects, "device-plugin")["spec"]["containers"]
-        (driver,) = (each["value"] for each in plugin["env"] if each["name"] == "NVIDIA_DRIVER_CAPABILITIES")
-        context = plugin["securityContext"]
-        return context["capabilities"], context.get("privileged"), driver, ("Job", "gpulease-uninstall") in objects
+        context, has_job = plugin["securityContext"], ("Job", "gpulease-uninstall") in objects
+        return context["capabilities"], context.get("privileged"), context.get("appArmorProfile"), has_job
 
-    assert rights(render()) == ({"drop": ["ALL"]}, None, "utility", False)
+    assert rights(render()) == ({"drop": ["ALL"]}, None, None, False)
     capabilities = {"drop": ["ALL"], "add": ["SYS_PTRACE", "DAC_OVERRIDE", "KILL"]}
-    assert rights(render(f"--values={CHART}/values-recommended.yaml")) == (capabilities, None, "compute,utility", True)
+    parking = f"--values={CHART}/values-recommended.yaml"
+    assert rights(render(parking)) == (capabilities, None, {"type": "Unconfined"}, True)
+    own_profile = "--set=devicePlugin.securityContext.appArmorProfile.type=RuntimeDefault"
+    assert rights(render(parking, own_profile))[2] == {"type": "RuntimeDefault"}
 
 
 def test_devices_need_the_drivers_folder():

@@ -43,9 +43,9 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
-            # These make NVIDIA's runtime mount every card and NVML.
+            # These make NVIDIA's runtime mount every card, NVML, and libcuda for the self-test and for parking.
             - {name: NVIDIA_VISIBLE_DEVICES, value: {{ ternary "all" "void" $byRuntime }}}
-            - {name: NVIDIA_DRIVER_CAPABILITIES, value: {{ ternary "compute,utility" "utility" (not (not $parking)) | quote }}}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
             {{- if $mig }}
             - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
             {{- end }}
@@ -60,6 +60,10 @@ spec:
           {{- $more := ternary dict (dict "privileged" true "allowPrivilegeEscalation" true) $byRuntime }}
           {{- /* The driver reaches a process through its descriptors in /proc, whichever user it runs as. */}}
           {{- $added := $parking | default false | ternary (list "SYS_PTRACE" "DAC_OVERRIDE" "KILL") list }}
+          {{- /* AppArmor's default profile would let it reach no process under another, such as a privileged pod's. */}}
+          {{- if and $parking (not $plugin.securityContext.appArmorProfile) }}
+          {{- $_ := set $more "appArmorProfile" (dict "type" "Unconfined") }}
+          {{- end }}
           {{- /* NVIDIA's runtime lets only such a container read MIG instances, and Kubernetes wants both settings. */}}
           {{- if $mig }}
           {{- $added = append $added "SYS_ADMIN" }}
