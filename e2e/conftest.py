@@ -9,11 +9,12 @@ import pytest
 from pytest_kubernetes.options import ClusterOptions
 
 from e2e.harness import images
-from e2e.harness.cards import healthy_cards
+from e2e.harness.cards import FAKE_DRIVER_ENV, healthy_cards
 from e2e.harness.cluster import SYSTEM, Cluster, eventually
 from e2e.harness.nodes import KindNode, LocalNode
 from e2e.harness.pods import Team
 from tests.support import nvml
+from tests.support.libcuda import build_fake_driver, copy_libcuda
 
 _team_numbers = itertools.count()
 _FIGURES = pytest.StashKey[list[str]]()
@@ -28,7 +29,11 @@ def folder():
 
 @pytest.fixture(scope="session")
 def session_driver(folder):
-    return nvml.Driver(nvml.build(folder / "nvml"), healthy_cards())
+    """The folder that stands for the node's driver: the stand-in NVML, NVIDIA's libcuda and the fake kernel driver."""
+    driver = nvml.Driver(nvml.build(folder / "nvml"), healthy_cards(), books=True)
+    copy_libcuda(driver.folder)
+    build_fake_driver(driver.folder)
+    return driver
 
 
 @pytest.fixture(scope="session")
@@ -62,7 +67,7 @@ def cluster(manager, node, session_driver, folder):
     values = {
         "image": {"repository": repository, "tag": tag},
         "devicePlugin": {
-            "extraEnv": [{"name": "LD_LIBRARY_PATH", "value": "/nvml"}],
+            "extraEnv": [*FAKE_DRIVER_ENV, {"name": "LD_LIBRARY_PATH", "value": "/nvml"}],
             "extraVolumes": [{"name": "nvml", "hostPath": {"path": str(session_driver.folder)}}],
             "extraVolumeMounts": [{"name": "nvml", "mountPath": "/nvml", "readOnly": True}],
         },

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from e2e.harness import images, programs
-from e2e.harness.cards import UUIDS
+from e2e.harness.cards import FAKE_DRIVER_ENV, UUIDS
 from e2e.harness.cluster import eventually
 from e2e.harness.nodes import KindNode
 from e2e.harness.pods import container_ids
@@ -16,13 +16,14 @@ from e2e.harness.programs import CARD, capped_pod
 from e2e.test_restarts import restart_kubelet, restart_plugin
 from tests.cap.rig import MIB, NO_MEMORY, OK
 from tests.support import nvml
+from tests.support.libcuda import VERSIONS
 
 DRIVER_DIR = "/var/lib/nvidia"
 
 
 def prepare_host(node, nvml_folder):
     """What NVIDIA's installer and `nvidia-ctk cdi generate` would have left."""
-    files = [f"{DRIVER_DIR}/lib64/{name}" for name in (nvml.LIBRARY, "state")]
+    files = [f"{DRIVER_DIR}/lib64/{name}" for name in (nvml.LIBRARY, "state", f"libcuda.so.{VERSIONS[-1]}")]
     mounts = [
         {"hostPath": path, "containerPath": path.replace(DRIVER_DIR, "/usr/local/nvidia"), "options": ["ro", "bind"]}
         for path in files
@@ -32,23 +33,27 @@ def prepare_host(node, nvml_folder):
     ]
     common = {"deviceNodes": [{"path": "/dev/nvidiactl"}, {"path": "/dev/nvidia-uvm"}], "mounts": mounts}
     spec = json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": cards, "containerEdits": common})
-    node.run(f"mkdir -p {DRIVER_DIR}/lib64 && cp {nvml_folder}/* {DRIVER_DIR}/lib64")
+    node.run(f"mkdir -p {DRIVER_DIR}/lib64 && cp -P {nvml_folder}/* {DRIVER_DIR}/lib64")
     node.run(f"echo {shlex.quote(spec)} > /run/cdi/nvidia.json")
 
 
 @pytest.fixture(scope="module")
 def reinstalled(cluster, node, session_driver):
     if isinstance(node, KindNode):
-        pytest.skip("only the local node has the stand-in kernel driver's image")
+        pytest.skip("only the local node has the image with the fake kernel driver")
     prepare_host(node, session_driver.folder)
     yield cluster
     cluster.install()
 
 
 @pytest.fixture(params=["env", "cdi", "devices"])
-def delivery(request, reinstalled):
-    if request.param != "env":  # the plugin must then find the host's NVML by itself
-        reinstalled.install(f"--set=delivery={request.param},driverDir={DRIVER_DIR},devicePlugin.extraEnv=null")
+def delivery(request, reinstalled, node):
+    if request.param != "env":  # the plugin must then find the host's NVML, and libcuda for a new self-test, by itself
+        node.run("rm /var/lib/gpulease/selftest.json")
+        reinstalled.install(
+            f"--set=delivery={request.param},driverDir={DRIVER_DIR}",
+            f"--set-json=devicePlugin.extraEnv={json.dumps(FAKE_DRIVER_ENV)}",
+        )
     return request.param
 
 

@@ -12,6 +12,14 @@ def test_the_ledger_lists_the_cards_less_reserve_and_margin(cluster):
     assert {card["health"] for card in cards.values()} == {"Healthy"}
 
 
+def test_the_node_has_tested_the_cap_before_it_offers_it(cluster):
+    status = cluster.ledger()["status"]
+    (result,) = status["selfTests"]
+    assert ("cap" in status["features"], "park" in status["features"], result["model"]) == (True, False, "Tesla T4"), (
+        result
+    )
+
+
 def test_helm_test_passes(cluster):
     assert "ok: the operator has recorded its lease" in cluster.helm("test", "gpulease", "--logs")
 

@@ -4,7 +4,7 @@
 set -eu
 
 packages="buildah busybox-static chromium conntrack containernetworking-plugins gcc iproute2 iptables libc6-dev
-mmdebstrap prometheus runc"
+mmdebstrap patchelf prometheus runc"
 
 missing=""
 for package in $packages; do

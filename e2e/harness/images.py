@@ -7,15 +7,17 @@ from pathlib import Path
 
 from e2e.harness.cards import healthy_cards
 from gpulease_sandbox.programs import cache_dir
-from tests.cap.rig import LIBCUDA, build_program
+from tests.cap.cuda.node import TENANT
+from tests.cap.rig import build_program
 from tests.support import nvml
+from tests.support.libcuda import FAKE_DRIVER, copy_libcuda
 from tools.build_image import build_with_buildah, debian_base, run
 
 PRODUCT = "localhost/gpulease:e2e"
 BUSYBOX = "localhost/busybox:e2e"
 SCHEDULER = "localhost/kube-scheduler"
 
-# The product's image with the stand-in kernel driver, and a program that uses it.
+# The product's image with NVIDIA's libcuda, the fake kernel driver, and the programs that use those. It stays here.
 GPU_WORKLOAD = "localhost/gpu-workload:e2e"
 DOCTOR = "localhost/gpu-doctor:e2e"
 STAND_INS = "/stand-ins"
@@ -43,17 +45,28 @@ def build_archives(folder: Path, programs: Path, kubernetes_version: str) -> Non
 
 
 def _build_gpu_workload(folder: Path) -> None:
-    """It has an NVML of its own, since no NVIDIA runtime is here to mount one under `delivery: env`."""
+    """It has libraries of its own, since no NVIDIA runtime is here to mount them under `delivery: env`."""
     nvml.Driver(nvml.build(folder / "nvml"), healthy_cards())
     build_program(folder)
-    files = {f"{STAND_INS}/{name}": folder / name for name in ("program", "libstandin.so", LIBCUDA)}
-    files |= {f"/usr/lib/{name}": folder / "nvml" / name for name in (nvml.LIBRARY, "state")}
+    copy_libcuda(folder / "nvml")
+    _link_python_to_fake_driver(folder / "python")
+    files = {f"{STAND_INS}/{name}": folder / name for name in ("program", "python", FAKE_DRIVER)}
+    files |= {f"{STAND_INS}/{TENANT.name}": TENANT, "/usr/lib/": folder / "nvml"}
     _build_from_files(
         GPU_WORKLOAD, PRODUCT, files, "sh", "--env=PATH=/opt/gpulease/bin:/usr/bin:/bin", "--entrypoint=[]"
     )
-    # For doctor's program, which is not linked to the stand-in driver. That must come after the cap.
-    preload = f"--env=LD_PRELOAD=/run/gpulease/libgpulease.so {STAND_INS}/libstandin.so"
+    # For doctor's program, which is not linked to the fake driver. That must come after the cap.
+    preload = f"--env=LD_PRELOAD=/run/gpulease/libgpulease.so {STAND_INS}/{FAKE_DRIVER}"
     _build_from_files(DOCTOR, GPU_WORKLOAD, {}, "sh", "--env=PATH=/opt/gpulease/bin:/usr/bin:/bin", preload)
+
+
+def _link_python_to_fake_driver(copy: Path) -> None:
+    """LD_PRELOAD would put the fake before the cap, which comes by /etc/ld.so.preload as in any pod."""
+    container = subprocess.check_output([*_BUILDAH, "from", "--pull-never", PRODUCT], text=True).strip()
+    root = Path(subprocess.check_output([*_BUILDAH, "mount", container], text=True).strip())
+    shutil.copy(root / "usr/bin/python3", copy)
+    run(*_BUILDAH, "rm", container)
+    run("patchelf", "--add-needed", f"{STAND_INS}/{FAKE_DRIVER}", copy)
 
 
 def _build_from_files(image: str, base: str, files: Mapping[str, Path], command: str, *options: str) -> None:

@@ -16,7 +16,7 @@ import psutil
 from tools.build_image import ROOT
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_NEEDED = ("buildah", "busybox", "cc", "conntrack", "ip", "iptables", "mmdebstrap", "runc")
+_NEEDED = ("buildah", "busybox", "cc", "conntrack", "ip", "iptables", "mmdebstrap", "patchelf", "runc")
 
 
 def check_host() -> None:
