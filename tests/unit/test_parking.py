@@ -81,6 +81,12 @@ def test_a_pod_that_uses_more_than_it_was_shrunk_to_is_not_parked():
     assert not refused.parks and "not parked: it uses more than it was shrunk to" in refused.parking.message
 
 
+@pytest.mark.parametrize(("card_gi", "obstacle"), [(8, ""), (7, "its card can now grant less than it holds")])
+def test_a_pod_is_not_parked_where_its_card_has_become_too_small_to_wake_on(card_gi, obstacle):
+    holder = grant("p", 8, parking=Parking())
+    assert parking_obstacle(ledger([card_gi], holder, features=("park",)), holder).partition(",")[0] == obstacle
+
+
 def test_a_victim_that_parks_frees_memory_in_a_quota_and_no_lease():
     victim = grant("p", 4, parking=Parking())
     assert accounts_allow(ask(4), ledger([8]), shares(4), [victim], Headroom(0, 1))

@@ -118,6 +118,8 @@ def parking_obstacle(ledger: Ledger, grant: Grant) -> str:
         return f"it was started without the cap, because {grant.uncapped}"
     if any(card and card.health is Health.EXCLUDED for card in (ledger.card(each.uuid) for each in grant.devices)):
         return "its card is in MIG mode, or is not shared for another reason"
+    if any((card := ledger.card(share.uuid)) and card.memory_mib < share.memory_mib for share in grant.entitled):
+        return "its card can now grant less than it holds, so it could not wake"
     if grant.amendment and grant.amendment.in_use:
         return "it uses more than it was shrunk to, and its cap would not let it be restored"
     return "a program in it gets round the cap" if grant.bypass else ""
