@@ -67,6 +67,7 @@ static bool find_rival(off_t start, off_t length, struct flock *found) {
 static bool add_others(off_t start, off_t end, u64 *kib) {
     while (start < end) {
         struct flock found;
+        if (end - start == PLACE && start == own[start / REGION - 1].place) break; /* this saves a query */
         if (!find_rival(start, end - start, &found)) return false;
         if (found.l_type == F_UNLCK) break;
         if (found.l_start < start || found.l_len <= 0) return false; /* not a lock of this library's */
