@@ -27,7 +27,7 @@ from gpulease_device_plugin.parking.helpers import Helpers
 from gpulease_device_plugin.report import print_probe
 from gpulease_device_plugin.selftest import history
 from gpulease_device_plugin.selftest.report import print_self_test
-from gpulease_device_plugin.selftest.trial import CudaSelfTester
+from gpulease_device_plugin.selftest.trial import CudaSelfTester, remove_leftovers
 from gpulease_device_plugin.watch import NodeWatch
 
 log = logging.getLogger(__name__)
@@ -108,6 +108,7 @@ def command(
     if not (kubelet_dir / "device-plugins").is_dir():
         raise click.UsageError(f"{kubelet_dir} has no folder device-plugins; give the kubelet's root as --kubelet-dir")
     _allow_many_files()
+    remove_leftovers(state_dir)
     store = _open_store(state_dir, cap_library, machine, settings)
     checkpointer = CudaCheckpointer(store.cap_folders, helpers, proc, cgroups)
     tester = CudaSelfTester(

@@ -23,9 +23,16 @@ from gpulease_device_plugin.selftest.steps import GRANT_ID, StepFailed, Steps
 
 # A process that is stuck in the driver outlasts SIGKILL. What it holds then shows as the card's unaccounted memory.
 _EXIT_TIMEOUT = 30.0
+_FOLDER_PREFIX = "selftest-"
 
 # It is told each step's title, whether that has passed, and what was measured or went wrong.
 OnStep = Callable[[str, bool, str], None]
+
+
+def remove_leftovers(state_dir: Path) -> None:
+    """Removes the files of the self-tests whose plugin was killed in the middle."""
+    for folder in state_dir.glob(f"{_FOLDER_PREFIX}*/"):
+        shutil.rmtree(folder)
 
 
 class CudaSelfTester:
@@ -67,7 +74,7 @@ class CudaSelfTester:
     async def _started(self, card: CardReading, memory_mib: int) -> AsyncIterator[Steps]:
         if self._library is None:
             raise StepFailed("the device plugin has no library for the cap")
-        with tempfile.TemporaryDirectory(prefix="selftest-", dir=self._state_dir) as name:
+        with tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, dir=self._state_dir) as name:
             folder = Path(name)
             library = shutil.copyfile(self._library, folder / cap_files.LIBRARY)
             cap_files.create(folder, GRANT_ID, GRANT_ID, {card.uuid: max(memory_mib - SLACK_MIB, 0)})

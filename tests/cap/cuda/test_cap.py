@@ -1,5 +1,6 @@
 """What is counted and refused, and what the library tells of a program's work."""
 
+import os
 import subprocess
 import sys
 import time
@@ -7,6 +8,7 @@ import time
 import pytest
 
 from gpulease_device_plugin import cap_files
+from gpulease_device_plugin.capping import NO_LIMIT_MIB
 from tests.cap.cuda.node import LIMIT_MIB, OUT_OF_MEMORY, TENANT, UNKNOWN_ERROR, WAYS
 from tests.cap.rig import HERE, build_library
 
@@ -40,6 +42,14 @@ def test_each_way_of_allocating_is_held_and_the_process_goes_on(node, way):
     error, afterwards, total_mib = node.start(program=(sys.executable, "-I", "-S", HERE / "ways.py", way)).receive()
     assert (afterwards, total_mib) == (0, 400) and error in WAYS[way]
     assert 0 < node.used_mib <= 400
+
+
+def test_a_pod_that_is_only_watched_sees_the_real_card(node):
+    uncapped = node.start("start()", LD_PRELOAD=os.environ["LD_PRELOAD"])
+    node.pod.grant(NO_LIMIT_MIB, NO_LIMIT_MIB)
+    watched = node.start("start()", f"allocate({2 * LIMIT_MIB})", "allocate_managed(64)")
+    assert watched("free_and_total()[1]") == uncapped("free_and_total()[1]")
+    assert watched("allocate(200_000)") == OUT_OF_MEMORY and watched.end() == ""
 
 
 def test_processes_share_the_limit_and_follow_a_resize(node):

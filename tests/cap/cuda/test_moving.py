@@ -48,6 +48,18 @@ def test_a_call_that_hangs_is_given_up_and_undone(node):
     assert node.restore() and are_whole(tenant)
 
 
+@pytest.mark.parametrize("state_of_newer_driver", [4, 5])
+def test_a_state_between_the_known_ones_is_waited_out(node, monkeypatch, state_of_newer_driver):
+    tenant, call, answers = holding(node), node.helpers.call, [state_of_newer_driver] * 2
+    node.park()
+
+    async def still_copying_at_first(name, pid):
+        return answers.pop() if name == "GetState" and answers else await call(name, pid)
+
+    monkeypatch.setattr(node.helpers, "call", still_copying_at_first)
+    assert node.restore() and are_whole(tenant) and not answers
+
+
 def test_parking_goes_on_when_the_helper_dies_in_a_call(node):
     tenant = holding(node, FAKE_FAULT="checkpoint-is-slow")
 

@@ -78,16 +78,19 @@ def test_no_web_framework_is_loaded():
 
 
 async def test_with_the_api_down_and_the_driver_hung_it_registers_refuses_starts_and_stops(
-    environment, driver, proc, kubelet, dead_cluster
+    environment, driver, proc, kubelet, dead_cluster, tmp_path
 ):
+    (left_by_a_kill := tmp_path / "state-dir" / "selftest-abc").mkdir(parents=True)
     with driver.changing():
         driver.hang = True
     arguments = ["--kubeconfig", dead_cluster, "--kubelet-dir", kubelet.root, "--proc", proc.path]
+    arguments += ["--state-dir", left_by_a_kill.parent]
     process = await asyncio.create_subprocess_exec(
         *COMMAND, *arguments, "--node-name", "a", "--health-port", "0", env=environment
     )
     try:
         await until(lambda: len(kubelet.devices) == 256)
+        assert not left_by_a_kill.exists()
         kubelet.pods["team", "pod"] = ["slot-0"]
         with pytest.raises(grpc.aio.AioRpcError, match="FAILED_PRECONDITION"):
             await kubelet.call("PreStartContainer", devices_ids=["slot-0"])

@@ -49,6 +49,20 @@ async def test_capacity_is_the_total_less_reserve_and_margin(machine, driver):
     assert (card.health, card.used_mib, card.pods) == (OK, 0, {})
 
 
+@pytest.mark.parametrize(("parking", "capacity_mib"), [(False, 15984), (True, 15952)])
+async def test_parking_keeps_a_margin_for_the_drivers_own_copying(driver, proc, parking, capacity_mib):
+    machine = NvmlMachine(Settings(margin_mib=0, parking_enabled=parking, probe_timeout=60), proc.path)
+    assert (await machine.probe())[0].capacity_mib == capacity_mib
+
+
+async def test_instances_are_offered_where_their_gpu_may_not_be_read(driver, proc):
+    with driver.changing():
+        driver.cards[0].lay_out("1g.5gb", "2g.10gb")
+        driver.cards[0].hidden = True
+    cards = await NvmlMachine(Settings(mig_enabled=True, probe_timeout=60), proc.path).probe()
+    assert [(card.health, card.instance.parent_mib) for card in cards if card.instance] == [(OK, 15 * 1024)] * 2
+
+
 async def test_an_old_drivers_reserve_counts_as_used(machine, driver):
     with driver.changing():
         driver.old = True
