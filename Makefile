@@ -7,7 +7,7 @@ VENV := .venv/installed
 PYTORCH := .venv/pytorch
 RELEASE = $(BIN)/python -m tools.release --tag="$$TAG" --registry="$$REGISTRY" $(if $(PLAIN_HTTP),--plain-http)
 
-C_FILES := $(wildcard device_plugin/cap/*.[ch] tests/cap/*.[ch] tests/support/*/*.[ch])
+C_FILES := $(wildcard bench/*.c device_plugin/cap/*.[ch] tests/cap/*.[ch] tests/support/*/*.[ch])
 C_CHECKS := -std=c11 -Wall -Wextra -Wshadow -Wconversion -Werror
 
 # Each worker has a control plane of its own. The tests mostly wait, so more workers than cores pay off.

@@ -56,8 +56,12 @@ class Sandbox:
         return state
 
     @property
+    def settings_file(self) -> Path:
+        return self.folder.private / SETTINGS
+
+    @property
     def settings(self) -> Settings:
-        return Settings.load(self.folder.private / SETTINGS)
+        return Settings.load(self.settings_file)
 
     def kubectl(self, *arguments: str, stdin: str = "") -> subprocess.CompletedProcess[str]:
         argv = [str(self.folder.bin / "kubectl"), f"--kubeconfig={self.kubeconfig}"]
