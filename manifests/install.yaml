@@ -2126,9 +2126,9 @@ spec:
             - name: NODE_NAME
               valueFrom:
                 fieldRef: {fieldPath: spec.nodeName}
-            # These make NVIDIA's runtime mount every card and NVML.
+            # These make NVIDIA's runtime mount every card, NVML, and libcuda for the self-test and for parking.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
-            - {name: NVIDIA_DRIVER_CAPABILITIES, value: "utility"}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
           ports:
             - {name: http, containerPort: 9404}
           startupProbe:
@@ -2147,7 +2147,7 @@ spec:
             timeoutSeconds: 5
           resources:
             limits:
-              memory: 512Mi
+              memory: 2Gi
             requests:
               cpu: 20m
               memory: 128Mi

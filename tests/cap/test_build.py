@@ -18,7 +18,7 @@ def test_the_layouts_are_those_of_every_driver_series_that_the_manual_claims():
     only_for_parking = {f"offsetof(UVM_MAP_EXTERNAL_ALLOCATION_PARAMS, {field})" for field in ("hClient", "hMemory")}
     assert {name for name in ours if ours[name] != oldest["layout"][name]} == only_for_parking
     series = ", ".join(version.partition(".")[0] for version in oldest["versions"] + rest["versions"])
-    assert f"series {series}." in " ".join((SOURCE.parents[1] / "docs/cap.md").read_text().split())
+    assert f"series {series}." in " ".join((SOURCE.parents[1] / "docs/tested.md").read_text().split())
 
 
 @pytest.mark.slow
