@@ -5,23 +5,20 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 
 import click
 
 from bench.harness import timing
-from bench.harness.contenders import DRA_GATE, Contender, Dra, GpuLease, Plain, Released, Sampling, WithTeams
+from bench.harness.contenders import DRA_GATE, Contender, Dra, GpuLease, Plain, Sampling, WithTeams
 from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, EXTENDER, Rig, gpu_nodes, progress, rig_for
 from gpulease.kube.api import PODS
 from gpulease_sandbox.plan import Plan
-from tests.upgrade.release import Release
 
 _GIB = 8
 _WARM_UP = 40
 _PROFILED_SINGLES = 10
-_CONTENDERS = ("plain", "dra", "gpulease", "teams", "release")
+_CONTENDERS = ("plain", "dra", "gpulease", "teams")
 
 
 @dataclass
@@ -77,15 +74,12 @@ def main(nodes: int, pods: int, rounds: int, singles: int, only: tuple[str, ...]
 
 @contextmanager
 def _contenders(keys: tuple[str, ...], nodes: int, pods: int) -> Iterator[list[Contender]]:
-    plan, found = Plan(gpu_nodes(nodes), feature_gates=[DRA_GATE], features=()), list[Contender]()
+    plan, found = Plan(gpu_nodes(nodes), feature_gates=[DRA_GATE]), list[Contender]()
     with ExitStack() as stack:
         rig = stack.enter_context(rig_for(plan))
         found += [kind(rig, _GIB) for kind in (Plain, Dra, GpuLease, Sampling) if kind.name.lower() in keys]
         if "teams" in keys:
             found.append(WithTeams(rig, _GIB, pods))
-        if "release" in keys:
-            with Release(Path(stack.enter_context(TemporaryDirectory()))).in_sandboxes():
-                found.append(Released(stack.enter_context(rig_for(plan)), _GIB))
         yield found
 
 
@@ -186,8 +180,8 @@ def _report_speeds(results: dict[Contender, Results]) -> None:
         click.echo(f"{contender.name:10}{median(result.rates):16.1f}{spread:>18}{latency}")
     click.echo()
     rates = {type(contender): result.rates for contender, result in results.items()}
-    to_plain = ((kind, Plain) for kind in (GpuLease, WithTeams, Released))
-    for one, other in (*to_plain, (GpuLease, Dra), (Sampling, Dra), (GpuLease, Released)):
+    to_plain = ((kind, Plain) for kind in (GpuLease, WithTeams))
+    for one, other in (*to_plain, (GpuLease, Dra), (Sampling, Dra)):
         if one in rates and other in rates:
             ratio = median(rates[one]) / median(rates[other])
             ratios = ", ".join(f"{ours / theirs:.2f}" for ours, theirs in zip(rates[one], rates[other], strict=True))

@@ -8,7 +8,6 @@ from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, NAMESPACE, Rig
 from gpulease.kube.api import EVENTS, LEASES, LEDGERS, NAMESPACES, NODES, PODS, TEAMS, Resource
 from gpulease.model.names import API_VERSION, REQUEST_PREFIX, Json
 from gpulease_sandbox.client import SERVICE_ACCOUNTS
-from tests.upgrade import release
 
 DRA_GATE = "DRAConsumableCapacity=true"
 
@@ -178,11 +177,6 @@ class Sampling(GpuLease):
     def _clear_records(self) -> None:
         super()._clear_records()
         self.rig.sample_nodes(False)
-
-
-class Released(GpuLease):
-    name = release.COMMIT
-    summary = "gpulease as last released, with its own chart, on a second control plane on the same cores"
 
 
 def _slice_of(node: str) -> Json:

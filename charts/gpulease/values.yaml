@@ -56,14 +56,14 @@ tolerations:
 # A capped pod's allocations past its grant fail, and it sees its grant as the card.
 cap:
   # Whether pods without a gpulease.io/cap annotation are capped.
-  default: false
+  default: true
   # Whether pods that are translated from HAMi or Volcano, which cap them too, are.
-  translated: false
+  translated: true
 
 # A pod with gpulease.io/park has its GPU memory moved to host RAM where it would otherwise be evicted.
 parking:
   # Needs driver 580. The device plugin gets the host's cgroups to read, SYS_PTRACE, DAC_OVERRIDE, KILL and no AppArmor.
-  enabled: false
+  enabled: true
   # How long parking or restoring one pod may take. After that it is evicted.
   timeout: 5m
   # A parked pod that has waited this long for its cards is evicted, so that its controller can place it elsewhere.
@@ -76,7 +76,7 @@ gangs:
   # Among placements on the fewest nodes, one under a single value of this node label is preferred.
   topologyLabel: topology.kubernetes.io/zone
   # Also make gangs of PodGroups and LeaderWorkerSets. Without it their pods start one by one, with a warning.
-  otherMarkers: false
+  otherMarkers: true
 
 # Waiters that a new node would serve make a node autoscaler add it. See docs/autoscaling.md.
 autoscaling:

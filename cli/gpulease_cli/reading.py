@@ -68,10 +68,7 @@ async def if_allowed(reading: Awaitable[R]) -> R | None:
 
 
 async def load_teams(api: Api) -> Cache[Team] | None:
-    try:
-        return await if_allowed(load(api, TEAMS, Team.from_json))
-    except NotFound:  # the cluster has an earlier gpulease
-        return None
+    return await if_allowed(load(api, TEAMS, Team.from_json))
 
 
 async def find(api: Api, resource: Resource, name: str, namespace: str | None = None) -> Json | None:

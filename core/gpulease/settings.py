@@ -1,8 +1,4 @@
-"""Everything an admin can tune. The chart renders these as JSON, with the same names in camelCase.
-
-Release c5e7f46 refuses a key that it does not know, and its pods can restart in the middle of an upgrade. So later keys
-are in a second file beside the first, and there a key that is unknown is passed over.
-"""
+"""Everything an admin can tune. The chart renders these as JSON, with the same names in camelCase."""
 
 import json
 import re
@@ -13,8 +9,6 @@ from typing import Any
 from gpulease.model.names import KEEP_ANNOTATIONS, Json
 from gpulease.model.quantities import parse_duration
 from gpulease.model.shape import Shape
-
-ADDED_SETTINGS = "added-settings.json"
 
 # NVIDIA's Xid catalog says to ignore these, or to restart only the program. Its own plugin ignores 109 as well.
 _HARMLESS_XIDS = (
@@ -42,8 +36,8 @@ class Settings:
     runtime_class_name: str = ""
     device_name_prefix: str = ""
     tolerations: list[Json] = field(default_factory=list)
-    cap_default: bool = False
-    cap_translated: bool = False
+    cap_default: bool = True
+    cap_translated: bool = True
     context_mib: int = 768
     hami_memory_unit_mib: int = 1
     volcano_memory_unit_mib: int = 1
@@ -57,7 +51,7 @@ class Settings:
     max_waiters: int = 10_000
     gang_start_deadline: float = 120.0
     gang_topology_label: str = "topology.kubernetes.io/zone"
-    gang_other_markers: bool = False
+    gang_other_markers: bool = True
 
     # Node autoscalers.
     autoscaler: str = ""
@@ -79,7 +73,7 @@ class Settings:
     overuse_policy: str = "warn"
     overuse_grace: float = 120.0
 
-    parking_enabled: bool = False
+    parking_enabled: bool = True
     parking_timeout: float = 300.0
     wake_deadline: float = 3600.0
 
@@ -110,10 +104,6 @@ class Settings:
         known, written = {_camel_case(each.name): each.name for each in fields(cls)}, _read(path)
         if unknown := sorted(written.keys() - known.keys()):
             raise InvalidSettings(f"{path}: unknown setting {unknown[0]!r}; use a chart and an image of one version")
-        added = path.with_name(ADDED_SETTINGS)
-        for key, value in _read(added).items() if added.exists() else ():
-            if key in known and value is not None:  # `helm upgrade --reuse-values` leaves a new value out
-                written.setdefault(key, value)
         defaults = cls()
         return cls(
             **{known[key]: _checked(key, value, getattr(defaults, known[key])) for key, value in written.items()}

@@ -11,7 +11,7 @@ from dataclasses import replace
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import ApiError, Conflict
 from gpulease.model.ledger import POD, Ledger, ParkState
-from gpulease.model.names import API_VERSION, CAP_FEATURE, GANG_FEATURE, NO_BACKUP_LABEL, PARK_FEATURE, RESIZE_FEATURE
+from gpulease.model.names import API_VERSION, CAP_FEATURE, NO_BACKUP_LABEL, PARK_FEATURE
 from gpulease.model.times import Clock
 from gpulease.settings import Settings
 from gpulease.wakeup import Wakeup
@@ -40,7 +40,6 @@ _REST = 0.05
 _QUICKEST_PROBES = 0.5
 # Usage is not written while grants keep arriving, so as not to race with binds. It waits this many probes at most.
 _FIGURE_DELAY = 6
-_FEATURES = (CAP_FEATURE, RESIZE_FEATURE, PARK_FEATURE, GANG_FEATURE)
 
 
 class NodeAgent:
@@ -207,8 +206,8 @@ class NodeAgent:
 
     def _with_offer(self, ledger: Ledger, closed: str, now: float) -> Ledger:
         """Sets whether the node is open, what it can do, and the self-tests that this rests on."""
-        offered = {RESIZE_FEATURE, GANG_FEATURE, *self._self_tests.features(ledger)}
-        features = tuple(feature for feature in _FEATURES if feature in offered)
+        offered = self._self_tests.features(ledger)
+        features = tuple(feature for feature in (CAP_FEATURE, PARK_FEATURE) if feature in offered)
         return self._self_tests.applied(replace(ledger, closed=closed, features=features), self._readings, now)
 
     def _figures_are_due(self, ledger: Ledger, now: float) -> bool:

@@ -136,12 +136,8 @@ def _allow_many_files() -> None:
 
 
 def _open_store(folder: Path, library: Path, machine: NvmlMachine, settings: Settings) -> Store:
-    """A DaemonSet from before the cap mounts no such folder, and its pod's own files may be read-only."""
     if not folder.is_dir():
-        if settings.delivery != "env":
-            raise click.UsageError(f"delivery is {settings.delivery}, so mount the host's {folder} at the same path")
-        log.warning("no pod can be capped here: there is no %s", folder)
-        return Store(Path(tempfile.mkdtemp()), None, machine.host, settings)
+        raise click.UsageError(f"there is no {folder}; mount the host's folder at that path, or give --state-dir")
     usable = library.is_file() and not os.statvfs(folder).f_flag & os.ST_NOEXEC
     if not usable:
         log.warning("no pod can be capped here: there is no %s, or %s is mounted noexec", library, folder)

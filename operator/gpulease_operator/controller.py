@@ -73,9 +73,7 @@ class Operator:
         """The caches in `watched_by_kopf` get their events from the caller, and are only listed from here."""
         async with asyncio.TaskGroup() as group:
             for cache in self.cluster.caches:
-                group.create_task(
-                    self._keep_listing(cache) if cache in watched_by_kopf else self.cluster.keep_current(cache)
-                )
+                group.create_task(self._keep_listing(cache) if cache in watched_by_kopf else cache.run())
             await self.cluster.synced()
             self._reservations.enqueue_pending()
             loops: list[Coroutine[Any, Any, None]] = [self._scheduler.run(), self._events.run(), self._keep_sweeping()]

@@ -4,7 +4,6 @@ import contextlib
 
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import NotFound
-from gpulease.model.names import NO_BACKUP_LABEL
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.decide.ledger import LedgerFacts, decide
 
@@ -26,7 +25,4 @@ class LedgerSweep:
         if decision.delete and ledger and await cluster.nodes.read(node) is None:
             with contextlib.suppress(NotFound):
                 await cluster.api.delete(LEDGERS, node, uid=ledger.uid, version=ledger.version)
-        elif ledger and ledger.in_backups:  # the release made it
-            with contextlib.suppress(NotFound):
-                await cluster.api.patch(LEDGERS, node, None, {"metadata": {"labels": {NO_BACKUP_LABEL: "true"}}})
         return decision.requeue_at

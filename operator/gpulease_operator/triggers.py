@@ -146,8 +146,6 @@ class Triggers:
     def _ledger_changed(self, old: Ledger | None, new: Ledger | None) -> None:
         name = next(ledger.name for ledger in (new, old) if ledger)
         before, after = old or Ledger(name), new or Ledger(name)
-        if after.in_backups:
-            self._ledgers.add(name)
         if old is None or new is None:
             self._ledgers.add(name)
             if len(self._cluster.ledgers.items) <= 1:
@@ -242,5 +240,5 @@ def _offer(node: Node) -> object:
 
 
 def _card_wide_causes(ledger: Ledger) -> object:
-    """What can end the holders of a whole card or node, or lets them be resized."""
+    """What can end the holders of a whole card or node, or changes what their leases say."""
     return ledger.drain, ledger.refusals, ledger.features, [(card.uuid, card.health) for card in ledger.cards]

@@ -41,7 +41,7 @@ class Chart:
     def __init__(self, helm: Path, plan: Plan) -> None:
         argv = [str(helm), "template", "gpulease", str(bundled("charts/gpulease")), "--include-crds", "--no-hooks"]
         argv += [f"--namespace={NAMESPACE}", f"--kube-version={plan.kubernetes}.0"]
-        argv += [f"--set={value}" for value in (*plan.features, *plan.values)]
+        argv += [f"--set={value}" for value in plan.values]
         result = subprocess.run(argv, capture_output=True, text=True)
         if result.returncode:
             raise SandboxError(f"the chart refuses these values: {result.stderr.strip().removeprefix('Error: ')}")

@@ -66,7 +66,6 @@ class Plan:
     values: Sequence[str] = ()  # as for `helm --set`
     feature_gates: Sequence[str] = ()  # NAME=true, for the API server, the controller manager and the schedulers
     without: Sequence[str] = ()  # of SERVICES: prepared, but left for the user to run
-    features: Sequence[str] = ("parking.enabled=true",)  # what the chart has off, and simulated nodes can do
 
     def __post_init__(self) -> None:
         if self.schedulers > self.extenders:

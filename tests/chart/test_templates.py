@@ -114,7 +114,7 @@ def test_the_plugin_is_privileged_only_where_no_runtime_gives_it_the_cards(platf
         (each["hostPath"]["path"] for each in pod["volumes"] if each["name"] == "state"),
     )
 
-    assert settings_of(objects, "added-settings.json")["delivery"] == delivery and "runtimeClassName" not in pod
+    assert settings_of(objects)["delivery"] == delivery and "runtimeClassName" not in pod
     assert plugin["securityContext"].get("privileged", False) == (delivery != "env")
     assert f"--state-dir={state}" in plugin["args"] and {"name": "state", "mountPath": state} in plugin["volumeMounts"]
 
@@ -125,12 +125,11 @@ def test_the_plugin_gets_what_parking_needs_only_when_that_is_on():
         context, has_job = plugin["securityContext"], ("Job", "gpulease-uninstall") in objects
         return context["capabilities"], context.get("privileged"), context.get("appArmorProfile"), has_job
 
-    assert rights(render()) == ({"drop": ["ALL"]}, None, None, False)
+    assert rights(render("--set=parking.enabled=false")) == ({"drop": ["ALL"]}, None, None, False)
     capabilities = {"drop": ["ALL"], "add": ["SYS_PTRACE", "DAC_OVERRIDE", "KILL"]}
-    parking = f"--values={CHART}/values-recommended.yaml"
-    assert rights(render(parking)) == (capabilities, None, {"type": "Unconfined"}, True)
+    assert rights(render()) == (capabilities, None, {"type": "Unconfined"}, True)
     own_profile = "--set=devicePlugin.securityContext.appArmorProfile.type=RuntimeDefault"
-    assert rights(render(parking, own_profile))[2] == {"type": "RuntimeDefault"}
+    assert rights(render(own_profile))[2] == {"type": "RuntimeDefault"}
 
 
 def test_devices_need_the_drivers_folder():

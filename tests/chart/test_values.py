@@ -7,7 +7,7 @@ import tomllib
 import pytest
 import yaml
 
-from gpulease.settings import ADDED_SETTINGS, Settings
+from gpulease.settings import Settings
 from tests.chart.render import CHART, Refused, render, render_text, settings_of
 
 VALUES = (CHART / "values.yaml").read_text()
@@ -41,7 +41,7 @@ def test_every_value_is_in_the_schema_and_has_a_comment():
 
 
 def test_the_defaults_are_those_of_the_services(tmp_path):
-    assert len(settings_of(render()) | settings_of(render(), ADDED_SETTINGS)) == len(dataclasses.fields(Settings))
+    assert len(settings_of(render())) == len(dataclasses.fields(Settings))
     assert dataclasses.replace(load(tmp_path), tolerations=[]) == Settings()
 
 
@@ -62,12 +62,6 @@ def test_the_defaults_are_those_of_the_services(tmp_path):
 )
 def test_a_value_reaches_its_setting(tmp_path, value, field, expected):
     assert getattr(load(tmp_path, f"--set={value}"), field) == expected
-
-
-def test_a_later_charts_setting_is_passed_over(tmp_path):
-    (tmp_path / "settings.json").write_text("{}")
-    (tmp_path / ADDED_SETTINGS).write_text('{"later": true, "restoreGrace": "1m"}')
-    assert Settings.load(tmp_path / "settings.json") == Settings(restore_grace=60)
 
 
 def test_a_large_number_from_a_file_stays_whole(tmp_path):

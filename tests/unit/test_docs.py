@@ -7,7 +7,7 @@ import pytest
 from gpulease.model import names
 from gpulease.model.parsing import KEYS, request_from_annotations
 from gpulease.model.quantities import parse_memory
-from gpulease.model.reasons import Reason, as_stored
+from gpulease.model.reasons import Reason
 from gpulease.model.request import InvalidRequest
 from gpulease_webhook import dialects
 from gpulease_webhook.containers import VARIABLES
@@ -25,7 +25,7 @@ def test_the_generated_reference_is_current():
     [
         ("reference", [name for name in PUBLIC_NAMES if re.fullmatch(r"(grant\.)?gpulease\.io/[a-z-]+", name)]),
         ("reference", list(VARIABLES)),
-        ("pending", list(map(as_stored, Reason))),
+        ("pending", list(Reason)),
         ("migration", [*dialects.SIZE_ANNOTATIONS, *dialects.RENAMED_ANNOTATIONS, *dialects.IGNORED_KEYS]),
         ("migration", [*dialects.UNSUPPORTED_ANNOTATIONS, *dialects.UNSUPPORTED_RESOURCES]),
     ],

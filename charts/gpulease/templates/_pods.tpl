@@ -8,7 +8,7 @@ labels:
   {{- include "gpulease.labels" $root | nindent 2 }}
   app.kubernetes.io/component: {{ $component }}
 annotations:
-  checksum/settings: {{ print (include "gpulease.settings" $root) (include "gpulease.addedSettings" $root) | sha256sum | quote }}
+  checksum/settings: {{ include "gpulease.settings" $root | sha256sum | quote }}
   {{- with (index . 2).podAnnotations }}
   {{- toYaml . | nindent 2 }}
   {{- end }}

@@ -1,4 +1,4 @@
-{{/* Between them, these two have one key for each field of gpulease.settings.Settings. */}}
+{{/* It has one key for each field of gpulease.settings.Settings. */}}
 {{- define "gpulease.settings" -}}
 {{- with .Values -}}
 {{- dict
@@ -32,36 +32,28 @@
   "probeTimeout" .devicePlugin.probeTimeout
   "serialStart" .serialStart.default
   "serialStartTimeout" .serialStart.timeout
-  | toPrettyJson -}}
-{{- end -}}
-{{- end }}
-
-{{/* Those that release c5e7f46 would refuse. After `helm upgrade --reuse-values`, any of them may be missing. */}}
-{{- define "gpulease.addedSettings" -}}
-{{- with .Values -}}
-{{- dict
   "maxTerminationGrace" .leases.maxTerminationGrace
   "restoreGrace" .leases.restoreGrace
-  "capDefault" (.cap).default
-  "capTranslated" (.cap).translated
-  "parkingEnabled" (.parking).enabled
-  "parkingTimeout" (.parking).timeout
-  "wakeDeadline" (.parking).wakeDeadline
-  "gangStartDeadline" (.gangs).startDeadline
-  "gangTopologyLabel" (.gangs).topologyLabel
-  "gangOtherMarkers" (.gangs).otherMarkers
-  "autoscaler" (.autoscaling).autoscaler
-  "nodeShapes" (.autoscaling).nodeShapes
-  "nodeStartupTimeout" (.autoscaling).startupTimeout
-  "standInResource" (.autoscaling).standInResource
+  "capDefault" .cap.default
+  "capTranslated" .cap.translated
+  "parkingEnabled" .parking.enabled
+  "parkingTimeout" .parking.timeout
+  "wakeDeadline" .parking.wakeDeadline
+  "gangStartDeadline" .gangs.startDeadline
+  "gangTopologyLabel" .gangs.topologyLabel
+  "gangOtherMarkers" .gangs.otherMarkers
+  "autoscaler" .autoscaling.autoscaler
+  "nodeShapes" .autoscaling.nodeShapes
+  "nodeStartupTimeout" .autoscaling.startupTimeout
+  "standInResource" .autoscaling.standInResource
   "placeholderNamespace" $.Release.Namespace
-  "migEnabled" (.mig).enabled
+  "migEnabled" .mig.enabled
   "contextMiB" .contextMiB
   "delivery" .delivery
   "driverDir" .driverDir
   "idleAfter" .devicePlugin.idleAfter
-  "prices" (.prices).perCardHour
-  "currency" (.prices).currency
+  "prices" .prices.perCardHour
+  "currency" .prices.currency
   "ignoredXids" .devicePlugin.ignoredXids
   "fatalXids" .devicePlugin.fatalXids
   | toPrettyJson -}}

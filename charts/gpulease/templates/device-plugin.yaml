@@ -1,9 +1,9 @@
 {{- $plugin := .Values.devicePlugin -}}
-{{- $byRuntime := eq (.Values.delivery | default "env") "env" -}}
-{{- $parking := (.Values.parking).enabled -}}
-{{- $mig := (.Values.mig).enabled -}}
-{{- $stateDir := $plugin.stateDir | default "/var/lib/gpulease" | clean -}}
-{{- if and (eq (.Values.delivery | default "") "devices") (not .Values.driverDir) }}
+{{- $byRuntime := eq .Values.delivery "env" -}}
+{{- $parking := .Values.parking.enabled -}}
+{{- $mig := .Values.mig.enabled -}}
+{{- $stateDir := $plugin.stateDir | clean -}}
+{{- if and (eq .Values.delivery "devices") (not .Values.driverDir) }}
 {{- fail "delivery is devices, so set driverDir to the host's folder with the driver's lib64" }}
 {{- end -}}
 {{- $this := list . "device-plugin" $plugin -}}
@@ -59,7 +59,7 @@ spec:
           {{- /* Without NVIDIA's runtime, it opens the cards and loads the host's NVML by itself. */}}
           {{- $more := ternary dict (dict "privileged" true "allowPrivilegeEscalation" true) $byRuntime }}
           {{- /* The driver reaches a process through its descriptors in /proc, whichever user it runs as. */}}
-          {{- $added := $parking | default false | ternary (list "SYS_PTRACE" "DAC_OVERRIDE" "KILL") list }}
+          {{- $added := $parking | ternary (list "SYS_PTRACE" "DAC_OVERRIDE" "KILL") list }}
           {{- /* AppArmor's default profile would let it reach no process under another, such as a privileged pod's. */}}
           {{- if and $parking (not $plugin.securityContext.appArmorProfile) }}
           {{- $_ := set $more "appArmorProfile" (dict "type" "Unconfined") }}

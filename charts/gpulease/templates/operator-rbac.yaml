@@ -20,12 +20,12 @@ rules:
   # To tell a Job's last few pods from a gang that is still gathering.
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
-  {{- if (.Values.gangs).otherMarkers }}
+  {{- if .Values.gangs.otherMarkers }}
   - apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai, scheduling.k8s.io]
     resources: [podgroups]
     verbs: [get]
   - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
   {{- end }}
-  {{- if (.Values.autoscaling).autoscaler }}
+  {{- if .Values.autoscaling.autoscaler }}
   - {apiGroups: [""], resources: [nodes{{ if .Values.autoscaling.standInResource }}, nodes/status{{ end }}], verbs: [patch]}
   {{- end }}

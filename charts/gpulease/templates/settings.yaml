@@ -7,5 +7,3 @@ metadata:
 data:
   settings.json: |
     {{- include "gpulease.settings" . | nindent 4 }}
-  added-settings.json: |
-    {{- include "gpulease.addedSettings" . | nindent 4 }}

@@ -1,5 +1,5 @@
 {{- /* Once the plugin and the operator have gone, nothing could wake a parked pod or end it. */}}
-{{- if (.Values.parking).enabled }}
+{{- if .Values.parking.enabled }}
 apiVersion: batch/v1
 kind: Job
 metadata:

@@ -54,7 +54,7 @@ webhooks:
           object.spec.?schedulerName.orValue('') in ['hami-scheduler', 'kai-scheduler', 'volcano'] ||
           has(object.metadata.annotations) &&
             ['gpu-memory', 'gpu-fraction', 'gpu-fraction-num-devices'].exists(k, k in object.metadata.annotations)
-          {{- if (.Values.gangs).otherMarkers }} ||
+          {{- if .Values.gangs.otherMarkers }} ||
           has(object.metadata.annotations) && ['scheduling.k8s.io/group-name', 'scheduling.volcano.sh/group-name',
             'pod-group-name'].exists(k, k in object.metadata.annotations) ||
           has(object.metadata.labels) && ['scheduling.x-k8s.io/pod-group', 'kueue.x-k8s.io/pod-group-name',
@@ -113,9 +113,8 @@ webhooks:
           object.spec != oldObject.spec
   {{- end }}
 
-  # The release stored quotas with the webhook down, and one that cannot be read admits nothing.
   - name: quotas.gpulease.io
-    {{- include "gpulease.webhookCall" (merge (dict "path" "/accounts") $helping) | nindent 4 }}
+    {{- include "gpulease.webhookCall" (dict "namespace" .Release.Namespace "path" "/accounts") | nindent 4 }}
     rules:
       - apiGroups: [gpulease.io]
         apiVersions: [v1alpha1]

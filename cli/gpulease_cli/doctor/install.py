@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 
 from gpulease.kube.api import LEASES, LEDGERS, QUOTAS, Resource
 from gpulease.model.names import API_VERSION, Json
-from gpulease.settings import ADDED_SETTINGS
 from gpulease_cli.doctor.finding import Finding, Status
 from gpulease_cli.reading import find
 from gpulease_cli.session import Session
@@ -70,10 +69,11 @@ async def runtime_class(session: Session) -> AsyncIterator[Finding]:
     if not found:
         yield Finding("runtime", Status.FAULT, "the ConfigMap gpulease, with the settings, is missing", _REINSTALL)
         return
-    if (delivery := json.loads(found[0]["data"].get(ADDED_SETTINGS, "{}")).get("delivery")) not in (None, "env"):
+    settings = json.loads(found[0]["data"]["settings.json"])
+    if (delivery := settings.get("delivery", "env")) != "env":
         yield Finding("runtime", Status.OK, f"GPU pods get their cards by {delivery}, under any runtime")
         return
-    name = json.loads(found[0]["data"]["settings.json"]).get("runtimeClassName")
+    name = settings.get("runtimeClassName")
     exists = await find(session.api, _RUNTIME_CLASSES, name or "nvidia") is not None
     if name and not exists:
         fix = "create it, or change the chart value runtimeClassName"

@@ -4,7 +4,7 @@ from gpulease.model.ask import Ask
 from gpulease.model.lease import Phase
 from gpulease.model.ledger import POD, NominationReason, total_mib
 from gpulease.model.quantities import format_mib
-from gpulease.model.reasons import HOPELESS, REFUSALS, Reason, as_stored, sentence
+from gpulease.model.reasons import HOPELESS, REFUSALS, Reason, sentence
 from gpulease.model.scheduler_message import scheduler_verdict
 from gpulease.rules import placement
 from gpulease_cli.describe import condition, holder_name, wish
@@ -47,8 +47,6 @@ def explain_wait(session: Session, wait: Wait, view: View, line: Line, now: floa
         if wait.ask.after_yield:
             answer.details.append("It replaces a pod that has yielded, so no idle pod yields to it.")
             answer.fixes.append("Delete it when you need it again. The next pod counts as demand.")
-    if answer.reason == Reason.NOT_OFFERED:
-        answer.reason = as_stored(Reason.NOT_OFFERED)  # the same word as in its lease
     return answer
 
 

@@ -22,9 +22,6 @@ from gpulease.model.names import Json
 log = logging.getLogger(__name__)
 
 
-_LOOK_AGAIN = 30.0
-
-
 class Versioned(Protocol):
     """A parsed object that knows its resourceVersion."""
 
@@ -165,14 +162,6 @@ class Cache(Generic[T]):
                 log.log(logging.DEBUG if failures else logging.WARNING, "watch of %s: %s", self.resource.plural, error)
                 failures += 1
             await asyncio.sleep(min(0.1 * 2 ** min(failures, 5), 2.0) * random.uniform(0.5, 1))
-
-    async def run_if_served(self) -> None:
-        """For a resource whose CRD an admin may install later. Until then it has no objects."""
-        while True:
-            await self.run(optional=True)
-            self.current = True
-            self.synced.set()
-            await asyncio.sleep(_LOOK_AGAIN)
 
     async def _watch(self) -> None:
         events = self.api.watch(self.resource, str(self._position), labels=self._labels, fields=self._fields)

@@ -67,10 +67,7 @@ class Cluster:
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             for cache in self.caches:
-                group.create_task(self.keep_current(cache))
-
-    async def keep_current(self, cache: Cache[Any]) -> None:
-        await (cache.run_if_served() if cache is self.teams else cache.run())
+                group.create_task(cache.run())
 
     def pod(self, holder: Holder) -> Pod | None:
         return same_pod(self.pods.get(holder.name, holder.namespace), holder)

@@ -39,7 +39,7 @@ class TeamWatch:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            group.create_task(self.teams.run_if_served())
+            group.create_task(self.teams.run())
             group.create_task(self.namespaces.run())
 
     def _team_changed(self, old: Team | None, new: Team | None) -> None:

@@ -10,7 +10,7 @@ from gpulease.model.ledger import Grant
 from gpulease.model.ledger_format import read_shares, write_shares
 from gpulease.model.names import GANG_FEATURE, Json
 from gpulease.model.quantities import format_mib
-from gpulease.model.reasons import Reason, as_stored
+from gpulease.model.reasons import Reason
 from gpulease.model.request import Request
 from gpulease.model.times import format_optional, format_time, optional_time
 
@@ -71,8 +71,7 @@ def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> Json:
         memory=",".join(sizes),
         devices=write_shares(replace(share, unknown=unknown.get(share.uuid)) for share in grant.entitled),
         usedMiB=sum(used) if used else None,
-        # Only once it is past, or the release's operator and this one would undo each other's writes in an upgrade.
-        peakMiB=lease.peak_mib if same and lease.peak_mib > max(used, default=0) else None,
+        peakMiB=max([lease.peak_mib if same else 0, *used]) or None,
         grantId=grant.id,
         amendmentId=lease.status.get("amendmentId") if same else None,
         priority=grant.priority or None,
@@ -141,7 +140,7 @@ def ended_status(lease: Lease, reason: Reason, message: str, now: float) -> Json
 
 
 def _in_phase(lease: Lease, status: Json, phase: Phase, reason: Reason, message: str, now: float) -> Json:
-    unknown, reason = unknown_fields(lease.status, _STATUS_FIELDS) or {}, as_stored(reason)
+    unknown = unknown_fields(lease.status, _STATUS_FIELDS) or {}
     status = {**unknown, **status, "phase": phase.value, "reason": reason.value, "message": message[:_MAX_MESSAGE]}
     granted = phase in (Phase.ACTIVE, Phase.PARKED, Phase.REVOKING) and "grantId" in status
     return with_condition(lease, status, GRANTED, granted, Reason.GRANTED if granted else reason, "", now)
@@ -179,7 +178,6 @@ def with_warning(lease: Lease, status: Json, kind: str, message: str, now: float
 
 
 def with_idleness(lease: Lease, status: Json, since: float | None) -> Json:
-    """A condition, and no field, since release c5e7f46 keeps those and would drop a field again and again."""
     others = [each for each in status.get("conditions", ()) if each["type"] != IDLE]
     if since is None:
         return {**status, "conditions": others}

@@ -393,7 +393,6 @@ class Ledger:
     closed: str = ""  # why the plugin allows no new grants
     features: tuple[str, ...] = ()
     self_tests: tuple[SelfTest, ...] = ()  # one for each model of card that has been tested
-    in_backups: bool = field(default=False, compare=False)  # it lacks the label that leaves it out of them
     unknown: Json | None = field(default=None, compare=False, repr=False)
 
     @cached_property

@@ -27,7 +27,7 @@ from gpulease.model.ledger import (
     Shares,
 )
 from gpulease.model.links import KINDS, Links, links_from
-from gpulease.model.names import API_VERSION, GANG_FEATURE, MIG_FEATURE, NO_BACKUP_LABEL, PARK_FEATURE, Json
+from gpulease.model.names import API_VERSION, GANG_FEATURE, MIG_FEATURE, PARK_FEATURE, Json
 from gpulease.model.reasons import STORED_REASONS
 from gpulease.model.times import format_optional, format_time, optional_time, parse_time
 
@@ -81,7 +81,6 @@ def read_ledger(body: Json) -> Ledger:
         closed=status.get("closed", ""),
         features=tuple(status.get("features", ())),
         self_tests=tuple(map(read_self_test, status.get("selfTests", ()))),
-        in_backups=NO_BACKUP_LABEL not in (metadata.get("labels") or ()),
         unknown=unknown_fields(status, _STATUS_FIELDS),
     )
 

@@ -72,6 +72,6 @@ NVIDIA_RESOURCE = "nvidia.com/gpu"
 # What the device plugins of NVIDIA, HAMi, Volcano and gpushare offer. They know nothing of our ledgers.
 RIVAL_RESOURCES = (NVIDIA_RESOURCE, "volcano.sh/vgpu-", "volcano.sh/gpu-", "aliyun.com/gpu-")
 
-# What a ledger's `status.features` may say that its node can do.
-CAP_FEATURE, RESIZE_FEATURE, PARK_FEATURE, GANG_FEATURE = "cap", "resize", "park", "gang"
-MIG_FEATURE = "mig"  # only in `status.requires`
+# What a ledger's `status.features` may say that its node offers.
+CAP_FEATURE, PARK_FEATURE = "cap", "park"
+GANG_FEATURE, MIG_FEATURE = "gang", "mig"  # only in `status.requires`

@@ -31,7 +31,7 @@ class Reason(StrEnum):
     MISSING_MEMBERS = "MissingMembers"
     NEVER_FITS = "NeverFits"
     NO_MATCHING_GPU = "NoMatchingGPU"
-    NOT_OFFERED = "NotOffered"  # see `as_stored`
+    NOT_OFFERED = "NotOffered"
     NO_GPUS = "NoGPUs"
     INVALID_REQUEST = "InvalidRequest"
     # Holding.
@@ -112,11 +112,6 @@ class Refused(Exception):
     def __init__(self, reason: Reason) -> None:
         super().__init__(failure_text(reason))
         self.reason = reason
-
-
-def as_stored(reason: Reason) -> Reason:
-    """Release 5ffce4e would set a lease aside that says NotOffered, so only the message tells these two apart."""
-    return Reason.NO_MATCHING_GPU if reason is Reason.NOT_OFFERED else reason
 
 
 def failure_text(reason: Reason) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import MAX_GRANTS, Grant, Health, Ledger, Parking, Scope, Share, Shares
-from gpulease.model.names import GANG_FEATURE, PARK_FEATURE
+from gpulease.model.names import PARK_FEATURE
 from gpulease.model.reasons import HOPELESS, Reason, Refused
 from gpulease.model.request import Request
 from gpulease.rules import placement
@@ -81,8 +81,6 @@ def book_places(ledger: Ledger, ask: Ask, places: Sequence[Grant]) -> Ledger:
     """The ledger with all of a gang's places on this node, exactly as they are. Raises Refused."""
     if ledger.grant(places[0].id):
         return ledger
-    if GANG_FEATURE not in ledger.features:
-        raise Refused(Reason.GPUS_UNAVAILABLE)
     if len(ledger.grants) + 2 * len(places) > MAX_GRANTS:  # each will have a pod's grant inside it
         raise Refused(Reason.TOO_MANY_GRANTS)
     # Of two attempts for one gang, the second stops at the first node that they share.

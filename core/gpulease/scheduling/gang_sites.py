@@ -7,7 +7,6 @@ from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask
 from gpulease.model.demands import capacity
 from gpulease.model.ledger import Ledger, Share
-from gpulease.model.names import GANG_FEATURE
 from gpulease.rules.room import Room, room_of
 from gpulease.rules.seating import Site
 from gpulease.rules.victims import room_without
@@ -26,7 +25,7 @@ class Sites:
         self.ledgers: dict[str, Ledger] = {}  # of the nodes that can serve a gang
         for node in cluster.nodes.values() if names is None else filter(None, map(cluster.nodes.get, names)):
             ledger = cluster.ledgers.get(node.name)
-            if ledger and node.usable and GANG_FEATURE in ledger.features:
+            if ledger and node.usable:
                 self.ledgers[node.name] = ledger
             able = (each for each in samples.values() if each.request is None or node.name in self.ledgers)
             if node.ready and (kinds := frozenset(each.kind for each in able if each.demands.accept(node))):

@@ -62,7 +62,7 @@ def decide(facts: PodFacts) -> Decision:
     decision, lease = _decide(facts), facts.lease
     if (pod := facts.pod) is None or facts.gone or not lease.is_stored:
         return decision
-    # The release wrote fewer of them.
+    # Its owner may have taken them off.
     if not marks_of(pod)["labels"].items() <= lease.labels.items() or pod.workload not in ("", lease.workload):
         return replace(decision, actions=(*decision.actions, MarkLease(marks_of(pod))))
     return decision

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from gpulease.model import lease_status
 from gpulease.model.lease import Lease
 from gpulease.model.ledger import Grant, Ledger, ParkState, Sizes
-from gpulease.model.names import RESIZE_FEATURE, Json
+from gpulease.model.names import Json
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import sentence
 from gpulease.rules import amending
@@ -32,8 +32,6 @@ def plan(lease: Lease, ledger: Ledger, grant: Grant, left: Headroom) -> Resize:
     going = Resize(target, lease_status.RESIZE_IN_PROGRESS, f"It is being resized to {_text(target)}.")
     if amending.is_undecided(grant):
         return going._replace(target=())
-    if target != grant.sizes and RESIZE_FEATURE not in ledger.features:
-        return Resize((), "Unsupported", f"The device plugin of {ledger.name} cannot resize yet; upgrade it.")
     if target != grant.sizes:
         reason = amending.refusal(ledger, grant, target, left)
         return Resize(target, reason, f"It cannot grow to {_text(target)}. {sentence(reason)}") if reason else going

@@ -294,7 +294,7 @@ spec:
                   description: Memory in use over all its cards, where it is known.
                   type: integer
                 peakMiB:
-                  description: The most that it was seen to use on one card, once it uses less. It stays after the end.
+                  description: The most that it was seen to use on one card. It stays after the end.
                   type: integer
                 grantId:
                   description: The grant's id in the node's GPULedger.

@@ -106,7 +106,7 @@ spec:
                   items:
                     type: string
                 features:
-                  description: What the node's plugin can do, of cap, resize, park and gang.
+                  description: What the node offers, of cap and park.
                   type: array
                   x-kubernetes-list-type: atomic
                   items:
