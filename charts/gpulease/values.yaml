@@ -137,8 +137,8 @@ leases:
   expiryWarning: 5m
   # How long a PodDisruptionBudget can protect a pod whose lease has expired.
   evictionGrace: 5m
-  # The longest that a pod gets to stop when gpulease ends it, whatever its terminationGracePeriodSeconds says.
-  maxTerminationGrace: 10m
+  # A GPU pod with a longer terminationGracePeriodSeconds is refused, since others may have to wait for it to stop.
+  maxTerminationGrace: 1h
   # How long pods run on inside a reservation that was lost, so that it can be restored from a backup.
   restoreGrace: 5m
   # How long a node may be not Ready before its holders are evicted.

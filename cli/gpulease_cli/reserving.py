@@ -10,7 +10,7 @@ from gpulease.model.compatibility import to_stored
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import LEASE
 from gpulease.model.names import API_VERSION, REQUEST_PREFIX, Json
-from gpulease.model.parsing import KEYS, request_from_spec, spec_of, spec_warnings
+from gpulease.model.parsing import KEYS, NO_LIMIT, check_new_size, request_from_spec, spec_of
 from gpulease.model.quantities import quoted
 from gpulease.model.reasons import HOPELESS
 from gpulease.model.request import InvalidRequest
@@ -31,12 +31,14 @@ def spec_from_options(
         raise Failure("say how much to reserve: --memory 8Gi for part of a card, or --gpus 1 for whole cards")
     try:
         spec = spec_of(request_from_spec(written))
+        warnings = check_new_size("spec.memory", written.get("memory"))
     except InvalidRequest as error:
         field, _, complaint = str(error).partition(": ")
         flags = {f"spec.{key.spec_field}": f"--{key.name}" for key in keys}
         raise Failure(f"{flags[field]}: {complaint}" if field in flags else str(error)) from error
-    for warning in spec_warnings(written):
+    for warning in warnings:
         Terminal(None).warn(warning.replace("spec.", "--", 1))
+    spec = {field: NO_LIMIT for field in ("ttl", "yieldWhenIdle") if field in written} | spec
     placing = {
         "nodeSelector": dict(_label(each) for selector in selectors for each in selector.split(",")),
         "tolerations": [_toleration(taint) for taint in taints],

@@ -1,12 +1,17 @@
 """Changing a lease's memory or ttl, and following what the operator makes of it."""
 
+import math
 import time
+from typing import NamedTuple
 
 from gpulease.kube.api import LEASES
 from gpulease.model import lease_status
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.names import Json
+from gpulease.model.parsing import NO_LIMIT
+from gpulease.model.quantities import Memory, format_mib, parse_memory
 from gpulease.model.reasons import HOPELESS
+from gpulease.model.request import InvalidRequest
 from gpulease.model.times import format_time
 from gpulease_cli.reading import check_readable, load, named, until
 from gpulease_cli.renew_release import lease_of
@@ -17,17 +22,52 @@ from gpulease_cli.words import span
 _ANSWER_TIMEOUT = 30
 
 
-async def resize(session: Session, name: str, changes: Json, *, wait: bool, timeout: int) -> None:
+class Change(NamedTuple):
+    """A `--memory` with a sign. A percentage is of what the holder has."""
+
+    sign: int
+    amount: Memory
+
+    def applied_to(self, mib: int) -> int:
+        return mib + self.sign * (self.amount.mib or math.ceil(mib * (self.amount.percent or 0) / 100))
+
+
+def parse_change(typed: str) -> Change | None:
+    """None if it has no sign."""
+    sign, amount = typed.strip()[:1], typed.strip()[1:]
+    try:
+        return Change(int(f"{sign}1"), parse_memory(amount).checked()) if sign in ("+", "-") else None
+    except InvalidRequest as error:
+        raise Failure(f"--memory: {error}") from error
+
+
+def changed_size(lease: Lease, change: Change) -> str:
+    """It starts from what is granted, since an earlier resize may have asked for what it could never get."""
+    granted = {share["memoryMiB"] for share in lease.status.get("devices", ())} if lease.has_grant else set()
+    sizes = granted or {lease.request.memory_mib if lease.request else None}
+    if len(sizes) > 1 or (mib := sizes.pop()) is None:
+        raise Failure(f"{lease.holder.name} has no one size to change; give the whole size, such as --memory 12Gi")
+    if (changed := change.applied_to(mib)) <= 0:
+        raise Failure(f"{lease.holder.name} has {format_mib(mib)} on each GPU, so that would leave it nothing")
+    return format_mib(changed)
+
+
+async def resize(
+    session: Session, name: str, changes: Json, change: Change | None, *, wait: bool, timeout: int
+) -> None:
     before, say = await lease_of(session, name), session.terminal.say
+    if change:
+        changes = changes | {"memory": changed_size(before, change)}
     # The same ttl again would be no change, and its user expects it to start now.
-    renewal = {"renewTime": format_time(time.time())} if "ttl" in changes and before.has_grant else {}
+    renews = changes.get("ttl") not in (None, NO_LIMIT)
+    renewal = {"renewTime": format_time(time.time())} if renews and before.has_grant else {}
     patch = {"metadata": {"uid": before.uid}, "spec": changes | renewal}
     body = await session.api.patch(LEASES, before.name, before.namespace, patch)
     lease, who = Lease.from_json(body), before.holder.name
     if not lease.has_grant:
         say(f"Changed {who}, which still waits for its grant.")
-    elif "ttl" in changes and lease.deadline:
-        say(f"{who} now ends at {format_time(int(lease.deadline))}.")
+    elif "ttl" in changes:
+        say(f"{who} now ends at {format_time(int(lease.deadline))}." if lease.deadline else f"{who} has no ttl now.")
     if lease.has_grant and "memory" in changes:
         lease = await _follow(session, lease, wait=wait, timeout=timeout)
         body = {**body, "status": lease.status}

@@ -65,7 +65,7 @@ class Settings:
     sweep_interval: float = 30.0
     expiry_warning: float = 300.0
     eviction_grace: float = 300.0
-    max_termination_grace: float = 600.0
+    max_termination_grace: float = 3600.0
     restore_grace: float = 300.0
     node_lost_after: float = 120.0
     lease_retention: float = 3600.0

@@ -47,7 +47,7 @@ def make_app(settings: Settings, around: Finder, clock: Clock = time.time) -> Fa
         "/pods": partial(admit_a_pod, translates=False),
         "/translate": partial(admit_a_pod, translates=True),
         "/leases": admit_lease,
-        "/accounts": lambda admission: admit_account(admission.new),
+        "/accounts": lambda admission: admit_account(admission.new, admission.old),
         _ADVICE: lambda admission: advise(admission.new, settings, admission.around),
     }
     app, budget = FastAPI(openapi_url=None), BodyBudget(_FREE_BYTES, _SHARED_BYTES)

@@ -1,9 +1,10 @@
 """Admission of reservations, renewals and resizes. The webhook's clock, not the client's, says when those happened."""
 
 from gpulease.model.compatibility import Unreadable
+from gpulease.model.demands import placement_objection
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.names import Json
-from gpulease.model.parsing import request_from_spec, spec_warnings
+from gpulease.model.parsing import check_new_size, request_from_spec
 from gpulease.model.quantities import format_duration
 from gpulease.model.request import InvalidRequest
 from gpulease.model.team import Team
@@ -22,7 +23,9 @@ def admit_reservation(lease: Json, settings: Settings, team: Team | None = None)
     spec.pop("resizeTime", None)
     _refuse_parking_a_reservation(spec)
     add_tolerations(spec, settings.tolerations)
-    return spec_warnings(spec)
+    if objection := placement_objection(spec):
+        raise InvalidRequest(objection)
+    return check_new_size("spec.memory", spec.get("memory"))
 
 
 def admit_update(lease: Json, old: Json, now: float, team: Team | None = None) -> list[str]:
@@ -42,12 +45,13 @@ def admit_update(lease: Json, old: Json, now: float, team: Team | None = None) -
         return []
     stored = _readable(old)
     request = request_from_spec(spec)
+    warnings = check_new_size("spec.memory", spec.get("memory")) if resizing else []
     if retiming and team:
         check_ttl(request.ttl, team, "spec.ttl")
-    if renewing and "ttl" not in spec and not retiming:
+    if renewing and request.ttl is None and not retiming:
         raise InvalidRequest("the lease has no ttl, so it does not expire and needs no renewal")
     if stored.phase is Phase.PENDING and stored.is_reservation and (resizing or retiming):
-        return spec_warnings(spec) if resizing else []
+        return warnings
     if resizing and stored.phase is Phase.PARKED:
         raise InvalidRequest("the pod is parked; wake it, and then resize it")
     _check_active(stored, now, "changed" if resizing or retiming else "renewed")
@@ -56,7 +60,7 @@ def admit_update(lease: Json, old: Json, now: float, team: Team | None = None) -
         spec["renewTime"] = format_time(max(now, stored.renewed_at or stored.time("grantedAt") or now))
     if resizing:
         spec["resizeTime"] = format_time(now)
-    return spec_warnings(spec) if resizing else []
+    return warnings
 
 
 def _refuse_parking_a_reservation(spec: Json) -> None:

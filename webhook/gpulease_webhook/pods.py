@@ -4,8 +4,8 @@ from collections.abc import Collection, Set
 
 from gpulease.model import names
 from gpulease.model.names import Json
-from gpulease.model.parsing import KEYS, annotation_warnings, defaulted_keys, has_request, request_from_annotations
-from gpulease.model.quantities import quoted
+from gpulease.model.parsing import KEYS, check_new_annotations, defaulted_keys, has_request, request_from_annotations
+from gpulease.model.quantities import format_duration, quoted
 from gpulease.model.request import InvalidRequest, Request
 from gpulease.settings import Settings
 from gpulease_webhook.cap import check_needs, library_purpose
@@ -16,7 +16,7 @@ from gpulease_webhook.parking import add_parking_ram, check_parking
 from gpulease_webhook.surroundings import Surroundings
 from gpulease_webhook.team_terms import add_pod_defaults
 from gpulease_webhook.tolerations import add_tolerations
-from gpulease_webhook.translation import absorb_limits, absorb_whole_cards, translate
+from gpulease_webhook.translation import absorb_limits, absorb_whole_cards, check_new_limits, translate
 
 # Cluster Autoscaler would add nodes for a pod that waits for a quota, so it is shown only the placeholders.
 _SCALE_UP_DELAY, _NEVER = "cluster-autoscaler.kubernetes.io/pod-scale-up-delay", "87600h"
@@ -50,6 +50,7 @@ def admit_pod(
     translates: bool = False,
 ) -> list[str]:
     metadata, spec = pod["metadata"], pod["spec"]
+    check_new_limits(spec)
     warnings = absorb_limits(pod)
     earlier, asks = earlier_verdict(pod), has_request(metadata.get("annotations", {}))
     _strip_grant(metadata)
@@ -73,6 +74,7 @@ def admit_pod(
     if team := around.team:
         add_pod_defaults(pod, request_from_annotations(annotations), team, settings)
     request = request_from_annotations(annotations)
+    warnings += check_new_annotations(annotations)
     _manage(pod, settings)
     if settings.autoscaler == names.CLUSTER_AUTOSCALER:
         annotations.setdefault(_SCALE_UP_DELAY, _NEVER)
@@ -87,7 +89,7 @@ def admit_pod(
         warnings += add_parking_ram(spec, request, settings)
     if sandboxed:
         warnings += _sandbox_warnings(spec, request, purpose)
-    return warnings + annotation_warnings(annotations) + _set_scheduler(spec, settings) + runtime_warnings
+    return warnings + _set_scheduler(spec, settings) + runtime_warnings
 
 
 def _sandbox_warnings(spec: Json, request: Request, library_is_for: str) -> list[str]:
@@ -115,6 +117,12 @@ def _manage(pod: Json, settings: Settings) -> None:
         raise InvalidRequest(
             "spec.nodeName skips the scheduler, so the pod would get no GPU grant; "
             "remove it, and pin the pod with a nodeSelector on kubernetes.io/hostname if you need to"
+        )
+    if (grace := pod["spec"].get("terminationGracePeriodSeconds") or 0) > settings.max_termination_grace:
+        raise InvalidRequest(
+            f"terminationGracePeriodSeconds is {grace}, and a GPU pod gets {format_duration(settings.max_termination_grace)} "
+            f"to stop at most; write {settings.max_termination_grace:.0f} or less, or have an admin raise the chart's "
+            "leases.maxTerminationGrace"
         )
     pod["metadata"].setdefault("labels", {})[names.MANAGED_LABEL] = "true"
     add_tolerations(pod["spec"], settings.tolerations)

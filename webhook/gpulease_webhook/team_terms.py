@@ -1,13 +1,15 @@
 """A team's defaults and its longest ttl, applied to the requests of its namespaces."""
 
 from gpulease.model.names import GRANT_GANG, GRANT_SANDBOXED, REQUEST_PREFIX, Json
-from gpulease.model.parsing import request_from_spec
+from gpulease.model.parsing import request_from_annotations, request_from_spec
 from gpulease.model.quantities import format_duration
 from gpulease.model.request import InvalidRequest, Request
 from gpulease.model.team import Team
 from gpulease.settings import Settings
 from gpulease_webhook.cap import set_by_default, takes_only_instances
-from gpulease_webhook.parking import check_parking
+from gpulease_webhook.parking import PARK, check_parking
+
+_TTL = REQUEST_PREFIX + "ttl"
 
 
 def add_pod_defaults(pod: Json, request: Request, team: Team, settings: Settings) -> None:
@@ -15,13 +17,16 @@ def add_pod_defaults(pod: Json, request: Request, team: Team, settings: Settings
     if request.lease:
         return
     annotations = pod["metadata"]["annotations"]
-    check_ttl(ttl := request.ttl or _default_ttl(team), team, f"{REQUEST_PREFIX}ttl")
-    alone = GRANT_GANG not in annotations  # a gang neither yields nor parks
-    for key, seconds in (("ttl", ttl), ("yield-when-idle", alone and team.terms.yield_when_idle)):
-        if seconds:
-            annotations.setdefault(REQUEST_PREFIX + key, format_duration(seconds))
-    if alone and team.terms.park and settings.parking_enabled and _could_park(pod, request):
+    if ttl := _default_ttl(team):
+        annotations.setdefault(_TTL, format_duration(ttl))
+    check_ttl(request_from_annotations(annotations).ttl, team, _TTL)
+    if GRANT_GANG in annotations:  # a gang neither yields nor parks
+        return
+    if team.terms.park and settings.parking_enabled and _could_park(pod, request):
         set_by_default(annotations, "park")
+    # A team that has its idle pods parked has not agreed to have those evicted that cannot be.
+    if team.terms.yield_when_idle and (PARK in annotations or not team.terms.park):
+        annotations.setdefault(REQUEST_PREFIX + "yield-when-idle", format_duration(team.terms.yield_when_idle))
 
 
 def add_reservation_defaults(spec: Json, team: Team) -> None:

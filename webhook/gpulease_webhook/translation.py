@@ -15,7 +15,7 @@ from gpulease.model.names import (
     TRANSLATE_LABEL,
     Json,
 )
-from gpulease.model.parsing import request_from_annotations
+from gpulease.model.parsing import check_new_size, request_from_annotations
 from gpulease.model.quantities import format_mib, parse_memory, quoted
 from gpulease.model.request import InvalidRequest
 from gpulease.settings import Settings
@@ -65,6 +65,13 @@ def absorb_whole_cards(pod: Json, settings: Settings, around: Surroundings) -> l
     return (
         _write(pod, sources, _container_keys(pod["spec"], asks, pod["metadata"].get("annotations", {}))) if asks else []
     )
+
+
+def check_new_limits(spec: Json) -> None:
+    """A bare number in a limit is MiB too, so a small one is refused as it is in the annotation."""
+    for container in all_containers(spec):
+        if (written := str(resources_of(container).get(MEMORY_RESOURCE, "0"))).isdecimal() and 0 < int(written) < 1024:
+            check_new_size(f"the limit {MEMORY_RESOURCE}", written)
 
 
 def absorb_limits(pod: Json) -> list[str]:

@@ -8,6 +8,9 @@
 {{- if has .name $names }}
 {{- fail (printf "autoscaling.nodeShapes has two shapes named %s; rename one" .name) }}
 {{- end }}
+{{- if and (not (kindIs "string" .memory)) (lt (int .memory) 512) }}
+{{- fail (printf "the node shape %s: memory %v has no unit, so it would mean MiB; did you mean %vGi?" .name .memory .memory) }}
+{{- end }}
 {{- $names = append $names .name }}
 {{- end }}
 # It owns the placeholder pods, so they go with it.

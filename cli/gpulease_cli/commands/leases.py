@@ -52,8 +52,8 @@ def reserve(
 
 @click.command()
 @click.argument("name", metavar="LEASE|POD", shell_complete=completing("holders"))
-@click.option("-m", "--memory", metavar="SIZE", help="Per GPU, such as 36Gi or 50%. It stays on the same cards.")
-@click.option("--ttl", metavar="DURATION", help="End this long from now, or from the next renewal.")
+@click.option("-m", "--memory", metavar="SIZE", help="Per GPU, such as 36Gi, 50% of the card, or a change: +4Gi, -10%.")
+@click.option("--ttl", metavar="DURATION", help="End this long from now, or from the next renewal; or none.")
 @click.option("--wait", is_flag=True, help="Also wait for room to grow into, or for memory to go out of use.")
 @timeout_option
 @cluster_options
@@ -63,6 +63,7 @@ def resize(invocation: Invocation, name: str, memory: str | None, ttl: str | Non
     \b
     Examples:
       kubectl gpulease resize notebook --memory 36Gi
+      kubectl gpulease resize notebook --memory +4Gi
       kubectl gpulease resize training --ttl 3d
     """
     from gpulease_cli import reserving, resizing
@@ -70,10 +71,11 @@ def resize(invocation: Invocation, name: str, memory: str | None, ttl: str | Non
 
     if memory is None and ttl is None:
         raise click.UsageError("give --memory, --ttl or both")
+    change = resizing.parse_change(memory or "")
     # The options are read as `reserve` reads them, which needs a size.
-    spec = reserving.spec_from_options({"memory": memory, "ttl": ttl, "gpus": "1"}, (), (), None)
-    changes = {key: value for key, value in spec.items() if key != "gpus"}
-    run(invocation, lambda session: resizing.resize(session, name, changes, wait=wait, timeout=timeout))
+    spec = reserving.spec_from_options({"memory": None if change else memory, "ttl": ttl, "gpus": "1"}, (), (), None)
+    terms = {key: value for key, value in spec.items() if key != "gpus"}
+    run(invocation, lambda session: resizing.resize(session, name, terms, change, wait=wait, timeout=timeout))
 
 
 @click.command()

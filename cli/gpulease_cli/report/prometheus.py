@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import re
+import shlex
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,10 +16,15 @@ from gpulease.model.names import Json
 from gpulease.model.usage import CARD_PRICE, CARD_SECONDS, METERED_UNTIL
 from gpulease_cli.report.history import Prices, Reading, Series, UsageReport, usage_of
 from gpulease_cli.session import Failure
+from gpulease_cli.words import listed
 
 TOKEN_VARIABLE = "GPULEASE_PROMETHEUS_TOKEN"
 _STEPS = 200
 _TIMEOUT = aiohttp.ClientTimeout(total=120, connect=10)
+# What Prometheus and its agents call the labels that tell apart the pods of one Deployment, or two Prometheus replicas.
+_DIFFERS_BY_REPLICA = re.compile(
+    r"^started$|(^|_)(instance|pod|replica|container|endpoint|node|host|hostname|ip|uid|zone|version|chart|revision)(_|$)"
+)
 _NO_DATA = (
     "Prometheus has no card-seconds from gpulease's operator for that time; set the chart's "
     "monitoring.serviceMonitor.enabled, and check --match"
@@ -56,12 +63,28 @@ async def ask(question: Question, now: float) -> UsageReport:
 
         # The inner `max` is for servers that keep the copies of two Prometheus replicas.
         counted = f"max by (started, state, team, namespace, model) ({latest(CARD_SECONDS, own)})"
+        check_one_cluster([each["metric"] for each in await series_of(latest(METERED_UNTIL, question.labels))])
         clocks = await series_of(f"max by (started) ({latest(METERED_UNTIL, question.labels)})")
         counters = await series_of(f"sum by (started, state, model, {by}) ({counted})")
         prices = await series_of(f"max by (models, currency) ({latest(CARD_PRICE, question.labels)})")
     if not clocks:
         raise Failure(_NO_DATA)
     return usage_of(_runs(clocks, counters, by), start, end, by, _newest(prices))
+
+
+def check_one_cluster(label_sets: list[Mapping[str, str]]) -> None:
+    """The operators of one cluster count the same use, so those of several must never be taken for replicas."""
+    names = {name for labels in label_sets for name in labels if not _DIFFERS_BY_REPLICA.search(name)}
+    for name in sorted(names, key=lambda name: ("cluster" not in name, name)):
+        runs = defaultdict[str, set[str]](set)
+        for labels in label_sets:
+            runs[labels.get(name, "")].add(labels.get("started", ""))
+        # A run that was scraped both with and without the label shows that somebody has added it meanwhile.
+        if any(runs.get("", set()) & started for value, started in runs.items() if value):
+            del runs[""]
+        if len(runs) > 1:
+            choices = listed([shlex.quote(f"{name}={value}") for value in sorted(runs)], 12, last="or")
+            raise Failure(f"Prometheus has the figures of {len(runs)} clusters; choose one with --match {choices}")
 
 
 def _checked(text: str) -> URL:

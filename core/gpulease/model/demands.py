@@ -11,9 +11,10 @@ from typing import Any
 
 from kubernetes.utils.quantity import parse_quantity
 
-from gpulease.model.labels import digest, selects
+from gpulease.model.labels import digest, is_label_key, is_label_value, selects
 from gpulease.model.names import REQUEST_RESOURCES, Json
 from gpulease.model.node import Node
+from gpulease.model.quantities import quoted
 
 Amounts = tuple[tuple[str, int], ...]  # by resource, in thousandths
 
@@ -61,6 +62,26 @@ class Load:
     def from_json(cls, pod: Json) -> "Load":
         metadata, node = pod["metadata"], intern(pod["spec"]["nodeName"])
         return cls(int(metadata["resourceVersion"]), metadata["uid"], node, _amounts(pod))
+
+
+def placement_objection(spec: Json) -> str:
+    """What the API server would refuse in a pod with this reservation's nodeSelector and tolerations, if anything."""
+    form = "write up to 63 letters, digits, dashes, underscores and dots, with a letter or a digit at each end"
+    for key, value in (spec.get("nodeSelector") or {}).items():
+        if not (is_label_key(key) and is_label_value(value)):
+            return f"spec.nodeSelector: {quoted(f'{key}: {value}')} is no label that a node could have; {form}"
+    for toleration in spec.get("tolerations") or ():
+        key, value, effect = (toleration.get(field, "") for field in ("key", "value", "effect"))
+        exists = toleration.get("operator") == "Exists"
+        if not (is_label_key(key) or (exists and not key)) or not is_label_value(value):
+            return f"spec.tolerations: {quoted(f'{key}={value}')} is no taint that a node could have; {form}"
+        if exists and value:
+            return f"spec.tolerations: {quoted(key)} has a value and the operator Exists; remove one of them"
+        if effect not in ("", "NoSchedule", "PreferNoSchedule", "NoExecute"):
+            return f"spec.tolerations: {quoted(effect)} is no effect; write NoSchedule, PreferNoSchedule or NoExecute"
+        if "tolerationSeconds" in toleration and effect != "NoExecute":
+            return f"spec.tolerations: {quoted(key)} has tolerationSeconds, so give it the effect NoExecute"
+    return ""
 
 
 def capacity(node: Node, resource: str) -> int:

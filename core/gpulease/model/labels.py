@@ -7,6 +7,18 @@ from collections.abc import Mapping
 from gpulease.model.names import Json
 
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
+_DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+
+
+def is_label_key(text: str) -> bool:
+    prefix, slash, name = text.rpartition("/")
+    return bool(_LABEL_VALUE.fullmatch(name)) and (
+        not slash or (len(prefix) <= 253 and bool(_DNS_NAME.fullmatch(prefix)))
+    )
+
+
+def is_label_value(text: str) -> bool:
+    return not text or bool(_LABEL_VALUE.fullmatch(text))
 
 
 def digest(text: str, length: int) -> str:

@@ -22,6 +22,7 @@ from gpulease.model.quantities import Memory, format_duration, format_mib, parse
 from gpulease.model.request import InvalidRequest, Part, Policy, Request
 
 MAX_GPUS = 64
+NO_LIMIT = "none"  # as a ttl or a time to yield, it declines a team's default
 MAX_LIST_ITEMS = 64
 _MAX_ITEM_LENGTH = 128
 _MAX_VALUE_LENGTH = MAX_LIST_ITEMS * (_MAX_ITEM_LENGTH + 2)
@@ -126,10 +127,12 @@ def _link(text: str) -> Link:
     raise InvalidRequest(f"{quoted(text)} is not a link; write nvlink, switch (PCIe) or numa")
 
 
-def _positive_duration(text: str) -> int:
+def _length_or_none(text: str) -> int | None:
+    if text.lower() == NO_LIMIT:
+        return None
     if seconds := parse_duration(text):
         return seconds
-    raise InvalidRequest(f"{quoted(text)} is zero; write a length such as 30m, or leave it out for no limit")
+    raise InvalidRequest(f"{quoted(text)} is zero; write a length such as 30m, or {NO_LIMIT} for no limit")
 
 
 def _switch(text: str) -> bool:
@@ -175,8 +178,8 @@ KEYS = (
     Key("node-policy", None, _policy),
     Key("containers", None, _containers),
     Key("split", None, _split),
-    Key("ttl", "ttl", _positive_duration, format_duration),
-    Key("yield-when-idle", "yieldWhenIdle", _positive_duration, format_duration),
+    Key("ttl", "ttl", _length_or_none, format_duration),
+    Key("yield-when-idle", "yieldWhenIdle", _length_or_none, format_duration),
     Key("serial-start", None, _switch),
     Key("cap", None, _switch),
     Key("park", None, _switch),
@@ -254,18 +257,23 @@ def spec_of(request: Request) -> Json:
     return spec
 
 
-def annotation_warnings(annotations: Mapping[str, str]) -> list[str]:
-    """What to tell the author of a request that parsed."""
-    name = REQUEST_PREFIX + "memory"
-    return _memory_warnings(name, annotations.get(name))
+def check_new_annotations(annotations: Mapping[str, str]) -> list[str]:
+    """For a request that has parsed, and that is not stored yet. Returns the warnings, or raises InvalidRequest."""
+    memory, split = REQUEST_PREFIX + "memory", REQUEST_PREFIX + "split"
+    for _, _, size in _split(annotations[split].strip()) if split in annotations else ():
+        if size and size.objection:
+            raise InvalidRequest(f"{split}: {size.objection}")
+    return check_new_size(memory, annotations.get(memory))
 
 
-def spec_warnings(spec: Json) -> list[str]:
-    return _memory_warnings("spec.memory", spec.get("memory"))
-
-
-def _memory_warnings(where: str, written: Any) -> list[str]:
-    warning = None if written is None else parse_memory(_as_text(written).strip()).warning
+def check_new_size(where: str, written: Any) -> list[str]:
+    """The same for one size."""
+    if written is None:
+        return []
+    try:
+        warning = parse_memory(_as_text(written).strip()).checked().warning
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{where}: {error}") from None
     return [f"{where}: {warning}"] if warning else []
 
 

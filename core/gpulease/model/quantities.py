@@ -13,7 +13,7 @@ MAX_MEMORY_MIB = 1 << 20
 MAX_DURATION = 3650 * 86400
 
 _MAX_LENGTH = 40
-_SMALLEST_BARE_NUMBER = 64
+_SMALLEST_BARE_NUMBER = 64  # that was ever stored
 _LARGEST_CARD_GIB = 512
 _MOST_TOTAL_MIB = 1 << 110  # beyond what the 24 characters of a quota's field can say
 _NUMBER = r"[0-9]+\.?[0-9]*|\.[0-9]+"
@@ -29,11 +29,21 @@ _DURATION_FORMS = "write it like 90s, 30m, 2h, 1d or 1h30m"
 
 
 class Memory(NamedTuple):
-    """Exactly one of `mib` and `percent` is set."""
+    """Exactly one of `mib` and `percent` is set.
+
+    `objection` is why this spelling is refused in anything new. Stored objects have such spellings, and must open.
+    """
 
     mib: int | None = None
     percent: float | None = None
     warning: str | None = None
+    objection: str | None = None
+
+    def checked(self) -> "Memory":
+        """For what somebody has just written. Raises InvalidRequest."""
+        if self.objection:
+            raise InvalidRequest(self.objection)
+        return self
 
 
 def quoted(text: str) -> str:
@@ -63,10 +73,15 @@ def parse_memory(text: str, most_mib: int = MAX_MEMORY_MIB) -> Memory:
     if match["sign"] == "-":
         raise InvalidRequest(f"{quoted(text)} is negative; did you mean {digits}{unit}?")
     if unit == "%":
-        return _percent(text, number)
-    if not unit:
-        return _bare_number(text, digits, number, most_mib)
-    return _with_unit(text, digits, number, unit, most_mib)
+        memory = _percent(text, number)
+    elif unit:
+        memory = _with_unit(text, digits, number, unit, most_mib)
+    else:
+        memory = _bare_number(text, digits, number, most_mib)
+    if match["sign"] and not memory.objection:
+        change = "a sign means a change, which only `kubectl gpulease resize` makes"
+        return memory._replace(objection=f"{quoted(text)} has a sign, and {change}; write the whole size")
+    return memory
 
 
 def _percent(text: str, number: Fraction) -> Memory:
@@ -76,16 +91,18 @@ def _percent(text: str, number: Fraction) -> Memory:
 
 
 def _bare_number(text: str, digits: str, number: Fraction, most_mib: int) -> Memory:
+    share = f" or {float(number * 100):g}%" if number <= 1 else ""
+    objection = f"{quoted(text)} has no unit, so it would mean MiB; did you mean {digits}Gi{share}?"
     if number < _SMALLEST_BARE_NUMBER:
-        share = f" or {float(number * 100):g}%" if number <= 1 else ""
-        raise InvalidRequest(f"{quoted(text)} has no unit, so it would mean MiB; did you mean {digits}Gi{share}?")
+        raise InvalidRequest(objection)
+    if number < _LARGEST_CARD_GIB:
+        return Memory(mib=math.ceil(number), objection=objection)
     is_total = most_mib > MAX_MEMORY_MIB
     if not is_total and _SMALLEST_BARE_NUMBER * MIB <= number <= MAX_MEMORY_MIB * MIB:
         likely = format_mib(math.ceil(number / MIB))
         raise InvalidRequest(f"{quoted(text)} has no unit, so it would mean MiB, not bytes; did you mean {likely}?")
-    doubtful = is_total or number < _LARGEST_CARD_GIB
     warning = (
-        f"{quoted(text)} has no unit, so it means MiB; write {digits}Mi, or {digits}Gi for GiB" if doubtful else None
+        f"{quoted(text)} has no unit, so it means MiB; write {digits}Mi, or {digits}Gi for GiB" if is_total else None
     )
     return Memory(mib=_within_limit(text, math.ceil(number), most_mib, _MEMORY_FORMS), warning=warning)
 

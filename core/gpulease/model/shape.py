@@ -27,7 +27,7 @@ class Shape:
     @classmethod
     def from_json(cls, written: Json) -> "Shape":
         """Raises ValueError."""
-        if not (mib := parse_memory(str(written["memory"])).mib):
+        if not (mib := parse_memory(str(written["memory"])).checked().mib):
             raise ValueError("memory is what one card can grant, such as 79Gi")
         indexes, link = range(written["gpus"]), Link[written.get("link", "none").upper()]
         cards = (

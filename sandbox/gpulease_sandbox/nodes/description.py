@@ -124,7 +124,7 @@ def _index(key: str, text: str) -> int:
 
 
 def _host_mib(text: str) -> int:
-    if not (text.strip() and (mib := parse_memory(text).mib)):
+    if not (text.strip() and (mib := parse_memory(text).checked().mib)):
         raise ValueError(f"{PREFIX}host-uses has {quoted(text)}; write a size, as in 0=6Gi")
     return mib
 

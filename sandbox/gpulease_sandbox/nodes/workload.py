@@ -42,7 +42,7 @@ class Workload:
 
 
 def _memory(text: str) -> Memory:
-    return Memory(mib=0) if text.strip() == "0" else parse_memory(text)
+    return Memory(mib=0) if text.strip() == "0" else parse_memory(text).checked()
 
 
 def _flag(text: str) -> bool:

@@ -99,7 +99,7 @@ spec:
                   message: only memory, ttl, renewTime and parking can change; to ask for something else, make another lease
               properties:
                 memory:
-                  description: Per GPU, such as 8Gi, 8192Mi or 50% (of each card). A bare number is MiB. Unset means
+                  description: Per GPU, such as 8Gi, 8192Mi or 50% (of each card). A bare number is MiB, and at least 512. Unset means
                     whole cards. Change it to resize.
                   x-kubernetes-int-or-string: true
                   maxLength: 64
@@ -150,7 +150,7 @@ spec:
                   type: string
                   enum: [pack, spread]
                 ttl:
-                  description: The lease ends this long after its grant or last renewal, such as 90s, 2h or 1d. A
+                  description: The lease ends this long after its grant or last renewal, such as 90s, 2h or 1d, or none. A
                     change of it is also a renewal.
                   type: string
                   maxLength: 64
@@ -190,7 +190,7 @@ spec:
                         type: string
                         maxLength: 16
                       tolerationSeconds:
-                        description: Accepted as on a pod, and unused.
+                        description: As on a pod, how long it outlasts an outage of its node.
                         type: integer
                 priorityClassName:
                   description: Its place in the queue, and whom it may preempt. The cluster's default class if unset.
