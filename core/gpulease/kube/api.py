@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple, Protocol
 from urllib.parse import quote
 
@@ -49,6 +50,14 @@ class Listing(NamedTuple):
     next_page: str = ""
 
 
+class PatchType(StrEnum):
+    """The forms of a patch, by their media types."""
+
+    MERGE = "application/merge-patch+json"
+    STRATEGIC = "application/strategic-merge-patch+json"  # it can change one of a pod's conditions and keep the others
+    JSON = "application/json-patch+json"  # a list of steps, which can test single fields
+
+
 class Api(Protocol):
     """Every read is a live read. Failures are `gpulease.kube.errors.ApiError`s."""
 
@@ -71,9 +80,16 @@ class Api(Protocol):
     async def replace(self, resource: Resource, body: Json, *, sub: str | None = None) -> Json: ...
 
     async def patch(
-        self, resource: Resource, name: str, namespace: str | None, body: Json, *, sub: str | None = None
+        self,
+        resource: Resource,
+        name: str,
+        namespace: str | None,
+        body: Json | Sequence[Json],
+        *,
+        sub: str | None = None,
+        form: PatchType = PatchType.MERGE,
     ) -> Json:
-        """A JSON merge patch. A `uid` or `resourceVersion` in its metadata is a precondition."""
+        """A `uid` or `resourceVersion` in a merge patch's metadata is a precondition."""
 
     async def delete(
         self,

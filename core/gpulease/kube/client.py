@@ -16,7 +16,7 @@ import yaml
 from kubernetes.aio import client, config
 from kubernetes.aio.client.rest import RESTClientObject
 
-from gpulease.kube.api import Listing, Resource
+from gpulease.kube.api import Listing, PatchType, Resource
 from gpulease.kube.decoding import decode
 from gpulease.kube.errors import NoCredentials, Throttled, Unavailable, error_for
 from gpulease.model.names import Json
@@ -27,6 +27,7 @@ _CALL_TIMEOUT = aiohttp.ClientTimeout(total=10)
 # The server is asked to end each watch sooner, so a silence of this length is a dead connection.
 _WATCH_SECONDS = 60
 _WATCH_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=90)
+_JSON = "application/json"
 _THROTTLE_RETRIES = 3
 # Watches included. More would not speed a burst up, and each new one costs both ends a TLS handshake.
 _CONNECTIONS = 32
@@ -95,9 +96,16 @@ class HttpApi:
         return await self.call("PUT", resource.path(metadata.get("namespace"), metadata["name"], sub), body)
 
     async def patch(
-        self, resource: Resource, name: str, namespace: str | None, body: Json, *, sub: str | None = None
+        self,
+        resource: Resource,
+        name: str,
+        namespace: str | None,
+        body: Json | Sequence[Json],
+        *,
+        sub: str | None = None,
+        form: PatchType = PatchType.MERGE,
     ) -> Json:
-        return await self.call("PATCH", resource.path(namespace, name, sub), body)
+        return await self.call("PATCH", resource.path(namespace, name, sub), body, media_type=form)
 
     async def delete(
         self,
@@ -128,32 +136,34 @@ class HttpApi:
         except _NO_ANSWER as error:
             raise self._unavailable(error) from error
 
-    async def call(self, method: str, path: str, body: Json | None = None, query: Json | None = None) -> Json:
+    async def call(
+        self, method: str, path: str, body: object = None, query: Json | None = None, media_type: str = _JSON
+    ) -> Json:
         """One call. Only a 429 is repeated, since the server has not acted on it."""
         for pause in (0.2 * 2**attempt for attempt in range(_THROTTLE_RETRIES)):
             try:
-                return await self._call_once(method, path, body, query or {})
+                return await self._call_once(method, path, body, query or {}, media_type)
             except Throttled:
                 await asyncio.sleep(pause)
-        return await self._call_once(method, path, body, query or {})
+        return await self._call_once(method, path, body, query or {}, media_type)
 
     async def credentials(self) -> dict[str, str]:
         """As headers. Ask before each call, since tokens are rotated."""
         return {each["key"]: each["value"] for each in (await self.configuration.auth_settings()).values()}
 
-    async def _call_once(self, method: str, path: str, body: Json | None, query: Json) -> Json:
+    async def _call_once(self, method: str, path: str, body: object, query: Json, media_type: str) -> Json:
         await self._rate.wait()
         try:
-            async with await self._send(method, path, body, query, _CALL_TIMEOUT) as response:
+            async with await self._send(method, path, body, query, _CALL_TIMEOUT, media_type) as response:
                 reply: Json = decode(await response.read())
                 return reply
         except _NO_ANSWER as error:
             raise self._unavailable(error) from error
 
     async def _send(
-        self, method: str, path: str, body: Json | None, query: Json, timeout: aiohttp.ClientTimeout
+        self, method: str, path: str, body: object, query: Json, timeout: aiohttp.ClientTimeout, media_type: str = _JSON
     ) -> aiohttp.ClientResponse:
-        kind = {"Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json"}
+        kind = {"Content-Type": media_type}
         request = partial(
             self._session.request,
             method,
