@@ -23,7 +23,6 @@ kind: Role
 metadata: {{- include "gpulease.metadata" (list $ "autoscaling") | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [create]}
-  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [gpulease-autoscaling], verbs: [get]}
 ---
 {{ include "gpulease.binding" (list $ "operator" "Role" "gpulease-autoscaling" "gpulease-autoscaling") }}

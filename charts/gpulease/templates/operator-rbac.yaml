@@ -17,6 +17,9 @@ rules:
   - apiGroups: [gpulease.io]
     resources: [gpuleases/status, gpuledgers/status, gpuquotas/status, gputeams/status]
     verbs: [update]
+  # To say on a pod that its end is not its fault, and to end a lease whose owner keeps changing it.
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  - {apiGroups: [gpulease.io], resources: [gpuleases/status], verbs: [patch]}
   # To tell a Job's last few pods from a gang that is still gathering.
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
@@ -26,6 +29,5 @@ rules:
     verbs: [get]
   - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
   {{- end }}
-  {{- if .Values.autoscaling.autoscaler }}
+  # To keep autoscalers off the nodes that have grants, and to have them count as ready.
   - {apiGroups: [""], resources: [nodes{{ if .Values.autoscaling.standInResource }}, nodes/status{{ end }}], verbs: [patch]}
-  {{- end }}

@@ -42,6 +42,9 @@ class HolderState(Protocol):
     async def fence(self) -> None:
         """Change the holder, so that no attempt that began on this version or an older one can commit."""
 
+    async def fence_any_version(self) -> "HolderState | None":
+        """The same, whatever has been written since. Returns what a live read would show just afterwards."""
+
     def names(self, grant_id: str) -> bool:
         """Whether `prepare` has left this grant's id on it."""
 
@@ -92,6 +95,12 @@ class PodState:
         fence = ids.new_id()
         await self._patch({"annotations": {GRANT_FENCE: fence}} if self._pod.node else fence_annotations(fence))
 
+    async def fence_any_version(self) -> "PodState | None":
+        """It may have been bound by now, so the annotations of its grant must stay."""
+        body = {"metadata": {"uid": self._pod.uid, "annotations": {GRANT_FENCE: ids.new_id()}}}
+        pod = self._cluster.pods.observe(await self._cluster.api.patch(PODS, self._pod.name, self._pod.namespace, body))
+        return None if pod.finished else PodState(self._cluster, pod)
+
     async def seat(self, place: str, node: str) -> None:
         """Tells a gang's member its place and lifts its gate. With no place, it is fenced."""
         member, spec = self._pod.member, dict[str, object]()
@@ -135,9 +144,7 @@ class ReservationState:
         return str(self._lease.status.get("amendmentId", ""))
 
     async def read_again(self) -> "ReservationState | None":
-        lease = await self._leases.read(self._lease.name, self._lease.namespace)
-        over = lease is None or lease.uid != self._lease.uid or lease.phase is Phase.ENDED
-        return None if over or lease is None else ReservationState(self._leases, lease)
+        return self._unless_over(await self._leases.read(self._lease.name, self._lease.namespace))
 
     async def prepare(self, grant: Grant, ledger: Ledger) -> "ReservationState":
         return self
@@ -152,8 +159,18 @@ class ReservationState:
     async def fence(self) -> None:
         await self._write({**self._lease.status, "fence": ids.new_id()})
 
+    async def fence_any_version(self) -> "ReservationState | None":
+        lease, body = self._lease, {"status": {"fence": ids.new_id()}}
+        fenced = await self._leases.api.patch(LEASES, lease.name, lease.namespace, body, sub="status")
+        return self._unless_over(self._leases.observe(fenced))
+
     def names(self, grant_id: str) -> bool:
         return False
+
+    def _unless_over(self, lease: Lease | None) -> "ReservationState | None":
+        if lease is None or lease.uid != self._lease.uid or lease.phase is Phase.ENDED:
+            return None
+        return ReservationState(self._leases, lease)
 
     async def _write(self, status: Json) -> None:
         self._leases.observe(await self._leases.api.replace(LEASES, self._lease.with_status(status), sub="status"))

@@ -17,7 +17,7 @@ from gpulease.rules.quota import Account
 
 log = logging.getLogger(__name__)
 
-_FENCE_TRIES = 3
+_FENCE_TRIES = 2
 
 
 class Settled(Enum):
@@ -71,16 +71,14 @@ async def settle(cluster: Cluster, node: str, grant: Grant, holder: HolderState,
 
 async def fenced(holder: HolderState, may_commit: Callable[[HolderState], bool]) -> HolderState | None:
     """A live read of the holder, after which no attempt that is under way can commit."""
-    for _ in range(_FENCE_TRIES - 1):
+    for _ in range(_FENCE_TRIES):
+        if (live := await holder.read_again()) is None or not may_commit(live):
+            return live
         with contextlib.suppress(Conflict, NotFound):
-            return await _fenced_once(holder, may_commit)
-    return await _fenced_once(holder, may_commit)
-
-
-async def _fenced_once(holder: HolderState, may_commit: Callable[[HolderState], bool]) -> HolderState | None:
-    if (live := await holder.read_again()) is not None and may_commit(live):
-        await live.fence()
-    return live
+            await live.fence()
+            return live
+    # Its owner may be changing it without end, and must not keep the room by that.
+    return await holder.fence_any_version()
 
 
 async def _remove(cluster: Cluster, node: str, grant_id: str, *, orphan: bool) -> bool:
