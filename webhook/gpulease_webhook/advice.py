@@ -3,17 +3,17 @@
 A controller's pods are admitted long after `kubectl apply` has returned, so their template is tried out now.
 """
 
-import copy
 import re
 from collections.abc import Iterator
 
-from gpulease.model.names import REQUEST_PREFIX, Json
+from gpulease.model.names import MANAGED_LABEL, REQUEST_PREFIX, Json
 from gpulease.model.parsing import has_request, likely_key, request_from_annotations
 from gpulease.model.quantities import quoted
 from gpulease.model.request import InvalidRequest, names_model
 from gpulease.settings import Settings
-from gpulease_webhook.pods import admit_foreign_pod, admit_pod
+from gpulease_webhook.jobs import backoff_warnings
 from gpulease_webhook.surroundings import Surroundings
+from gpulease_webhook.templates import pod_of, template_holders, try_admission
 
 # The webhook configuration sends objects here by the same beginning.
 _NEAR_MISS = re.compile(r"(?i)gpu[-_.]?leases?(?:[.-]?io\b|\.\w+(?=/))?[-_./]*(.*)")
@@ -23,16 +23,15 @@ _MOST_WARNINGS = 12
 def advise(body: Json, settings: Settings, around: Surroundings) -> list[str]:
     if body.get("kind") == "Pod":
         return [*_misspelt(body["metadata"]), *_unknown_models(body, around)][:_MOST_WARNINGS]
-    outer = [body, body["spec"]["jobTemplate"]] if body.get("kind") == "CronJob" else [body]
-    pod = copy.deepcopy(outer[-1]["spec"].get("template") or {})
-    owner = {"kind": body.get("kind"), "name": body["metadata"].get("name") or "new", "uid": "", "controller": True}
-    pod = {"metadata": {**(pod.get("metadata") or {}), "ownerReferences": [owner]}, "spec": pod.get("spec") or {}}
+    outer, pod = template_holders(body), pod_of(body)
     warnings = list(_misspelt(pod["metadata"]))
     for metadata in (each.get("metadata") or {} for each in outer):
         warnings += _misplaced(metadata, pod["metadata"], "spec.jobTemplate." * (len(outer) - 1))
     try:
-        warnings += (admit_foreign_pod if around.translates else admit_pod)(pod, settings, around)
+        warnings += try_admission(pod, settings, around)
         warnings += _unknown_models(pod, around)
+        if body.get("kind") in ("Job", "CronJob") and MANAGED_LABEL in pod["metadata"].get("labels", {}):
+            warnings += backoff_warnings(outer[-1]["spec"])
     except InvalidRequest as refusal:
         warnings.insert(0, f"its pods will be refused: {refusal}")
     return warnings[:_MOST_WARNINGS]

@@ -12,6 +12,7 @@ from gpulease.web import BodyBudget, json_response, read_json
 from gpulease_webhook import metrics
 from gpulease_webhook.accounts import admit_account
 from gpulease_webhook.advice import advise
+from gpulease_webhook.jobs import admit_job
 from gpulease_webhook.leases import admit_reservation, admit_update
 from gpulease_webhook.pods import admit_foreign_pod, admit_pod
 from gpulease_webhook.reapply import admit_again
@@ -47,6 +48,7 @@ def make_app(settings: Settings, around: Finder, clock: Clock = time.time) -> Fa
         "/pods": partial(admit_a_pod, translates=False),
         "/translate": partial(admit_a_pod, translates=True),
         "/leases": admit_lease,
+        "/jobs": lambda admission: admit_job(admission.new, admission.old, settings, admission.around),
         "/accounts": lambda admission: admit_account(admission.new, admission.old),
         _ADVICE: lambda admission: advise(admission.new, settings, admission.around),
     }

@@ -118,11 +118,11 @@ def _manage(pod: Json, settings: Settings) -> None:
             "spec.nodeName skips the scheduler, so the pod would get no GPU grant; "
             "remove it, and pin the pod with a nodeSelector on kubernetes.io/hostname if you need to"
         )
-    if (grace := pod["spec"].get("terminationGracePeriodSeconds") or 0) > settings.max_termination_grace:
+    longest = int(settings.max_termination_grace)
+    if (grace := pod["spec"].get("terminationGracePeriodSeconds") or 0) > longest:
         raise InvalidRequest(
-            f"terminationGracePeriodSeconds is {grace}, and a GPU pod gets {format_duration(settings.max_termination_grace)} "
-            f"to stop at most; write {settings.max_termination_grace:.0f} or less, or have an admin raise the chart's "
-            "leases.maxTerminationGrace"
+            f"terminationGracePeriodSeconds is {grace}, and a GPU pod gets {format_duration(longest)} to stop at most; "
+            f"write {longest} or less, or have an admin raise the chart's leases.maxTerminationGrace"
         )
     pod["metadata"].setdefault("labels", {})[names.MANAGED_LABEL] = "true"
     add_tolerations(pod["spec"], settings.tolerations)

@@ -23,6 +23,16 @@ c.?resources.?limits.orValue({}).exists(r, r.startsWith('gpulease.io/'))
 has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(r,
   r.startsWith('nvidia.com/gpu') || r.startsWith('nvidia.com/vgpu') || r.startsWith('nvidia.com/mig-') ||
   r.startsWith('volcano.sh/vgpu-') || r.startsWith('volcano.sh/gpu-') || r.startsWith('aliyun.com/gpu-'))
+{{- end }}
+
+{{- define "gpulease.speaksOfGpus" -}}
+[object.spec.?jobTemplate.orValue(object)].exists(w, [w.spec.?template.orValue({})].exists(t,
+  [object, w, t].exists(o, o.?metadata.?annotations.orValue({}).exists(k,
+    k.matches('(?i)^gpu[-_.]?lease|^gpu-(memory|fraction)'))) ||
+  t.?metadata.?labels.orValue({}).exists(k, k.startsWith('gpulease.io/')) ||
+  (t.?spec.?containers.orValue([]) + t.?spec.?initContainers.orValue([])).exists(c,
+    {{ include "gpulease.takesSlot" . }} ||
+    {{- include "gpulease.namesForeignResource" . | nindent 4 }})))
 {{- end -}}
 
 apiVersion: admissionregistration.k8s.io/v1
@@ -131,6 +141,25 @@ webhooks:
       - name: has-a-duration
         expression: object.?spec.?defaults.hasValue() || object.?spec.?maxTtl.hasValue()
 
+  # A pod that gpulease interrupts must not count as its Job's failure. With the webhook down, a Job is made as it is.
+  - name: jobs.gpulease.io
+    {{- include "gpulease.webhookCall" (merge (dict "path" "/jobs") $helping) | nindent 4 }}
+    reinvocationPolicy: IfNeeded
+    rules:
+      - apiGroups: [batch]
+        apiVersions: [v1]
+        resources: [jobs]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      - name: lacks-the-policy
+        expression: |-
+          request.operation == 'CREATE' ? !has(object.spec.podFailurePolicy) :
+            has(oldObject.spec.podFailurePolicy) &&
+            (!has(object.spec.podFailurePolicy) || object.spec.?podReplacementPolicy != oldObject.spec.?podReplacementPolicy)
+      - name: speaks-of-gpus
+        expression: |-
+          {{- include "gpulease.speaksOfGpus" . | nindent 10 }}
+
   # Warnings for people, who do not see those of a controller's pods. They never change or refuse anything.
   - name: workload-advice.gpulease.io
     {{- include "gpulease.webhookCall" (merge (dict "path" "/advice") $helping) | nindent 4 }}
@@ -154,13 +183,7 @@ webhooks:
           request.userInfo.username != 'system:kube-controller-manager'
       - name: speaks-of-gpus
         expression: |-
-          [object.spec.?jobTemplate.orValue(object)].exists(w, [w.spec.?template.orValue({})].exists(t,
-            [object, w, t].exists(o, o.?metadata.?annotations.orValue({}).exists(k,
-              k.matches('(?i)^gpu[-_.]?lease|^gpu-(memory|fraction)'))) ||
-            t.?metadata.?labels.orValue({}).exists(k, k.startsWith('gpulease.io/')) ||
-            (t.?spec.?containers.orValue([]) + t.?spec.?initContainers.orValue([])).exists(c,
-              {{ include "gpulease.takesSlot" . }} ||
-              {{- include "gpulease.namesForeignResource" . | nindent 14 }})))
+          {{- include "gpulease.speaksOfGpus" . | nindent 10 }}
   - name: pod-advice.gpulease.io
     {{- include "gpulease.webhookCall" (merge (dict "path" "/advice") $helping) | nindent 4 }}
     rules:

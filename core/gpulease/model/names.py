@@ -28,6 +28,8 @@ GRANT_WAKE = GRANT_PREFIX + "wake"
 
 GRANT_REVOKED_AT = GRANT_PREFIX + "revoked-at"
 GRANT_AFTER_YIELD = GRANT_PREFIX + "after-yield"
+GRANT_YIELDS = GRANT_PREFIX + "yields"  # on a pod and on its lease
+GRANT_RENEWAL = GRANT_PREFIX + "renewal"
 GRANT_GANG = GRANT_PREFIX + "gang"
 GRANT_GANG_SIZE = GRANT_PREFIX + "gang-size"
 GRANT_GANG_SOURCES = GRANT_PREFIX + "gang-sources"
@@ -42,6 +44,9 @@ FOR_CAP, FOR_IDLENESS = "cap", "idleness"
 GANG, GANG_SIZE = REQUEST_PREFIX + "gang", REQUEST_PREFIX + "gang-size"
 GANG_GATE = "gpulease.io/gang"
 
+# A pod gets this condition before gpulease ends it through no fault of its own.
+INTERRUPTED_CONDITION = "gpulease.io/Interrupted"
+
 ENDED_ANNOTATION = "gpulease.io/ended"
 MANAGED_LABEL = "gpulease.io/managed"
 NODE_LABEL = "gpulease.io/node"
@@ -53,7 +58,7 @@ TRANSLATE_LABEL = "gpulease.io/translate"
 WORKLOAD_ANNOTATION = "gpulease.io/workload"  # on a pod's lease
 PLACEHOLDER_LABEL = "gpulease.io/placeholder"
 COUNTED_LABEL = "gpulease.io/counted"
-KEPT_ANNOTATION = "gpulease.io/kept"  # names the autoscaler's annotation, where gpulease has set that
+KEPT_ANNOTATION = "gpulease.io/kept"  # lists those of the autoscalers' annotations that gpulease has set
 CLUSTER_AUTOSCALER, KARPENTER = "cluster-autoscaler", "karpenter"
 # On a node, with the value "true", each keeps its autoscaler from removing that.
 KEEP_ANNOTATIONS = {
