@@ -68,7 +68,8 @@ async def wake_all(session: Session, *, everywhere: bool, delete: bool, timeout:
     names = [holder_name(lease.holder) for lease in rest]
     session.terminal.say(f"Woke {counted(len(uids - {lease.uid for lease in rest}), 'pod')}.")
     if rest and not delete:
-        raise Failure(f"still parked: {listed(names, 8)}; see `{session.hint('why NAME')}`")
+        advice = f"`{session.hint('why NAME')}` says why, and --delete-the-rest gives them up"
+        raise Failure(f"still parked: {listed(names, 8)}; {advice}")
     for lease in rest:
         with contextlib.suppress(NotFound, Conflict):
             await session.api.delete(PODS, lease.holder.name, lease.namespace, uid=lease.holder.uid)

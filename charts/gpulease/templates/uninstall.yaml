@@ -1,4 +1,5 @@
-{{- /* Once the plugin and the operator have gone, nothing could wake a parked pod or end it. */}}
+{{- /* Once the plugin and the operator have gone, nothing could wake a parked pod. So if one has no room to wake, this
+fails and the uninstall stops: whether to give up its state is for the admin to say. */}}
 {{- if .Values.parking.enabled }}
 apiVersion: batch/v1
 kind: Job
@@ -8,7 +9,7 @@ metadata:
     helm.sh/hook: pre-delete
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 spec:
-  backoffLimit: 2
+  backoffLimit: 0
   template:
     spec:
       {{- include "gpulease.podSpec" (list . "operator" (pick .Values.operator "tolerations")) | nindent 6 }}
@@ -17,7 +18,7 @@ spec:
       containers:
         - name: wake
           {{- include "gpulease.image" . | nindent 10 }}
-          args: [wake, --all, --all-namespaces, --timeout=1m, --delete-the-rest]
+          args: [wake, --all, --all-namespaces, --timeout=1m]
           resources: {{- toYaml .Values.operator.resources | nindent 12 }}
           securityContext: {{- toYaml .Values.securityContext | nindent 12 }}
 {{- end }}

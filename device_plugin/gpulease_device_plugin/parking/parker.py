@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 Report = Callable[[Ledger], Ledger]
 
 _RETRY = 1.0
-# A parked pod that is deleted has this long to stop by itself. It would hang in its first CUDA call.
+# A parked pod that is deleted hangs in its first CUDA call. It has this long from then on to stop by itself.
 _TIME_TO_STOP = 2.0
 # Whatever concerns a parked pod wakes its task, so this is only a safety net.
 _LISTEN_AFRESH = 600.0
@@ -107,9 +107,7 @@ class Parker:
         mode, state = self._checkpointer.mode(grant.id), grant.park_state
         pod = self._pod_of(grant)
         if pod and pod.deleting and mode not in (None, Mode.AWAKE):
-            await asyncio.sleep(_TIME_TO_STOP)
-            for pid in self._checkpointer.processes(grant.id):
-                self._checkpointer.kill(pid)
+            await self._end_when_stuck(grant, ward)
         elif ward.report or state is ParkState.LOST or (pod and pod.leaving):
             await ward.changed.wait(self._settings.probe_interval)
         elif state is ParkState.PARKING or (grant.vacated and mode not in (None, Mode.PARKED)):
@@ -122,6 +120,18 @@ class Parker:
             await self._examine(ledger, grant, ward)
         else:
             await ward.changed.wait(ward.examine_at - self._clock())
+
+    async def _end_when_stuck(self, grant: Grant, ward: _Ward) -> None:
+        """Until a call of its waits, a parked pod that is being deleted may use its grace period as any other does."""
+
+        async def kill_at_a_call() -> None:
+            await self._checkpointer.wait_for_call(grant.id)
+            await asyncio.sleep(_TIME_TO_STOP)
+            for pid in self._checkpointer.processes(grant.id):
+                self._checkpointer.kill(pid)
+
+        async with running(kill_at_a_call()):
+            await ward.changed.wait(max(self._settings.probe_interval, 2 * _TIME_TO_STOP))
 
     async def _examine(self, ledger: Ledger, grant: Grant, ward: _Ward) -> None:
         ward.examine_at = self._clock() + self._settings.probe_interval
