@@ -9,7 +9,3 @@ devicePlugin:
 # A private cluster's control plane reaches only this port and 443.
 webhook:
   port: 10250
-
-# Its GPU nodes always carry the label that makes the autoscaler wait for a GPU resource. Used only with an autoscaler.
-autoscaling:
-  standInResource: microsoft.com/directx

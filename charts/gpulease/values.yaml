@@ -64,10 +64,10 @@ cap:
 parking:
   # Needs driver 580. The device plugin gets the host's cgroups to read, SYS_PTRACE, DAC_OVERRIDE, KILL and no AppArmor.
   enabled: true
-  # How long parking or restoring one pod may take. After that it is evicted.
+  # How long parking or restoring one pod may take. After that, parking is undone, and a restore has failed.
   timeout: 5m
-  # A parked pod that has waited this long for its cards is evicted, so that its controller can place it elsewhere.
-  wakeDeadline: 1h
+  # Set a time, such as 1h, to evict a parked pod that has waited so long for its cards. Its state is then lost.
+  wakeDeadline: none
 
 # A pod with gpulease.io/gang-size starts only together with the rest of its gang.
 gangs:
@@ -80,7 +80,7 @@ gangs:
 
 # Waiters that a new node would serve make a node autoscaler add it. See docs/autoscaling.md.
 autoscaling:
-  # cluster-autoscaler or karpenter. Empty is off. The operator may then patch nodes, and create pods in its namespace.
+  # cluster-autoscaler or karpenter. With none, no node is added. The operator may then create pods in its namespace.
   autoscaler: ""
   # The nodes that it can add, in order of preference: name, labels, gpus, model, memory, and optionally taints,
   # allocatable, link and maxNodes.
@@ -88,7 +88,7 @@ autoscaling:
   # For this long, a new node without a grant counts as empty, whether or not its device plugin has started.
   startupTimeout: 15m
   # Advertised on GPU nodes, since Cluster Autoscaler takes one with its cloud's GPU label and no GPU resource for unready.
-  standInResource: ""
+  standInResource: microsoft.com/directx
 
 # For `kubectl gpulease report --since`.
 prices:
@@ -141,18 +141,21 @@ leases:
   maxTerminationGrace: 1h
   # How long pods run on inside a reservation that was lost, so that it can be restored from a backup.
   restoreGrace: 5m
-  # How long a node may be not Ready before its holders are evicted.
-  nodeLostAfter: 2m
+  # How long a node may be not Ready before its holders are evicted. A pod's own longer toleration is honoured.
+  nodeLostAfter: 5m
   # How long the lease of a pod stays visible after it has ended.
   retention: 1h
   # How long a ledger is kept after its Node was deleted.
   ledgerRetention: 1h
 
 overuse:
-  # What happens to a pod that uses more memory than it was granted: warn or evict.
-  policy: warn
+  # When a pod that uses more than its grant is evicted: protect (when it is in somebody's way), evict (also after the
+  # grace) or warn (never).
+  policy: protect
   # How long a pod may stay over its grant before the evict policy acts.
   grace: 2m
+  # A pod that uses a card without a grant counts as granted nothing, except in these namespaces and in gpulease's own.
+  exemptNamespaces: [kube-system, gpu-operator, nvidia-gpu-operator]
 
 serialStart:
   # Whether pods without a gpulease.io/serial-start annotation load one at a time on each card.

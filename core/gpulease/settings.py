@@ -1,12 +1,14 @@
 """Everything an admin can tune. The chart renders these as JSON, with the same names in camelCase."""
 
 import json
+import math
 import re
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from gpulease.model.names import KEEP_ANNOTATIONS, Json
+from gpulease.model.parsing import NO_LIMIT
 from gpulease.model.quantities import parse_duration
 from gpulease.model.shape import Shape
 
@@ -30,6 +32,7 @@ class Settings:
 
     api_qps: int = 500
     api_burst: int = 1000
+    own_namespace: str = "gpulease-system"
 
     # Admission.
     scheduler_name: str = "gpulease-scheduler"
@@ -57,8 +60,7 @@ class Settings:
     autoscaler: str = ""
     node_shapes: list[Json] = field(default_factory=list)
     node_startup_timeout: float = 900.0
-    stand_in_resource: str = ""
-    placeholder_namespace: str = "gpulease-system"
+    stand_in_resource: str = "microsoft.com/directx"
 
     # The life of a lease. The fence makes any `settle_after` safe; a short one only wastes slow attempts.
     settle_after: float = 30.0
@@ -67,15 +69,16 @@ class Settings:
     eviction_grace: float = 300.0
     max_termination_grace: float = 3600.0
     restore_grace: float = 300.0
-    node_lost_after: float = 120.0
+    node_lost_after: float = 300.0
     lease_retention: float = 3600.0
     ledger_retention: float = 3600.0
-    overuse_policy: str = "warn"
+    overuse_policy: str = "protect"
     overuse_grace: float = 120.0
+    overuse_exempt_namespaces: tuple[str, ...] = ("kube-system", "gpu-operator", "nvidia-gpu-operator")
 
     parking_enabled: bool = True
     parking_timeout: float = 300.0
-    wake_deadline: float = 3600.0
+    wake_deadline: float = math.inf
 
     # What a card costs for an hour, by model. Only reports use it.
     prices: Json = field(default_factory=dict)
@@ -110,8 +113,8 @@ class Settings:
         )
 
     def __post_init__(self) -> None:
-        if self.overuse_policy not in ("warn", "evict"):
-            raise InvalidSettings(f"overusePolicy is {self.overuse_policy!r}; write warn or evict")
+        if self.overuse_policy not in ("protect", "warn", "evict"):
+            raise InvalidSettings(f"overusePolicy is {self.overuse_policy!r}; write protect, warn or evict")
 
         if self.delivery not in ("env", "cdi", "devices"):
             raise InvalidSettings(f"delivery is {self.delivery!r}; write env, cdi or devices")
@@ -143,6 +146,8 @@ def _camel_case(name: str) -> str:
 
 
 def _checked(key: str, value: Any, default: Any) -> Any:
+    if default == math.inf and value == NO_LIMIT:
+        return default
     if isinstance(default, float):
         try:
             return float(parse_duration(value) if isinstance(value, str) else value)

@@ -26,7 +26,7 @@ from gpulease_device_plugin.release import Departures
 from gpulease_device_plugin.rivals import rival_on
 from gpulease_device_plugin.selftest.history import SelfTestHistory
 from gpulease_device_plugin.selftest.schedule import SelfTestSchedule
-from gpulease_device_plugin.usage import Readings, with_figures, with_verdicts
+from gpulease_device_plugin.usage import Readings, answerable_pods, with_figures, with_verdicts
 from gpulease_device_plugin.watch import NodeWatch
 
 log = logging.getLogger(__name__)
@@ -188,7 +188,10 @@ class NodeAgent:
             ledger = self._capping.applied(ledger, now)
             for report in reports:
                 ledger = report(ledger)
-            return self._with_offer(self._idleness.marked(with_verdicts(ledger, readings, now)), closed, now)
+            answerable = answerable_pods(ledger, self._watch.pods_on[self._node], self._settings)
+            return self._with_offer(
+                self._idleness.marked(with_verdicts(ledger, readings, now, answerable)), closed, now
+            )
 
         def edit(ledger: Ledger) -> Ledger:
             # A ledger that was made again must get its cards and its adopted grants in one write: the next pass's.

@@ -4,14 +4,15 @@ Verdicts (unaccounted memory, overuse) steer scheduling and are written at once.
 written when they have changed notably.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from gpulease.model.ledger import POD, Card, Grant, Ledger, Share
+from gpulease.model.ledger import NOISE_MIB, POD, Card, Excess, Grant, Holder, Ledger, Share
+from gpulease.model.pod import Pod
+from gpulease.settings import Settings
+from gpulease_device_plugin.adoption import needs_grant
 from gpulease_device_plugin.machine import CardReading
 
-# Display servers and the driver's own bookkeeping; the default margin covers this much.
-NOISE_MIB = 256
 _STEP_MIB = 64
 
 Readings = Mapping[str, CardReading]  # by UUID
@@ -22,8 +23,22 @@ def pods_of(ledger: Ledger, grant: Grant) -> list[str]:
     return [each.holder.uid for each in ledger.pod_grants(grant)]
 
 
-def with_verdicts(ledger: Ledger, readings: Readings, now: float) -> Ledger:
-    cards = tuple(_with_unaccounted(card, ledger, readings.get(card.uuid)) for card in ledger.cards)
+def answerable_pods(ledger: Ledger, pods: Iterable[Pod], settings: Settings) -> list[Holder]:
+    """Those on the node whose excess must give way to others.
+
+    Of the pods without a grant, this leaves out the exempt ones, those that another plugin has given their card, and
+    those that should have a grant, since adoption deals with them.
+    """
+    if settings.overuse_policy == "warn":
+        return []
+    exempt = {*settings.overuse_exempt_namespaces, settings.own_namespace}
+    others = (pod.holder for pod in pods if not (pod.namespace in exempt or pod.rival_resources or needs_grant(pod)))
+    return [*(grant.holder for grant in ledger.grants if grant.holder.kind == POD), *others]
+
+
+def with_verdicts(ledger: Ledger, readings: Readings, now: float, answerable: Iterable[Holder] = ()) -> Ledger:
+    holders = {holder.uid: holder for holder in answerable}
+    cards = tuple(_with_unaccounted(card, ledger, readings.get(card.uuid), holders, now) for card in ledger.cards)
     grants = tuple(_with_overuse(grant, readings, now) for grant in ledger.grants)
     return replace(ledger, cards=cards, grants=grants)
 
@@ -57,21 +72,50 @@ def _used_mib(reading: CardReading | None, pods: Sequence[str]) -> int | None:
     return None if None in amounts else sum(filter(None, amounts))
 
 
-def _with_unaccounted(card: Card, ledger: Ledger, reading: CardReading | None) -> Card:
+def _with_unaccounted(
+    card: Card, ledger: Ledger, reading: CardReading | None, answerable: Mapping[str, Holder], now: float
+) -> Card:
     if reading is None or reading.used_mib is None:
         return card
-    covered = 0
-    for grant in ledger.outer_grants:
-        for share in grant.devices:
-            if share.uuid == card.uuid:
-                used = _used_mib(reading, pods_of(ledger, grant))
-                covered += share.memory_mib if used is None else min(used, share.memory_mib)
-    stray = reading.used_mib - covered
+    covered_mib, excess_mib = _covered_and_excess(ledger, reading)
+    stray = reading.used_mib - covered_mib
     stray = -(-stray // _STEP_MIB) * _STEP_MIB if stray > NOISE_MIB else 0
+    measured = {uid: mib for uid, mib in excess_mib.items() if stray and mib and uid in answerable}
+    written = {excess.holder.uid: excess for excess in card.excess}
+    is_alike = measured.keys() == written.keys() and all(
+        abs(mib - written[uid].memory_mib) < NOISE_MIB for uid, mib in measured.items()
+    )
     # A rise is always written, since it takes room away.
-    if 0 < stray <= card.unaccounted_mib < stray + NOISE_MIB:
+    if is_alike and 0 < stray <= card.unaccounted_mib < stray + NOISE_MIB:
         return card
-    return replace(card, unaccounted_mib=stray)
+    excess = (
+        replace(written.get(uid) or Excess(answerable[uid], mib, round(now, 3)), memory_mib=mib)
+        for uid, mib in sorted(measured.items())
+    )
+    return replace(card, unaccounted_mib=stray, excess=tuple(excess))
+
+
+def _covered_and_excess(ledger: Ledger, reading: CardReading) -> tuple[int, dict[str, int]]:
+    """How much of the card's use its grants cover, and what each pod uses beyond that, by UID.
+
+    Inside a reservation, a pod may use what no other pod there has booked.
+    """
+    used_mib = {uid: use.memory_mib or 0 for uid, use in (reading.pods or {}).items()}
+    covered_mib, excess_mib = 0, dict(used_mib)
+    for grant in ledger.outer_grants:
+        for share in (share for share in grant.devices if share.uuid == reading.uuid):
+            allowed_mib = {
+                inner.holder.uid: sum(part.memory_mib for part in inner.devices if part.uuid == share.uuid)
+                for inner in ledger.pod_grants(grant)
+            }
+            total_mib = _used_mib(reading, list(allowed_mib))
+            over_mib = {uid: max(used_mib.get(uid, 0) - mib, 0) for uid, mib in allowed_mib.items()}
+            spilt_mib = max(sum(allowed_mib.values()) + sum(over_mib.values()) - share.memory_mib, 0)
+            covered_mib += share.memory_mib if total_mib is None else max(total_mib - spilt_mib, 0)
+            for uid in sorted(over_mib, key=over_mib.__getitem__, reverse=True):
+                excess_mib[uid] = min(over_mib[uid], spilt_mib)
+                spilt_mib -= excess_mib[uid]
+    return covered_mib, excess_mib
 
 
 def _with_overuse(grant: Grant, readings: Readings, now: float) -> Grant:

@@ -25,6 +25,7 @@
   "ledgerRetention" .leases.ledgerRetention
   "overusePolicy" .overuse.policy
   "overuseGrace" .overuse.grace
+  "overuseExemptNamespaces" .overuse.exemptNamespaces
   "slots" .devicePlugin.slots
   "marginMiB" .devicePlugin.marginMiB
   "unifiedMemoryMiB" .devicePlugin.unifiedMemoryMiB
@@ -46,7 +47,7 @@
   "nodeShapes" .autoscaling.nodeShapes
   "nodeStartupTimeout" .autoscaling.startupTimeout
   "standInResource" .autoscaling.standInResource
-  "placeholderNamespace" $.Release.Namespace
+  "ownNamespace" $.Release.Namespace
   "migEnabled" .mig.enabled
   "contextMiB" .contextMiB
   "delivery" .delivery

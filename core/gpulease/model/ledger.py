@@ -21,6 +21,9 @@ from gpulease.model.reasons import DISPLACED, Reason
 # Bounds a ledger at about 200 KiB with one card to a grant. A kubelet runs 110 pods by default.
 MAX_GRANTS = 512
 
+# So much unaccounted memory counts as none. Display servers and the driver take it, and the default margin covers it.
+NOISE_MIB = 256
+
 POD = "Pod"
 LEASE = "GPULease"
 
@@ -58,6 +61,16 @@ def instance_index(parent_index: int, number: int) -> int:
 
 
 @dataclass(frozen=True, slots=True)
+class Excess:
+    """What one pod uses of a card beyond its grant, or without one. It is left alone until it is in somebody's way."""
+
+    holder: "Holder"
+    memory_mib: int
+    since: float
+    unknown: Json | None = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
 class Card:
     """One GPU or MIG instance, as its node's plugin publishes it."""
 
@@ -74,12 +87,18 @@ class Card:
     instance: Instance | None = None
     # The node's self-test books its memory as a part of `unaccounted_mib`, because every version honours that.
     self_test_mib: int = 0
+    excess: tuple[Excess, ...] = ()  # parts of `unaccounted_mib`
     unknown: Json | None = field(default=None, compare=False, repr=False)
 
     @property
     def stray_mib(self) -> int:
         """Memory in use that neither a grant nor the self-test has booked."""
         return self.unaccounted_mib - self.self_test_mib
+
+    def stray_mib_without(self, excess: Iterable[Excess]) -> int:
+        """What its node would report once those pods have gone."""
+        left_mib = self.stray_mib - sum(part.memory_mib for part in excess)
+        return left_mib if left_mib > NOISE_MIB else 0
 
     @property
     def is_shared_gpu(self) -> bool:
@@ -212,7 +231,7 @@ class Grant:
     yield_after: int | None = None
     closing: str = ""  # why a reservation takes no new grants
     stranded: bool = False  # told to stop on a node that is down: still booked, no longer charged
-    idle_since: float | None = None  # set once it has been idle for `yield_after`, and so has yielded
+    idle_since: float | None = None  # set once it has been idle for `yield_after`
     quiet_since: float | None = None  # set once it has been idle for a while, whether or not it yields
     over_since: float | None = None
     bypassed_since: float | None = None
@@ -267,6 +286,11 @@ class Grant:
         if self.parking is None or self.parking.state is ParkState.LOST:
             return False
         return self.parking.state is not ParkState.AWAKE or not (self.parking.obstacle or self.parking.failure)
+
+    @property
+    def has_yielded(self) -> bool:
+        """A pod that has offered to be parked has not offered to be evicted, so it yields only if it can be parked."""
+        return self.idle_since is not None and (self.parking is None or self.parks)
 
     @property
     def vacated(self) -> bool:
@@ -409,6 +433,10 @@ class Ledger:
         return tuple(grant for grant in self.grants if grant.holder.kind == LEASE)
 
     @cached_property
+    def has_excess(self) -> bool:
+        return any(card.excess for card in self.cards)
+
+    @cached_property
     def holder_uids(self) -> frozenset[str]:
         return frozenset(grant.holder.uid for grant in self.grants)
 
@@ -424,6 +452,9 @@ class Ledger:
 
     def nomination(self, nomination_id: str) -> Nomination | None:
         return next((each for each in self.nominations if each.id == nomination_id), None)
+
+    def is_victim(self, grant: Grant) -> bool:
+        return any(grant.id in nomination.victims for nomination in self.nominations)
 
     def inside(self, reservation_id: str) -> tuple[Grant, ...]:
         return tuple(grant for grant in self.grants if grant.reservation == reservation_id)
@@ -463,6 +494,13 @@ class Ledger:
             return self
         cards = tuple(replace(card, unaccounted_mib=card.stray_mib, self_test_mib=0) for card in self.cards)
         return replace(self, cards=cards)
+
+    def without_excess(self) -> "Ledger":
+        def cleared(card: Card) -> Card:
+            unaccounted_mib = card.self_test_mib + card.stray_mib_without(card.excess)
+            return replace(card, unaccounted_mib=unaccounted_mib, excess=()) if card.excess else card
+
+        return replace(self, cards=tuple(map(cleared, self.cards))) if self.has_excess else self
 
     def without_nomination(self, nomination_id: str) -> "Ledger":
         return replace(self, nominations=tuple(each for each in self.nominations if each.id != nomination_id))

@@ -10,6 +10,7 @@ from gpulease.model.ledger import (
     POD,
     Amendment,
     Card,
+    Excess,
     Grant,
     Health,
     Holder,
@@ -38,8 +39,9 @@ _STATUS_FIELDS = frozenset(
 _LINK_NAMES = tuple(map(str, KINDS))
 _CARD_FIELDS = frozenset(
     {"uuid", "index", "model", "memoryMiB", "totalMiB", "unaccountedMiB", "usedMiB", "health", "reason"}
-    | {"mig", "selfTestMiB", *_LINK_NAMES}
+    | {"mig", "selfTestMiB", "excess", *_LINK_NAMES}
 )
+_EXCESS_FIELDS = frozenset({"holder", "memoryMiB", "since"})
 _INSTANCE_FIELDS = frozenset({"parent", "profile", "parentMiB"})
 _HOLDER_FIELDS = frozenset({"kind", "namespace", "name", "uid"})
 _SHARE_FIELDS = frozenset({"uuid", "memoryMiB", "compute", "usedMiB"})
@@ -152,6 +154,7 @@ def _read_card(card: Json) -> Card:
         instance=_read_instance(card["mig"]) if "mig" in card else None,
         # An older plugin takes the booking out of unaccountedMiB, and carries selfTestMiB along unread.
         self_test_mib=min(card["selfTestMiB"], card.get("unaccountedMiB", 0)) if "selfTestMiB" in card else 0,
+        excess=tuple(map(_read_excess, card["excess"])) if "excess" in card else (),
         unknown=unknown_fields(card, _CARD_FIELDS),
     )
 
@@ -173,6 +176,16 @@ def _write_instance(instance: Instance) -> Json:
     return to_stored(instance.unknown, parent=instance.parent, profile=instance.profile, parentMiB=instance.parent_mib)
 
 
+def _read_excess(stored: Json) -> Excess:
+    unknown = unknown_fields(stored, _EXCESS_FIELDS)
+    return Excess(_read_holder(stored["holder"]), stored["memoryMiB"], parse_time(stored["since"]), unknown)
+
+
+def _write_excess(excess: Excess) -> Json:
+    holder, since = _write_holder(excess.holder), format_time(excess.since)
+    return to_stored(excess.unknown, holder=holder, memoryMiB=excess.memory_mib, since=since)
+
+
 def _write_card(card: Card) -> Json:
     return to_stored(
         card.unknown,
@@ -183,6 +196,7 @@ def _write_card(card: Card) -> Json:
         totalMiB=card.total_mib or None,
         unaccountedMiB=card.unaccounted_mib,
         selfTestMiB=card.self_test_mib or None,
+        excess=list(map(_write_excess, card.excess)) or None,
         usedMiB=card.used_mib,
         health=card.health.value,
         reason=card.reason or None,

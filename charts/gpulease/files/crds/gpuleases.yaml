@@ -296,6 +296,9 @@ spec:
                 peakMiB:
                   description: The most that it was seen to use on one card. It stays after the end.
                   type: integer
+                obeyedOrder:
+                  description: The id of the last order in spec.parking that is over.
+                  type: string
                 grantId:
                   description: The grant's id in the node's GPULedger.
                   type: string

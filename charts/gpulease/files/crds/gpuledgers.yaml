@@ -187,6 +187,41 @@ spec:
                       unaccountedMiB:
                         description: Memory in use that no grant covers. It is subtracted from the free room.
                         type: integer
+                      excess:
+                        description: The parts of unaccountedMiB that pods use beyond their grants, or without one. Such
+                          a pod is evicted when it is in somebody's way.
+                        type: array
+                        x-kubernetes-list-type: atomic
+                        items:
+                          type: object
+                          required: [holder, memoryMiB, since]
+                          x-kubernetes-preserve-unknown-fields: true
+                          properties:
+                            holder:
+                              description: The pod.
+                              type: object
+                              required: [kind, namespace, name, uid]
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                kind:
+                                  description: Pod or GPULease.
+                                  type: string
+                                namespace:
+                                  description: Its namespace.
+                                  type: string
+                                name:
+                                  description: Its name.
+                                  type: string
+                                uid:
+                                  description: Its UID.
+                                  type: string
+                            memoryMiB:
+                              description: How much.
+                              type: integer
+                            since:
+                              description: Since when.
+                              type: string
+                              format: date-time
                       selfTestMiB:
                         description: The part of unaccountedMiB that the node's self-test has booked, while it runs.
                         type: integer
