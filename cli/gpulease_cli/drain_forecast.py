@@ -1,6 +1,5 @@
 """What a drain would meet: budgets that would block it, and holders that would find no other room."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,7 +13,9 @@ from gpulease.model.ledger_format import read_ledger
 from gpulease.model.node import Node
 from gpulease.model.pod import MANAGED_PODS, Pod
 from gpulease.rules import booking
-from gpulease.rules.disruption import spent_by_evicting
+from gpulease.rules.disruption import objection
+from gpulease.rules.parking import is_stalled
+from gpulease_cli.bare_pods import pods_under
 from gpulease_cli.maintenance import widened
 from gpulease_cli.reading import if_allowed, load
 from gpulease_cli.session import Session
@@ -32,15 +33,19 @@ async def forecast(session: Session, ledger: Ledger, scope: Scope, grants: Seque
     if listing is None or budgets is None or leases is None or nodes is None:
         session.terminal.warn("you may not read all pods, leases, budgets and nodes, so nothing is foreseen")
         return notes
-    bodies, spent = {body["metadata"]["uid"]: body for body in listing.items}, Counter[str]()
+    bodies, evicted = {body["metadata"]["uid"]: body for body in listing.items}, list[Pod]()
     books = {each.name: each for each in (await load(api, LEDGERS, read_ledger)).values()}
+    down = [grant for book in books.values() for grant in book.grants if is_stalled(grant)]
+    covered = {budget.namespace for budget in budgets.values()} & {grant.holder.namespace for grant in grants}
+    stalled = await pods_under(session, [grant for grant in down if grant.holder.namespace in covered])
     books[ledger.name] = replace(ledger, drain=widened(ledger.drain, scope))
     for grant in sorted(grants, key=lambda each: -each.memory_mib):
         body, lease = bodies.get(grant.holder.uid), leases.get(grant.holder.name, grant.holder.namespace)
         pod = Pod.from_json(body) if body else None
-        if pod:
-            own = [each for each in budgets.values() if each.namespace == pod.namespace]
-            notes[grant.id] += _blocking(pod, own, spent)
+        if pod and (blocker := objection(pod, budgets.values(), stalled, evicted)):
+            notes[grant.id].append(f"blocked: {blocker.rstrip('.')}")
+        elif pod:
+            evicted.append(pod)
         if grant.gang:
             notes[grant.id].append(f"all {grant.gang} members of the gang would stop")
         elif body and pod and pod.request and not grant.reservation:
@@ -48,16 +53,9 @@ async def forecast(session: Session, ledger: Ledger, scope: Scope, grants: Seque
         elif grant.holder.kind != POD and lease and lease.request:
             demands = Demands((), lease.spec.get("nodeSelector") or {}, (), lease.spec.get("tolerations") or ())
             notes[grant.id] += _rehouse(Ask(lease.holder, lease.request), demands, books, nodes.items)
-        if body and not body["metadata"].get("ownerReferences"):
-            notes[grant.id].append("no controller would make it again")
+        if pod and pod.is_bare:
+            notes[grant.id].append("no controller would make it again, so it takes --force")
     return notes
-
-
-def _blocking(pod: Pod, budgets: list[Budget], spent: Counter[str]) -> list[str]:
-    if (covering := spent_by_evicting(pod, budgets)) is None:
-        return ["blocked, since several PodDisruptionBudgets cover it"]
-    spent.update(budget.key for budget in covering)
-    return [f"blocked by the PodDisruptionBudget {each.name}" for each in covering if spent[each.key] > each.allowed]
 
 
 def _rehouse(ask: Ask, demands: Demands, books: dict[str, Ledger], nodes: dict[str, Node]) -> list[str]:

@@ -9,6 +9,7 @@ from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Holder, Ledger, Scope
 from gpulease.model.ledger_format import read_ledger
 from gpulease.model.node import Node
+from gpulease_cli.bare_pods import pods_under, refuse_bare_pods
 from gpulease_cli.describe import condition, holder_name
 from gpulease_cli.drain_forecast import forecast
 from gpulease_cli.maintenance import change_spec, holders_in, ledger_of, scope_name, scope_of, state_of, widened
@@ -18,13 +19,26 @@ from gpulease_cli.words import counted, listed, size, span
 
 
 async def drain(
-    session: Session, node: str, gpus: Sequence[str], deadline: int | None, *, wait: bool, timeout: int, dry_run: bool
+    session: Session,
+    node: str,
+    gpus: Sequence[str],
+    deadline: int | None,
+    *,
+    wait: bool,
+    timeout: int,
+    dry_run: bool,
+    force: bool,
 ) -> None:
     say = session.terminal.say
     ledger = await ledger_of(session, node)
     scope = replace(scope_of(ledger, gpus), deadline=None if deadline is None else float(int(time.time()) + deadline))
+
+    async def check(seen: Ledger) -> None:
+        if not force:
+            refuse_bare_pods(await pods_under(session, holders_in(seen, scope)))
+
     if not dry_run:
-        ledger = await change_spec(session, ledger, lambda each: replace(each, drain=widened(each.drain, scope)))
+        ledger = await change_spec(session, ledger, lambda each: replace(each, drain=widened(each.drain, scope)), check)
     grants = holders_in(ledger, scope)
     notes = await forecast(session, ledger, scope, grants) if dry_run else {}
     budgets = "" if deadline is None else f" Disruption budgets count for {span(deadline)}."

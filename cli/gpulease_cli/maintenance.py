@@ -1,6 +1,6 @@
 """Cordons and drains, which are the spec of a node's ledger."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from gpulease.kube.api import LEDGERS
@@ -60,12 +60,22 @@ def narrowed(scope: Scope, less: Scope, ledger: Ledger) -> Scope:
     return Scope(gpus=left, deadline=scope.deadline) if left else Scope()
 
 
-async def change_spec(session: Session, ledger: Ledger, edit: Callable[[Ledger], Ledger]) -> Ledger:
-    """Conditional on the version, so that two admins who cordon different cards both get theirs."""
+async def change_spec(
+    session: Session,
+    ledger: Ledger,
+    edit: Callable[[Ledger], Ledger],
+    check: Callable[[Ledger], Awaitable[None]] | None = None,
+) -> Ledger:
+    """Conditional on the version, so that two admins who cordon different cards both get theirs.
+
+    `check` sees the very version that is changed, and can raise Failure.
+    """
     for _ in range(_ATTEMPTS):
         wanted = edit(ledger)
         if wanted == ledger:
             return ledger
+        if check:
+            await check(ledger)
         spec = {"cordon": _patch_of(wanted.cordon), "drain": _patch_of(wanted.drain)}
         patch = {"metadata": {"resourceVersion": str(ledger.version)}, "spec": spec}
         try:

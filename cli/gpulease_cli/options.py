@@ -62,6 +62,7 @@ class Duration(click.ParamType[int]):
 
 
 all_namespaces_option = click.option("-A", "--all-namespaces", is_flag=True, help="Look in every namespace.")
+force_option = click.option("--force", is_flag=True, help="Also stop pods that no controller would make again.")
 timeout_option = click.option(
     "--timeout", type=Duration(), default=0, help="Stop waiting after this long, such as 10m. Default: never."
 )

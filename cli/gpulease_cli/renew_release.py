@@ -9,6 +9,7 @@ from gpulease.model.ledger_format import read_ledger
 from gpulease.model.pod import MANAGED_PODS, Pod
 from gpulease.model.quantities import format_duration
 from gpulease.model.times import format_time
+from gpulease_cli.bare_pods import refuse_bare_pods
 from gpulease_cli.lookup import look_up
 from gpulease_cli.reading import check_readable, if_allowed, load, named, until
 from gpulease_cli.session import Failure, Session
@@ -34,7 +35,7 @@ async def renew(session: Session, name: str) -> None:
     session.terminal.result(body)
 
 
-async def release(session: Session, name: str, *, delete_pod: bool, wait: bool, timeout: int) -> None:
+async def release(session: Session, name: str, *, delete_pod: bool, force: bool, wait: bool, timeout: int) -> None:
     api, say = session.api, session.terminal.say
     lease = await lease_of(session, name)
     pods = await load(api, PODS, Pod.from_json, lease.namespace, labels=MANAGED_PODS)
@@ -44,6 +45,8 @@ async def release(session: Session, name: str, *, delete_pod: bool, wait: bool, 
 
     stopping = running()
     if lease.is_reservation:
+        if not force:
+            refuse_bare_pods(pod for pod in pods.values() if _works_under(pod, lease.holder))
         await api.delete(LEASES, lease.name, lease.namespace, uid=lease.uid)
         released = f"Took down the gang {lease.name}; its pods queue again." if lease.gang else ""
         released = released or f"Released the reservation {lease.name}."

@@ -3,7 +3,7 @@
 import click
 
 from gpulease_cli.invocation import Invocation
-from gpulease_cli.options import cluster_options, completing, timeout_option
+from gpulease_cli.options import cluster_options, completing, force_option, timeout_option
 
 
 @click.command()
@@ -92,15 +92,18 @@ def renew(invocation: Invocation, name: str) -> None:
 @click.command()
 @click.argument("name", metavar="LEASE|POD", shell_complete=completing("holders"))
 @click.option("--delete-pod", is_flag=True, help="For a pod's own lease: delete the pod, since nothing else frees it.")
+@force_option
 @click.option("--wait", is_flag=True, help="Return once its pods have stopped.")
 @timeout_option
 @cluster_options
-def release(invocation: Invocation, name: str, delete_pod: bool, wait: bool, timeout: int) -> None:
+def release(invocation: Invocation, name: str, delete_pod: bool, force: bool, wait: bool, timeout: int) -> None:
     """Give a reservation back. Pods inside it are evicted, and the memory is free once they have stopped."""
     from gpulease_cli import renew_release
     from gpulease_cli.session import run
 
     run(
         invocation,
-        lambda session: renew_release.release(session, name, delete_pod=delete_pod, wait=wait, timeout=timeout),
+        lambda session: renew_release.release(
+            session, name, delete_pod=delete_pod, force=force, wait=wait, timeout=timeout
+        ),
     )

@@ -3,7 +3,7 @@
 import click
 
 from gpulease_cli.invocation import Invocation
-from gpulease_cli.options import Duration, cluster_options, completing, timeout_option
+from gpulease_cli.options import Duration, cluster_options, completing, force_option, timeout_option
 
 _node_argument = click.argument("node", shell_complete=completing("nodes"))
 _gpu_option = click.option(
@@ -39,6 +39,7 @@ def cordon(invocation: Invocation, node: str, gpus: tuple[str, ...]) -> None:
 @click.option("--wait/--no-wait", default=True, help="Show progress until the cards are empty, or return at once.")
 @timeout_option
 @click.option("--dry-run", is_flag=True, help="List the holders and what stands in their way; change nothing.")
+@force_option
 @cluster_options
 def drain(
     invocation: Invocation,
@@ -48,6 +49,7 @@ def drain(
     wait: bool,
     timeout: int,
     dry_run: bool,
+    force: bool,
 ) -> None:
     """Stop new grants on a node or on single cards, and evict their holders. Pods without a GPU stay.
 
@@ -58,7 +60,9 @@ def drain(
 
     run(
         invocation,
-        lambda session: draining.drain(session, node, gpus, deadline, wait=wait, timeout=timeout, dry_run=dry_run),
+        lambda session: draining.drain(
+            session, node, gpus, deadline, wait=wait, timeout=timeout, dry_run=dry_run, force=force
+        ),
     )
 
 

@@ -1,5 +1,6 @@
 """The part of a Node that gpulease needs."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -8,7 +9,10 @@ from gpulease.model.labels import selects
 from gpulease.model.names import Json
 from gpulease.model.times import optional_time
 
+# The API server gives this toleration of an outage to every pod that has none of its own.
+_USUAL_TOLERATION = 300
 _MARKS = frozenset({names.KEPT_ANNOTATION, *names.KEEP_ANNOTATIONS.values()})
+_UNREACHABLE, _NOT_READY = "node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready"
 _CORDON_TAINT = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 
 
@@ -28,6 +32,7 @@ class Node:
     allocatable: Mapping[str, str] = field(default_factory=dict)
     created_at: float = 0.0
     marks: Mapping[str, str] = field(default_factory=dict)  # its annotations about being scaled away
+    outage_taint: str = _UNREACHABLE  # the one that Kubernetes gives it while it is down
 
     @classmethod
     def from_json(cls, body: Json) -> "Node":
@@ -49,6 +54,7 @@ class Node:
             allocatable=allocatable,
             created_at=optional_time(metadata.get("creationTimestamp")) or 0.0,
             marks={key: value for key, value in (metadata.get("annotations") or {}).items() if key in _MARKS},
+            outage_taint=_NOT_READY if ready.get("status") == "False" else _UNREACHABLE,
         )
 
     @property
@@ -67,6 +73,12 @@ class Node:
     def is_cordoned_for(self, tolerations: Sequence[Json]) -> bool:
         return self.cordoned and not any(_tolerates(toleration, _CORDON_TAINT) for toleration in tolerations)
 
+    def tolerated_outage(self, tolerations: Sequence[Json]) -> float:
+        """For how many seconds these keep a pod here while the node is down. The first that matches counts."""
+        taint = {"key": self.outage_taint, "effect": "NoExecute"}
+        matching = (toleration for toleration in tolerations if _tolerates(toleration, taint))
+        return next((float(toleration.get("tolerationSeconds", math.inf)) for toleration in matching), 0.0)
+
     @property
     def discouraged(self) -> bool:
         return any(taint["effect"] == "PreferNoSchedule" for taint in self.taints)
@@ -83,6 +95,12 @@ class Node:
         return (
             any(term.values()) and selects(on_labels, self.labels) and selects(on_fields, {"metadata.name": self.name})
         )
+
+
+def outage_tolerations(tolerations: Sequence[Json]) -> tuple[Json, ...]:
+    """Those of a pod's that its author wrote, and that could keep it on a node which is down."""
+    evicting = (each for each in tolerations if each.get("effect", "NoExecute") == "NoExecute")
+    return tuple(each for each in evicting if each.get("tolerationSeconds") != _USUAL_TOLERATION)
 
 
 def _tolerates(toleration: Json, taint: Json) -> bool:

@@ -11,7 +11,9 @@ from gpulease.model.backoff import Backoff, backoff_of
 from gpulease.model.gang import Member
 from gpulease.model.ledger import POD, Holder, place_name
 from gpulease.model.names import Json
+from gpulease.model.node import outage_tolerations
 from gpulease.model.parsing import is_request_key, request_from_annotations
+from gpulease.model.renewal import Renewal
 from gpulease.model.request import InvalidRequest, Part, Request
 from gpulease.model.times import optional_time
 
@@ -59,6 +61,10 @@ class Pod:
     backoff: Backoff = Backoff.NONE
     wants_library: str = ""
     sandboxed: bool = False
+    yields: int = 0  # how many of its controller's pods have yielded in a row before it
+    renewal: Renewal | None = None
+    interrupted: bool = False  # it has our condition, which says that its end is not its fault
+    outage_tolerations: tuple[Json, ...] = ()
 
     @classmethod
     def from_json(cls, body: Json) -> "Pod":
@@ -93,6 +99,12 @@ class Pod:
             revoked_at=optional_time(annotations.get(names.GRANT_REVOKED_AT)) if written else None,
             controller=_controller(metadata) if member or (request and request.yield_when_idle) else "",
             after_yield=names.GRANT_AFTER_YIELD in annotations,
+            yields=int(annotations.get(names.GRANT_YIELDS, names.GRANT_AFTER_YIELD in annotations)) if written else 0,
+            renewal=Renewal.from_annotation(renewal)
+            if written and (renewal := annotations.get(names.GRANT_RENEWAL))
+            else None,
+            interrupted=conditions.get(names.INTERRUPTED_CONDITION, {}).get("status") == "True",
+            outage_tolerations=outage_tolerations(spec.get("tolerations") or ()),
             ready=conditions.get("Ready", {}).get("status") == "True",
             backoff=backoff_of(spec, status),
             started_at=_latest(status, "running", "startedAt"),
@@ -143,6 +155,15 @@ class Pod:
     @property
     def waiting(self) -> bool:
         return not self.node and not self.leaving
+
+    @property
+    def is_bare(self) -> bool:
+        """No controller would make it again."""
+        return not self.workload
+
+    @property
+    def is_of_job(self) -> bool:
+        return self.workload.startswith("Job/")
 
     @property
     def in_gang(self) -> Member | None:
