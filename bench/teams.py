@@ -102,7 +102,7 @@ class Replay:
         return None
 
     def _ranked(self, job: Job) -> Ask:
-        return self._standings.ranked(job.ask, [(("GPU", round(job.cards * CARD)),)], self._now)
+        return self._standings.ranked(job.ask, [(("GPU", round(job.cards * CARD)),)])
 
     def _try(self, job: Job) -> bool:
         ask, team = self._ranked(job), self._standings.team_of(job.ask.holder.namespace)

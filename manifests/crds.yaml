@@ -111,7 +111,8 @@ spec:
                 type: string
               memory:
                 description: Per GPU, such as 8Gi, 8192Mi or 50% (of each card). A
-                  bare number is MiB. Unset means whole cards. Change it to resize.
+                  bare number is MiB, and at least 512. Unset means whole cards. Change
+                  it to resize.
                 maxLength: 64
                 x-kubernetes-int-or-string: true
               models:
@@ -205,7 +206,8 @@ spec:
                       - Exists
                       type: string
                     tolerationSeconds:
-                      description: Accepted as on a pod, and unused.
+                      description: As on a pod, how long it outlasts an outage of
+                        its node.
                       type: integer
                     value:
                       description: The taint's value.
@@ -216,7 +218,7 @@ spec:
                 type: array
               ttl:
                 description: The lease ends this long after its grant or last renewal,
-                  such as 90s, 2h or 1d. A change of it is also a renewal.
+                  such as 90s, 2h or 1d, or none. A change of it is also a renewal.
                 maxLength: 64
                 type: string
               uuids:
@@ -406,13 +408,16 @@ spec:
                 - node
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              obeyedOrder:
+                description: The id of the last order in spec.parking that is over.
+                type: string
               parkedAt:
                 description: Since when it is parked.
                 format: date-time
                 type: string
               peakMiB:
-                description: The most that it was seen to use on one card, once it
-                  uses less. It stays after the end.
+                description: The most that it was seen to use on one card. It stays
+                  after the end.
                 type: integer
               phase:
                 description: Parked means that its GPU memory is in host RAM, and
@@ -576,8 +581,7 @@ spec:
                 description: Why the node's plugin allows no new grants.
                 type: string
               features:
-                description: What the node's plugin can do, of cap, resize, park and
-                  gang.
+                description: What the node offers, of cap and park.
                 items:
                   type: string
                 type: array
@@ -589,6 +593,49 @@ spec:
                 description: The cards.
                 items:
                   properties:
+                    excess:
+                      description: The parts of unaccountedMiB that pods use beyond
+                        their grants, or without one. Such a pod is evicted when it
+                        is in somebody's way.
+                      items:
+                        properties:
+                          holder:
+                            description: The pod.
+                            properties:
+                              kind:
+                                description: Pod or GPULease.
+                                type: string
+                              name:
+                                description: Its name.
+                                type: string
+                              namespace:
+                                description: Its namespace.
+                                type: string
+                              uid:
+                                description: Its UID.
+                                type: string
+                            required:
+                            - kind
+                            - namespace
+                            - name
+                            - uid
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          memoryMiB:
+                            description: How much.
+                            type: integer
+                          since:
+                            description: Since when.
+                            format: date-time
+                            type: string
+                        required:
+                        - holder
+                        - memoryMiB
+                        - since
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                      x-kubernetes-list-type: atomic
                     health:
                       description: Only a Healthy card takes grants. The holders of
                         a Failed one are evicted.

@@ -199,50 +199,16 @@ data:
     {
       "apiBurst": 1000,
       "apiQps": 500,
-      "deviceNamePrefix": "",
-      "evictionGrace": "5m",
-      "expiryWarning": "5m",
-      "gpushareMemoryUnitMiB": 1024,
-      "hamiMemoryUnitMiB": 1,
-      "kaiMemoryUnitMiB": 1,
-      "leaseRetention": "1h",
-      "ledgerRetention": "1h",
-      "marginMiB": 256,
-      "maxWaiters": 10000,
-      "nodeLostAfter": "2m",
-      "overuseGrace": "2m",
-      "overusePolicy": "warn",
-      "preemption": true,
-      "probeInterval": "5s",
-      "probeTimeout": "10s",
-      "runtimeClassName": "",
-      "schedulerName": "gpulease-scheduler",
-      "serialStart": false,
-      "serialStartTimeout": "10m",
-      "settleAfter": "30s",
-      "slots": 256,
-      "starvationAfter": "5m",
-      "starvationHold": "1h",
-      "sweepInterval": "30s",
-      "tolerations": [
-        {
-          "effect": "NoSchedule",
-          "key": "nvidia.com/gpu",
-          "operator": "Exists"
-        }
-      ],
-      "unifiedMemoryMiB": 0,
-      "volcanoMemoryUnitMiB": 1
-    }
-  added-settings.json: |
-    {
       "autoscaler": "",
-      "capDefault": false,
-      "capTranslated": false,
+      "capDefault": true,
+      "capTranslated": true,
       "contextMiB": 768,
       "currency": "USD",
       "delivery": "env",
+      "deviceNamePrefix": "",
       "driverDir": "",
+      "evictionGrace": "5m",
+      "expiryWarning": "5m",
       "fatalXids": [
         46,
         48,
@@ -261,9 +227,11 @@ data:
         156,
         158
       ],
-      "gangOtherMarkers": false,
+      "gangOtherMarkers": true,
       "gangStartDeadline": "2m",
       "gangTopologyLabel": "topology.kubernetes.io/zone",
+      "gpushareMemoryUnitMiB": 1024,
+      "hamiMemoryUnitMiB": 1,
       "idleAfter": "5m",
       "ignoredXids": [
         8,
@@ -337,17 +305,51 @@ data:
         160,
         161
       ],
-      "maxTerminationGrace": "10m",
+      "kaiMemoryUnitMiB": 1,
+      "leaseRetention": "1h",
+      "ledgerRetention": "1h",
+      "marginMiB": 256,
+      "maxTerminationGrace": "1h",
+      "maxWaiters": 10000,
       "migEnabled": false,
+      "nodeLostAfter": "5m",
       "nodeShapes": [],
       "nodeStartupTimeout": "15m",
-      "parkingEnabled": false,
+      "overuseExemptNamespaces": [
+        "kube-system",
+        "gpu-operator",
+        "nvidia-gpu-operator"
+      ],
+      "overuseGrace": "2m",
+      "overusePolicy": "protect",
+      "ownNamespace": "gpulease-system",
+      "parkingEnabled": true,
       "parkingTimeout": "5m",
-      "placeholderNamespace": "gpulease-system",
+      "preemption": true,
       "prices": {},
+      "probeInterval": "5s",
+      "probeTimeout": "10s",
       "restoreGrace": "5m",
-      "standInResource": "",
-      "wakeDeadline": "1h"
+      "runtimeClassName": "",
+      "schedulerName": "gpulease-scheduler",
+      "serialStart": false,
+      "serialStartTimeout": "10m",
+      "settleAfter": "30s",
+      "slots": 256,
+      "standInResource": "microsoft.com/directx",
+      "starvationAfter": "5m",
+      "starvationHold": "1h",
+      "sweepInterval": "30s",
+      "tolerations": [
+        {
+          "effect": "NoSchedule",
+          "key": "nvidia.com/gpu",
+          "operator": "Exists"
+        }
+      ],
+      "unifiedMemoryMiB": 0,
+      "volcanoMemoryUnitMiB": 1,
+      "wakeDeadline": "none"
     }
 
 ---
@@ -462,7 +464,8 @@ spec:
                 type: string
               memory:
                 description: Per GPU, such as 8Gi, 8192Mi or 50% (of each card). A
-                  bare number is MiB. Unset means whole cards. Change it to resize.
+                  bare number is MiB, and at least 512. Unset means whole cards. Change
+                  it to resize.
                 maxLength: 64
                 x-kubernetes-int-or-string: true
               models:
@@ -556,7 +559,8 @@ spec:
                       - Exists
                       type: string
                     tolerationSeconds:
-                      description: Accepted as on a pod, and unused.
+                      description: As on a pod, how long it outlasts an outage of
+                        its node.
                       type: integer
                     value:
                       description: The taint's value.
@@ -567,7 +571,7 @@ spec:
                 type: array
               ttl:
                 description: The lease ends this long after its grant or last renewal,
-                  such as 90s, 2h or 1d. A change of it is also a renewal.
+                  such as 90s, 2h or 1d, or none. A change of it is also a renewal.
                 maxLength: 64
                 type: string
               uuids:
@@ -757,13 +761,16 @@ spec:
                 - node
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              obeyedOrder:
+                description: The id of the last order in spec.parking that is over.
+                type: string
               parkedAt:
                 description: Since when it is parked.
                 format: date-time
                 type: string
               peakMiB:
-                description: The most that it was seen to use on one card, once it
-                  uses less. It stays after the end.
+                description: The most that it was seen to use on one card. It stays
+                  after the end.
                 type: integer
               phase:
                 description: Parked means that its GPU memory is in host RAM, and
@@ -927,8 +934,7 @@ spec:
                 description: Why the node's plugin allows no new grants.
                 type: string
               features:
-                description: What the node's plugin can do, of cap, resize, park and
-                  gang.
+                description: What the node offers, of cap and park.
                 items:
                   type: string
                 type: array
@@ -940,6 +946,49 @@ spec:
                 description: The cards.
                 items:
                   properties:
+                    excess:
+                      description: The parts of unaccountedMiB that pods use beyond
+                        their grants, or without one. Such a pod is evicted when it
+                        is in somebody's way.
+                      items:
+                        properties:
+                          holder:
+                            description: The pod.
+                            properties:
+                              kind:
+                                description: Pod or GPULease.
+                                type: string
+                              name:
+                                description: Its name.
+                                type: string
+                              namespace:
+                                description: Its namespace.
+                                type: string
+                              uid:
+                                description: Its UID.
+                                type: string
+                            required:
+                            - kind
+                            - namespace
+                            - name
+                            - uid
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          memoryMiB:
+                            description: How much.
+                            type: integer
+                          since:
+                            description: Since when.
+                            format: date-time
+                            type: string
+                        required:
+                        - holder
+                        - memoryMiB
+                        - since
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                      x-kubernetes-list-type: atomic
                     health:
                       description: Only a Healthy card takes grants. The holders of
                         a Failed one are evicted.
@@ -1799,9 +1848,18 @@ rules:
   - apiGroups: [gpulease.io]
     resources: [gpuleases/status, gpuledgers/status, gpuquotas/status, gputeams/status]
     verbs: [update]
+  # To say on a pod that its end is not its fault, and to end a lease whose owner keeps changing it.
+  - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+  - {apiGroups: [gpulease.io], resources: [gpuleases/status], verbs: [patch]}
   # To tell a Job's last few pods from a gang that is still gathering.
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
+  - apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai, scheduling.k8s.io]
+    resources: [podgroups]
+    verbs: [get]
+  - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
+  # To keep autoscalers off the nodes that have grants, and to have them count as ready.
+  - {apiGroups: [""], resources: [nodes, nodes/status], verbs: [patch]}
 
 ---
 # Source: gpulease/templates/scheduler-rbac.yaml
@@ -2099,7 +2157,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: device-plugin
       annotations:
-        checksum/settings: "465cfcb5e8b33aef0a3059f1acb4b5282bf3c75605686132bc44721b54b19951"
+        checksum/settings: "353616522d54a569a55b1392f6b4fe04821a432a650dc42c85ac5f4058f0fd9d"
     spec:
       serviceAccountName: gpulease-device-plugin
       enableServiceLinks: false
@@ -2122,6 +2180,7 @@ spec:
             - --health-port=9404
             - --kubelet-dir=/var/lib/kubelet
             - "--state-dir=/var/lib/gpulease"
+            - --cgroups=/host/cgroups
           env:
             - name: NODE_NAME
               valueFrom:
@@ -2153,7 +2212,13 @@ spec:
               memory: 128Mi
           securityContext:
             allowPrivilegeEscalation: false
+            appArmorProfile:
+              type: Unconfined
             capabilities:
+              add:
+              - SYS_PTRACE
+              - DAC_OVERRIDE
+              - KILL
               drop:
               - ALL
             readOnlyRootFilesystem: true
@@ -2168,6 +2233,7 @@ spec:
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             # At the host's own path, since the kubelet is told paths in it.
             - {name: state, mountPath: "/var/lib/gpulease"}
+            - {name: cgroups, mountPath: /host/cgroups, readOnly: true}
       volumes:
         - name: settings
           configMap: {name: gpulease}
@@ -2179,6 +2245,8 @@ spec:
           hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
         - name: state
           hostPath: {path: "/var/lib/gpulease", type: DirectoryOrCreate}
+        - name: cgroups
+          hostPath: {path: /sys/fs/cgroup, type: Directory}
 
 ---
 # Source: gpulease/templates/operator.yaml
@@ -2206,7 +2274,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: operator
       annotations:
-        checksum/settings: "465cfcb5e8b33aef0a3059f1acb4b5282bf3c75605686132bc44721b54b19951"
+        checksum/settings: "353616522d54a569a55b1392f6b4fe04821a432a650dc42c85ac5f4058f0fd9d"
     spec:
       serviceAccountName: gpulease-operator
       enableServiceLinks: false
@@ -2300,7 +2368,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: scheduler
       annotations:
-        checksum/settings: "465cfcb5e8b33aef0a3059f1acb4b5282bf3c75605686132bc44721b54b19951"
+        checksum/settings: "353616522d54a569a55b1392f6b4fe04821a432a650dc42c85ac5f4058f0fd9d"
         checksum/scheduler: "7206c955960a89c384bb3ce58bb8c374ed509a62d8f51fa9069f41f7ce7ed653"
         kubectl.kubernetes.io/default-container: extender
     spec:
@@ -2433,7 +2501,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: webhook
       annotations:
-        checksum/settings: "465cfcb5e8b33aef0a3059f1acb4b5282bf3c75605686132bc44721b54b19951"
+        checksum/settings: "353616522d54a569a55b1392f6b4fe04821a432a650dc42c85ac5f4058f0fd9d"
     spec:
       serviceAccountName: gpulease-webhook
       enableServiceLinks: false
@@ -2556,7 +2624,12 @@ webhooks:
               r.startsWith('volcano.sh/vgpu-') || r.startsWith('volcano.sh/gpu-') || r.startsWith('aliyun.com/gpu-'))) ||
           object.spec.?schedulerName.orValue('') in ['hami-scheduler', 'kai-scheduler', 'volcano'] ||
           has(object.metadata.annotations) &&
-            ['gpu-memory', 'gpu-fraction', 'gpu-fraction-num-devices'].exists(k, k in object.metadata.annotations)
+            ['gpu-memory', 'gpu-fraction', 'gpu-fraction-num-devices'].exists(k, k in object.metadata.annotations) ||
+          has(object.metadata.annotations) && ['scheduling.k8s.io/group-name', 'scheduling.volcano.sh/group-name',
+            'pod-group-name'].exists(k, k in object.metadata.annotations) ||
+          has(object.metadata.labels) && ['scheduling.x-k8s.io/pod-group', 'kueue.x-k8s.io/pod-group-name',
+            'leaderworkerset.sigs.k8s.io/group-key'].exists(k, k in object.metadata.labels) ||
+          has(dyn(object.spec).schedulingGroup)
 
   - name: pods.gpulease.io
     clientConfig:
@@ -2658,7 +2731,6 @@ webhooks:
           !request.userInfo.username.startsWith('system:serviceaccount:gpulease-system:gpulease-') &&
           object.spec != oldObject.spec
 
-  # The release stored quotas with the webhook down, and one that cannot be read admits nothing.
   - name: quotas.gpulease.io
     clientConfig:
       service:
@@ -2668,8 +2740,8 @@ webhooks:
         port: 443
     admissionReviewVersions: [v1]
     sideEffects: None
-    failurePolicy: Ignore
-    timeoutSeconds: 3
+    failurePolicy: Fail
+    timeoutSeconds: 10
     rules:
       - apiGroups: [gpulease.io]
         apiVersions: [v1alpha1]
@@ -2694,6 +2766,42 @@ webhooks:
     matchConditions:
       - name: has-a-duration
         expression: object.?spec.?defaults.hasValue() || object.?spec.?maxTtl.hasValue()
+
+  # A pod that gpulease interrupts must not count as its Job's failure. With the webhook down, a Job is made as it is.
+  - name: jobs.gpulease.io
+    clientConfig:
+      service:
+        name: gpulease-webhook
+        namespace: "gpulease-system"
+        path: /jobs
+        port: 443
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    reinvocationPolicy: IfNeeded
+    rules:
+      - apiGroups: [batch]
+        apiVersions: [v1]
+        resources: [jobs]
+        operations: [CREATE, UPDATE]
+    matchConditions:
+      - name: lacks-the-policy
+        expression: |-
+          request.operation == 'CREATE' ? !has(object.spec.podFailurePolicy) :
+            has(oldObject.spec.podFailurePolicy) &&
+            (!has(object.spec.podFailurePolicy) || object.spec.?podReplacementPolicy != oldObject.spec.?podReplacementPolicy)
+      - name: speaks-of-gpus
+        expression: |-
+          [object.spec.?jobTemplate.orValue(object)].exists(w, [w.spec.?template.orValue({})].exists(t,
+            [object, w, t].exists(o, o.?metadata.?annotations.orValue({}).exists(k,
+              k.matches('(?i)^gpu[-_.]?lease|^gpu-(memory|fraction)'))) ||
+            t.?metadata.?labels.orValue({}).exists(k, k.startsWith('gpulease.io/')) ||
+            (t.?spec.?containers.orValue([]) + t.?spec.?initContainers.orValue([])).exists(c,
+              c.?resources.?limits.orValue({}).exists(r, r.startsWith('gpulease.io/')) ||
+              has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(r,
+                r.startsWith('nvidia.com/gpu') || r.startsWith('nvidia.com/vgpu') || r.startsWith('nvidia.com/mig-') ||
+                r.startsWith('volcano.sh/vgpu-') || r.startsWith('volcano.sh/gpu-') || r.startsWith('aliyun.com/gpu-')))))
 
   # Warnings for people, who do not see those of a controller's pods. They never change or refuse anything.
   - name: workload-advice.gpulease.io

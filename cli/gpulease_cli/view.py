@@ -1,7 +1,6 @@
 """Reads as much of the cluster as the user may."""
 
 import asyncio
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -112,7 +111,7 @@ class View:
             return waiting
         for each in waiting:
             lines.setdefault((each.holder.namespace, each.request), []).append(each)
-        rooms, now = list(map(room_of, self.ledgers.values())), time.time()
+        rooms = list(map(room_of, self.ledgers.values()))
         samples = {room.kind or room.node: room for room in rooms}.values()
 
         @cache
@@ -122,7 +121,7 @@ class View:
 
         def ranked(each: Queued) -> Ask:
             ask = each.ask or Ask(each.holder, Request(), each.priority, each.created_at)
-            return standings.ranked(ask, costs(ask.request), now)
+            return standings.ranked(ask, costs(ask.request))
 
         queue = []
         for each in in_turn(lines.values(), lambda each: queue_key(ranked(each))):

@@ -19,7 +19,7 @@ from gpulease.rules.amending import growth_ask, real_holder, wants_room
 from gpulease.rules.queue import class_objection, reservation_ask
 from gpulease.settings import Settings
 from gpulease_operator.decide.gang_wait import gang_ask
-from gpulease_operator.decide.pod import follows_a_yield
+from gpulease_operator.decide.replacement import demand_at, yields_before
 
 
 class Booking(NamedTuple):
@@ -96,7 +96,8 @@ class OperatorCluster(Cluster):
             pod = self.pod(holder)
             if pod is None or not pod.waiting or (ask := pod.ask) is None:
                 return None
-            return replace(ask, after_yield=True) if self.follows_a_yield(pod) else ask
+            after_yield = self.clock() < demand_at(pod, self.yields_before(pod))
+            return ask if after_yield == ask.after_yield else replace(ask, after_yield=after_yield)
         lease = self.lease(holder)
         if lease and lease.gang:
             members = self.members[key_of(lease.namespace, lease.name)]
@@ -118,11 +119,11 @@ class OperatorCluster(Cluster):
     def class_objection(self, lease: Lease) -> str:
         return class_objection(lease, self.priority_classes.items, self._class_quotas_in[lease.namespace])
 
-    def follows_a_yield(self, pod: Pod) -> bool:
-        key = key_of(pod.namespace, safe_label(pod.controller)) if pod.controller and pod.waiting else None
-        return key is not None and follows_a_yield(
-            pod, self._leases_by_controller[key], lambda holder: self.pod(holder) is None
-        )
+    def yields_before(self, pod: Pod) -> int:
+        if pod.yields or not (pod.controller and pod.waiting):
+            return pod.yields
+        siblings = self._leases_by_controller[key_of(pod.namespace, safe_label(pod.controller))]
+        return yields_before(pod, siblings, lambda holder: self.pod(holder) is None)
 
     def _expect_members(self, old: Lease | None, new: Lease | None) -> None:
         """Until they are bound, only their gang's lease says where they will take CPU and RAM."""

@@ -16,13 +16,15 @@ from gpulease.scheduling.scheduler import Scheduler
 from gpulease.settings import Settings
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.events import Events
+from gpulease_operator.eviction import Evictor
 from gpulease_operator.executor import Executor
 from gpulease_operator.gangs import GangReconciler
 from gpulease_operator.head_start import HeadStarts
 from gpulease_operator.lease_writer import LeaseWriter
 from gpulease_operator.ledgers import LedgerSweep
+from gpulease_operator.node_marks import NodeMarks
 from gpulease_operator.nominations import Nominations
-from gpulease_operator.parking import ParkingOrders
+from gpulease_operator.overuse import OveruseWatch
 from gpulease_operator.pods import PodReconciler
 from gpulease_operator.quotas import QuotaSweep, TeamSweep
 from gpulease_operator.reservations import LeaseQueue, ReservationReconciler
@@ -56,9 +58,9 @@ class Operator:
         self._resizer = Resizer(cluster, self._scheduler)
         lease_writer = LeaseWriter(cluster, self._events)
         evictability = self._scheduler.nominator.planner.evictability
-        orders = ParkingOrders(cluster, evictability)
-        executor = Executor(cluster, self._scheduler.rooms, lease_writer, self._events, orders)
-        nominations = Nominations(cluster, evictability)
+        evictor = Evictor(cluster, evictability)
+        executor = Executor(cluster, self._scheduler.rooms, lease_writer, self._events, evictor)
+        nominations = Nominations(cluster, evictability, evictor)
         self._pods = PodReconciler(cluster, executor, lease_writer, nominations)
         queue = LeaseQueue(self._scheduler, HeadStarts(cluster), nominations)
         self._reservations = ReservationReconciler(cluster, executor, queue)
@@ -67,6 +69,8 @@ class Operator:
         self._teams = WorkQueue(TeamSweep(cluster).reconcile, clock)
         self._team_reports = TeamReports(cluster, self._holders.add_deferred, busy)
         self._ledgers = WorkQueue(LedgerSweep(cluster).reconcile, clock)
+        self._overuse = OveruseWatch(cluster, evictor, self._events, self._holders.add)
+        self._node_marks = NodeMarks(cluster)
         self._triggers = Triggers(cluster, self._holders, self._quotas, self._teams, self._ledgers)
 
     async def run(self, watched_by_kopf: tuple[Cache[Any], ...] = ()) -> None:
@@ -82,7 +86,9 @@ class Operator:
                 *loops,
                 self.cluster.loads.run(),
                 self._team_reports.run(),
-                Scaling(self.cluster).run(),
+                self._overuse.run(),
+                self._node_marks.run(),
+                Scaling(self.cluster, self._node_marks).run(),
                 *(queue.run() for queue in queues),
             ):
                 group.create_task(loop)

@@ -14,11 +14,11 @@ from gpulease.protocol.grant import attempt, attempt_gang
 from gpulease.protocol.holders import PodState, ReservationState
 from gpulease.protocol.undo import settle
 from gpulease.scheduling.rooms import Rooms
-from gpulease_operator import eviction
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.decide import decision as act
 from gpulease_operator.decide.causes import ledger_shows
 from gpulease_operator.events import Events, Notice
+from gpulease_operator.eviction import Evictor
 from gpulease_operator.lease_writer import LeaseWriter
 from gpulease_operator.parking import ParkingOrders
 
@@ -34,9 +34,9 @@ class Executor:
     """An `ApiError` stops it where it is. The work queue then has the holder read and decided on again."""
 
     def __init__(
-        self, cluster: OperatorCluster, rooms: Rooms, lease_writer: LeaseWriter, events: Events, orders: ParkingOrders
+        self, cluster: OperatorCluster, rooms: Rooms, lease_writer: LeaseWriter, events: Events, evictor: Evictor
     ) -> None:
-        self._orders = orders
+        self._evictor, self._orders = evictor, ParkingOrders(cluster, evictor)
         self._cluster, self._rooms, self._lease_writer, self._events = cluster, rooms, lease_writer, events
 
     async def apply(self, lease: Lease, decision: act.Decision) -> Applied:
@@ -72,14 +72,18 @@ class Executor:
             case act.DropNomination():
                 await self._drop(action)
             case act.Evict():
-                return await eviction.evict(self._cluster.api, action.pod, action.reason, action.grace)
+                return await self._evictor.evict(action.pod, action.reason, action.grace)
             case act.Park():
                 return await self._orders.park(action)
             case act.Obey():
                 if await self._is_current(lease):  # or an earlier order could follow a later one
                     await self._orders.obey(action)
             case act.DeletePod():
-                await eviction.delete(self._cluster.api, action.pod, action.reason, action.grace)
+                await self._evictor.delete(action.pod, action.reason, action.grace)
+            case act.FailPod():
+                await self._evictor.fail(action.pod, action.reason)
+            case act.ClearInterruption():
+                await self._evictor.clear_interruption(action.pod)
             case act.AnnotatePod():
                 await self._annotate(action)
             case act.MarkLease():

@@ -145,7 +145,7 @@ class GangReconciler:
         unwritten = decision.status in (None, lease.status)
         if unwritten and any(isinstance(action, TellMember | Evict) for action in decision.actions):
             live = await self._cluster.read_lease(lease.holder)
-            if live is None or live.version != lease.version:
+            if live is None or live.status != lease.status:
                 return math.inf
         await self._executor.apply(lease, decision)
         return decision.requeue_at

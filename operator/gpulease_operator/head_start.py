@@ -30,11 +30,11 @@ class HeadStarts:
     def _pod_is_ahead(self, ask: Ask, node_name: str) -> bool:
         cluster = self._cluster
         node, ledger = cluster.nodes.items[node_name], cluster.ledgers.items[node_name]
-        room, now = room_of(ledger), cluster.clock()
+        room = room_of(ledger)
 
         def ranked(each: Ask) -> Ask:
             costs = placement.possible_costs(each.request, room) if cluster.standings.active else ()
-            return cluster.standings.ranked(each, costs, now)
+            return cluster.standings.ranked(each, costs)
 
         own = ranked(ask)
         refused = ((pod, pod.ask) for pod in cluster.pods.values() if pod.refused and pod.waiting)

@@ -9,17 +9,17 @@ from gpulease.model.pod import Pod
 from gpulease.rules.nomination import as_nominee
 from gpulease.rules.parking import disrupts
 from gpulease.scheduling.evictability import EvictabilityIndex
-from gpulease_operator import eviction
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.decide.decision import DropNomination
 from gpulease_operator.decide.nomination import Candidate, Choice, NominationFacts, choose
+from gpulease_operator.eviction import Evictor
 
 
 class Nominations:
     """Writes nothing. It remembers since when each nominee's room has been there."""
 
-    def __init__(self, cluster: OperatorCluster, evictability: EvictabilityIndex) -> None:
-        self._cluster, self._evictability = cluster, evictability
+    def __init__(self, cluster: OperatorCluster, evictability: EvictabilityIndex, evictor: Evictor) -> None:
+        self._cluster, self._evictability, self._evictor = cluster, evictability, evictor
         self._fits_since: dict[str, tuple[str, float]] = {}  # by holder UID
 
     async def choose(self, ask: Ask, lease: Lease) -> Choice:
@@ -58,7 +58,7 @@ class Nominations:
 
     def _candidate(self, ask: Ask, node: str, nomination: Nomination) -> Candidate:
         ledger = self._cluster.ledgers.items[node]
-        ask, target = as_nominee(ask, nomination, self._cluster.clock()), self._cluster.ledgers.get(nomination.target)
+        ask, target = as_nominee(ask, nomination), self._cluster.ledgers.get(nomination.target)
         return Candidate(nomination, ledger, self._cluster.usable(node), self._evictability.of(ledger, ask), target)
 
     async def _is_blocked(self, parts: list[Candidate]) -> bool:
@@ -71,6 +71,6 @@ class Nominations:
                     return True
                 pods |= {pod.uid: pod for pod in self._evictability.pods_under(ledger, grant) if disrupts(grant)}
         for pod in pods.values():
-            if pod.node and not pod.leaving and await eviction.obstacle_to(self._cluster.api, pod):
+            if pod.node and not pod.leaving and await self._evictor.obstacle_to(pod):
                 return True
         return False

@@ -1,36 +1,30 @@
 """Telling a node to park or wake a pod. Nothing here waits for it, and nothing here frees its memory."""
 
-import asyncio
-
 from gpulease.decision_log import log_decision
 from gpulease.model.ledger import Grant, Ledger
 from gpulease.model.pod import Pod
 from gpulease.protocol import ids
 from gpulease.rules import parking
-from gpulease.rules.disruption import spent_by_evicting
-from gpulease.scheduling.evictability import EvictabilityIndex
-from gpulease_operator import eviction
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.decide.decision import Obey, Park
+from gpulease_operator.eviction import Evictor
 
 
 class ParkingOrders:
     """Asks the pod's disruption budget, and writes the order into its ledger."""
 
-    def __init__(self, cluster: OperatorCluster, evictability: EvictabilityIndex) -> None:
-        self._cluster, self._evictability = cluster, evictability
-        # The API server does not count a parked pod against its budget, so we must see each before the next.
-        self._turn = asyncio.Lock()
+    def __init__(self, cluster: OperatorCluster, evictor: Evictor) -> None:
+        self._cluster, self._evictor = cluster, evictor
 
     async def park(self, action: Park) -> str:
         """Returns what blocks it, or nothing."""
         cluster, grant, parking_id = self._cluster, action.grant, ids.new_id()
 
         def edit(ledger: Ledger) -> Ledger:
-            wanted = any(grant.id in nomination.victims for nomination in ledger.nominations)
+            wanted = ledger.is_victim(grant)
             return parking.told(ledger, grant, parking_id, action.reason, action.message, now) if wanted else ledger
 
-        async with self._turn_for(action.pod):
+        async with self._evictor.turn_for(action.pod):
             if obstacle := await self._objection(action.pod, grant):
                 return obstacle
             now = round(cluster.clock(), 3)
@@ -39,7 +33,7 @@ class ParkingOrders:
 
     async def obey(self, action: Obey) -> None:
         cluster, grant, order, parking_id = self._cluster, action.grant, action.order, ids.new_id()
-        async with self._turn_for(action.pod):
+        async with self._evictor.turn_for(action.pod):
             objection = await self._objection(action.pod, grant) if parking.starts_parking(grant, order) else ""
             now = round(cluster.clock(), 3)
             ledger = await cluster.ledger_writer.change(
@@ -47,17 +41,8 @@ class ParkingOrders:
             )
         _log(ledger, grant, parking_id)
 
-    def _turn_for(self, pod: Pod) -> asyncio.Lock:
-        return self._turn if self._cluster.budgets_in[pod.namespace] else asyncio.Lock()
-
     async def _objection(self, pod: Pod, grant: Grant) -> str:
-        if not parking.disrupts(grant):
-            return ""
-        if obstacle := await eviction.obstacle_to(self._cluster.api, pod):
-            return obstacle
-        spent = spent_by_evicting(pod, self._cluster.budgets_in[pod.namespace]) or ()
-        full = [budget.name for budget in spent if self._evictability.allowed_by(budget) < min(budget.allowed, 1)]
-        return f"PodDisruptionBudget {full[0]} allows no more, counting its pods that are parked." if full else ""
+        return await self._evictor.obstacle_to(pod) if parking.disrupts(grant) else ""
 
 
 def _log(ledger: Ledger, grant: Grant, parking_id: str) -> None:

@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import replace
 
-from gpulease.kube.errors import Forbidden
+from gpulease.kube.errors import Conflict, Forbidden, NotFound
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import Holder
 from gpulease.model.pod import Pod
@@ -66,6 +66,16 @@ class PodReconciler:
             if pod is None or _needs_no_gpu(pod) or (self._ended_long_ago(pod) and not departed):
                 return math.inf
             lease = await self._create_lease(pod)
+        try:
+            return await self._judge_and_apply(lease, departed)
+        except NotFound:
+            if pod is None or not pod.node or cluster.lease(holder):
+                raise
+        # An owner who deletes each lease as soon as it is made must not put off the pod's end by that.
+        return await self._judge_and_apply(self._unrecorded(pod), departed)
+
+    async def _judge_and_apply(self, lease: Lease, departed: Pod | None) -> float:
+        cluster, holder = self._cluster, lease.holder
         facts = await self._read(cluster.pod(holder), lease, departed)
         decision = decide(facts)
         if decision.needs_live_read and facts.granted:
@@ -83,7 +93,6 @@ class PodReconciler:
 
     async def _read(self, pod: Pod | None, lease: Lease, departed: Pod | None) -> PodFacts:
         cluster, choice = self._cluster, Choice()
-        after_yield = pod is not None and cluster.follows_a_yield(pod)
         if pod and (ask := pod.ask) and not (pod.node or pod.finished) and lease.phase is Phase.PENDING:
             choice = await self._nominations.choose(cluster.waiting_ask(pod.holder) or ask, lease)
         elif pod and pod.node and (ask := cluster.waiting_ask(growth_holder(pod.holder))):
@@ -99,17 +108,23 @@ class PodReconciler:
             granted,
             choice,
             gone=pod is None,
-            follows_a_yield=after_yield,
+            yields=cluster.yields_before(pod) if pod else 0,
         )
 
     async def _create_lease(self, pod: Pod) -> Lease:
-        """Where that is forbidden, as by a ResourceQuota, the pod goes unrecorded but its terms still apply."""
+        """Where that is forbidden, or another lease takes its name, the pod goes unrecorded. Its terms still apply."""
         try:
             return await self._lease_writer.create(pod)
         except Forbidden as error:
             if "NamespaceTerminating" not in error.causes:
                 log.warning("no lease for pod %s/%s: %s", pod.namespace, pod.name, error)
-            return Lease.from_json(self._lease_writer.draft(pod))
+        except Conflict:
+            if self._cluster.lease(pod.holder) or not pod.node:
+                raise
+        return self._unrecorded(pod)
+
+    def _unrecorded(self, pod: Pod) -> Lease:
+        return Lease.from_json(self._lease_writer.draft(pod))
 
     def _notice_departure(self, old: Pod | None, new: Pod | None) -> None:
         gone = old is not None and (new is None or new.uid != old.uid)

@@ -1,4 +1,4 @@
-"""Keeps the placeholder pods and the nodes' marks in step with the waiters. `rules.scaling` counts the nodes."""
+"""Keeps the placeholder pods in step with the waiters. `rules.scaling` counts the nodes."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from gpulease.kube.api import NODES, PODS, Resource
 from gpulease.kube.cache import Cache
-from gpulease.kube.errors import ApiError, Conflict, NotFound
+from gpulease.kube.errors import ApiError, Conflict, NotFound, Throttled, Unavailable
 from gpulease.model import names
 from gpulease.model.ask import Ask
-from gpulease.model.demands import Demands
+from gpulease.model.demands import Demands, placement_objection
 from gpulease.model.gang import Member
 from gpulease.model.ledger import SELF_TESTING, Health, Ledger, NominationReason
 from gpulease.model.names import Json
@@ -22,11 +22,12 @@ from gpulease.model.shape import Shape
 from gpulease.rules.queue import queue_key
 from gpulease.rules.quota import Headroom
 from gpulease.rules.room import room_of
-from gpulease.rules.scaling import ScalingPlan, empty_site
+from gpulease.rules.scaling import ScalingPlan, empty_site, turn_of_doubtful
 from gpulease.rules.seating import Site
 from gpulease.wakeup import Wakeup
 from gpulease_operator.cluster import OperatorCluster
-from gpulease_operator.decide.scaling import UNSCHEDULABLE, node_marks, placeholders
+from gpulease_operator.decide.scaling import UNSCHEDULABLE, placeholders
+from gpulease_operator.node_marks import NodeMarks
 
 log = logging.getLogger(__name__)
 
@@ -61,11 +62,12 @@ class _Placeholder(NamedTuple):
 class Scaling:
     """It keeps nothing that matters in memory: each pass works out all that is wanted, and removes the rest."""
 
-    def __init__(self, cluster: OperatorCluster) -> None:
+    def __init__(self, cluster: OperatorCluster, marks: NodeMarks) -> None:
+        self._marks = marks
         self._cluster, self._api, self._settings = cluster, cluster.api, cluster.settings
         self._shapes = [Shape.from_json(each) for each in cluster.settings.node_shapes]
         self._unbound = Cache(cluster.api, PODS, _Unbound.from_json, labels=MANAGED_PODS, fields="spec.nodeName=")
-        own = f"metadata.namespace={cluster.settings.placeholder_namespace}"
+        own = f"metadata.namespace={cluster.settings.own_namespace}"
         self._placeholders = Cache(
             cluster.api, PODS, _Placeholder.from_json, labels=names.PLACEHOLDER_LABEL, fields=own
         )
@@ -97,7 +99,7 @@ class Scaling:
             if self._cluster.current and self._unbound.current:
                 await self._reconcile()
         except ApiError as error:
-            log.warning("the autoscaler's placeholders and marks are not current: %s", error)
+            log.warning("the autoscaler's placeholders are not current: %s", error)
             self._due.set()
         except Exception:  # a bug; one odd pod must not stop the operator
             log.exception("planning for the autoscaler failed")
@@ -108,16 +110,27 @@ class Scaling:
         wanted = placeholders(plan.new_nodes.values(), nodes, self._settings)
         for stale in [each for each in self._placeholders.values() if each.name not in wanted]:
             with contextlib.suppress(NotFound, Conflict):
-                await self._api.delete(PODS, stale.name, self._settings.placeholder_namespace, uid=stale.uid)
-        # Only now. Until a new node is marked as counted, one placeholder seems to fit on it, and causes no other.
-        for node in nodes:
-            await self._mark(node, counted_on=node.name in plan.counted_on)
+                await self._api.delete(PODS, stale.name, self._settings.own_namespace, uid=stale.uid)
+        of_shapes = [node for node in nodes if any(shape.has(node) for shape in self._shapes)]
+        self._marks.count_on({node.name for node in of_shapes} & plan.counted_on)
+        # Only now. Until a new node is labelled as counted, one placeholder seems to fit on it, and causes no other.
+        for node in of_shapes if self._settings.autoscaler == names.KARPENTER else ():
+            if names.COUNTED_LABEL not in node.labels:
+                with contextlib.suppress(NotFound):
+                    await self._api.patch(
+                        NODES, node.name, None, {"metadata": {"labels": {names.COUNTED_LABEL: "true"}}}
+                    )
         # What is wanted only once may come from caches that disagree, or from a waiter that is about to preempt.
         lasting, self._wanted_before = wanted.keys() & self._wanted_before, set(wanted)
         if lasting != wanted.keys():
             self._due.set()
         for name in sorted(lasting):
-            await self._show(wanted[name])
+            try:
+                await self._show(wanted[name])
+            except (Unavailable, Throttled):
+                raise
+            except ApiError as refusal:  # what one waiter asks for must not cost the others their nodes
+                log.warning("the placeholder %s is refused: %s", name, refusal)
 
     async def _show(self, pod: Json) -> None:
         name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
@@ -130,23 +143,6 @@ class Scaling:
             with contextlib.suppress(NotFound):
                 await self._api.patch(PODS, name, namespace, {"status": {"conditions": [UNSCHEDULABLE]}}, sub="status")
 
-    async def _mark(self, node: Node, *, counted_on: bool) -> None:
-        """An autoscaler cannot tell whether a node's GPU pods would fit elsewhere, so any holder keeps it."""
-        ledger, stand_in = self._cluster.ledgers.get(node.name), self._settings.stand_in_resource
-        has_shape = any(shape.has(node) for shape in self._shapes)
-        holds = node.name in self._cluster.ledgers.set_aside or bool(ledger and (ledger.grants or ledger.nominations))
-        marks = node_marks(
-            node, self._settings.autoscaler, has_shape=has_shape, must_stay=holds or (counted_on and has_shape)
-        )
-        with contextlib.suppress(NotFound, Conflict):
-            if marks:
-                await self._api.patch(
-                    NODES, node.name, None, {"metadata": marks | {"resourceVersion": str(node.version)}}
-                )
-            if stand_in and ledger and ledger.cards and node.allocatable.get(stand_in, "0") == "0":
-                status = {side: {stand_in: "1"} for side in ("capacity", "allocatable")}
-                await self._api.patch(NODES, node.name, None, {"status": status}, sub="status")
-
     async def _plan(self, nodes: Sequence[Node]) -> ScalingPlan:
         asks = sorted(self._waiting(), key=lambda ask: (queue_key(ask), ask.holder.uid))[: self._settings.max_waiters]
         resources = {name for ask in asks for each in ask.members for name, _ in each.demands.amounts}
@@ -154,9 +150,16 @@ class Scaling:
         sites = [self._site(node, shapes, resources) for node in nodes] if asks else []
         plan = ScalingPlan(sorted(filter(None, sites), key=lambda site: site.room.free_mib), shapes, resources)
         left: dict[str, Headroom] = {}
+        now = self._cluster.clock()
+        doubtful = []
         for ask in asks:
             if ask.holder.namespace not in left:
                 left[ask.holder.namespace] = replace(self._cluster.headroom(ask), guarantee=None)
+            if not plan.add(ask.members, left[ask.holder.namespace]):
+                doubtful.append(ask)
+            await asyncio.sleep(0)
+        plan.allow_doubtful_wishes()
+        for ask in sorted(doubtful, key=lambda ask: turn_of_doubtful(ask, self._settings.node_startup_timeout, now)):
             plan.add(ask.members, left[ask.holder.namespace])
             await asyncio.sleep(0)
         return plan
@@ -168,7 +171,7 @@ class Scaling:
         leases = (
             (lease.holder, Demands((), lease.spec.get("nodeSelector") or {}, (), lease.spec.get("tolerations") or ()))
             for lease in cluster.leases.values()
-            if lease.is_reservation and lease.waiting and lease.reason
+            if lease.is_reservation and lease.waiting and lease.reason and not placement_objection(lease.spec)
         )
         for holder, demands in (*pods, *leases):
             nominations = cluster.nominations.get(holder.uid, {}).values()

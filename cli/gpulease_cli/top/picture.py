@@ -235,7 +235,7 @@ def _holder(grant: Grant, share: Share, ledger: Ledger, lease: Lease | None) -> 
         gang=grant.gang or None,
         ending=revoked or grant.closing or None,
         over_budget=grant.over_since is not None,
-        yielding=grant.idle_since is not None,
+        yielding=grant.has_yielded,
         idle_since=format_optional(grant.quiet_since or grant.idle_since),
         peak_mib=(lease and lease.peak_mib) or None,
         team=lease.status.get("team") if lease else None,

@@ -1,6 +1,5 @@
 """Every node judged as the filter judges it. Only the extender's short-lived assumptions are missing."""
 
-import time
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -43,11 +42,11 @@ class Survey:
 
 def survey(wait: Wait, ask: Ask, view: View) -> Survey:
     result = Survey(view.headroom(ask))
-    standings, now = view.standings(), time.time()
+    standings = view.standings()
     for ledger in sorted(view.ledgers.values() if view.ledgers else (), key=lambda ledger: ledger.name):
         node = view.nodes.get(ledger.name) if view.nodes else None
         usable = node.usable if node else view.nodes is None
-        room = booking.room_for(standings.ranked_on(ask, ledger, now), ledger, usable=usable)
+        room = booking.room_for(standings.ranked_on(ask, ledger), ledger, usable=usable)
         fits = placement.choose(ask.request, room, result.left)
         reason = None if fits else booking.refusal(ask.request, room, result.left)
         verdict = Verdict(ledger, room, reason, node_trouble(ledger, view.node_map))

@@ -45,8 +45,8 @@ def explain_wait(session: Session, wait: Wait, view: View, line: Line, now: floa
             answer.details.append(f"That is the sum of its containers {names}, which must fit on one card together.")
             answer.fixes.append("Put those containers in pods of their own, so that they can use different cards.")
         if wait.ask.after_yield:
-            answer.details.append("It replaces a pod that has yielded, so no idle pod yields to it.")
-            answer.fixes.append("Delete it when you need it again. The next pod counts as demand.")
+            answer.details.append("It replaces a pod that has yielded, so no idle pod yields to it yet.")
+            answer.fixes.append("Delete it if you need it now. The next pod counts as demand at once.")
     return answer
 
 

@@ -80,9 +80,7 @@ class Cluster:
         return known is not None and known.usable
 
     def standing(self, grant: Grant, ask: Ask) -> Standing:
-        standing = self.standings.standing(grant, ask.holder.namespace)
-        pod = self.pod(grant.holder) if standing is Standing.GUARANTEED else None
-        return Standing.RETURNED if pod and pod.after_yield else standing
+        return self.standings.standing(grant, ask.holder.namespace)
 
     def accounts(self, ask: Ask) -> list[Account]:
         return accounts(ask, self.quotas_in[ask.holder.namespace], self.standings.team_of(ask.holder.namespace))

@@ -17,7 +17,7 @@ class Ask:
     created_at: float = 0.0
     may_preempt: bool = True
     cpu_milli: int = 0
-    after_yield: bool = False  # it replaces a pod that has yielded, so nothing says that anybody needs it
+    after_yield: bool = False  # it replaces a pod that has yielded, and does not count as demand yet
     reservation_id: str = ""  # the grant that the lease of `request.lease` holds, where that is known
     wants_library: str = ""  # for what: FOR_CAP or FOR_IDLENESS
     sandboxed: bool = False  # it is a pod under gVisor or Kata

@@ -93,7 +93,8 @@ def from_annotations(body: Json) -> Grant | None:
     if any(share.memory_mib <= 0 for share in devices):
         return None
     grant = ask.grant(pod.grant_id, devices, granted_at, annotations.get(names.GRANT_RESERVATION, ""))
-    return replace(grant, library=library, uncapped=annotations.get(names.GRANT_UNCAPPED, ""))
+    expires_at = pod.renewal.deadline if pod.renewal else grant.expires_at
+    return replace(grant, expires_at=expires_at, library=library, uncapped=annotations.get(names.GRANT_UNCAPPED, ""))
 
 
 def _fraction(sizes: Sequence[int], seen: Sequence[int], context_mib: int) -> str:

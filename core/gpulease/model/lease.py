@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpulease.model.compatibility import check_requires, known_value
 from gpulease.model.gang import GangRecord
 from gpulease.model.ledger import LEASE, POD, Holder
-from gpulease.model.names import API_VERSION, ENDED_ANNOTATION, WORKLOAD_ANNOTATION, Json
+from gpulease.model.names import API_VERSION, ENDED_ANNOTATION, GRANT_YIELDS, WORKLOAD_ANNOTATION, Json
 from gpulease.model.parsing import request_from_spec
 from gpulease.model.reasons import STORED_REASONS
 from gpulease.model.request import InvalidRequest, Request
@@ -63,6 +63,7 @@ class Lease:
     ended_as: str = ""  # what its annotation says, which outlasts the status in a backup
     gang: GangRecord | None = None  # set for a gang's lease
     workload: str = ""  # the controller of its pod
+    yields: int = 0  # its pod's
 
     @classmethod
     def from_json(cls, body: Json) -> "Lease":
@@ -75,7 +76,10 @@ class Lease:
             request, request_error = request_from_spec(spec), ""
         except InvalidRequest as error:
             request, request_error = None, str(error)
+        annotations = metadata.get("annotations") or {}
+        yields = annotations.get(GRANT_YIELDS, "")  # its owner can write anything there
         return cls(
+            yields=int(yields[:4]) if yields.isdecimal() else 0,
             namespace=metadata["namespace"],
             name=metadata["name"],
             uid=metadata.get("uid", ""),
@@ -88,8 +92,8 @@ class Lease:
             request_error=request_error,
             deleting="deletionTimestamp" in metadata,
             labels=metadata.get("labels") or {},
-            ended_as=(metadata.get("annotations") or {}).get(ENDED_ANNOTATION, ""),
-            workload=(metadata.get("annotations") or {}).get(WORKLOAD_ANNOTATION, ""),
+            ended_as=annotations.get(ENDED_ANNOTATION, ""),
+            workload=annotations.get(WORKLOAD_ANNOTATION, ""),
             gang=GangRecord.from_json(status.get("gang") or {}) if "gang" in spec else None,
         )
 

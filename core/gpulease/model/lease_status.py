@@ -34,7 +34,7 @@ _MAX_MESSAGE = 1024
 _STATUS_FIELDS = frozenset(
     {"phase", "reason", "message", "node", "gpus", "memory", "devices", "usedMiB", "grantId", "reservation", "priority"}
     | {"grantedAt", "expiresAt", "revokedAt", "endedAt", "nomination", "fence", "amendmentId", "conditions"}
-    | {"parkedAt", "team", "borrowed", "gang", "peakMiB"}
+    | {"parkedAt", "team", "borrowed", "gang", "peakMiB", "obeyedOrder"}
 )
 _CONDITION_FIELDS = frozenset({"type", "status", "reason", "message", "lastTransitionTime", "observedGeneration"})
 
@@ -74,6 +74,7 @@ def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> Json:
         peakMiB=max([lease.peak_mib if same else 0, *used]) or None,
         grantId=grant.id,
         amendmentId=lease.status.get("amendmentId") if same else None,
+        obeyedOrder=lease.status.get("obeyedOrder"),
         priority=grant.priority or None,
         grantedAt=format_time(grant.granted_at),
         expiresAt=format_optional(max(filter(None, deadlines), default=None)),

@@ -102,6 +102,8 @@ DISPLACED = (Reason.PREEMPTED, Reason.YIELDED, Reason.RECLAIMED)
 # Why a pod is parked. A Parked lease with any other reason wants to wake.
 PARKED_FOR = (*DISPLACED, Reason.PARKED_BY_HAND)
 
+# The only revocations that count as a failure of the pod, as against a Job's backoffLimit.
+OWN_FAULT = (Reason.EXPIRED, Reason.OVER_BUDGET)
 # Endings that are the pod's own doing, and no revocation by gpulease.
 ENDED_BY_POD = (Reason.POD_DELETED, Reason.POD_SUCCEEDED, Reason.POD_FAILED)
 

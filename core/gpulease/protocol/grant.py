@@ -50,7 +50,7 @@ async def attempt(
     left = cluster.headroom(ask)
 
     def edit(live: Ledger) -> Ledger:
-        return book(live, cluster.standings.ranked_on(ask, live, now), grant_id, now, left, prefer)
+        return book(live, cluster.standings.ranked_on(ask, live), grant_id, now, left, prefer)
 
     return (await _attempt(cluster, holder, ask, {node: _Booking([grant_id], edit)}, on_charged))[0][0]
 

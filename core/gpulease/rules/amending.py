@@ -40,7 +40,7 @@ def target_of(request: Request, ledger: Ledger, grant: Grant) -> Sizes:
 
 def growth_ask(ledger: Ledger, grant: Grant, target: Sizes, asked_at: float) -> Ask | None:
     """The further memory as a request, to take its place in the queue. None if enough is booked already."""
-    if not (more := _more(grant, target)):
+    if not (more := further_shares(grant, target)):
         return None
     outer, alike = ledger.grant(grant.reservation), len({share.memory_mib for share in more}) == 1
     request = Request(
@@ -62,7 +62,7 @@ def refusal(ledger: Ledger, grant: Grant, target: Sizes, left: Headroom) -> Reas
     sizes = {card.uuid: card.size_mib for card in _whole_room(ledger, grant).all_cards}
     if any(share.memory_mib > sizes.get(share.uuid, 0) for share in resized(grant.devices, target)):
         return Reason.EXCEEDS_RESERVATION if grant.reservation else Reason.NEVER_FITS
-    more = _more(grant, target)
+    more = further_shares(grant, target)
     if (whole := left.refusal(sum(target), cards_of(ledger, resized(grant.devices, target)))) in HOPELESS:
         return whole
     if reason := left.refusal(sum(share.memory_mib for share in more), cards_of(ledger, more)):
@@ -76,7 +76,7 @@ def refusal(ledger: Ledger, grant: Grant, target: Sizes, left: Headroom) -> Reas
 def begun(ledger: Ledger, seen: Grant, target: Sizes, amendment_id: str, now: float, left: Headroom) -> Ledger:
     """Changes nothing if the grant is no longer as it was seen, or has an undecided amendment. Raises Refused."""
     grant = ledger.grant(seen.id)
-    if grant is None or _standing(grant) != _standing(seen) or not _is_amendable(grant):
+    if grant is None or _standing(grant) != _standing(seen) or not _is_amendable(ledger, grant):
         return ledger
     if reason := refusal(ledger, grant, target, left):
         raise Refused(reason)
@@ -91,11 +91,14 @@ def _standing(grant: Grant) -> object:
     return grant.sizes, grant.booked, grant.parking and grant.parking.id
 
 
-def _is_amendable(grant: Grant) -> bool:
-    """While it is not awake, the only amendment is the one that wakes it."""
+def _is_amendable(ledger: Ledger, grant: Grant) -> bool:
+    """While it is not awake, the only amendment is the one that wakes it.
+
+    A grant cannot be parked in the middle of a resize, so a victim begins none, or it could put that off for ever.
+    """
     if grant.closing or is_undecided(grant):
         return False
-    return grant.park_state is ParkState.AWAKE or wants_room(grant)
+    return not ledger.is_victim(grant) if grant.park_state is ParkState.AWAKE else wants_room(grant)
 
 
 def wants_room(grant: Grant) -> bool:
@@ -144,7 +147,7 @@ def _decided(grant: Grant, amendment: Amendment, sizes: Sizes, booked: Sizes) ->
     return replace(grant, devices=grant.booking(booked), amendment=rest)
 
 
-def _more(grant: Grant, target: Sizes) -> list[Share]:
+def further_shares(grant: Grant, target: Sizes) -> list[Share]:
     return [
         Share(now.uuid, then.memory_mib - now.memory_mib, then.compute - now.compute)
         for now, then in zip(grant.devices, grant.booking(target), strict=True)

@@ -37,14 +37,9 @@ def refunded(left: Headroom, namespace: str, grant: Grant, ledger: Ledger) -> He
     return left.less(grant.memory_mib * same, same and not grant.parks, cards if in_team else (), sign=-1)
 
 
-def as_nominee(ask: Ask, nomination: Nomination, now: float) -> Ask:
+def as_nominee(ask: Ask, nomination: Nomination) -> Ask:
     """It keeps the rank that the nomination was written with, unless it has turned out that it may not reclaim."""
-    return replace(ask, guaranteed=nomination.guaranteed and may_reclaim(ask, now))
-
-
-def may_reclaim(ask: Ask, now: float) -> bool:
-    """The replacement of a pod that has yielded waits for as long as that pod was idle."""
-    return not ask.after_yield or now >= ask.created_at + (ask.request.yield_when_idle or 0)
+    return replace(ask, guaranteed=nomination.guaranteed and not ask.after_yield)
 
 
 def is_spent(nomination: Nomination, ledger: Ledger) -> bool:

@@ -12,10 +12,23 @@ from gpulease.model.ledger import Grant, Ledger, ParkState, resized
 from gpulease.model.reasons import Reason
 from gpulease.rules.amending import is_undecided
 
+# A plugin that gives up on parking a pod has this long to say so.
+_REPORT_TIME = 60.0
+
 
 def is_stalled(grant: Grant) -> bool:
     """It has GPU work to do and cannot, so to a disruption budget it is as good as down."""
     return grant.parking is not None and (grant.parking.wake_at is not None or grant.parking.held)
+
+
+def is_stuck_parking(grant: Grant, timeout: float, now: float) -> bool:
+    """Its node has not said how parking went, so its plugin is down. Nobody should wait for that room."""
+    parking = grant.parking
+    return (
+        parking is not None
+        and parking.state is ParkState.PARKING
+        and now > (parking.since or 0) + timeout + _REPORT_TIME
+    )
 
 
 def disrupts(grant: Grant) -> bool:
@@ -112,9 +125,9 @@ def lost(ledger: Ledger, seen: Grant, failure: str, now: float) -> Ledger:
 
 
 def as_parked(grant: Grant, now: float) -> Grant:
-    """For adopting a pod that its node has parked. Nothing says any more whether it was working, so it wakes."""
+    """For adopting a pod that its node has parked. If it was working, its call still waits and gives the sign."""
     alone = Ledger("", grants=(grant,))
-    alone = _begun(alone, grant, grant.id, Reason.PREEMPTED, "", now, wake_at=now)
+    alone = _begun(alone, grant, grant.id, Reason.PREEMPTED, "", now)
     alone = parked(alone, alone.grants[0], now)
     return _with(alone, alone.grants[0], message="It was found parked when its ledger was rebuilt.").grants[0]
 

@@ -6,8 +6,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from gpulease.model.ask import Ask
 from gpulease.model.demands import Demands, capacity, is_offered
 from gpulease.model.gang import Member
+from gpulease.model.labels import digest
 from gpulease.model.ledger import Ledger, total_mib
 from gpulease.model.names import Json
 from gpulease.model.node import Node
@@ -26,6 +28,11 @@ class Wishes(NamedTuple):
     selector: Mapping[str, str]
     terms: Sequence[Json]
 
+    def are_met_by(self, nodes: Iterable[Node]) -> bool:
+        """Whether they are none, or one of these nodes meets them."""
+        selected = (node for node in nodes if self.selector.items() <= node.labels.items())
+        return not any(self) or any(not self.terms or any(map(node.meets, self.terms)) for node in selected)
+
 
 @dataclass
 class NewNode:
@@ -42,8 +49,20 @@ def empty_site(shape: Shape, node: Node, resources: Iterable[str]) -> Site:
     return Site(node, room_of(Ledger(node.name, cards=shape.cards, features=shape.features)), free, frozenset())
 
 
+def turn_of_doubtful(ask: Ask, patience: float, now: float) -> tuple[bool, str]:
+    """Those that have not had their `patience` yet go first. The others take turns, each for that long."""
+    if now < ask.created_at + patience:
+        return False, ""
+    wishes = sorted(repr((member.demands.selector, member.demands.terms)) for member in ask.members)
+    return True, digest(f"{now // max(patience, 1)}/{wishes}", 8)
+
+
 class ScalingPlan:
-    """`add` each waiter in turn. Then `new_nodes` are needed, and the nodes in `counted_on` must stay."""
+    """`add` each waiter in turn. Then `new_nodes` are needed, and the nodes in `counted_on` must stay.
+
+    A wish that no node of the shape meets today is doubtful: the autoscaler may be unable to grant it. Such waiters get
+    new nodes only in a second round, so that they cannot use up a shape's `max_nodes` before the others.
+    """
 
     def __init__(self, sites: Iterable[Site], shapes: Sequence[Shape], resources: Collection[str]) -> None:
         """A shape's `max_nodes` is how many more there may be. `resources` are all that any waiter asks for."""
@@ -52,6 +71,9 @@ class ScalingPlan:
         self._sites = {site.node.name: site for site in sites}
         self._names = list(self._sites)
         self._shapes, self._resources = shapes, resources
+        nodes = [site.node for site in self._sites.values()]
+        self._nodes_of = {shape.name: [node for node in nodes if shape.has(node)] for shape in shapes}
+        self._allows_doubtful = False
         self._known_labels = {key for shape in shapes for key in shape.new_node("").labels}
         self._numbers, self._added = itertools.count(), Counter[str]()
         # Room and headroom only shrink, so a node that has refused a kind of waiter is not tried for it again.
@@ -60,17 +82,22 @@ class ScalingPlan:
         self._in_namespace: dict[str, tuple[int, int]] = {}
         self._in_team: dict[str, Cards] = {}
 
-    def add(self, members: Sequence[Member], left: Headroom) -> None:
-        """One waiter, or a whole gang. `left` is what its accounts admit today."""
+    def allow_doubtful_wishes(self) -> None:
+        """Begins the second round."""
+        self._allows_doubtful = True
+        self._unserved.clear()
+
+    def add(self, members: Sequence[Member], left: Headroom) -> bool:
+        """One waiter, or a whole gang. `left` is what its accounts admit today. Returns whether it has room."""
         namespace, team = members[0].holder.namespace, left.limit.team.name if left.limit else ""
         if (likeness := (namespace, *sorted(each.kind for each in members))) in self._unserved:
-            return
+            return False
         mib, leases = self._in_namespace.get(namespace, (0, 0))
         left = left.less(mib, leases, self._in_team.get(team, ()))
         seats = self._first_fit(members[0], left) if len(members) == 1 else self._seat(members, self._names, [], left)
         if not (seats := seats or self._with_new_nodes(members, left)):
             self._unserved.add(likeness)
-            return
+            return False
         for name, on_node in by_node(seats).items():
             self._sites[name] = self._sites[name].less(on_node)
             self.counted_on.add(name)
@@ -79,6 +106,7 @@ class ScalingPlan:
         with_gpus = [each.devices for each in seats if each.devices]
         self._in_namespace[namespace] = mib + sum(map(total_mib, with_gpus)), leases + len(with_gpus)
         self._in_team[team] = added([self._in_team.get(team, ()), *(each.cards for each in seats)])
+        return True
 
     def _first_fit(self, member: Member, left: Headroom) -> Seating:
         key = member.holder.namespace, member.kind
@@ -115,7 +143,10 @@ class ScalingPlan:
         """One for each member that could run on it."""
         sample, allowed = shape.new_node("new"), min(shape.max_nodes - self._added[shape.name], len(members))
         wishing = (wishes for each in members if (wishes := self._wishes(each.demands, sample)))
-        for wishes in itertools.islice(wishing, max(int(allowed), 0)):
+        credible = (
+            wishes for wishes in wishing if self._allows_doubtful or wishes.are_met_by(self._nodes_of[shape.name])
+        )
+        for wishes in itertools.islice(credible, max(int(allowed), 0)):
             node = shape.new_node(f"new/{next(self._numbers):06}")
             yield NewNode(shape, wishes, empty_site(shape, node, self._resources))
 

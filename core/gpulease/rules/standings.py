@@ -10,7 +10,6 @@ from gpulease.model.ask import Ask
 from gpulease.model.ledger import Grant, Ledger, Nomination, NominationReason
 from gpulease.model.team import Cards, Namespace, Team, cards_of
 from gpulease.rules import placement
-from gpulease.rules.nomination import may_reclaim
 from gpulease.rules.quota import CardBudget, is_chargeable, is_charged
 from gpulease.rules.room import room_of
 from gpulease.rules.teams import Holding, Position, alone, claimants
@@ -97,22 +96,22 @@ class Standings:
             return None
         return self.position(team).spare(ask.priority, self._expected(team, ask.holder.uid))
 
-    def ranked(self, ask: Ask, costs: Collection[Cards], now: float) -> Ask:
+    def ranked(self, ask: Ask, costs: Collection[Cards]) -> Ask:
         """With its rank among teams. `costs` are what it could come to on the nodes that it may use."""
         if (team := self.team_of(ask.holder.namespace)) is None:
             return ask
         spare, borrowing = self.spare(ask), self.position(team).borrowing(self._expected(team, ask.holder.uid))
-        guaranteed = spare is not None and may_reclaim(ask, now) and any(map(spare.admits, costs))
+        guaranteed = spare is not None and not ask.after_yield and any(map(spare.admits, costs))
         return replace(ask, guaranteed=guaranteed, borrowing=borrowing)
 
-    def ranked_on(self, ask: Ask, ledger: Ledger, now: float) -> Ask:
+    def ranked_on(self, ask: Ask, ledger: Ledger) -> Ask:
         """For passing the nominations of one node. A growth has a rank there only through a nomination of its own.
 
         A gang is ranked whole, by whoever seats it.
         """
         if not (self._teams and ledger.nominations) or ask.grows or ask.members:
             return ask
-        return self.ranked(ask, placement.possible_costs(ask.request, room_of(ledger)), now)
+        return self.ranked(ask, placement.possible_costs(ask.request, room_of(ledger)))
 
     def assume(self, key: str, ask: Ask, node: str, cards: Cards) -> None:
         holding = Holding(-ask.priority, ask.created_at, key, ask.holder.uid, node, cards, bool(ask.members))

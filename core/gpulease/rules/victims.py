@@ -23,9 +23,6 @@ class Standing(Enum):
     BORROWED = auto()
     GUARANTEED = auto()
 
-    # Guaranteed, and the replacement of a pod that has yielded. If it yielded too, it would reclaim again, for ever.
-    RETURNED = auto()
-
 
 @dataclass(frozen=True)
 class Evictability:
@@ -42,7 +39,8 @@ class Evictability:
         return self.standings.get(grant.id, Standing.OWN)
 
     def can_end(self, ask: Ask, grant: Grant) -> bool:
-        return grant.id not in self.unevictable and displacement_reason(ask, grant, self.standing(grant)) is not None
+        reason = displacement_reason(ask, grant, self.standing(grant))
+        return ask.may_preempt and grant.id not in self.unevictable and reason is not None
 
     def order(self, grant: Grant) -> tuple[float, ...]:
         """Who goes first: borrowers; the lowest priority; the idle; those that park, by what there is to copy; then the
@@ -81,26 +79,26 @@ def headcount(victims: Iterable[Grant]) -> int:
 def priority_to_displace(grant: Grant, after_yield: bool = False) -> int:
     """A higher priority may displace it, and an equal one once the holder has yielded.
 
-    Nobody yields to the replacement of a pod that has yielded, or two idle workloads would take turns for ever.
+    At first nobody yields to the replacement of a pod that has yielded, or two idle workloads would never rest.
     """
-    return grant.priority + (grant.idle_since is None or after_yield)
+    return grant.priority + (not grant.has_yielded or after_yield)
 
 
 def displacement_reason(ask: Ask, grant: Grant, standing: Standing = Standing.OWN) -> Reason | None:
     """The one rule for who may displace whom: why the grant would end for this request, or None if it need not."""
     if standing is Standing.BORROWED and ask.guaranteed:
         return Reason.RECLAIMED
-    if standing is Standing.RETURNED or ask.priority < priority_to_displace(grant, ask.after_yield):
+    if ask.priority < priority_to_displace(grant, ask.after_yield):
         return None
     if standing is Standing.GUARANTEED:
-        return Reason.YIELDED if grant.idle_since is not None and not ask.after_yield else None
+        return Reason.YIELDED if grant.has_yielded and not ask.after_yield else None
     return Reason.PREEMPTED if ask.priority > grant.priority else Reason.YIELDED
 
 
 def room_without(ask: Ask, ledger: Ledger, gone: Collection[str], assumed: Collection[Share] = ()) -> Room:
     staying = tuple(grant for grant in ledger.grants if grant.id not in gone and grant.reservation not in gone)
-    # A node's self-test gives its room back by itself, so nobody is displaced for that.
-    return room_for(ask, replace(ledger.without_self_test_booking(), grants=staying), assumed)
+    # A self-test gives its room back by itself, and an excess gives way to any request, so neither takes a victim.
+    return room_for(ask, replace(ledger.without_self_test_booking().without_excess(), grants=staying), assumed)
 
 
 def plan(

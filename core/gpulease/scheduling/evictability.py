@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from gpulease.kube.cache import key_of
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask
-from gpulease.model.budgets import Budget
 from gpulease.model.ledger import POD, Grant, Holder, Ledger, ParkState
 from gpulease.model.pod import Pod
-from gpulease.rules.disruption import spent_by_evicting
+from gpulease.rules.disruption import allowance, spent_by_evicting
 from gpulease.rules.nomination import victims_ahead
-from gpulease.rules.parking import disrupts, is_stalled
+from gpulease.rules.parking import disrupts, is_stalled, is_stuck_parking
 from gpulease.rules.victims import Evictability
 
 # A pod whose processes outlive its grace period by this much is stuck, and nobody should wait for it.
@@ -32,17 +31,21 @@ class EvictabilityIndex:
 
     def of(self, ledger: Ledger, ask: Ask) -> Evictability:
         now, already_victims = self._cluster.clock(), victims_ahead(ledger, ask)
+        settings = self._cluster.settings
         leaving, unevictable, allowed = set(), set(), {}
         spends: dict[str, list[str]] = {}
         for grant in ledger.outer_grants:
             stop_times = [self._stop_by(ledger, each, now) for each in ledger.pod_grants(grant)]
             stopping = None not in stop_times and (grant.holder.kind == POD or grant.closing)
-            if any(at is not None and now > at + _OVERDUE for at in stop_times):
+            overdue = any(at is not None and now > at + _OVERDUE for at in stop_times)
+            if overdue or is_stuck_parking(grant, settings.parking_timeout, now):
                 unevictable.add(grant.id)
             elif (
                 grant.id in already_victims or stopping or grant.park_state is ParkState.PARKING or not grant.memory_mib
             ):
                 leaving.add(grant.id)
+            elif not settings.preemption:
+                unevictable.add(grant.id)
             elif disrupts(grant) and (budgets := self._cluster.budgets_in[grant.holder.namespace]):
                 for pod in self.pods_under(ledger, grant):
                     spent = spent_by_evicting(pod, budgets)
@@ -50,7 +53,7 @@ class EvictabilityIndex:
                         unevictable.add(grant.id)
                     for budget in spent or ():
                         spends.setdefault(grant.id, []).append(budget.key)
-                        allowed[budget.key] = self.allowed_by(budget)
+                        allowed[budget.key] = allowance(budget, self.stalled_in(budget.namespace))
         standings = {
             grant.id: self._cluster.standing(grant, ask)
             for grant in ledger.outer_grants
@@ -58,18 +61,18 @@ class EvictabilityIndex:
         }
         return Evictability(leaving, unevictable, spends, allowed, standings)
 
-    def allowed_by(self, budget: Budget) -> int:
-        """A parked pod stays Ready, so the budget's own figure does not count those that have work to do."""
-        stalled = (each for holders in self._stalled.values() for each in holders if each.namespace == budget.namespace)
-        pods = (pod for pod in map(self._cluster.pod, stalled) if pod and pod.ready)
-        return budget.allowed - sum(bool(spent_by_evicting(pod, [budget])) for pod in pods)
+    def stalled_in(self, namespace: str) -> list[Pod]:
+        holders = (holder for of_node in self._stalled.values() for holder in of_node if holder.namespace == namespace)
+        return list(filter(None, map(self._cluster.pod, holders)))
 
     def protects(self, pods: Iterable[Pod]) -> bool:
         """Whether disruption budgets forbid evicting all of these."""
         spends = [spent_by_evicting(pod, self._cluster.budgets_in[pod.namespace]) for pod in pods]
         budgets = {budget.key: budget for spent in spends for budget in spent or ()}
         times = Counter(budget.key for spent in spends for budget in spent or ())
-        return None in spends or any(times[key] > self.allowed_by(budget) for key, budget in budgets.items())
+        return None in spends or any(
+            times[key] > allowance(budget, self.stalled_in(budget.namespace)) for key, budget in budgets.items()
+        )
 
     def pods_under(self, ledger: Ledger, grant: Grant) -> list[Pod]:
         """The unfinished pods that an end of this grant would have to stop."""

@@ -110,7 +110,8 @@ class _Preemption:
             nodes = on.keys() & {ledger.name for ledger, _ in spared}
             if not (all(self._sites.without(n, self._gone(n)).holds(on[n]) for n in nodes) and self._admits(seats, ())):
                 self._victims[uid] = spared
-        if not seats or not any(map(self._gone, on)):
+        overused = (node for node, ledger in self._sites.ledgers.items() if ledger.has_excess)
+        if not seats or not (any(map(self._gone, on)) or on.keys() & overused):
             return None
         claims = {node: self._claim(node, seats) for node, seats in on.items() if any(each.devices for each in seats)}
         return Claims(claims, self._ask.guaranteed) if self._covers_victims(claims) else None

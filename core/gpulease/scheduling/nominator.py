@@ -72,22 +72,29 @@ class Nominator:
             return
         cluster = self._cluster
         cheapest = self.planner.cheapest_nodes() if cluster.settings.preemption else []
+        overused = self.planner.nodes_with_excess()
         without_plan: set[EquivalenceClass] = set()
         with_nominee = {waiter.equivalents for waiter in waiters if waiter.ask.holder.uid in cluster.nominations}
         for waiter in waiters:
-            has_chance = bool(cheapest) and (cheapest[0][0] <= waiter.ask.priority or cluster.standings.active)
-            if has_chance and waiter.equivalents not in without_plan and self._may_preempt(waiter):
-                if await self._nominate_preempting(waiter, cheapest) or await self._nominate_in_account(waiter):
+            ask = waiter.ask
+            preempts = (
+                ask.may_preempt and bool(cheapest) and (cheapest[0][0] <= ask.priority or cluster.standings.active)
+            )
+            if (preempts or overused) and waiter.equivalents not in without_plan and self._may_make_room(waiter):
+                nodes = self._nodes_to_preempt_on(waiter, cheapest) if preempts else []
+                if await self._nominate_displacing(waiter, [*nodes, *overused]):
+                    continue
+                if preempts and await self._nominate_in_account(waiter):
                     continue
                 without_plan.add(waiter.equivalents)
             if waiter.equivalents not in with_nominee and self._is_starving(waiter):
                 with_nominee.add(waiter.equivalents)
                 await self._nominate_starving(waiter)
 
-    def _may_preempt(self, waiter: Waiter) -> bool:
+    def _may_make_room(self, waiter: Waiter) -> bool:
         """A full account counts too, since victims that are charged to it make room in it."""
         ask, backoff = waiter.ask, self._backoffs.get(waiter.ask.holder.uid)
-        if not ask.may_preempt or waiter.reason not in (*_SHORT_OF_ROOM, *_SHORT_IN_AN_ACCOUNT):
+        if waiter.reason not in (*_SHORT_OF_ROOM, *_SHORT_IN_AN_ACCOUNT):
             return False
         return (backoff is None or self._cluster.clock() >= backoff.preempt_from) and self._may_nominate(ask)
 
@@ -109,25 +116,28 @@ class Nominator:
             return False
         return self._is_waiting(ask.holder)
 
-    async def _nominate_preempting(self, waiter: Waiter, cheapest: list[tuple[int, str]]) -> bool:
-        """Returns whether there was a plan."""
+    def _nodes_to_preempt_on(self, waiter: Waiter, cheapest: list[tuple[int, str]]) -> list[str]:
         ask, offered = waiter.ask, waiter.equivalents.node_set.members
         if ask.members:
-            index, left = self.planner.evictability, self._headroom(ask)
-            claims = await claims_by_preempting(self._cluster, self._rooms, index, ask, left)
-            return await self._write_claims(ask, claims, NominationReason.PREEMPTION)
+            return []  # a gang's search goes through all nodes
         spare = self._cluster.standings.spare(ask)
         reclaims = spare is not None and any(map(spare.admits, waiter.equivalents.costs[1]))
         lent = self._cluster.standings.nodes_lent(ask.holder.namespace) if reclaims else set()
-        outranked = (node for priority, node in cheapest if priority <= ask.priority or node in lent)
-        nodes = [node for node in outranked if node in offered]
+        nodes = [node for priority, node in cheapest if (priority <= ask.priority or node in lent) and node in offered]
         if not (nodes or reclaims):
-            return False
-        nodes += (node for node in self._rooms.with_nominations if reclaims and ask.grows and node in offered)
+            return []
+        nodes += self._rooms.with_nominations if reclaims and ask.grows else ()
         # Room that leaving pods are about to free costs no victim, whatever their priority.
-        emptying = (node for node in self.planner.evictability.deleting_on if node in offered)
-        left = self._headroom(ask)
-        if (best := await self.planner.best_plan(ask, dict.fromkeys([*emptying, *nodes]), left)) is None:
+        return [*self.planner.evictability.deleting_on, *nodes]
+
+    async def _nominate_displacing(self, waiter: Waiter, nodes: list[str]) -> bool:
+        """Returns whether there was a plan. An excess gives way even to a request that may not preempt."""
+        ask, left = waiter.ask, self._headroom(waiter.ask)
+        if ask.members:
+            claims = await claims_by_preempting(self._cluster, self._rooms, self.planner.evictability, ask, left)
+            return await self._write_claims(ask, claims, NominationReason.PREEMPTION)
+        offered = (node for node in nodes if node in waiter.equivalents.node_set.members)
+        if (best := await self.planner.best_plan(ask, dict.fromkeys(offered), left)) is None:
             return False
 
         def nominate(ledger: Ledger) -> Nomination | None:

@@ -11,7 +11,7 @@ from gpulease.model.ledger import Ledger
 from gpulease.model.team import cards_of
 from gpulease.rules import placement, victims
 from gpulease.rules.booking import fits_now
-from gpulease.rules.nomination import accounts_allow, may_reclaim
+from gpulease.rules.nomination import accounts_allow
 from gpulease.rules.quota import Headroom
 from gpulease.rules.room import room_of
 from gpulease.rules.victims import Evictability, PreemptionPlan, priority_to_displace
@@ -28,6 +28,7 @@ class PreemptionPlanner:
         self.evictability = EvictabilityIndex(cluster)
         self._cluster, self._rooms = cluster, rooms
         self._lowest_priority: dict[str, int] = {}  # by node, worked out when it is first needed
+        self._with_excess: set[str] = set()
         cluster.ledgers.listen(self._ledger_changed)
 
     def cheapest_nodes(self) -> list[tuple[int, str]]:
@@ -38,6 +39,9 @@ class PreemptionPlanner:
             ):
                 self._lowest_priority[ledger.name] = min(map(priority_to_displace, holding))
         return sorted((priority, node) for node, priority in self._lowest_priority.items())
+
+    def nodes_with_excess(self) -> list[str]:
+        return sorted(self._with_excess)
 
     async def best_plan(self, ask: Ask, nodes: Iterable[str], left: Headroom) -> PreemptionPlan | None:
         plans = []
@@ -60,7 +64,7 @@ class PreemptionPlanner:
         return min(filter(None, (reclaiming, ordinary)), key=lambda plan: plan.cost, default=None)
 
     def _plan_to_reclaim(self, ask: Ask, ledger: Ledger, left: Headroom) -> PreemptionPlan | None:
-        if left.guarantee is None or not may_reclaim(ask, self._cluster.clock()):
+        if left.guarantee is None or ask.after_yield:
             return None
         request, count = ask.request, ask.request.gpus or 1
         # A growth's cards are given, and may each take another amount.
@@ -89,6 +93,9 @@ class PreemptionPlanner:
     def _ledger_changed(self, old: Ledger | None, new: Ledger | None) -> None:
         if old:
             self._lowest_priority.pop(old.name, None)
+            self._with_excess.discard(old.name)
+        if new and new.has_excess:
+            self._with_excess.add(new.name)
 
 
 def _choices_of_cards(ask: Ask, ledger: Ledger, left: Headroom) -> Iterator[Ask]:

@@ -189,7 +189,7 @@ class Rooms:
     def _exact(self, ask: Ask, node: str) -> Room:
         ledger = self._cluster.ledgers.items[node]
         usable, cpu_milli = _node_facts(self._cluster.nodes.get(node))
-        ask = self._cluster.standings.ranked_on(ask, ledger, self._cluster.clock())
+        ask = self._cluster.standings.ranked_on(ask, ledger)
         return room_for(ask, ledger, self.assumed_on(ledger, _reservation_of(ask)), usable=usable, cpu_milli=cpu_milli)
 
     def _ledger_changed(self, old: Ledger | None, new: Ledger | None) -> None:

@@ -178,7 +178,7 @@ class Scheduler:
         equivalents, now = waiter.equivalents, self._cluster.clock()
         if now >= equivalents.costs[0]:
             equivalents.costs = now + _COSTS_LAST, self.rooms.possible_costs(waiter.ask, equivalents.node_set.nodes)
-        return self._cluster.standings.ranked(waiter.ask, equivalents.costs[1], now)
+        return self._cluster.standings.ranked(waiter.ask, equivalents.costs[1])
 
     def _assume_best(self, ask: Ask, rooms: list[Room], left: Headroom) -> str:
         """Returns the node, or nothing. A nominee takes the room that was made for it, if it can."""
@@ -221,7 +221,7 @@ class Scheduler:
             return False
         last = self.waiters.last.ask
         if self._cluster.standings.active:
-            ask = self._cluster.standings.ranked(ask, self.rooms.possible_costs(ask, nodes), self._cluster.clock())
+            ask = self._cluster.standings.ranked(ask, self.rooms.possible_costs(ask, nodes))
             last = self._ranked(self.waiters.last)
         if queue_key(last) <= queue_key(ask):
             return False

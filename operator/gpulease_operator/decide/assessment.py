@@ -13,6 +13,7 @@ from gpulease.model.reasons import Reason
 from gpulease.model.times import format_time, optional_time
 from gpulease.rules.expiry import warning_time
 from gpulease.rules.features import may_yield
+from gpulease.rules.overuse import Offence
 from gpulease.rules.quota import UNLIMITED, Headroom
 from gpulease.settings import Settings
 from gpulease_operator.decide import causes, resize
@@ -38,6 +39,8 @@ class GrantFacts:
 
     team: str = ""  # the GPUTeam of its namespace
     borrowed: bool = False
+    tolerated_outage: float = 0.0  # in seconds, by the tolerations of the pods under it
+    offence: Offence | None = None  # its pod's excess is in somebody's way
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Assessment:
     status: Json  # as it would be without a cause to end
     cause: Cause | None
     requeue_at: float
+    node_is_lost: bool
 
 
 def assess(lease: Lease, facts: GrantFacts, settings: Settings, now: float, since: float | None = None) -> Assessment:
@@ -54,23 +58,24 @@ def assess(lease: Lease, facts: GrantFacts, settings: Settings, now: float, sinc
     grant, node = facts.grant, facts.node_name
     status = lease_status.granted_status(lease, grant, node, now) if grant else _without_grant(lease, node, now)
     deadline, revoked_at = optional_time(status.get("expiresAt")), since or lease.time("revokedAt") or now
-    # A replica whose clock is behind must not reprieve what another has revoked on time.
-    cause, requeue_at = causes.judge(
-        causes.Facts(
-            lease.holder,
-            node,
-            facts.node,
-            facts.ledger,
-            grant,
-            deadline,
-            facts.preemptor,
-            revoked_at,
-            settings,
-            lease_deleted=lease.is_reservation and lease.deleting,
-            shut_out=_is_shut_out(lease, facts),
-        ),
-        max(now, revoked_at),
+    about = causes.Facts(
+        lease.holder,
+        node,
+        facts.node,
+        facts.ledger,
+        grant,
+        deadline,
+        facts.preemptor,
+        revoked_at,
+        settings,
+        facts.tolerated_outage,
+        facts.offence,
+        lease_deleted=lease.is_reservation and lease.deleting,
+        shut_out=_is_shut_out(lease, facts),
     )
+    # A replica whose clock is behind must not reprieve what another has revoked on time.
+    cause, requeue_at = causes.judge(about, max(now, revoked_at))
+    node_is_lost = any(loss.due_at <= now for loss in causes.node_lost(about))
 
     ttl = lease.request.ttl if lease.request else None
     warn_at = warning_time(deadline, ttl, settings.expiry_warning) if deadline and ttl else math.inf
@@ -86,7 +91,7 @@ def assess(lease: Lease, facts: GrantFacts, settings: Settings, now: float, sinc
         status = resize.with_condition(
             lease, status, resize.plan(lease, facts.ledger, grant, facts.headroom), grant, now
         )
-    return Assessment(status, cause, min(requeue_at, warn_at if warn_at > now else math.inf))
+    return Assessment(status, cause, min(requeue_at, warn_at if warn_at > now else math.inf), node_is_lost)
 
 
 def extension(status: Json, facts: GrantFacts) -> tuple[Extend, ...]:

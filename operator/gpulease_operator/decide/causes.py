@@ -6,16 +6,13 @@ from dataclasses import dataclass
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Grant, Health, Holder, Ledger, Nomination, ParkState
-from gpulease.model.names import ENABLED_LABEL
 from gpulease.model.node import Node
 from gpulease.model.quantities import format_duration, format_mib
 from gpulease.model.reasons import DISPLACED, Reason
 from gpulease.model.times import format_time
+from gpulease.rules.overuse import Offence
 from gpulease.rules.victims import Standing, displacement_reason
 from gpulease.settings import Settings
-
-# A plugin that gives up on parking a pod has this long to say so.
-_REPORT_TIME = 60.0
 
 
 @dataclass(frozen=True)
@@ -41,6 +38,8 @@ class Facts:
     revoked_at: float  # or now, if it has not been
     settings: Settings
 
+    tolerated_outage: float = 0.0  # the seconds that its pods have asked to be left on a node that is down
+    offence: Offence | None = None
     lease_deleted: bool = False  # a reservation's, which a finalizer keeps
     shut_out: bool = False  # a reservation that is empty, on a node that is cordoned against its pods
 
@@ -71,17 +70,13 @@ def most_pressing(causes: list[Cause], now: float) -> tuple[Cause | None, float]
     return due, min((cause.due_at for cause in causes if cause.due_at > now), default=math.inf)
 
 
-def is_victim(ledger: Ledger, grant: Grant) -> bool:
-    return any(grant.id in nomination.victims for nomination in ledger.nominations)
-
-
 def ledger_shows(reason: Reason, ledger: Ledger, grant: Grant) -> bool:
     """Whether the ledger still gives this reason to end the grant. True for reasons that no ledger records."""
     if reason is Reason.DRAINED:
         return any(ledger.drain.covers(share.uuid, ledger) for share in grant.devices)
     if reason is Reason.GPU_FAILED:
         return any((card := ledger.card(share.uuid)) and card.health is Health.FAILED for share in grant.devices)
-    return reason not in DISPLACED or is_victim(ledger, grant)
+    return reason not in DISPLACED or ledger.is_victim(grant)
 
 
 def _with_grace(facts: Facts, reason: Reason, message: str, due_at: float = -math.inf) -> Cause:
@@ -95,12 +90,14 @@ def _refused_by_node(facts: Facts) -> Iterator[Cause]:
             yield _with_grace(facts, Reason.GRANT_LOST, f"The pod cannot run on {facts.node_name}: {refusal.message}.")
 
 
-def _node_lost(facts: Facts) -> Iterator[Cause]:
+def node_lost(facts: Facts) -> Iterator[Cause]:
     if facts.node is None:
         yield _with_grace(facts, Reason.NODE_LOST, f"Node {facts.node_name} was deleted.")
     elif (since := facts.node.down_since) is not None:
         message = f"Node {facts.node_name} has not been Ready since {format_time(since)}."
-        yield _with_grace(facts, Reason.NODE_LOST, message, since + facts.settings.node_lost_after)
+        yield _with_grace(
+            facts, Reason.NODE_LOST, message, since + max(facts.settings.node_lost_after, facts.tolerated_outage)
+        )
 
 
 def _card_failed(facts: Facts) -> Iterator[Cause]:
@@ -159,6 +156,9 @@ def bypass(grant: Grant) -> str:
 
 def _over_budget(facts: Facts) -> Iterator[Cause]:
     grant, settings = facts.grant, facts.settings
+    if offence := facts.offence:
+        due_at = max(offence.certain_at(settings.probe_interval), facts.revoked_at)
+        yield _with_grace(facts, Reason.OVER_BUDGET, offence.message, due_at)
     if grant and settings.overuse_policy == "evict":
         for since, message in ((grant.over_since, overuse(grant)), (grant.bypassed_since, bypass(grant))):
             if since is not None and message:
@@ -172,13 +172,7 @@ def _cannot_wake(facts: Facts) -> Iterator[Cause]:
         return
     if parking.state is ParkState.LOST:
         yield Cause(Reason.WAKE_FAILED, f"Its GPU state is lost: {parking.failure}.", force_at=-math.inf)
-    elif facts.node and facts.node.labels.get(ENABLED_LABEL) != "true":
-        message = f"Node {facts.node_name} has lost the label {ENABLED_LABEL}, so nothing there can wake it."
-        yield Cause(Reason.WAKE_FAILED, message, force_at=-math.inf)
-    elif parking.state is ParkState.PARKING:
-        due_at = (parking.since or 0) + settings.parking_timeout + _REPORT_TIME
-        yield Cause(Reason.WAKE_FAILED, f"Node {facts.node_name} never finished parking it.", due_at, due_at)
-    elif parking.wake_at is not None:
+    elif parking.wake_at is not None and settings.wake_deadline < math.inf:
         due_at, waited = parking.wake_at + settings.wake_deadline, format_duration(settings.wake_deadline)
         yield Cause(Reason.WAKE_DEADLINE, f"It has waited {waited} to wake on {facts.node_name}.", due_at, due_at)
 
@@ -202,7 +196,7 @@ def _preempted(facts: Facts) -> Iterator[Cause]:
 _CHECKS = (
     _deleted,
     _refused_by_node,
-    _node_lost,
+    node_lost,
     _card_failed,
     _expired,
     _drained,

@@ -134,6 +134,21 @@ class DeletePod:
 
 
 @dataclass(frozen=True)
+class FailPod:
+    """Mark a Job's pod on a lost node as Failed, since the Job makes no other until then. Its memory stays booked."""
+
+    pod: Pod
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class ClearInterruption:
+    """Withdraw the condition that was put on a pod for an eviction, so that a failure of its own counts again."""
+
+    pod: Pod
+
+
+@dataclass(frozen=True)
 class AnnotatePod:
     """Record on a pod what must outlast its lease. None removes a key."""
 
@@ -172,6 +187,8 @@ Action = (
     | Park
     | Obey
     | DeletePod
+    | FailPod
+    | ClearInterruption
     | AnnotatePod
     | MarkLease
     | DeleteLease

@@ -33,6 +33,7 @@ from gpulease_operator.decide.decision import (
     TellMember,
 )
 from gpulease_operator.decide.gang_wait import active_status, strays, waiting_members
+from gpulease_operator.decide.pod import grace_of
 
 _RETRY = 2.0
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 10.0, 600.0
@@ -138,7 +139,9 @@ def _causes(facts: GangFacts, record: GangRecord) -> Iterator[Cause]:
         about = causes.Facts(
             lease.holder, place.node, each.node, each.ledger, each.grant, None, each.preemptor, facts.now, settings
         )
-        yield from causes.all_causes(replace(about, lease_deleted=lease.deleting))
+        yield from causes.all_causes(
+            replace(about, lease_deleted=lease.deleting, tolerated_outage=each.tolerated_outage)
+        )
         if place.devices and (each.grant.closing if each.grant else each.ledger and each.ledger.cards):
             yield Cause(Reason.GRANT_LOST, f"The ledger of {place.node} no longer holds the place of {place.pod}.")
         if deadline := facts.deadlines.get(place.pod_uid):
@@ -181,7 +184,7 @@ def _closing(facts: GangFacts, reason: Reason) -> Iterator[Action]:
 def _stopping(facts: GangFacts, pods: list[Pod], reason: Reason) -> list[Action]:
     force_at = (facts.lease.time("revokedAt") or math.inf) + facts.settings.eviction_grace
     stop = DeletePod if facts.now >= force_at else Evict
-    return [stop(pod, reason, min(pod.grace, int(facts.settings.max_termination_grace))) for pod in pods]
+    return [stop(pod, reason, grace_of(pod, facts.settings)) for pod in pods]
 
 
 def _is_back(facts: GangFacts, place: Place) -> bool:

@@ -102,7 +102,7 @@ def _judge(parts: Sequence[Candidate], facts: NominationFacts) -> Choice | str:
     candidate, whole = parts[0], len(parts) >= parts[0].nomination.parts
     nomination, node, now = candidate.nomination, candidate.ledger.name, facts.now
     pinned = nomination.id == facts.pinned_id
-    facts = replace(facts, ask=as_nominee(facts.ask, nomination, now))
+    facts = replace(facts, ask=as_nominee(facts.ask, nomination))
     fits = all(e.usable and nominee_fits(e.nomination, facts.ask, e.ledger, e.target, facts.headroom) for e in parts)
     if facts.booked or (whole and fits) or is_spent(nomination, candidate.ledger):
         since = facts.fits_since[1] if facts.fits_since and facts.fits_since[0] == nomination.id else now
@@ -128,6 +128,6 @@ def _can_succeed(candidate: Candidate, facts: NominationFacts, pinned: bool) -> 
     # The accounts are checked only before the pin. Once victims leave, a grant and its charge go at different moments.
     gone = {*nomination.victims, *candidate.evictability.leaving}
     ending = (grant for grant in ledger.outer_grants if grant.id in gone)
-    return facts.settings.preemption and (
+    return (facts.settings.preemption or not nomination.victims) and (
         pinned or accounts_allow(ask, ledger, nomination.devices, ending, facts.headroom)
     )

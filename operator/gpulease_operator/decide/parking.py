@@ -4,7 +4,7 @@ from gpulease.model import lease_status
 from gpulease.model.lease import Lease, Order
 from gpulease.model.lease_status import AWAKE, NOT_PARKED, ORDERED, PARKABLE, PARKED, WOKEN
 from gpulease.model.ledger import Grant, Parking, ParkState
-from gpulease.model.names import Json
+from gpulease.model.names import ENABLED_LABEL, Json
 from gpulease.model.reasons import Reason, sentence
 from gpulease.rules import amending
 from gpulease_operator.decide.assessment import GrantFacts
@@ -13,8 +13,9 @@ from gpulease_operator.decide.resize import wanted_sizes
 
 
 def pending_order(lease: Lease, grant: Grant | None) -> Order | None:
-    order = lease.order
-    return order if order and grant and grant.parking and order.id != grant.parking.order else None
+    if (order := lease.order) is None or grant is None or grant.parking is None:
+        return None
+    return None if order.id in (grant.parking.order, lease.status.get("obeyedOrder")) else order
 
 
 def with_parking(lease: Lease, status: Json, facts: GrantFacts, choice: Choice, now: float) -> Json:
@@ -25,7 +26,11 @@ def with_parking(lease: Lease, status: Json, facts: GrantFacts, choice: Choice, 
     if grant.parks:
         reason, message = PARKABLE, "When it must give way, it is parked and not evicted."
     else:
-        reason, message = "CannotPark", f"It would be evicted, not parked: {parking.failure or parking.obstacle}."
+        consequence = "It does not yield when idle, and a higher priority or a reclaim would evict it."
+        reason, message = "CannotPark", f"It cannot be parked: {parking.failure or parking.obstacle}. {consequence}"
+    # A ledger that is made again knows of no order. Only a hold that is still in force is then obeyed once more.
+    if lease.order and lease.order.id == parking.order and not parking.held:
+        status = {**status, "obeyedOrder": parking.order}
     status = lease_status.with_condition(lease, status, PARKABLE, grant.parks, reason, message, now)
 
     is_parked = parking.state is ParkState.PARKED
@@ -45,6 +50,11 @@ def _last_step(parking: Parking) -> str:
 
 
 def _why_parked(lease: Lease, grant: Grant, parking: Parking, facts: GrantFacts) -> tuple[Reason, str]:
+    if facts.node and facts.node.labels.get(ENABLED_LABEL) != "true":
+        return (
+            Reason.GPUS_UNAVAILABLE,
+            f"Nothing can wake it until {facts.node_name} has the label {ENABLED_LABEL} again.",
+        )
     if parking.wake_at is None and grant.vacated:
         until = "It stays parked until it is woken by hand." if parking.held else "Its next CUDA call wakes it."
         return Reason(parking.reason), f"{parking.message} {until}"

@@ -1,17 +1,16 @@
 """A pod's lease, from its wait to its end. Whatever the cause, an end is: record why, then stop the pod."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from gpulease.model import lease_status, names
 from gpulease.model.labels import safe_label
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.lease_status import EVICTION_BLOCKED
-from gpulease.model.ledger import Holder, ParkState
 from gpulease.model.names import Json
 from gpulease.model.pod import Pod
 from gpulease.model.reasons import DISPLACED, ENDED_BY_POD, Reason
+from gpulease.model.renewal import Renewal
 from gpulease.model.scheduler_message import explain_scheduler_message
 from gpulease.model.times import format_time, optional_time
 from gpulease.rules.parking import can_be_told
@@ -21,11 +20,13 @@ from gpulease_operator.decide.causes import Cause
 from gpulease_operator.decide.decision import (
     Action,
     AnnotatePod,
+    ClearInterruption,
     Decision,
     DeleteLease,
     DeletePod,
     DropNomination,
     Evict,
+    FailPod,
     MarkLease,
     Obey,
     Park,
@@ -33,14 +34,9 @@ from gpulease_operator.decide.decision import (
 )
 from gpulease_operator.decide.nomination import Choice
 from gpulease_operator.decide.parking import pending_order, with_parking
+from gpulease_operator.decide.replacement import demand_at
 
 _RETRY = 2.0
-
-
-# A parked pod would hang in its first CUDA call, so a longer grace would be of no use to it.
-_PARKED_GRACE = 2
-# A controller replaces a pod as it is evicted, or within this time of its end.
-_REPLACED_IN = 120.0
 
 
 @dataclass(frozen=True)
@@ -54,7 +50,7 @@ class PodFacts:
     granted: GrantFacts | None = None  # None if it was never bound
     choice: Choice = field(default_factory=Choice)  # among its nominations, while it waits to start or to wake
     gone: bool = False  # then `pod` is how it was last seen
-    follows_a_yield: bool = False  # its controller made it when another of its pods had to yield
+    yields: int = 0  # how many of its controller's pods have yielded in a row before it
     obstacle: str = ""  # why the API server has just refused to evict it
 
 
@@ -62,8 +58,8 @@ def decide(facts: PodFacts) -> Decision:
     decision, lease = _decide(facts), facts.lease
     if (pod := facts.pod) is None or facts.gone or not lease.is_stored:
         return decision
-    # Its owner may have taken them off.
-    if not marks_of(pod)["labels"].items() <= lease.labels.items() or pod.workload not in ("", lease.workload):
+    has_labels = marks_of(pod)["labels"].items() <= lease.labels.items()
+    if not has_labels or pod.workload not in ("", lease.workload) or pod.yields not in (0, lease.yields):
         return replace(decision, actions=(*decision.actions, MarkLease(marks_of(pod))))
     return decision
 
@@ -72,22 +68,9 @@ def marks_of(pod: Pod) -> Json:
     """The labels and annotations of its lease, which is derived from the pod and has no place in a backup."""
     labels = {names.POD_LABEL: safe_label(pod.name), names.NO_BACKUP_LABEL: "true"}
     labels |= {names.CONTROLLER_LABEL: safe_label(pod.controller)} if pod.controller else {}
-    return {"labels": labels} | ({"annotations": {names.WORKLOAD_ANNOTATION: pod.workload}} if pod.workload else {})
-
-
-def follows_a_yield(pod: Pod, siblings: Sequence[Lease], is_gone: Callable[[Holder], bool]) -> bool:
-    """`siblings` are the leases of its controller's pods. A user who deletes the replacement has asked anew."""
-    yields = [
-        since
-        for lease in siblings
-        if lease.reason == Reason.YIELDED
-        and (since := (lease.time("revokedAt") or math.inf) - 1) <= pod.created_at  # which is cut to the second
-        and pod.created_at <= (lease.time("endedAt") or math.inf) + _REPLACED_IN
-    ]
-    if not yields:
-        return False
-    replacements = (lease for lease in siblings if lease.created_at >= min(yields) and not lease.grant_id)
-    return len(yields) > sum(is_gone(lease.holder) for lease in replacements)
+    annotations = {names.WORKLOAD_ANNOTATION: pod.workload} if pod.workload else {}
+    annotations |= {names.GRANT_YIELDS: str(pod.yields)} if pod.yields else {}
+    return {"labels": labels} | ({"annotations": annotations} if annotations else {})
 
 
 def _decide(facts: PodFacts) -> Decision:
@@ -111,13 +94,19 @@ def _waiting(pod: Pod, facts: PodFacts) -> Decision:
     reason, message = choice.explain(*explain_scheduler_message(pod.scheduler_message))
     if (member := pod.in_gang) and (member.gated or not member.place):
         reason, message = Reason.WAITING_FOR_GANG, f"It starts with its gang. See the GPULease {member.gang}."
-    if facts.follows_a_yield or pod.after_yield:
-        message += " It replaces a pod that has yielded, so no idle pod yields to it; delete it to ask anew."
+    counts_at = demand_at(pod, facts.yields)
+    if after_yield := facts.now < counts_at:
+        message += (
+            f" It replaces a pod that has yielded, so no idle pod yields to it before {format_time(int(counts_at))};"
+            " delete it to ask sooner."
+        )
+    marks: Json = {names.GRANT_AFTER_YIELD: "true" if after_yield else None, names.GRANT_YIELDS: str(facts.yields)}
     # A pod that has not been refused may be in its bind, which a patch would spoil.
-    unmarked = facts.follows_a_yield and pod.refused and not pod.after_yield
-    marks = (AnnotatePod(pod, {names.GRANT_AFTER_YIELD: "true"}),) if unmarked else ()
+    is_due = pod.refused and (pod.after_yield, pod.yields) != (after_yield, facts.yields)
+    marking = (AnnotatePod(pod, marks),) if is_due else ()
     status = lease_status.pending_status(lease, reason, message, facts.now, pod.priority, choice.pin)
-    return Decision(_with_reservation(pod, status), (*choice.drops, *marks), choice.requeue_at)
+    requeue_at = min(choice.requeue_at, counts_at if after_yield else math.inf)
+    return Decision(_with_reservation(pod, status), (*choice.drops, *marking), requeue_at)
 
 
 def _running(pod: Pod, granted: GrantFacts, facts: PodFacts) -> Decision:
@@ -126,22 +115,39 @@ def _running(pod: Pod, granted: GrantFacts, facts: PodFacts) -> Decision:
     status = with_parking(lease, _with_reservation(pod, assessed.status), granted, facts.choice, now)
     grant, cause = granted.grant, assessed.cause
     if pod.deleting:
-        status = lease_status.revoking_status(lease, status, *_ending(pod, lease, assessed.cause), now)
-        if assessed.cause and (grace := _grace(pod, facts)) < pod.grace:
-            return Decision(status, (DeletePod(pod, assessed.cause.reason, grace),), needs_live_read=True)
+        reason, message = _ending(pod, lease, cause)
+        status = lease_status.revoking_status(lease, status, reason, message, now)
+        if assessed.node_is_lost and pod.is_of_job:
+            return Decision(status, (FailPod(pod, reason),), needs_live_read=True)
+        if cause and (grace := grace_of(pod, facts.settings)) < pod.grace:
+            return Decision(status, (DeletePod(pod, cause.reason, grace),), needs_live_read=True)
     elif cause and not (cause.reason in DISPLACED and grant and grant.parks):
         status = lease_status.revoking_status(lease, status, cause.reason, cause.message, now, pod.revoked_at)
         return _revoking(pod, status, cause, granted, facts)
-    reprieved = (lease.phase is Phase.REVOKING or pod.revoked_at is not None) and not pod.deleting
-    unmark = (AnnotatePod(pod, {names.GRANT_REVOKED_AT: None}),) if reprieved and pod.revoked_at else ()
+    unmarking = () if pod.deleting else _unmarking(pod)
+    reprieved = bool(unmarking) or (lease.phase is Phase.REVOKING and not pod.deleting)
     status = lease_status.with_warning(lease, status, EVICTION_BLOCKED, "", now)
     parking = () if pod.deleting else _parking(pod, cause, granted, facts)
     return Decision(
         status,
-        (*unmark, *extension(status, granted), *facts.choice.drops, *parking),
+        (*unmarking, *_renewing(pod, lease), *extension(status, granted), *facts.choice.drops, *parking),
         min(assessed.requeue_at, facts.choice.requeue_at),
         needs_live_read=reprieved or any(isinstance(action, Park) for action in parking),
     )
+
+
+def _unmarking(pod: Pod) -> tuple[Action, ...]:
+    """Takes off the pod what an ending that did not happen has left there."""
+    revocation = [AnnotatePod(pod, {names.GRANT_REVOKED_AT: None})] if pod.revoked_at else []
+    return (*revocation, *([ClearInterruption(pod)] if pod.interrupted else []))
+
+
+def _renewing(pod: Pod, lease: Lease) -> tuple[Action, ...]:
+    if lease.renewed_at is None or lease.request is None:
+        return ()
+    if pod.renewal and pod.renewal.ttl == lease.request.ttl and pod.renewal.at >= round(lease.renewed_at, 3):
+        return ()
+    return (AnnotatePod(pod, {names.GRANT_RENEWAL: Renewal(lease.renewed_at, lease.request.ttl).annotation}),)
 
 
 def _parking(pod: Pod, cause: Cause | None, granted: GrantFacts, facts: PodFacts) -> tuple[Action, ...]:
@@ -159,7 +165,7 @@ def _revoking(pod: Pod, status: Json, cause: Cause, granted: GrantFacts, facts: 
     """Tries an eviction. If that is refused, the reconciler asks again with the obstacle among the facts."""
     lease, now, obstacle = facts.lease, facts.now, facts.obstacle
     actions: tuple[Action, ...] = ()
-    grace = _grace(pod, facts)
+    grace = grace_of(pod, facts.settings)
     if not obstacle:
         # The replica that wrote Revoking may have died before it posted the Event.
         resumed = lease.phase is Phase.REVOKING and not lease_status.is_true(status, EVICTION_BLOCKED)
@@ -178,10 +184,9 @@ def _revoking(pod: Pod, status: Json, cause: Cause, granted: GrantFacts, facts: 
     return Decision(status, actions, requeue_at, needs_live_read=True)
 
 
-def _grace(pod: Pod, facts: PodFacts) -> int:
-    if facts.granted and facts.granted.grant and facts.granted.grant.park_state in (ParkState.PARKED, ParkState.LOST):
-        return min(pod.grace, _PARKED_GRACE)
-    return min(pod.grace, int(facts.settings.max_termination_grace))
+def grace_of(pod: Pod, settings: Settings) -> int:
+    """Admission refuses a longer one, but a pod may be older than the limit, or have been deleted with any."""
+    return min(pod.grace, int(settings.max_termination_grace))
 
 
 def _stopped(facts: PodFacts) -> Decision:

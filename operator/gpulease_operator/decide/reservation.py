@@ -16,7 +16,7 @@ from gpulease.model.names import ENDED_ANNOTATION, NO_BACKUP_LABEL, Json
 from gpulease.model.reasons import Reason, sentence
 from gpulease.settings import Settings
 from gpulease_operator.decide.assessment import Assessment, GrantFacts, assess, extension
-from gpulease_operator.decide.causes import Cause, is_victim
+from gpulease_operator.decide.causes import Cause
 from gpulease_operator.decide.decision import Close, Decision, GrantReservation, MarkLease, Reopen, Strand
 from gpulease_operator.decide.nomination import Choice
 
@@ -117,7 +117,7 @@ def _active(facts: ActiveFacts) -> Decision:
 
 
 def _keeping(assessed: Assessment, ledger: Ledger, grant: Grant, facts: ActiveFacts) -> Decision:
-    if facts.lease.phase is Phase.REVOKING and is_victim(ledger, grant):
+    if facts.lease.phase is Phase.REVOKING and ledger.is_victim(grant):
         return Decision()  # it is reprieved only once the ledger has no nomination against it
     status = lease_status.with_warning(facts.lease, assessed.status, EVICTION_BLOCKED, "", facts.now)
     reopening = (Reopen(ledger.name, grant),) if grant.closing else ()

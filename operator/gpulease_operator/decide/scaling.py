@@ -46,7 +46,7 @@ def placeholders(needed: Iterable[NewNode], nodes: Sequence[Node], settings: Set
         stem = f"gpulease-{each.shape.name}-{digest(orjson.dumps(spec, option=orjson.OPT_SORT_KEYS).decode(), 8)}"
         alike[stem] += 1
         name, labels = f"{stem}-{alike[stem]}", {names.PLACEHOLDER_LABEL: each.shape.name}
-        metadata = {"name": name, "namespace": settings.placeholder_namespace, "labels": labels}
+        metadata = {"name": name, "namespace": settings.own_namespace, "labels": labels}
         found[name] = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
     return found
 
@@ -82,14 +82,12 @@ def _only_new(shape: Shape, nodes: Sequence[Node], settings: Settings) -> list[J
     return [{"key": names.HOSTNAME_LABEL, "operator": "NotIn", "values": taken}] if taken else []
 
 
-def node_marks(node: Node, autoscaler: str, *, has_shape: bool, must_stay: bool) -> Json:
-    """The metadata of a merge patch, or nothing. An annotation that an admin has set is never removed."""
-    key, ours = names.KEEP_ANNOTATIONS[autoscaler], node.marks.get(names.KEPT_ANNOTATION)
-    marks: Json = {}
-    if must_stay and node.marks.get(key) != "true":
-        marks["annotations"] = {key: "true", names.KEPT_ANNOTATION: key}
-    elif ours in names.KEEP_ANNOTATIONS.values() and not must_stay:
-        marks["annotations"] = {ours: None, names.KEPT_ANNOTATION: None}
-    if has_shape and autoscaler == names.KARPENTER and names.COUNTED_LABEL not in node.labels:
-        marks["labels"] = {names.COUNTED_LABEL: "true"}
-    return marks
+def keep_annotations(node: Node, *, must_stay: bool) -> Json:
+    """The annotations of a merge patch, or nothing. One that an admin has set is never removed."""
+    keys = names.KEEP_ANNOTATIONS.values()
+    ours = [key for key in keys if key in node.marks.get(names.KEPT_ANNOTATION, "").split(",")]
+    if not must_stay:
+        return dict.fromkeys([*ours, names.KEPT_ANNOTATION]) if ours else {}
+    missing = [key for key in keys if node.marks.get(key) != "true"]
+    kept = ",".join(key for key in keys if key in ours or key in missing)
+    return {**dict.fromkeys(missing, "true"), names.KEPT_ANNOTATION: kept} if missing else {}
