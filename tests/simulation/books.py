@@ -177,3 +177,9 @@ def deadline(lease):
     if renewed and seconds(renewed) >= seconds(status(lease)["grantedAt"]):
         return seconds(renewed) + duration(lease["spec"]["ttl"])
     return seconds(status(lease)["expiresAt"])
+
+
+def has_yielded(grant):
+    """A pod that has offered to be parked yields only if it can be."""
+    parking = grant.get("parking", {})
+    return "idleSince" in grant and (park_state(grant) != "Awake" or not {"obstacle", "failure"} & parking.keys())

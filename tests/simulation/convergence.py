@@ -46,6 +46,7 @@ def _grants(world):
         if key and key not in grants:
             yield "holder without a grant", f"{books.name(holder)} names {key}"
     waiting = {books.uid(waiter) for waiter in _waiting(server)}
+    waiting |= {f"{grant['holder']['uid']}/growth" for grant in grants.values() if "wakeAt" in grant.get("parking", ())}
     for ledger in server.all(LEDGERS):
         for nomination in status(ledger).get("nominations", ()):
             if nomination["holder"]["uid"] not in waiting:
@@ -90,7 +91,7 @@ def _resizes(world):
 
 
 def _parking(world):
-    """By now, whoever wanted to wake has woken or has met the deadline."""
+    """By now, whoever wanted to wake has woken, has met the deadline, or has no room."""
     for host in world.hosts.values():
         grants = books.grants(world.server.find(LEDGERS, host.name))
         for sandbox in host.sandboxes.values():
@@ -100,8 +101,24 @@ def _parking(world):
             if not expected or sandbox.mode is not expected[0] or set(sandbox.states.values()) - {expected[1]}:
                 yield "left locked", f"{grant} is in mode {sandbox.mode.name} with {sandbox.states}"
             waits = "wakeAt" in parking or (host.driver.has_call(sandbox) and not parking.get("held"))
-            if state == "Parked" and (waits or books.size(grant)):
+            must_wake = world.settings.wake_deadline < math.inf or _can_wake(world.server, host, grant)
+            if state == "Parked" and ((waits and must_wake) or books.size(grant)):
                 yield "never woken", str(grant)
+
+
+def _can_wake(server, host, grant):
+    if "sizesMiB" not in grant.get("parking", ()):
+        return False
+    ledger, namespace = server.find(LEDGERS, host.name), grant["holder"]["namespace"]
+    sizes = dict(zip(books.devices(grant), grant["parking"]["sizesMiB"], strict=True))
+    taken, compute = books.taken(ledger) + Counter(books.unaccounted(ledger)), books.taken(ledger, field="compute")
+    has_room = all(
+        taken[uuid] + mib <= host.sizes[uuid] and compute[uuid] + grant["parking"].get("compute", 0) <= 100
+        for uuid, mib in sizes.items()
+    )
+    within_limit = teams.cards(ledger, sizes) <= teams.limit_left(server, namespace, ledger)
+    affordable = within_limit and sum(sizes.values()) <= _quota_left(server, namespace, leases=0)
+    return has_room and affordable and not status(ledger).get("nominations")
 
 
 def _charges(world):
@@ -139,6 +156,8 @@ def _could_reclaim(server, waiter, ledger):
     namespace, borrowed = waiter["metadata"]["namespace"], teams.borrowed_ids(server)
     if not server.all(TEAMS) or waiter["spec"].get("preemptionPolicy") == "Never" or "lease" in _wish(waiter):
         return False
+    if books.note(waiter, "after-yield"):
+        return False
     staying = [
         grant
         for grant in books.grants(ledger).values()
@@ -159,7 +178,7 @@ def _after_preemption(server, waiter, node):
     staying = [
         grant
         for grant in books.grants(ledger).values()
-        if grant.get("priority", 0) >= priority + ("idleSince" in grant and not after_yield)
+        if grant.get("priority", 0) >= priority + (books.has_yielded(grant) and not after_yield)
         or (teams.is_foreign(server, grant, waiter["metadata"]["namespace"]) and grant["id"] not in borrowed)
         or server.list(BUDGETS, grant["holder"]["namespace"]).items
     ]

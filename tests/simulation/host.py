@@ -6,7 +6,7 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 
-from gpulease.kube.api import NODES, PODS
+from gpulease.kube.api import NODES, PODS, PatchType
 from gpulease.model.ledger import Health
 from gpulease.model.times import format_time
 from gpulease_device_plugin.agent import NodeAgent
@@ -245,7 +245,9 @@ class Host:
         await self._contact()
         if self._stored(pod):
             state = {"phase": phase, "conditions": [{"type": "Ready", "status": str(ready)}]}
-            self._server.patch(PODS, pod["metadata"]["name"], pod["metadata"]["namespace"], {"status": state}, "status")
+            name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
+            if not books.finished(self._server.get(PODS, name, namespace)):
+                self._server.patch(PODS, name, namespace, {"status": state}, "status", PatchType.STRATEGIC)
 
     def _stored(self, pod):
         stored = self._server.find(PODS, pod["metadata"]["name"], pod["metadata"]["namespace"])

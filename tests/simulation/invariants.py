@@ -26,6 +26,8 @@ class Invariants:
         self._parts, self._victims = Counter(), defaultdict(list)  # by nomination id
         self._cordoned = set()  # with kubectl, at some time
         self._revoked = set()
+        self._at_fault = set()  # revoked for a reason that counts as the pod's failure
+        self._lease_deleted = set()  # pod UIDs; such a pod may have to be ended without a record
         self._ever_borrowed = set()
         self._with_guarantee = set()  # the teams that have had one
         self._set_aside_at = -math.inf
@@ -56,6 +58,8 @@ class Invariants:
             self._check_gang(old, new)
         elif change.resource == LEASES and old and new:
             self._check_lease(old, new)
+        elif change.resource == LEASES and old and "podRef" in old["spec"]:
+            self._lease_deleted.add(old["spec"]["podRef"]["uid"])
         elif change.resource == PODS and old and not books.deleted(old) and books.deleted(new):
             self._check_eviction(old, new)
         if change.resource in (PODS, LEASES) and books.held_id(new) not in (None, books.held_id(old)):
@@ -275,10 +279,10 @@ class Invariants:
             lead = nomination["priority"] - victim.get("priority", 0)
             foreign = teams.is_foreign(self._server, victim, nomination["holder"]["namespace"])
             # A cache can be far behind, so a grant counts as guaranteed only if it has never been anything else.
-            if foreign and not (leaving or key in self._ever_borrowed or "idleSince" in victim):
+            if foreign and not (leaving or key in self._ever_borrowed or books.has_yielded(victim)):
                 self._fail("guaranteed grant taken", f"{key} for {nomination['id']}")
             reclaims = foreign and nomination.get("guaranteed")
-            if not (leaving or reclaims or lead > 0 or (lead == 0 and "idleSince" in victim)):
+            if not (leaving or reclaims or lead > 0 or (lead == 0 and books.has_yielded(victim))):
                 self._fail("unjust victim", f"{key} for {nomination['id']}")
             if not leaving and not self._world.settings.preemption:
                 self._fail("unjust victim", f"{key}, with preemption off")
@@ -405,6 +409,8 @@ class Invariants:
             self._fail("lease went back", f"{books.name(new)} had expired")
         if "podRef" in new["spec"] and "grantId" in was and now.get("phase") == "Pending":
             self._fail("lease went back", f"{books.name(new)} is Pending, and its pod was bound")
+        if now.get("reason") in ("Expired", "OverBudget"):
+            self._at_fault.add(new["spec"].get("podRef", {}).get("uid"))
         if now.get("phase") != "Revoking" or was.get("phase") == "Revoking":
             return
         # A lease that is made again while its ledger is gone does not know its grant.
@@ -445,8 +451,13 @@ class Invariants:
             return
         if stopping and stopping["metadata"]["deletionGracePeriodSeconds"] > self._world.settings.max_termination_grace:
             self._fail("grace unbounded", books.name(pod))
+        if books.uid(pod) in self._lease_deleted:
+            return
         if books.note(pod, "id") not in self._revoked and books.note(pod, "reservation") not in self._revoked:
             self._fail("evicted without a record", f"no lease of {books.name(pod)} was Revoking")
+        conditions = {condition["type"] for condition in status(pod).get("conditions", ())}
+        if "gpulease.io/Interrupted" not in conditions and books.uid(pod) not in self._at_fault:
+            self._fail("counted as a failure", f"{books.name(pod)} was stopped without the condition")
 
     def _note_causes_in(self, ledger):
         drain, node = ledger["spec"].get("drain") or {}, self._server.find(NODES, books.name(ledger))
@@ -470,6 +481,9 @@ class Invariants:
                     self._note_cause([key], "GPUFailed")
             overuses = "overBudgetSince" in grant or "capBypassedSince" in grant
             if overuses and self._world.settings.overuse_policy == "evict":
+                self._note_cause([key], "OverBudget")
+            excess = (each for card in books.cards(ledger).values() for each in card.get("excess", ()))
+            if any(each["holder"]["uid"] == grant["holder"]["uid"] for each in excess):
                 self._note_cause([key], "OverBudget")
             if not books.is_ready(node):
                 self._note_cause([key], "NodeLost")

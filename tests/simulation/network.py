@@ -4,7 +4,7 @@ import asyncio
 from bisect import bisect_right
 from collections import Counter
 
-from gpulease.kube.api import Listing
+from gpulease.kube.api import Listing, PatchType
 from gpulease.kube.errors import ApiError, Expired, Throttled, Unavailable
 from tests.simulation.loop import clock
 from tests.simulation.server import Change, copy, selects
@@ -89,9 +89,9 @@ class Client:
         what, body = f"replace {resource.plural} {body['metadata']['name']}", self._inward(body)
         return await self._write(what, lambda: self._server.replace(resource, body, sub))
 
-    async def patch(self, resource, name, namespace, body, *, sub=None):
+    async def patch(self, resource, name, namespace, body, *, sub=None, form=PatchType.MERGE):
         what, body = f"patch {resource.plural} {name}", self._inward(body)
-        return await self._write(what, lambda: self._server.patch(resource, name, namespace, body, sub))
+        return await self._write(what, lambda: self._server.patch(resource, name, namespace, body, sub, form))
 
     async def delete(self, resource, name, namespace=None, *, uid=None, version=None, grace=None):
         what, version = f"delete {resource.plural} {name}", version and version - self._network.version_offset

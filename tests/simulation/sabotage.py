@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from gpulease.kube import cluster
+from gpulease.kube.errors import Conflict
 from gpulease.model.quota import Quota
 from gpulease.model.team import Team
 from gpulease.protocol import amend, undo
@@ -14,11 +15,16 @@ from gpulease_device_plugin import watch
 from gpulease_device_plugin.parking.mover import Mover
 from gpulease_device_plugin.selftest import schedule
 from gpulease_operator.decide import gang
+from gpulease_operator.lease_writer import LeaseWriter
 from tests.simulation.host import Host
 
 
 async def _nothing(*_, **__):
     return set()
+
+
+async def _conflict(*_):
+    raise Conflict(409, "the lease has changed")
 
 
 def _unconditional(dump):
@@ -42,6 +48,7 @@ SAFEGUARDS = {
     "parked-check": [(Mover, "_park", _nothing)],
     "takedown": [(gang, "_causes", lambda *_: ())],
     "test-room": [(schedule, "room_of", lambda ledger, _: room_of(replace(ledger, grants=())))],
+    "past-owner": [(LeaseWriter, "_write_past_owner", _conflict)],
     "process-check": [(Host, "live_pods", _nothing)],
 }
 

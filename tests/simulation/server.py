@@ -5,11 +5,12 @@ It has no schemas, roles or admission; tests/integration covers those on the rea
 
 import itertools
 import math
+from functools import reduce
 from typing import NamedTuple
 
 import orjson
 
-from gpulease.kube.api import BUDGETS, PODS, Listing, Resource
+from gpulease.kube.api import BUDGETS, PODS, Listing, PatchType, Resource
 from gpulease.kube.errors import ApiError, Conflict, DisruptionBlocked, NotFound
 from gpulease.model.times import format_time
 from tests.simulation.books import finished
@@ -39,6 +40,17 @@ def merged(target, patch):
         else:
             result[key] = merged(result.get(key), value)
     return result
+
+
+def _tested_and_replaced(body, steps):
+    """As much of a JSON patch as the product uses."""
+    for step in steps:
+        first, *rest = step["path"].strip("/").split("/")
+        if step["op"] == "replace" and not rest:
+            body = {**body, first: step["value"]}
+        elif step["op"] != "test" or reduce(dict.get, rest, body.get(first)) != step["value"]:
+            raise ApiError(422, "the server rejected our request due to an error in our request")
+    return body
 
 
 def selects(body, namespace, labels, fields):
@@ -72,6 +84,7 @@ class Server:
         self.last_change = 0.0
         self.history = {}  # by resource
         self.listeners = []
+        self.before_update = []  # each is given the stored object, and may write it first
         self._objects = {}
         self._uids = itertools.count(1)
 
@@ -101,14 +114,30 @@ class Server:
         return self._store(resource, None, merged(body, {"metadata": metadata, "status": None}))
 
     def replace(self, resource, body, sub=None):
+        self._announce_update(resource, body["metadata"]["name"], body["metadata"].get("namespace"))
         return self._update(resource, self._checked(resource, body["metadata"]), body, sub)
 
-    def patch(self, resource, name, namespace, body, sub=None):
+    def patch(self, resource, name, namespace, body, sub=None, form=PatchType.MERGE):
+        self._announce_update(resource, name, namespace)
+        if form is PatchType.JSON:
+            old = self.get(resource, name, namespace)
+            return self._update(resource, old, _tested_and_replaced(old, body), sub)
         wanted = body.get("metadata", {})
         old = self._checked(resource, {**wanted, "name": name, "namespace": namespace, "uid": None})
         if wanted.get("uid") not in (None, old["metadata"]["uid"]):
             raise ApiError(422, "metadata.uid: field is immutable")
+        if form is PatchType.STRATEGIC and "conditions" in body["status"]:
+            conditions = (*old.get("status", {}).get("conditions", ()), *body["status"]["conditions"])
+            body = merged(body, {"status": {"conditions": list({each["type"]: each for each in conditions}.values())}})
         return self._update(resource, old, merged(old, body), sub)
+
+    def touch(self, resource, stored):
+        """Changes nothing but its version."""
+        self._store(resource, stored, stored)
+
+    def _announce_update(self, resource, name, namespace):
+        for listener in self.before_update:
+            listener(resource, self.get(resource, name, namespace))
 
     def delete(self, resource, name, namespace=None, uid=None, version=None, grace=None):
         old = self._checked(resource, {"name": name, "namespace": namespace, "uid": uid, "resourceVersion": version})

@@ -36,6 +36,7 @@ MUST_HAPPEN = (
     "pods evicted",
     "processes killed",
     "renewals",
+    "writes that an owner got in before",
     "grants grown",
     "grants shrunk",
     "resizes rolled back",

@@ -39,7 +39,7 @@ class Users:
             self.delete_ledger: 0.5, self.kill_service: 2, self.burst: 2, self.overuse: 1, self.stop_api_server: 0.3,
             self.add_unknown_fields: 1, self.require_a_feature: 1,
             self.restore_reservation: 2, self.restore_etcd: 0.5, self.kubectl_cordon: 1, self.delete_with_finalizer: 1,
-            self.deploy_idler: 2, self.resize: 6, self.upgrade_plugin: 2,
+            self.deploy_idler: 2, self.resize: 6, self.upgrade_plugin: 2, self.keep_writing: 2,
         }  # fmt: skip
         if "park" in self._traits:
             optional |= {self.call_cuda: 6, self.order_parking: 3, self.run_short_of_ram: 0.5, self.open_notebook: 4}
@@ -56,7 +56,11 @@ class Users:
         }.get(world.focus, {})
         self._mix = {self.create_pod: 12} | {act: weight for act, weight in scaled.items() if weight}
         self._inner_share = self._rng.choice((0.3, 0.7)) if self.reserve in self._mix else 0
-        self._replacing = True
+        self._replacing = self._idlers_replaced = True
+        self._restless = set()  # the UIDs of the objects whose owners write them before every write of the product's
+        # These owners go on through the calm, so anything that they could hold off would never converge.
+        self._restless_namespace = self._rng.choice((None, None, *NAMESPACES))
+        world.server.before_update.append(self._write_first)
         world.server.listeners.append(self._replace_evicted)
         for name, value in PRIORITIES.items():
             self._server.create(PRIORITY_CLASSES, {"metadata": {"name": name}, "value": value})
@@ -98,6 +102,8 @@ class Users:
             await self._world.pause(12)
 
     async def repaired(self):
+        """Two idle Deployments would go on taking turns, ever more slowly, so their pods are no longer replaced."""
+        self._idlers_replaced = False
         while self._repairs:
             await asyncio.sleep(1)
 
@@ -134,7 +140,7 @@ class Users:
         self._create(PODS, "Pod", namespace, name, spec, annotations=annotations, labels=labels)
 
     def deploy_idler(self, controller=None):
-        """A Deployment whose pod never works. Two with room for one must not take turns for ever."""
+        """A Deployment whose pod never works. Two with room for one take turns."""
         controller = controller or self._rng.choice(("lab", "demo", "toy"))
         namespace = "blue" if controller == "toy" else "red"
         self._deploy(controller, namespace, "idler", {"gpulease.io/yield-when-idle": "10s"}, {})
@@ -185,7 +191,32 @@ class Users:
             for owner in (each for each in change.new["metadata"].get("ownerReferences", ()) if "kind" not in each):
                 self._world.seen["evicted pods replaced"] += 1
                 deploy = self.deploy_server if "-" in owner["uid"] else self.deploy_idler
-                asyncio.get_running_loop().call_soon(deploy, owner["uid"])
+                if "-" in owner["uid"] or self._idlers_replaced:
+                    asyncio.get_running_loop().call_soon(deploy, owner["uid"])
+
+    def keep_writing(self):
+        if body := self._any(self._rng.choice((PODS, LEASES))):
+            uid = books.uid(body)
+            self._for_a_while(
+                "a loop of writes", uid, partial(self._restless.add, uid), partial(self._restless.remove, uid)
+            )
+
+    def _write_first(self, resource, stored):
+        network = self._world.network
+        if resource not in (PODS, LEASES) or (caller := network.caller) == "world":
+            return
+        is_granted_record = "podRef" in stored["spec"] and books.status(stored).get("phase") in (
+            "Active",
+            "Parked",
+            "Revoking",
+        )
+        if books.uid(stored) in self._restless or (
+            is_granted_record and stored["metadata"]["namespace"] == self._restless_namespace
+        ):
+            self._world.seen["writes that an owner got in before"] += 1
+            network.caller = "world"
+            self._server.touch(resource, stored)
+            network.caller = caller
 
     def burst(self):
         for _ in range(4):

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import math
 import random
 from collections import Counter
 
@@ -46,12 +47,11 @@ class World:
             node_lost_after=20.0,
             lease_retention=60.0,
             ledger_retention=60.0,
-            overuse_policy=self.rng.choice(("warn", "evict")),
+            overuse_policy=self.rng.choice(("warn", "evict", "protect", "protect")),
             overuse_grace=10.0,
             serial_start_timeout=30.0,
-            parking_enabled=True,
             parking_timeout=30.0,
-            wake_deadline=60.0,
+            wake_deadline=self.rng.choice((60.0, math.inf)),
             gang_start_deadline=25.0,
         )
 

@@ -81,10 +81,10 @@ def test_who_may_displace_whom(rival, held, standing, reason):
 
 def test_nominations_count_as_use_and_a_replacement_waits_for_its_yield_time():
     known = standings(ledger([8], nominations=(nomination("other", 6),)), team("team", 1))
-    assert [known.ranked(asking("team", priority=each), [HALF], 0).guaranteed for each in (0, 1)] == [False, True]
-    assert known.ranked(asking("team", name="other"), [HALF], 0).guaranteed
+    assert [known.ranked(asking("team", priority=each), [HALF]).guaranteed for each in (0, 1)] == [False, True]
+    assert known.ranked(asking("team", name="other"), [HALF]).guaranteed
     back = replace(ask(4, yield_when_idle=60, priority=1), after_yield=True, created_at=100)
-    assert [known.ranked(back, [HALF], now).guaranteed for now in (159, 160)] == [False, True]
+    assert [known.ranked(back, [HALF]).guaranteed for now in (159, 160)] == [False, True]
 
 
 def test_a_guaranteed_nomination_is_ahead_of_any_priority_and_keeps_its_rank():
@@ -97,7 +97,7 @@ def test_the_queue_serves_guarantees_then_priority_then_by_weight():
     known = standings(ledger([8]), team("a", 0.5), team("b"), team("c", weight=2), team("d"))
     lines = [[asking(name, f"{name}{n}", created_at=n) for n in range(4)] for name in "abc"]
     served = []
-    for each in in_turn([*lines, [asking("d", "urgent", priority=1)]], lambda a: queue_key(known.ranked(a, [HALF], 0))):
+    for each in in_turn([*lines, [asking("d", "urgent", priority=1)]], lambda a: queue_key(known.ranked(a, [HALF]))):
         known.assume(each.holder.uid, each, "node", HALF)
         served.append(each.holder.name)
     assert served[:10] == ["a0", "urgent", "b0", "c0", "a1", "c1", "b1", "a2", "c2", "c3"]
@@ -129,4 +129,4 @@ def test_standings_that_are_kept_up_equal_those_worked_out_afresh(seed):
         kept.ledger_changed(old, ledgers["node"])
         fresh, rival = Standings(teams, {}, ledgers), asking(rng.choice("abc"))
         assert list(map(kept.is_borrowed, grants)) == list(map(fresh.is_borrowed, grants))
-        assert kept.ranked(rival, [HALF], 0) == fresh.ranked(rival, [HALF], 0)
+        assert kept.ranked(rival, [HALF]) == fresh.ranked(rival, [HALF])
