@@ -99,7 +99,7 @@ def test_ready_values_put_pods_and_plugin_on_the_nvidia_runtime(platform, prefix
     ("platforms", "delivery"),
     [
         ("eks", "env"),
-        ("aks recommended", "env"),
+        ("aks", "env"),
         ("gke", "devices"),
         ("bottlerocket", "cdi"),
         ("toolkit-cdi", "cdi"),

@@ -3,6 +3,7 @@
 import pytest
 
 from gpulease.kube.api import PODS
+from gpulease.kube.errors import ApiError
 from gpulease.model.names import PLACEHOLDER_LABEL
 from tests.integration.conftest import chart_values
 from tests.support.autoscaler import Autoscaler
@@ -12,7 +13,7 @@ SHAPE = ("name=a100", "labels.pool=a100", "gpus=1", "model=A100", "memory=80Gi")
 
 
 def using(kind):
-    values = f"autoscaling.autoscaler={kind}", "autoscaling.standInResource=microsoft.com/directx"
+    values = (f"autoscaling.autoscaler={kind}",)
     shape = (f"autoscaling.nodeShapes[0].{each}" for each in SHAPE)
     return pytest.param(kind, marks=pytest.mark.chart_values(*values, *shape, of=("operator", "webhook")))
 
@@ -123,3 +124,14 @@ def test_a_pod_that_asks_for_the_cap_gets_a_node_and_none_after_that_one_has_fai
     pod.wait_pending("NoMatchingGPU")
     settles_at(pool, 1)
     assert not placeholders(scene)
+
+
+@ONE
+def test_a_selector_that_is_invalid_or_that_no_node_meets_holds_up_nobody(cluster, scene, pool):
+    with pytest.raises(ApiError, match="is no label that a node could have"):
+        scene.reservation("80Gi", nodeSelector={"disk": "very fast"})
+    cluster.proxy.refuse(lambda call: call.verb == "create" and "floppy" in str(call.body), status=422)
+    for disk in ("floppy", "floppy", "tape"):
+        scene.reservation("80Gi", nodeSelector={"disk": disk})
+    scene.pod("80Gi", spec={"nodeSelector": {}})
+    eventually_equal(lambda: sorted(len(each["spec"]["nodeSelector"]) for each in placeholders(scene)), [1, 2])

@@ -56,7 +56,7 @@ def test_every_panel_has_data_and_two_operators_count_nothing_twice(scene, prome
 
 def test_faults_raise_their_alerts(cluster, scene, prometheus):
     sick, closed = scene.node("16Gi", "16Gi", "16Gi"), scene.node("16Gi")
-    scene.running_pod("4Gi", uses="5Gi", uuids=sick.uuid(2))
+    scene.running_pod("4Gi", cap=False, uses="5Gi", uuids=sick.uuid(2))
     sick.play(failed_cards="0", host_uses="1=8Gi")
     closed.play(fault="probe-failed")
     cluster.stop("webhook")

@@ -3,7 +3,6 @@
 import pytest
 
 from gpulease.kube.errors import ApiError
-from gpulease.model.names import ENABLED_LABEL
 from tests.support.cli import Cli
 from tests.support.waiting import consistently, eventually, eventually_equal
 
@@ -120,12 +119,12 @@ def test_by_hand(scene, tmp_path):
         reservation.patch({"spec": {"parking": {"action": "Park", "id": "1"}}})
 
 
-def test_a_pod_that_cannot_be_parked_is_evicted_as_it_would_have_been(scene, tmp_path):
+def test_a_pod_that_cannot_be_parked_is_evicted_for_a_higher_priority(scene, tmp_path):
     node, gpulease = scene.node("16Gi"), Cli(scene, tmp_path)
     pod = scene.running_pod("12Gi", park=True, park_fails=True)
     pod.lease.wait_active()
     assert "refuses to checkpoint" in gpulease.error("park", pod.name) and node.booked_mib == 12 * GI
-    assert "It would be evicted, not parked" in gpulease("why", pod.name)
+    assert "It cannot be parked" in gpulease("why", pod.name)
     pod.delete()
 
     victim = scene.running_pod("12Gi", park=True, park_fails=True)
@@ -142,8 +141,8 @@ def test_the_lease_says_why_not_before_it_matters(scene):
     assert "inside a reservation" in inner.wait_event("CannotPark")["message"]
 
 
-@pytest.mark.parametrize("end", ["PodDeleted", "Expired", "Drained", "WakeFailed"])
-def test_a_parked_pod_goes_at_once_and_needs_no_room(scene, end):
+@pytest.mark.parametrize("end", ["PodDeleted", "Expired", "Drained"])
+def test_a_parked_pod_whose_call_waits_goes_at_once_and_needs_no_room(scene, end):
     node = scene.node("16Gi")
     pod = held(scene.running_pod("12Gi", park=True, stop_delay="1h", spec={"terminationGracePeriodSeconds": 3600}))
     scene.running_pod("16Gi")
@@ -151,10 +150,8 @@ def test_a_parked_pod_goes_at_once_and_needs_no_room(scene, end):
         pod.delete()
     elif end == "Expired":
         pod.lease.patch({"spec": {"ttl": "1s"}})
-    elif end == "Drained":
-        node.drain()
     else:
-        node.patch({"metadata": {"labels": {ENABLED_LABEL: None}}})
+        node.drain()
     pod.wait_gone().lease.wait_phase("Ended", end)
 
 

@@ -24,9 +24,8 @@ def test_what_is_derived_is_left_out_of_backups(cluster, scene):
     node = scene.node("8Gi")
     lease, reservation = scene.running_pod("4Gi").lease.wait_active(), scene.reservation("4Gi").wait_active()
     assert list(map(is_left_out, (node.ledger, lease, reservation))) == [True, True, False]
-    for handle in (node.ledger, lease):  # as the release made them
-        handle.patch({"metadata": {"labels": {NO_BACKUP_LABEL: None}}})
-    eventually(lambda: is_left_out(node.ledger) and is_left_out(lease))
+    lease.patch({"metadata": {"labels": {NO_BACKUP_LABEL: None}}})
+    eventually(lambda: is_left_out(lease))
 
 
 def test_an_ended_reservation_stays_ended(scene):

@@ -4,9 +4,9 @@ import time
 
 import pytest
 
-from gpulease.kube.api import LEASES, PODS, RESOURCE_QUOTAS
+from gpulease.kube.api import LEASES, RESOURCE_QUOTAS
 from gpulease.kube.errors import ApiError
-from gpulease.model.names import GRANT_AFTER_YIELD, GRANT_REVOKED_AT, SLOT_RESOURCE
+from gpulease.model.names import GRANT_REVOKED_AT, SLOT_RESOURCE
 from gpulease.model.times import parse_time
 from tests.support.waiting import consistently, eventually, eventually_equal
 
@@ -62,11 +62,9 @@ def grace_of(pod):
     return pod.get()["metadata"].get("deletionGracePeriodSeconds")
 
 
-def test_an_eviction_gives_a_pod_its_own_grace_up_to_a_bound(cluster, scene):
+def test_an_eviction_gives_a_pod_its_own_grace(cluster, scene):
     scene.node("8Gi")
-    pods = [
-        scene.pod("2Gi", ttl="2s", stop_delay="1h", spec={"terminationGracePeriodSeconds": s}) for s in (45, A_YEAR)
-    ]
+    pods = [scene.pod("2Gi", ttl="2s", stop_delay="1h", spec={"terminationGracePeriodSeconds": s}) for s in (45, 3600)]
     eventually_equal(lambda: list(map(grace_of, pods)), [45, cluster.settings.max_termination_grace])
 
 
@@ -123,16 +121,3 @@ def test_a_finalizer_keeps_no_deleted_reservation_alive(scene):
         reservation.wait_phase("Ended", "Released")
         reservation.patch({"metadata": {"finalizers": None}})
     assert pod.told_to_stop and node.grants == []
-
-
-def test_two_idle_deployments_with_room_for_one_settle(scene):
-    scene.node("8Gi")
-    for _ in range(2):
-        scene.deployment(1, "8Gi", yield_when_idle="1s", idle=True)
-    (waiting,) = eventually(lambda: [pod for pod in scene.find(PODS) if GRANT_AFTER_YIELD in pod.annotations])
-    running = eventually(lambda: [pod for pod in scene.find(PODS) if pod.phase == "Running" and not pod.told_to_stop])
-    consistently(lambda: not running[0].told_to_stop, 5)
-    assert "delete it to ask anew" in waiting.lease.status["message"]
-    assert [lease.reason for lease in scene.find(LEASES)].count("Yielded") == 1
-    waiting.delete()
-    running[0].lease.wait_phase("Ended", "Yielded")

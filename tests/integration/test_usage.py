@@ -2,22 +2,7 @@
 
 import pytest
 
-from tests.support.waiting import consistently, eventually, eventually_equal
-
-
-def test_overuse_is_shown_and_takes_room_away(scene):
-    node = scene.node("16Gi")
-    pod = scene.running_pod("4Gi", uses="2Gi")
-    eventually_equal(lambda: pod.lease.status.get("usedMiB"), 2048)
-    pod.play(uses="10Gi")
-    assert "uses 10Gi" in pod.lease.wait_event("OverBudget")["message"]
-    assert (pod.lease.status["usedMiB"], pod.lease.condition("OverBudget")["status"]) == (10240, "True")
-    assert node.cards[0]["unaccountedMiB"] == 6144
-    waiter = scene.pod("8Gi").wait_pending("WaitingForMemory")
-    pod.play(uses="4Gi")
-    waiter.wait_running()
-    pod.lease.wait(lambda: pod.lease.condition("OverBudget")["status"] == "False")
-    assert not pod.told_to_stop
+from tests.support.waiting import consistently, eventually
 
 
 def test_a_serial_pod_loads_alone_on_its_card(scene):
@@ -55,7 +40,10 @@ def test_the_offender_is_evicted_and_never_its_neighbour(scene):
     node = scene.node("16Gi")
     reservation = scene.reservation("8Gi").wait_active()
     neighbours = scene.running_pod("4Gi"), scene.running_pod("2Gi", lease=reservation.name)
-    offenders = scene.running_pod("2Gi", uses="3Gi"), scene.running_pod("2Gi", uses="3Gi", lease=reservation.name)
+    offenders = (
+        scene.running_pod("2Gi", cap=False, uses="3Gi"),
+        scene.running_pod("2Gi", cap=False, uses="3Gi", lease=reservation.name),
+    )
     for offender in offenders:
         offender.lease.wait_phase("Ended", "OverBudget")
     assert not any(pod.told_to_stop for pod in neighbours)

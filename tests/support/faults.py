@@ -8,6 +8,7 @@ from tests.support.waiting import eventually
 
 
 class Effect(Enum):
+    PRECEDE = auto()
     REFUSE = auto()
     LOSE_REPLY = auto()
     STALL = auto()
@@ -23,8 +24,8 @@ def is_among(part, by):
 class Fault:
     """In force until it is lifted, or its `with` block or its test ends."""
 
-    def __init__(self, loop, effect, picks, by, *, status=0, times=math.inf, skip=0):
-        self.effect, self.status = effect, status
+    def __init__(self, loop, effect, picks, by, *, status=0, action=None, times=math.inf, skip=0):
+        self.effect, self.status, self.action = effect, status, action
         self.calls = []  # those that it has struck
         self.dropped = False
         self.lifted = asyncio.Event()

@@ -71,6 +71,10 @@ class Proxy:
         """The call lands only when the fault is lifted."""
         return self._add(Effect.STALL, picks, by, **how_many)
 
+    def precede(self, picks, action, by=CONTROLLERS):
+        """Runs `action` just before each such call reaches the API server."""
+        return self._add(Effect.PRECEDE, picks, by, action=action)
+
     def stall_reply(self, picks, by=CONTROLLERS, **how_many):
         """The call lands, and its sender learns so only when the fault is lifted."""
         return self._add(Effect.STALL_REPLY, picks, by, **how_many)
@@ -157,6 +161,8 @@ class Proxy:
         effect = fault and fault.effect
         if effect is Effect.REFUSE:
             return web.json_response(_status(fault.status), status=fault.status)
+        if effect is Effect.PRECEDE:
+            await asyncio.to_thread(fault.action)
         if effect is Effect.STALL:
             await fault.lifted.wait()
             if fault.dropped:

@@ -45,14 +45,14 @@ def test_every_annotation_has_an_example_that_parses():
 
 def test_the_table_of_sizes_is_true():
     rows = re.findall(r"^\| (`.*`) \| (?:(\d+) MiB|A refusal)", REFERENCE.read_text(), re.MULTILINE)
-    assert len(rows) == 5
+    assert len(rows) == 4
     for written, mib in rows:
         for text in re.findall("`(.*?)`", written):
             if mib:
-                assert parse_memory(text).mib == int(mib)
+                assert parse_memory(text).checked().mib == int(mib)
             else:
                 with pytest.raises(InvalidRequest):
-                    parse_memory(text)
+                    parse_memory(text).checked()
 
 
 def test_the_architecture_page_names_files_and_functions_that_exist():

@@ -24,6 +24,6 @@ def ended(**seen):
 )
 def test_what_the_trial_pod_reports(state, expected):
     body = pod_body("trial", annotations={"grant.gpulease.io/devices": "a"})
-    body["status"]["containerStatuses"] = [{"state": state}]
+    body["status"]["containerStatuses"] = [{"name": "main", "state": state}]
     for finding, (status, _, text) in zip(findings(body), (each.partition(" ") for each in expected), strict=True):
         assert finding.status == status and text in finding.message

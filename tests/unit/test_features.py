@@ -94,10 +94,10 @@ def test_a_grant_grows_and_wakes_on_a_node_that_has_lost_its_features():
         assert amending.begun(books, seen, (8 * GI,), "x", 0, UNLIMITED).grant(seen.id).booked == (8 * GI,)
 
 
-def test_the_lease_stores_a_reason_that_the_last_release_knows():
+def test_the_lease_says_that_a_feature_is_not_offered():
     refusals = " ".join(map(failure_text, (Reason.WAITING_FOR_RESERVATION, Reason.NOT_OFFERED)))
     status = lease_status.pending_status(lease(), *explain_scheduler_message(refusals), 0)
-    assert (status["reason"], status["conditions"][0]["reason"]) == ("NoMatchingGPU", "NoMatchingGPU")
+    assert (status["reason"], status["conditions"][0]["reason"]) == ("NotOffered", "NotOffered")
     assert "asks for the cap or for parking" in status["message"]
 
 

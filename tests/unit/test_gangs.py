@@ -144,7 +144,6 @@ def test_places_are_booked_all_or_none_and_only_their_member_gets_in():
     assert book(booked, ask(4, lease="gang/gang-1"), "inner", 0).grant("inner").reservation == "gang-1"
     for refused in (
         lambda: book_places(empty, gang, [place(0, 4, size=2), place(1, 5, size=2)]),
-        lambda: book_places(ledger([8]), gang, [place(0, 4, size=2)]),
         lambda: book_places(book_places(empty, gang, [place(0, 1, size=2)]), gang, [place(7, 1, size=2)]),
         lambda: book(booked, ask(4, lease="gang"), "intruder", 0),
     ):

@@ -4,12 +4,12 @@ from hypothesis import strategies as st
 
 from gpulease.model.parsing import (
     KEYS,
-    annotation_warnings,
+    check_new_annotations,
+    check_new_size,
     has_request,
     request_from_annotations,
     request_from_spec,
     spec_of,
-    spec_warnings,
 )
 from gpulease.model.request import InvalidRequest, Policy, Request
 
@@ -82,7 +82,7 @@ def test_only_our_own_prefix_is_a_request():
         ({"gpus": "2", "uuids": "GPU-a"}, "allows 1 of the 2 cards"),
         ({"gpus": "1", "policy": "binpack"}, "pack or spread"),
         ({"gpus": "1", "containers": "a b"}, "not a container name"),
-        ({"gpus": "1", "ttl": "0s"}, "leave it out for no limit"),
+        ({"gpus": "1", "ttl": "0s"}, "or none for no limit"),
         ({"gpus": "1", "serial_start": "yes"}, '"true" or "false"'),
         ({"lease": "other/name"}, "own namespace"),
     ],
@@ -108,9 +108,30 @@ def test_only_a_pods_lease_may_have_no_size():
 
 
 def test_decimal_sizes_warn():
-    assert "7630 MiB" in annotation_warnings(annotations(memory="8G"))[0]
-    assert spec_warnings({"memory": "8G"})[0].startswith("spec.memory: ")
-    assert annotation_warnings(annotations(gpus="1")) == spec_warnings({"memory": 8192}) == []
+    assert "7630 MiB" in check_new_annotations(annotations(memory="8G"))[0]
+    assert check_new_size("spec.memory", "8G")[0].startswith("spec.memory: ")
+    assert check_new_annotations(annotations(gpus="1")) == check_new_size("spec.memory", 8192) == []
+
+
+@pytest.mark.parametrize(
+    ("written", "stored_mib", "fix"),
+    [
+        ({"memory": "80"}, 80, "did you mean 80Gi?"),
+        ({"memory": " 511 "}, 511, "did you mean 511Gi?"),
+        ({"memory": "+4Gi"}, 4096, "write the whole size"),
+        ({"memory": "8Gi", "split": "a=1x80"}, 8192, "split: '80' has no unit"),
+    ],
+)
+def test_a_size_that_would_be_misread_is_refused_when_new_and_opens_when_stored(written, stored_mib, fix):
+    assert request_from_annotations(annotations(**written)).memory_mib == stored_mib
+    with pytest.raises(InvalidRequest) as refusal:
+        check_new_annotations(annotations(**written))
+    assert fix in str(refusal.value)
+
+
+def test_none_declines_a_time_limit():
+    request = request_from_annotations(annotations(memory="512", ttl="None") | {"gpulease.io/yield-when-idle": "none"})
+    assert request == Request(memory_mib=512) == request_from_spec({"memory": 512, "ttl": "none"})
 
 
 @quick

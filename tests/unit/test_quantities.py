@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from gpulease.model.quantities import (
     MAX_DURATION,
     MAX_MEMORY_MIB,
+    Memory,
     format_duration,
     format_mib,
     parse_duration,
@@ -72,7 +73,7 @@ def test_memory_is_whole_mib_rounded_up(text, mib):
 
 @pytest.mark.parametrize(("text", "percent"), [("50%", 50), ("100 %", 100), ("12.5%", 12.5), ("0.00001%", 0.001)])
 def test_percentages(text, percent):
-    assert parse_memory(text) == (None, percent, None)
+    assert parse_memory(text) == Memory(percent=percent)
 
 
 def test_only_decimal_units_warn():

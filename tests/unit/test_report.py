@@ -1,9 +1,12 @@
+import contextlib
 import random
 
 import pytest
 
 from gpulease_cli.report.history import Prices, Reading, Series, merged
+from gpulease_cli.report.prometheus import check_one_cluster
 from gpulease_cli.report.show import cell
+from gpulease_cli.session import Failure
 
 ONE = Series("granted", "team", "A100")
 
@@ -80,3 +83,23 @@ def test_ordinary_text_and_numbers_are_left_alone():
         "a | b",
         "a\\n=1",
     ]
+
+
+def replica(started, **labels):
+    return {"started": started, "job": "gpulease", "instance": f"10.0.0.{started}:9403", "pod": started} | labels
+
+
+@pytest.mark.parametrize(
+    ("series", "choices"),
+    [
+        ([replica("1"), replica("2", node="b", helm_sh_chart="0.2")], None),
+        ([replica("1", cluster="a", prometheus_replica=str(number)) for number in range(2)], None),
+        ([replica("1"), replica("1", cluster="added later")], None),
+        ([replica("1", cluster="a", env="x"), replica("2", cluster="b c", env="y")], "cluster=a or 'cluster=b c'"),
+        ([replica("1", site="north"), replica("1", site="south")], "site=north or site=south"),
+        ([replica("1"), replica("2", cluster="remote")], "cluster= or cluster=remote"),
+    ],
+)
+def test_several_clusters_are_never_taken_for_replicas(series, choices):
+    with pytest.raises(Failure, match=f"--match {choices}") if choices else contextlib.nullcontext():
+        check_one_cluster(series)

@@ -15,13 +15,15 @@ from gpulease.model.shape import Shape
 from gpulease.model.team import CARD, Entry, Team
 from gpulease.rules.quota import UNLIMITED, CardBudget, Headroom
 from gpulease.rules.room import room_of
-from gpulease.rules.scaling import ScalingPlan
+from gpulease.rules.scaling import ScalingPlan, turn_of_doubtful
 from gpulease.rules.seating import Site
 from gpulease.settings import Settings
-from gpulease_operator.decide.scaling import node_marks, placeholders
-from tests.unit.builders import GI, grant, holder, ledger, node
+from gpulease_operator.decide.scaling import keep_annotations, placeholders
+from tests.unit.builders import GI, ask, grant, holder, ledger, node
 
 ZONE, KEEP = "topology.kubernetes.io/zone", "karpenter.sh/do-not-disrupt"
+NO_SCALE_DOWN = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
+BOTH_KEPT = {NO_SCALE_DOWN: "true", KEEP: "true", KEPT_ANNOTATION: f"{NO_SCALE_DOWN},{KEEP}"}
 TAINT = {"key": "big", "effect": "NoSchedule"}
 SMALL = {"name": "small", "labels": {"pool": "s"}, "gpus": 1, "model": "A100", "memory": "80Gi"}
 BIG = SMALL | {"name": "big", "labels": {"pool": "b"}, "gpus": 4, "model": "H100", "link": "nvlink"}
@@ -44,7 +46,9 @@ def site(*free_gib):
 
 def planned(waiters, sites=(), shapes=(SMALL, BIG), left=UNLIMITED):
     plan = ScalingPlan(sites, [Shape.from_json(each) for each in shapes], {"cpu"})
-    for members in waiters:
+    doubtful = [members for members in waiters if not plan.add(members, left)]
+    plan.allow_doubtful_wishes()
+    for members in doubtful:
         plan.add(members, left)
     return list(plan.new_nodes.values())
 
@@ -103,6 +107,26 @@ def test_every_waiter_has_room_and_no_two_nodes_could_be_one(seed):
     assert sizes[-1] <= 80 * GI < sizes[0] + sizes[1]
 
 
+def test_a_wish_that_no_node_meets_cannot_use_up_the_pool_before_others():
+    present = replace(site(0), node=node(labels={"pool": "s", ZONE: "a"}))
+    waiters = [*pods(3, 80, selector={ZONE: "nowhere"}), *pods(1, 80, selector={ZONE: "a"}), *pods(1, 80)]
+    needed = planned(waiters, [present], [SMALL | {"maxNodes": 3}])
+    assert [each.wishes.selector for each in needed] == [{ZONE: "a"}, {}, {ZONE: "nowhere"}]
+
+
+def test_doubtful_wishes_take_turns_once_each_has_had_its_time():
+    old, other, new = (
+        replace(ask(), members=tuple(pods(1, 80, selector={ZONE: zone})[0]), created_at=created_at)
+        for zone, created_at in (("a", 0), ("b", 0), ("c", 10_000))
+    )
+
+    def first(asks, now):
+        return min(asks, key=lambda waiter: turn_of_doubtful(waiter, 900, now))
+
+    assert first([old, other, new], 10_001) is new
+    assert {id(first([old, other], now)) for now in range(900, 9000, 900)} == {id(old), id(other)}
+
+
 def test_a_placeholder_carries_its_waiters_constraints():
     own = {"key": "big", "operator": "Exists"}, {"key": "spot", "operator": "Exists"}
     waiters = pods(2, gpus=4, selector={"pool": "b", "arch": "arm"}, terms=[term(ZONE, "a", "b")], tolerations=own)
@@ -118,13 +142,18 @@ def test_a_placeholder_carries_its_waiters_constraints():
 @pytest.mark.parametrize(
     ("marks", "must_stay", "change"),
     [
-        ({}, True, {KEEP: "true", KEPT_ANNOTATION: KEEP}),
-        ({KEEP: "true", KEPT_ANNOTATION: KEEP}, True, None),
-        ({KEEP: "true", KEPT_ANNOTATION: KEEP}, False, {KEEP: None, KEPT_ANNOTATION: None}),
-        ({KEEP: "true"}, True, None),
-        ({KEEP: "true"}, False, None),
+        ({}, True, BOTH_KEPT),
+        (BOTH_KEPT, True, {}),
+        (BOTH_KEPT, False, dict.fromkeys(BOTH_KEPT)),
+        (
+            {KEEP: "true", KEPT_ANNOTATION: KEEP},
+            True,
+            {NO_SCALE_DOWN: "true", KEPT_ANNOTATION: f"{NO_SCALE_DOWN},{KEEP}"},
+        ),
+        ({KEEP: "true"}, True, {NO_SCALE_DOWN: "true", KEPT_ANNOTATION: NO_SCALE_DOWN}),
+        (BOTH_KEPT | {KEPT_ANNOTATION: NO_SCALE_DOWN}, False, {NO_SCALE_DOWN: None, KEPT_ANNOTATION: None}),
+        ({KEEP: "true"}, False, {}),
     ],
 )
-def test_only_our_own_mark_is_taken_off_a_node(marks, must_stay, change):
-    found = node_marks(replace(node(), marks=marks), KARPENTER, has_shape=False, must_stay=must_stay)
-    assert found.get("annotations") == change
+def test_only_our_own_marks_are_taken_off_a_node(marks, must_stay, change):
+    assert keep_annotations(replace(node(), marks=marks), must_stay=must_stay) == change

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from gpulease.model.ledger import Parking
 from gpulease.model.reasons import Reason
 from gpulease.model.team import CARD, Entry, Namespace, Team, as_cards
 from gpulease.rules import placement
@@ -58,6 +59,7 @@ def test_a_namespace_is_the_oldest_claimants_and_otherwise_alone():
     assert (known.is_known("b"), known.is_known("c"), standings(ledger([8])).team_of("a")) == (True, False, None)
 
 
+UNPARKABLE = {"parking": Parking(obstacle="it uses managed memory")}
 IDLE = {"idle_since": 1.0}
 
 
@@ -72,19 +74,24 @@ IDLE = {"idle_since": 1.0}
         ({}, IDLE, Standing.GUARANTEED, Reason.YIELDED),
         ({"priority": -1}, IDLE, Standing.GUARANTEED, None),
         ({"priority": 9, "after_yield": True}, IDLE, Standing.GUARANTEED, None),
-        ({"priority": 9}, IDLE, Standing.RETURNED, None),
+        ({}, IDLE | {"parking": Parking()}, Standing.OWN, Reason.YIELDED),
+        ({}, IDLE | UNPARKABLE, Standing.OWN, None),
+        ({}, IDLE | {"parking": Parking(failure="the driver refused")}, Standing.OWN, None),
+        ({"priority": 9}, IDLE | UNPARKABLE, Standing.GUARANTEED, None),
+        ({"priority": 1}, IDLE | UNPARKABLE, Standing.OWN, Reason.PREEMPTED),
+        ({"guaranteed": True}, IDLE | UNPARKABLE, Standing.BORROWED, Reason.RECLAIMED),
     ],
 )
 def test_who_may_displace_whom(rival, held, standing, reason):
     assert displacement_reason(replace(ask(4), **rival), grant("x", 4, **held), standing) == reason
 
 
-def test_nominations_count_as_use_and_a_replacement_waits_for_its_yield_time():
+def test_nominations_count_as_use_and_a_replacement_reclaims_only_once_it_is_demand():
     known = standings(ledger([8], nominations=(nomination("other", 6),)), team("team", 1))
     assert [known.ranked(asking("team", priority=each), [HALF]).guaranteed for each in (0, 1)] == [False, True]
     assert known.ranked(asking("team", name="other"), [HALF]).guaranteed
-    back = replace(ask(4, yield_when_idle=60, priority=1), after_yield=True, created_at=100)
-    assert [known.ranked(back, [HALF]).guaranteed for now in (159, 160)] == [False, True]
+    back = [replace(ask(4, priority=1), after_yield=after_yield) for after_yield in (True, False)]
+    assert [known.ranked(replacement, [HALF]).guaranteed for replacement in back] == [False, True]
 
 
 def test_a_guaranteed_nomination_is_ahead_of_any_priority_and_keeps_its_rank():

@@ -14,8 +14,9 @@ from gpulease_webhook.pods import admit_foreign_pod
 from gpulease_webhook.surroundings import Surroundings
 from tests.unit.builders import grant, ledger
 
-ON = Settings(cap_default=True)
-TRANSLATED = Settings(cap_translated=True)
+ON = Settings()
+OFF = Settings(cap_default=False, cap_translated=False, parking_enabled=False)
+TRANSLATED = Settings(cap_default=False)
 
 
 def admitted(settings, limits=None, init=None, **request):
@@ -43,14 +44,15 @@ def source_of(variable, container):
 @pytest.mark.parametrize(
     ("settings", "written", "capped"),
     [
-        (Settings(), {"memory": "8Gi"}, False),
-        (Settings(), {"memory": "8Gi", "cap": "True"}, True),
+        (OFF, {"memory": "8Gi"}, False),
+        (OFF, {"memory": "8Gi", "cap": "True"}, True),
         (ON, {"memory": "50%"}, True),
+        (ON, {"limits": {"nvidia.com/gpumem": "8000"}}, True),
         (ON, {"memory": "8Gi", "cap": "false"}, False),
         (ON, {"gpus": "1", "cap": "true"}, False),
         (ON, {"lease": "desk"}, True),
-        (Settings(), {"memory": "8Gi", "limits": {names.CAPPED_SLOT_RESOURCE: "9"}}, False),
-        (Settings(), {"limits": {"nvidia.com/gpumem": "3000"}}, False),
+        (OFF, {"memory": "8Gi", "limits": {names.CAPPED_SLOT_RESOURCE: "9"}}, False),
+        (OFF, {"limits": {"nvidia.com/gpumem": "3000"}}, False),
         (TRANSLATED, {"limits": {"nvidia.com/gpumem": "3000"}}, True),
         (TRANSLATED, {"limits": {"volcano.sh/vgpu-memory": "3000"}}, True),
         (TRANSLATED, {"limits": {"nvidia.com/gpumem": "3000"}, "cap": "false"}, False),
@@ -89,7 +91,7 @@ def test_the_fraction_leaves_room_for_cudas_own_memory(gib, context_mib, of_card
     assert (written[names.GRANT_MEMORY_FRACTION], written[names.GRANT_CAPPED_FRACTION]) == (of_card, of_grant)
 
 
-PARKING = Settings(parking_enabled=True)
+PARKING = Settings(cap_default=False, cap_translated=False)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +103,7 @@ PARKING = Settings(parking_enabled=True)
         (PARKING, {"memory": "50%"}, "1Gi", (None, "1Gi")),
         (PARKING, {"gpus": "1"}, None, (None, None)),
         (PARKING, {"memory": "1Gi", "lease": "desk"}, None, (None, None)),
-        (Settings(), {"memory": "8Gi", "lease": "desk"}, "1Gi", (None, "1Gi")),
+        (OFF, {"memory": "8Gi", "lease": "desk"}, "1Gi", (None, "1Gi")),
     ],
 )
 def test_parking_brings_the_cap_and_adds_the_grant_to_the_ram_once(settings, written, limit, expected):
@@ -134,21 +136,21 @@ HAMI = {"limits": {"nvidia.com/gpumem": "3000"}}
 SMALL, YIELDS = {"memory": "1Gi"}, {"yield_when_idle": "1m"}
 # The settings and the pod; then what it needs of its node, and what it wants the library for.
 WISHES = {
-    "nothing": (Settings(), SMALL, (), None),
-    "its own cap": (Settings(), SMALL | {"cap": "true"}, ("cap",), "cap"),
+    "nothing": (OFF, SMALL, (), None),
+    "its own cap": (OFF, SMALL | {"cap": "true"}, ("cap",), "cap"),
     "the chart's cap": (ON, SMALL, (), "cap"),
     "a translated cap": (TRANSLATED, HAMI, (), "cap"),
     "its own cap, translated": (TRANSLATED, HAMI | {"cap": "true"}, ("cap",), "cap"),
     "its own parking": (PARKING, SMALL | {"park": "true"}, ("cap", "park"), "cap"),
     "its team's parking": (PARKING, SMALL | {"team": TEAM_THAT_PARKS}, (), "cap"),
     "its own and its team's": (PARKING, SMALL | {"team": TEAM_THAT_PARKS, "park": "true"}, ("cap", "park"), "cap"),
-    "two defaults": (Settings(cap_translated=True, parking_enabled=True), HAMI | {"team": TEAM_THAT_PARKS}, (), "cap"),
+    "two defaults": (TRANSLATED, HAMI | {"team": TEAM_THAT_PARKS}, (), "cap"),
     "a default on an instance": (ON, SMALL | {"models": "1g.10gb"}, (), "cap"),
     "an instance or a card": (ON, SMALL | {"models": "1g.10gb,T4", "cap": "true"}, ("cap",), "cap"),
-    "a gang is never parked": (Settings(), SMALL | {"park": "true", "gang": "g", "gang_size": "2"}, ("cap",), "cap"),
+    "a gang is never parked": (OFF, SMALL | {"park": "true", "gang": "g", "gang_size": "2"}, ("cap",), "cap"),
     "it yields": (ON, SMALL | YIELDS | {"cap": "false"}, (), "idleness"),
     "whole cards that yield": (ON, YIELDS | {"gpus": "1"}, (), "idleness"),
-    "its reservation may yield": (Settings(), {"lease": "desk"}, (), "idleness"),
+    "its reservation may yield": (OFF, {"lease": "desk"}, (), "idleness"),
 }
 
 
@@ -167,7 +169,7 @@ def test_what_the_scheduler_is_told(settings, written, needs, purpose):
         (PARKING, {"park": "true", "uuids": "MIG-1,mig-2"}, "MIG instance.* remove gpulease.io/park,"),
         (PARKING, {"cap": "true", "park": "true", "runtime": "gvisor"}, "'gvisor'.* remove .*cap and .*park,"),
         (Settings(runtime_class_name="gvisor"), {"cap": "true"}, "under the runtime class 'gvisor'"),
-        (Settings(), {"park": "true"}, "parking is off.* parking.enabled"),
+        (OFF, {"park": "true"}, "parking is off.* parking.enabled"),
     ],
 )
 def test_what_no_node_could_serve_is_refused_with_the_fix(settings, written, complaint):
@@ -176,7 +178,7 @@ def test_what_no_node_could_serve_is_refused_with_the_fix(settings, written, com
 
 
 def test_a_sandboxed_pod_gets_no_default_and_is_told():
-    settings = Settings(cap_default=True, parking_enabled=True)
+    settings = Settings()
     pod, warnings = admitted_pod(settings, team=TEAM_THAT_PARKS, runtime="gvisor", **SMALL, **YIELDS)
     (main,) = pod["spec"]["containers"]
     assert main["resources"]["requests"] == {names.SLOT_RESOURCE: "1"}

@@ -13,7 +13,7 @@ from gpulease_webhook.pods import admit_foreign_pod, admit_pod
 
 GPU, SIZE = {"gpulease.io/memory": "1Gi"}, {names.GANG_SIZE: "4"}
 JOB = {"kind": "Job", "name": "train", "uid": "uid-1", "controller": True}
-READING = Settings(gang_other_markers=True)
+READING, IGNORING = Settings(cap_default=False), Settings(gang_other_markers=False)
 LWS = "leaderworkerset.sigs.k8s.io/"
 FOREIGN = [
     ({"labels": {"scheduling.x-k8s.io/pod-group": "g"}}, "", "coscheduling/g"),
@@ -110,9 +110,9 @@ def test_other_markers_make_a_gang_or_a_warning(marker, size, source):
     worker, head = admitted(GPU, **marker)[0], admitted({}, admit=admit_foreign_pod, **marker)[0]
     assert gang_of(worker)[1:] == [size, source] and gang_of(worker)[0] == gang_of(head)[0] != ""
     assert gang_of(admitted({}, **marker)[0])[0] == "", "it asks for no GPU, and its namespace does not translate"
-    pod, (warning,) = admitted(GPU, Settings(), **marker)
+    pod, (warning,) = admitted(GPU, IGNORING, **marker)
     assert gang_of(pod)[0] == "" and "starts by itself" in warning
-    assert gang_of(admitted(GPU | SIZE, Settings(), **marker)[0])[:2] == [gang_of(worker)[0], "4"]
+    assert gang_of(admitted(GPU | SIZE, IGNORING, **marker)[0])[:2] == [gang_of(worker)[0], "4"]
 
 
 def test_the_owner_is_asked_for_a_pod_of_a_scheduler_that_would_ask_it():

@@ -13,7 +13,7 @@ from gpulease_webhook.pods import admit_foreign_pod, admit_pod
 from gpulease_webhook.review import answer
 
 TOLERATION = {"key": "nvidia.com/gpu", "operator": "Exists", "value": ""}
-SETTINGS = Settings(tolerations=[TOLERATION], runtime_class_name="nvidia")
+SETTINGS = Settings(tolerations=[TOLERATION], runtime_class_name="nvidia", cap_default=False, cap_translated=False)
 MEMORY = {"gpulease.io/memory": "8Gi"}
 VOID = [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
 

@@ -7,7 +7,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from gpulease.kube.api import LEASES, LEDGERS, PODS, QUOTAS
+from gpulease.kube.api import LEASES, LEDGERS, PODS, QUOTAS, TEAMS
 from gpulease_sandbox.follower import Follower
 from tests.support.calls import BINDING
 from tests.support.cluster import QUICK_VALUES
@@ -112,7 +112,56 @@ def fenced(scene):
     assert scene.cluster.extenders[1].bind(pod, node)
 
 
-STORIES = (waiting, starving, endings, expiry, preemption, maintenance, failures, lost_node, bound_by_hand, fenced)
+def parking(scene):
+    node = scene.node("8Gi")
+    first = scene.running_pod("8Gi", on=node, park=True, yield_when_idle="1s", idle=True)
+    second = scene.running_pod("8Gi", on=node, park=True, yield_when_idle="1s")
+    first.lease.wait_phase("Parked", "Yielded")
+    first.play(idle=False)
+    first.lease.wait_phase("Parked", "WaitingForMemory")
+    second.lease.patch({"spec": {"parking": {"action": "Hold", "id": "1"}}})
+    first.lease.wait_active()
+
+
+def resizing(scene):
+    pod = scene.running_pod("4Gi", on=scene.node("8Gi"), cap=True, uses="4Gi")
+    for memory, reason in (("6Gi", "Resized"), ("2Gi", "InUse")):
+        pod.lease.wait_active().patch({"spec": {"memory": memory}})
+        pod.lease.wait(lambda reason=reason: pod.lease.condition("Resizing").get("reason") == reason)
+
+
+def gangs(scene):
+    node = scene.node("8Gi", "8Gi")
+    members = [member.wait_running() for member in scene.gang(2, "8Gi", on=node, stop_delay="1s")]
+    lease = members[0].gang
+    scene.running_pod("8Gi", on=node, priority=100)
+    lease.wait_phase("Ended")
+
+
+def teams(scene):
+    """It comes last, since a team makes a borrower of every other namespace."""
+    node, team = scene.node("8Gi", model="L4"), scene.team({"models": ["L4"], "guaranteed": 1, "limit": 1})
+    borrower = scene.running_pod("8Gi", on=node, stop_delay="1s")
+    borrower.lease.wait(lambda: borrower.lease.status.get("borrowed"))
+    scene.running_pod("8Gi", on=node, namespace=team.home)
+    scene.pod("8Gi", on=node, namespace=team.home).wait_pending("WaitingForTeamLimit")
+
+
+STORIES = (
+    parking,
+    resizing,
+    gangs,
+    waiting,
+    starving,
+    endings,
+    expiry,
+    preemption,
+    maintenance,
+    failures,
+    lost_node,
+    bound_by_hand,
+    fenced,
+)
 
 
 def shape(value, path=""):
@@ -136,7 +185,7 @@ def state_of(resource, body):
 
 
 def main():
-    kept = {resource: {} for resource in (LEDGERS, LEASES, QUOTAS, PODS)}
+    kept = {resource: {} for resource in (LEDGERS, LEASES, QUOTAS, TEAMS, PODS)}
 
     def keep(resource):
         def on_change(_, new):
@@ -152,6 +201,7 @@ def main():
             scene = Scene(cluster)
             followers = [Follower(cluster.api, resource, keep(resource)) for resource in kept]
             at_once(*(lambda story=story: story(scene) for story in STORIES))
+            teams(scene)
             for follower in followers:
                 follower.stop()
         finally:

@@ -11,7 +11,7 @@ from unittest import mock
 from gpulease_sandbox import chart, services
 from tests.support.cluster import SERVICES, Cluster
 
-COMMIT = "c5e7f46"
+COMMIT = "5ffce4e"
 CHECKOUT = Path(__file__).parents[2]
 RECORDED = Path(__file__).parent / "recorded"
 
@@ -42,7 +42,7 @@ class Release:
     def install(self, root, values):
         """A cluster with the release's chart objects and settings, in which every service runs the release's code."""
         with self.in_sandboxes():
-            cluster = Cluster(root, values, features=())
+            cluster = Cluster(root, (*values, "parking.enabled=true"))
         try:
             cluster.stop("webhook")
             for part in SERVICES:
@@ -55,7 +55,7 @@ class Release:
 
 
 def upgrade(cluster, part, how):
-    """Replaces one service by this build, with the same flags and the same settings file."""
+    """Replaces one service by this build, with the same flags."""
     cluster.stop(part, how=how)
     _set_path(cluster, part, "")
     cluster.start(part)

@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from gpulease.kube.api import LEASES, LEDGERS, PODS, QUOTAS
+from gpulease.kube.api import LEASES, LEDGERS, PODS, QUOTAS, TEAMS
 from gpulease.model import lease_status
 from gpulease.model.grant_annotations import from_annotations, to_annotations
 from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import Card, Ledger
+from gpulease.model.ledger import Card, Ledger, Parking
 from gpulease.model.ledger_format import read_ledger, write_ledger
 from gpulease.model.names import GRANT_MEMORY_FRACTION, GRANT_PREFIX
 from gpulease.model.pod import Pod
 from gpulease.model.quota import Quota
 from gpulease.model.reasons import Reason
+from gpulease.model.team import Team
 from tests.upgrade.record import shape
 from tests.upgrade.recordings import recorded, with_unknown_fields
 
@@ -34,11 +35,15 @@ def test_the_recordings_have_every_state():
     assert ledgers >= {".status.nominations.reason=Preemption", ".status.nominations.reason=Starvation"}
     assert ledgers >= {".status.refusals.message", ".status.closed", ".status.gpus.health=Failed"}
     assert ledgers >= {".spec.cordon.gpus", ".spec.drain.deadline"}
-    assert leases >= {f".status.phase={phase}" for phase in Phase if phase != Phase.PARKED}
+    assert leases >= {f".status.phase={phase}" for phase in Phase}
     assert leases >= {f".status.reason={each}" for each in endings}
     assert leases >= {f".status.conditions.type={kind}" for kind in ("Expiring", "OverBudget", "EvictionBlocked")} | {
         ".spec.renewTime"
     }
+    assert ledgers >= {
+        f".status.grants.{field}" for field in ("parking.wakeAt", "parking.held", "amendment.inUse", "gang")
+    }
+    assert leases >= {".status.gang.places", ".status.borrowed"}
     assert quotas >= {".status.charges.id", ".status.swept=True"}
     pods = [Pod.from_json(body) for body in recorded(PODS)]
     assert {pod.phase for pod in pods} == {"Pending", "Running", "Succeeded", "Failed"}
@@ -58,6 +63,14 @@ def test_a_quota_is_written_back_as_it_was(age):
         assert Quota.from_json(body).to_json()["status"] == body["status"]
 
 
+@as_stored_or_later
+def test_a_team_is_written_back_as_it_was(age):
+    bodies = with_status(TEAMS, age)
+    assert bodies and [Team.from_json(body).to_json()["status"] for body in bodies] == [
+        body["status"] for body in bodies
+    ]
+
+
 def test_a_ledgers_spec_and_a_quotas_limits_are_read():
     ledgers = [read_ledger(body) for body in recorded(LEDGERS)]
     assert any(each.drain.node and each.drain.deadline and len(each.cordon.gpus) == 1 for each in ledgers)
@@ -74,6 +87,9 @@ def rewritten(lease):
         return lease_status.ended_status(lease, reason, status["message"], now)
     if lease.grant_id:
         status = lease_status.granted_status(lease, lease_status.recorded_grant(lease), lease.node, now)
+    if lease.phase is Phase.PARKED:
+        pinned = status | {key: value for key, value in lease.status.items() if key == "nomination"}
+        return lease_status.parked_status(lease, pinned, lease.time("parkedAt"), reason, lease.status["message"], now)
     if lease.phase is Phase.REVOKING:
         return lease_status.revoking_status(lease, status, reason, lease.status["message"], now)
     return status
@@ -83,10 +99,16 @@ def rewritten(lease):
 def test_a_lease_is_written_back_as_it_was(age):
     for body in with_status(LEASES, age):
         lease = Lease.from_json(body)
-        assert lease.request is not None
-        # A pod's reservation comes from the pod. A renewal that the operator had not seen yet is taken in.
+        if lease.gang:
+            assert lease.gang.to_json() == lease.status["gang"]
+            continue
+        assert (
+            lease.request is not None
+            and Lease.from_json(body | {"status": rewritten(lease)}).peak_mib == lease.peak_mib
+        )
+        # These come from the pod, the ledger and the teams. A renewal that the operator had not seen yet is taken in.
         expected, written = (
-            {key: value for key, value in status.items() if key != "reservation"}
+            {key: value for key, value in status.items() if key not in ("reservation", "peakMiB", "team", "borrowed")}
             for status in (lease.status, rewritten(lease))
         )
         if "renewTime" in lease.spec and lease.has_grant:
@@ -94,6 +116,7 @@ def test_a_lease_is_written_back_as_it_was(age):
                 lease.deadline, abs=0.001
             )
             expected["expiresAt"] = written["expiresAt"]
+        if lease.has_grant:
             expected["conditions"] = [
                 each | {"observedGeneration": lease.generation} if each["type"] == "Granted" else each
                 for each in expected["conditions"]
@@ -116,7 +139,9 @@ def test_a_bound_pod_names_the_grant_that_its_ledger_had():
         del written[GRANT_MEMORY_FRACTION]  # it depends on the cards
         assert written == {key: body["metadata"]["annotations"].get(key) for key in written}
         if known := stored.get(grant.id):
-            devices = tuple(replace(share, used_mib=None) for share in known.devices)
-            assert grant == replace(known, devices=devices, idle_since=None, over_since=None, stranded=False)
+            is_resized = known.amendment or pod.amendment_id  # the two were not recorded at the same moment
+            devices = grant.devices if is_resized else tuple(replace(share, used_mib=None) for share in known.entitled)
+            terms = replace(known, devices=devices, parking=known.parking and Parking(), amendment=None)
+            assert grant == replace(terms, idle_since=None, over_since=None, stranded=False)
             compared += 1
     assert compared

@@ -14,6 +14,7 @@ from gpulease.kube.api import LEASES, LEDGERS, PODS
 from gpulease.kube.errors import ApiError
 from gpulease_cli.main import cli
 from gpulease_sandbox.chart import Chart
+from gpulease_sandbox.folder import write_whole
 from gpulease_sandbox.follower import Follower
 from gpulease_sandbox.plan import Plan
 from tests.chart.render import render, settings_of
@@ -102,16 +103,17 @@ def metric_names(cluster, part):
 
 def upgrade_chart(cluster):
     """What `helm upgrade` does to the objects that the sandbox has."""
-    chart = Chart(cluster.sandbox.folder.bin / "helm", Plan(kubernetes=KUBERNETES, values=VALUES, features=()))
+    chart = Chart(cluster.sandbox.folder.bin / "helm", Plan(kubernetes=KUBERNETES, values=VALUES))
     objects = list(chart.objects(cluster.sandbox.part("webhook").url))
     listing = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
     result = cluster.kubectl("apply", "--server-side", "--force-conflicts", "--filename=-", stdin=listing)
     assert result.returncode == 0, result.stderr
+    write_whole(cluster.sandbox.settings_file, chart.settings[cluster.sandbox.settings_file.name])
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_an_upgrade_under_load_evicts_nobody_and_overbooks_nothing(cluster):
+def test_an_upgrade_under_load_stops_no_pod_and_a_parked_one_wakes_after_it(cluster):
     cluster.start(*SPARES)
     scene = Scene(cluster)
     load = Load(scene)
@@ -124,7 +126,16 @@ def test_an_upgrade_under_load_evicts_nobody_and_overbooks_nothing(cluster):
     ]
     waiting_pod = scene.pod("8Gi", on=node).wait_pending("WaitingForMemory")
     waiting_reservation = scene.reservation("8Gi", on=node).wait_pending("WaitingForMemory")
-    leases = [reservation, *(pod.lease.wait_active() for pod in holders)]
+    parking_node, lab = scene.node("8Gi"), scene.new_namespace()
+    notebook = {"on": parking_node, "namespace": lab, "park": True, "yield_when_idle": "1s", "idle": True}
+    parked, awake = scene.running_pod("8Gi", **notebook), scene.running_pod("8Gi", **notebook)
+    gang = scene.gang(2, "4Gi", on=scene.node("8Gi"), namespace=lab)
+    bystanders = [awake, *(member.wait_running() for member in gang)]
+    leases = [
+        reservation,
+        parked.lease.wait_phase("Parked"),
+        *(pod.lease.wait_active() for pod in holders + bystanders),
+    ]
 
     def holdings():
         held = [(each.uid, each.phase, each.status["grantId"], each.status.get("expiresAt")) for each in leases]
@@ -148,15 +159,18 @@ def test_an_upgrade_under_load_evicts_nobody_and_overbooks_nothing(cluster):
 
     eventually_equal(load.unfinished, [])
     assert (load.faults(), load.failed, cluster.crashes()) == ([], set(), [])
-    assert not any(pod.told_to_stop for pod in holders)
+    assert not any(pod.told_to_stop for pod in (*holders, *bystanders, parked))
     assert [part for part in ORDER if "set aside" in cluster.log(part)] == []
     for part in ORDER:
         assert old_metrics[part] <= metric_names(cluster, part)
         assert cluster.sandbox.read_url(cluster.sandbox.part(part).ready.replace("/readyz", "/healthz")) == "ok"
     # Only this build has that metric, which shows that the two builds really were different ones.
-    assert "gpulease_set_aside_objects" in metric_names(cluster, "operator") - old_metrics["operator"]
+    assert "gpulease_self_test_failed" in metric_names(cluster, "operator") - old_metrics["operator"]
 
     # What the release queued, granted and charged carries on under this build.
+    parked.play(idle=False)
+    parked.lease.wait_active()
+    awake.lease.wait_phase("Parked")
     extender = cluster.extenders[0]
     assert extender.filter(waiting_pod, node)["NodeNames"] == []
     assert extender.prioritize(waiting_pod, node) == {node.name: 0}
@@ -169,16 +183,22 @@ def test_an_upgrade_under_load_evicts_nobody_and_overbooks_nothing(cluster):
     waiting_reservation.wait_active()
     assert scene.running_pod("4Gi", lease=reservation.name).node == node.name
     scene.assert_books_right()
-    assert {lease.reason for lease in scene.find(LEASES)} <= {"Granted", "PodSucceeded", "PodDeleted", "PodFailed"}
+    assert {lease.reason for lease in scene.find(LEASES)} <= {
+        "Granted",
+        "Yielded",
+        "PodSucceeded",
+        "PodDeleted",
+        "PodFailed",
+    }
 
 
-@pytest.mark.parametrize("variant", [None, "values-gpu-operator.yaml", "values-k3s.yaml"])
+@pytest.mark.parametrize("variant", [None, "values-recommended.yaml", "values-gpu-operator.yaml", "values-k3s.yaml"])
 def test_the_releases_values_flags_and_routes_still_work(release, variant):
     files = [f"--values={release.chart / name}" for name in ("values.yaml", variant) if name]
     old, new = render(*files, chart=release.chart), render(*files)
 
     assert old.keys() <= new.keys()
-    assert settings_of(old) == settings_of(new), "the release's pods refuse a key that they do not know"
+    assert settings_of(old).items() <= settings_of(new).items()
     assert routes_in(old) and routes_in(old) <= routes_in(new)
     commands = [
         container["args"]

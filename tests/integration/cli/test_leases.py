@@ -1,6 +1,9 @@
 """`reserve`, `renew` and `release`, by a user who has rights in one namespace only."""
 
+import pytest
+
 from gpulease.kube.api import LEASES, PODS
+from gpulease.kube.errors import ApiError
 
 
 def test_reserve_use_renew_release(scene, member):
@@ -11,7 +14,7 @@ def test_reserve_use_renew_release(scene, member):
     first = desk.status["expiresAt"]
     assert "Renewed desk for 2h, until " in member("renew", "desk")
     desk.wait(lambda: desk.status["expiresAt"] > first)
-    assert f"Evicting {pod.name}." in member("release", "desk", "--wait")
+    assert f"Evicting {pod.name}." in member("release", "desk", "--force", "--wait")
     assert not desk.exists
     assert "Running" not in [each["status"]["phase"] for each in scene.api.items(PODS, scene.namespace)]
     scene.assert_books_right()
@@ -76,3 +79,16 @@ def test_a_pod_is_renewed_by_its_name_and_deleted_only_on_request(scene, gpuleas
 def test_with_the_webhook_down_it_points_to_doctor(scene, member):
     scene.cluster.stop("webhook")
     assert "webhook does not answer; run `gpulease doctor`" in member.error("reserve", "desk", "-g", "1")
+
+
+def test_a_sign_in_resize_means_a_change(scene, member):
+    scene.node("32Gi")
+    pod = scene.running_pod("10Gi", uses="1Gi")
+    lease = pod.lease.wait_active()
+    for change, size in (("+10%", "11Gi"), ("+4Gi", "15Gi"), ("-5Gi", "10Gi")):
+        member("resize", pod.name, "--memory", change, "--wait")
+        assert lease.status["memory"] == size
+    assert "would leave it nothing" in member.error("resize", pod.name, "--memory", "-10Gi")
+    assert "did you mean 80Gi?" in member.error("resize", pod.name, "--memory", "+80")
+    with pytest.raises(ApiError, match="write the whole size"):
+        lease.patch({"spec": {"memory": "+4Gi"}})

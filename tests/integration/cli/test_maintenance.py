@@ -36,7 +36,7 @@ def test_a_drain_of_one_card_shows_progress_and_spares_the_other(scene, gpulease
     going, staying = (scene.running_pod("1Gi", uuids=node.uuid(index), stop_delay="1s") for index in range(2))
     assert f"{going.name} (1Gi)" in gpulease("drain", node.name, "--gpu", "0", "--dry-run")
     assert spec_of(node) == {}
-    lines = gpulease("drain", node.name, "--gpu", "0").splitlines()
+    lines = gpulease("drain", node.name, "--gpu", "0", "--force").splitlines()
     assert node.holders == [staying.name] and not staying.told_to_stop
     assert lines[0] == f"Draining GPU 0 of {node.name}, which has 1 holder."
     assert lines[-2] == f"  {scene.namespace}/{going.name}: gone (1 of 1)"
@@ -47,13 +47,13 @@ def test_a_blocked_drain_names_the_budget_can_be_cancelled_and_ends_at_its_deadl
     node = scene.node("8Gi")
     pod = scene.running_pod("1Gi", labels={"app": "x"})
     budget = scene.budget({"app": "x"}, protects=1, minAvailable=1)
-    with gpulease.started("drain", node.name) as drain:
+    with gpulease.started("drain", node.name, "--force") as drain:
         drain.expect(budget.name)
         assert "still waits for" in gpulease.error("drain", node.name, "--timeout", "1s")
         gpulease("uncordon", node.name)
         assert drain.wait() == 1
     assert "cancelled the drain" in drain.output and not pod.told_to_stop
-    gpulease("drain", node.name, "--deadline", "1s")
+    gpulease("drain", node.name, "--deadline", "1s", "--force")
     assert pod.told_to_stop and node.grants == []
 
 

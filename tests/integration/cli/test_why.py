@@ -112,7 +112,7 @@ def test_both_sides_of_a_preemption(scene, gpulease):
 
 def test_a_running_pod_over_its_grant_and_an_expired_reservation(scene, member):
     scene.node("16Gi")
-    lease = scene.running_pod("2Gi", name="greedy", uses="3Gi").lease
+    lease = scene.running_pod("2Gi", name="greedy", cap=False, uses="3Gi").lease
     lease.wait(lambda: lease.condition("OverBudget").get("status") == "True" and lease.status.get("usedMiB"))
     details, fixes = explanation(member, "greedy", "Granted")
     assert "2Gi granted, 3Gi used" in details and "Ask for more memory" in fixes

@@ -132,7 +132,7 @@ def test_a_container_with_a_part_has_its_own_cap_and_cards(node):
     store, whole = node.plugin("cdi"), grant("p", 4, "ab")
     replies = [store.allocate(slot, capped=True) for slot in (SLOT, OTHER_SLOT)]
     store.furnish(SLOT, whole, NODES_OF, capped=True, part=Part("one", 0, 1, Fraction(1, 4)))
-    cap_files.set_mode(store.cap_folders("p")[0], Mode.PARKED, 0)
+    cap_files.set_mode(store.cap_folders("p")[0], Mode.PARKED)
     store.furnish(OTHER_SLOT, whole, NODES_OF, capped=True, part=Part("other", 0, 2, Fraction(3, 4)))
     one, other = (mounts(reply)["/run/gpulease"] for reply in replies)
     assert (limit_kib(one), limit_kib(other), cap_files.mode_of(other)) == (1 << 20, 3 << 20, Mode.PARKED)

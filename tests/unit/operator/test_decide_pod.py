@@ -13,7 +13,8 @@ from gpulease.settings import Settings
 from gpulease_operator.decide.assessment import GrantFacts
 from gpulease_operator.decide.decision import DropNomination
 from gpulease_operator.decide.nomination import Choice
-from gpulease_operator.decide.pod import PodFacts, decide, follows_a_yield
+from gpulease_operator.decide.pod import PodFacts, decide
+from gpulease_operator.decide.replacement import demand_at, yields_before
 from tests.unit.builders import grant, lease, ledger, node, nomination, pod
 from tests.unit.operator.outline import outline, preemptor
 
@@ -46,6 +47,9 @@ WAITING = {"pod": UNBOUND, "lease": lease(), "granted": None}
 EXPIRED = {"granted": granted(replace(OWN, expires_at=NOW - 10))}
 DRAINED = {"granted": granted(drain=Scope(node=True))}
 PREEMPTED = {"granted": granted(preemptor=preemptor(RIVAL))}
+LOST = {"granted": replace(granted(), node=node(ready=False))}
+STOPPING = replace(POD, stop_by=NOW)
+REPLACEMENT = replace(UNBOUND, refused=True, created_at=NOW - 10, request=replace(POD.request, yield_when_idle=60))
 BLOCKED = {"obstacle": "The budget allows none."}
 
 # The facts that differ from a pod that runs undisturbed; then the status, the actions and the next deadline.
@@ -74,7 +78,7 @@ CASES = {
             "granted": granted(replace(OWN, expires_at=NOW + 10)),
         },
         "Active Granted",
-        ["Extend"],
+        ["AnnotatePod", "Extend"],
         NOW + 3540,
     ),
     "it has expired": (EXPIRED, "Revoking Expired", ["Evict"], NOW + 2),
@@ -131,12 +135,43 @@ CASES = {
         ["AnnotatePod"],
         NEVER,
     ),
-    "the release made its lease": ({"lease": replace(active(), labels={})}, "Active Granted", ["MarkLease"], NEVER),
+    "its lease has lost its labels": ({"lease": replace(active(), labels={})}, "Active Granted", ["MarkLease"], NEVER),
     "it replaces a pod that yielded": (
-        WAITING | {"pod": replace(UNBOUND, refused=True), "follows_a_yield": True},
+        WAITING | {"pod": REPLACEMENT, "yields": 2},
+        "Pending WaitingForMemory",
+        ["AnnotatePod"],
+        NOW + 110,
+    ),
+    "its wait as a replacement is over": (
+        WAITING
+        | {
+            "pod": replace(REPLACEMENT, after_yield=True, yields=1),
+            "yields": 1,
+            "now": NOW + 50,
+            "lease": replace(lease(), yields=1),
+        },
         "Pending WaitingForMemory",
         ["AnnotatePod"],
         NEVER,
+    ),
+    "it was to be evicted, and the cause has passed": (
+        {"pod": replace(POD, interrupted=True)},
+        "Active Granted",
+        ["ClearInterruption"],
+        NEVER,
+    ),
+    "it is a Job's, and stops on a lost node": (
+        {"pod": replace(STOPPING, workload="Job/train"), "lease": replace(active(), workload="Job/train")} | LOST,
+        "Revoking NodeLost",
+        ["FailPod"],
+        NEVER,
+    ),
+    "it is no Job's, and stops on a lost node": ({"pod": STOPPING} | LOST, "Revoking NodeLost", [], NEVER),
+    "it tolerates its node's outage": (
+        {"granted": replace(LOST["granted"], tolerated_outage=3600)},
+        "Active Granted",
+        [],
+        3600,
     ),
     "it ended long ago": ({"pod": None, "lease": ended(NOW - 3600)}, "Ended PodDeleted", ["DeleteLease"], NEVER),
 }
@@ -153,7 +188,9 @@ def test_only_an_eviction_or_a_reprieve_needs_a_live_read(name):
     facts = replace(RUNNING, **CASES[name][0])
     runs_on = facts.pod is not None and not facts.pod.leaving
     expected = runs_on and "Revoking" in (facts.lease.phase, (CASES[name][1] or "").partition(" ")[0])
-    expected |= bool({"DeletePod"} & set(CASES[name][2])) or (runs_on and facts.pod.revoked_at is not None)
+    expected |= bool({"DeletePod", "FailPod", "ClearInterruption"} & set(CASES[name][2])) or (
+        runs_on and facts.pod.revoked_at is not None
+    )
     assert decide(facts).needs_live_read == expected
 
 
@@ -188,6 +225,15 @@ DELETED_REPLACEMENT = replace(lease("gone"), created_at=501)
     ],
 )
 def test_which_pod_replaces_one_that_yielded(created_at, siblings, follows):
-    assert (
-        follows_a_yield(replace(UNBOUND, created_at=created_at), siblings, lambda each: each.name == "gone") == follows
-    )
+    replacement = replace(pod("new", node=""), created_at=created_at)
+    assert yields_before(replacement, siblings, lambda holder: holder.name == "gone") == follows
+
+
+@pytest.mark.parametrize(
+    ("yields", "held", "wait"),
+    [(0, 70, 60), (1, 70, 120), (3, 500, 480), (30, 500, 86400), (3, 3601, 60), (30, 4 * 86400 - 10, 86400)],
+)
+def test_a_replacement_waits_twice_as_long_each_time_until_its_workload_has_settled(yields, held, wait):
+    earlier = lease(status=revoking(Reason.YIELDED, NOW - 10).status, yieldWhenIdle="1m")
+    earlier = replace(earlier, yields=yields, status=earlier.status | {"grantedAt": format_time(NOW - 11 - held)})
+    assert demand_at(REPLACEMENT, yields_before(REPLACEMENT, [earlier], bool)) == REPLACEMENT.created_at + wait
