@@ -16,7 +16,7 @@ from tests.cap.cuda.node import OUT_OF_MEMORY, UNKNOWN_ERROR
 
 # The copies are real, so the card is small.
 CARD_MIB = 1024
-WITH_PARKING = "--set=parking.enabled=true,devicePlugin.probeInterval=1s"
+QUICK_PROBES = "--set=devicePlugin.probeInterval=1s"
 HELD_MIB = "ctypes.CDLL(None).fake_used_kib(0) >> 10"
 
 
@@ -24,7 +24,7 @@ HELD_MIB = "ctypes.CDLL(None).fake_used_kib(0) >> 10"
 def parking(cluster, node):
     if isinstance(node, KindNode):
         pytest.skip("only the local node has the image with the fake kernel driver")
-    cluster.install(WITH_PARKING)
+    cluster.install(QUICK_PROBES)
     yield
     cluster.install()
 
@@ -102,7 +102,7 @@ def test_a_pod_that_only_copies_keeps_its_card_until_it_stops(team):
     eventually(lambda: phases(team) == {"copier": "Parked", "waiter": "Active"})
 
 
-def test_parked_pods_outlast_the_plugin_and_an_uninstall_leaves_none_hanging(cluster, node, team):
+def test_parked_pods_outlast_the_plugin_and_helm_neither_loses_one_nor_leaves_it_hanging(cluster, node, team):
     ask = partial(programs.evaluate, team)
     pods = team.run(notebook(team, "first", ["one", "two"]))
     assert [ask("first", name, f"start() or allocate(128) or write({name!r})") for name in ("one", "two")] == [0, 0]
@@ -118,7 +118,12 @@ def test_parked_pods_outlast_the_plugin_and_an_uninstall_leaves_none_hanging(clu
     assert container_ids(*team.pods().values()) == container_ids(*pods.values())
 
     assert cluster.gpulease("park", "first", "--hold", "-n", team.name).returncode == 0
-    team.kubectl("delete", "pod", "second", "--grace-period=3600", "--timeout=2m")
+    with pytest.raises(RuntimeError, match="gpulease-uninstall"):
+        cluster.install(QUICK_PROBES, "--set=parking.enabled=false")  # there is room for only one of them
+    assert container_ids(*team.pods().values()) == container_ids(*pods.values())
+
+    team.kubectl("delete", "pod", "second", "--grace-period=1", "--timeout=2m")
+    assert cluster.gpulease("park", "first", "--hold", "-n", team.name).returncode == 0
     cluster.helm("uninstall", "gpulease", "--wait")
     assert ask("first", "one", "holds('one')") is True
-    cluster.install(WITH_PARKING)
+    cluster.install(QUICK_PROBES)

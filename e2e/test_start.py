@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from e2e.harness.cards import TOTAL_MIB, UUIDS
+from e2e.harness.cards import UUIDS
 from e2e.harness.cluster import eventually, throughout
 from e2e.harness.pods import grant_of, has_started
 
@@ -48,7 +48,8 @@ def test_thirty_pods_at_once_each_see_their_own_grant(cluster, team, figure):
             visible, devices, memory, fraction = team.report_of(name, container)
             assert visible == devices == ",".join(grant_of(running[name]))
             assert set(memory.split(",")) == {str(size)}
-            usable = (size - min(CONTEXT_MIB, size // 2)) / TOTAL_MIB
+            # Under the cap the card seems as large as the grant.
+            usable = (size - min(CONTEXT_MIB, size // 2)) / size
             assert usable - 0.001 < float(fraction) <= usable
     assert not any(uuid in "".join(team.report_of("bystander", "extra")) for uuid in UUIDS)
     reasons = {event["reason"] for event in team.get("events")["items"]}

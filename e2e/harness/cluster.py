@@ -112,7 +112,7 @@ class Cluster:
 
     def _admits_gpu_pods(self):
         probe = ["run", "probe", "--image=none", "--annotations=gpulease.io/memory=1Gi", "--dry-run=server"]
-        return "gpulease.io/slot" in self.kubectl(*probe, "--output=json")
+        return "gpulease.io/managed" in self.kubectl(*probe, "--output=json")
 
     def components(self, name):
         selector = f"--selector=app.kubernetes.io/component={name}"

@@ -7,10 +7,6 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  # A gang that is preempted queues again, and that is no failure of the Job.
-  podFailurePolicy:
-    rules:
-      - {action: Ignore, onPodConditions: [{type: DisruptionTarget}]}
   template:
     metadata:
       annotations:

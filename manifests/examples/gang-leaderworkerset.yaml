@@ -13,7 +13,7 @@ spec:
     workerTemplate:
       metadata:
         annotations:
-          # Under the chart's gangs.otherMarkers, this line can go.
+          # A leader without a GPU needs this line to be in the gang.
           gpulease.io/gang-size: "2"
           gpulease.io/gpus: "4"
       spec:

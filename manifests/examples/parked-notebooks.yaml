@@ -1,4 +1,4 @@
-# Ten notebooks that each need most of a card, on one card of 24Gi. It needs the chart's parking.enabled.
+# Ten notebooks that each need most of a card, on one card of 24Gi.
 #
 # One that has done no GPU work for two minutes is parked when another needs the room. Its kernel and its variables
 # stay, and its next CUDA call wakes it. gpulease adds 20Gi to each pod's RAM, so the node needs 240Gi for all ten.

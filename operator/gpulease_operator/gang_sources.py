@@ -12,6 +12,7 @@ from gpulease_operator.decide.gang_wait import Findings
 
 # A gang is reconciled for each member that appears, and one read serves them all.
 _FRESH = 1.0
+_EXCLUSIVE_TOPOLOGY = "leaderworkerset.sigs.k8s.io/exclusive-topology"
 _SIZE_ON_AN_OWNER = ("scheduling.volcano.sh/group-min-member", "kai.scheduler/batch-min-member")
 
 
@@ -43,7 +44,10 @@ def _job(body: Json) -> dict[str, Any]:
 
 
 def _leader_worker_set(body: Json) -> dict[str, Any]:
-    return {"leader_first": body.get("spec", {}).get("startupPolicy") == "LeaderReady"}
+    return {
+        "leader_first": body.get("spec", {}).get("startupPolicy") == "LeaderReady",
+        "bound_leader_first": _EXCLUSIVE_TOPOLOGY in (body["metadata"].get("annotations") or {}),
+    }
 
 
 def _number(value: object) -> int:

@@ -55,7 +55,7 @@ def test_the_defaults_are_those_of_the_services(tmp_path):
         ("overuse.policy=evict", "overuse_policy", "evict"),
         ("scheduler.attach.enabled=true", "scheduler_name", "default-scheduler"),
         ("tolerations=null", "tolerations", []),
-        ("leases.maxTerminationGrace=1h", "max_termination_grace", 3600),
+        ("leases.maxTerminationGrace=2h", "max_termination_grace", 7200),
         ("parking.wakeDeadline=1h", "wake_deadline", 3600),
         ("devicePlugin.fatalXids={79,74}", "fatal_xids", (79, 74)),
     ],

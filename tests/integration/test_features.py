@@ -121,7 +121,6 @@ def test_a_sandboxed_pod_that_asks_is_refused(scene, runtime_class, handler):
     scene.pod("4Gi", cap=True, spec=runtime_class("nvidia"))
 
 
-@pytest.mark.chart_values("cap.default=true", of=("webhook",))
 def test_a_sandboxed_pod_runs_uncapped_by_default_and_is_never_idle(scene, runtime_class):
     node, invisible = scene.node("16Gi"), {"yield_when_idle": "1s", "idle": True, "uses": "0"}
     sandboxed = scene.running_pod("4Gi", spec=runtime_class("kata"), **invisible)

@@ -11,7 +11,7 @@ from tests.support.scene import at_once
 from tests.support.waiting import consistently, eventually, eventually_equal
 
 CRDS = Resource("apiextensions.k8s.io", "v1", "customresourcedefinitions", False)
-OTHERS = pytest.mark.chart_values("gangs.startDeadline=6s", "gangs.otherMarkers=true", "queue.starvationAfter=4s")
+OTHERS = pytest.mark.chart_values("gangs.startDeadline=6s", "queue.starvationAfter=4s")
 
 
 def running(pods):
@@ -254,20 +254,14 @@ def stand_in_crd(scene, group, version, kind):
     crd = scene.create(CRDS, {"metadata": metadata, "spec": spec})
     crd.wait(lambda: crd.status.get("conditions") and crd.condition("Established").get("status") == "True")
 
-    def create(name, namespace, **spec):
+    def create(name, namespace, annotations=None, **spec):
         body = {"apiVersion": f"{group}/{version}", "kind": kind, "spec": spec}
         scene.create(
-            Resource(group, version, plural, True), body | {"metadata": {"name": name, "namespace": namespace}}
+            Resource(group, version, plural, True),
+            body | {"metadata": {"name": name, "namespace": namespace, "annotations": annotations}},
         )
 
     return create
-
-
-@pytest.fixture
-def reading_markers(cluster):
-    """`chart_values` changes only the settings, and these need the chart's rights and webhook conditions too."""
-    with cluster.chart_objects("gangs.otherMarkers=true"):
-        yield
 
 
 @OTHERS
@@ -279,7 +273,7 @@ def reading_markers(cluster):
         ("scheduling.run.ai", "v2alpha2", {"annotations": {"pod-group-name": "train"}}),
     ],
 )
-def test_a_pod_group_is_a_gang_with_its_head(scene, reading_markers, group, version, marker):
+def test_a_pod_group_is_a_gang_with_its_head(scene, group, version, marker):
     scene.node("8Gi")
     namespace, create = (
         scene.new_namespace({"gpulease.io/translate": "true"}),
@@ -292,25 +286,29 @@ def test_a_pod_group_is_a_gang_with_its_head(scene, reading_markers, group, vers
 
 
 @OTHERS
-def test_a_leader_worker_set_is_a_gang_unless_its_leader_must_be_ready_first(scene, reading_markers):
+def test_a_leader_worker_set_is_a_gang_unless_it_could_never_be_whole(scene):
     scene.node("8Gi")
     create, prefix = (
         stand_in_crd(scene, "leaderworkerset.x-k8s.io", "v1", "LeaderWorkerSet"),
         "leaderworkerset.sigs.k8s.io/",
     )
 
-    def leader(name, policy):
-        create(name, None, startupPolicy=policy)
-        return scene.pod(
-            "1Gi", labels={prefix + "name": name, prefix + "group-key": name}, annotations={prefix + "size": "2"}
-        )
+    def member(name, index="0", **terms):
+        create(name, None, **terms)
+        labels = {prefix + "name": name, prefix + "group-key": name, prefix + "worker-index": index}
+        return scene.pod("1Gi", labels=labels, annotations={prefix + "size": "2"})
 
-    leader("together", "LeaderCreated").gang.wait_pending("WaitingForMembers")
-    assert "LeaderCreated" in leader("in-turn", "LeaderReady").wait_running().wait_event("RunsAlone")["message"]
+    member("together", startupPolicy="LeaderCreated").gang.wait_pending("WaitingForMembers")
+    for pod, cause in (
+        (member("in-turn", startupPolicy="LeaderReady"), "LeaderCreated"),
+        (member("exclusive", annotations={prefix + "exclusive-topology": "rack"}), "exclusive topology"),
+        (member("plain-leader", index="1"), "Its leader asks for no GPU"),
+    ):
+        assert cause in pod.wait_running().wait_event("RunsAlone")["message"]
 
 
 @OTHERS
-def test_a_size_on_the_owner_counts_and_one_that_cannot_be_learned_is_warned_of(scene, reading_markers):
+def test_a_size_on_the_owner_counts_and_one_that_cannot_be_learned_is_warned_of(scene):
     scene.node("8Gi")
     unknown = scene.pod("1Gi", annotations={"scheduling.volcano.sh/group-name": "absent"})
     job = scene.job(2, "1Gi", spec={"schedulerName": "kai-scheduler"}, owner={"kai.scheduler/batch-min-member": "3"})

@@ -27,7 +27,6 @@ _VALUES = (
     *QUICK_VALUES,
     "leases.retention=10s",
     "queue.starvationAfter=20s",
-    "cap.default=true",
     "gangs.startDeadline=15s",
 )
 # Under the five minutes after which kube-scheduler would retry a forgotten pod by itself.

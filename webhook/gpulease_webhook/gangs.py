@@ -74,7 +74,9 @@ def admit_member(pod: Json, settings: Settings, earlier: dict[str, str], *, read
     if {"name": GANG_GATE} not in (gates := spec.get("schedulingGates") or []):
         spec["schedulingGates"] = [*gates, {"name": GANG_GATE}]
     idle = [
-        key for key in ("park", "yield-when-idle") if annotations.get(names.REQUEST_PREFIX + key, "false") != "false"
+        key
+        for key in ("park", "yield-when-idle")
+        if annotations.get(names.REQUEST_PREFIX + key, "false") not in ("false", "none")
     ]
     return [f"{names.REQUEST_PREFIX}{key} has no effect in a gang, whose other members would wait" for key in idle]
 

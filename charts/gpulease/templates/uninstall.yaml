@@ -1,12 +1,16 @@
-{{- /* Once the plugin and the operator have gone, nothing could wake a parked pod. So if one has no room to wake, this
-fails and the uninstall stops: whether to give up its state is for the admin to say. */}}
-{{- if .Values.parking.enabled }}
+{{- /*
+Nothing could wake a parked pod after an uninstall, or after an upgrade that turns parking off. So if one has no room to
+wake, this fails and Helm stops: whether to give up its state is for the admin to say.
+*/}}
+{{- $live := lookup "apps/v1" "DaemonSet" .Release.Namespace "gpulease-device-plugin" }}
+{{- $wasOn := dig "spec" "template" "spec" "containers" list $live | toJson | contains "SYS_PTRACE" }}
+{{- if or .Values.parking.enabled $wasOn }}
 apiVersion: batch/v1
 kind: Job
 metadata:
   {{- include "gpulease.metadata" (list . "uninstall") | nindent 2 }}
   annotations:
-    helm.sh/hook: pre-delete
+    helm.sh/hook: {{ .Values.parking.enabled | ternary "pre-delete" "pre-upgrade" }}
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 spec:
   backoffLimit: 0

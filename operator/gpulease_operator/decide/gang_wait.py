@@ -20,11 +20,13 @@ from gpulease.rules.seating import Seating
 from gpulease.settings import Settings
 from gpulease_operator.decide.decision import Decision, DeleteLease, Evict, GrantGang, TellMember
 from gpulease_operator.decide.nomination import Choice
+from gpulease_operator.decide.pod import grace_of
 
 # Some controllers make the PodGroup only after its first pod.
 _SIZE_PATIENCE = 15.0
 _RETRY, _LONGEST_LOOK = 2.0, 30.0
 _HEAD_START_RETRY, _QUEUE_FULL_RETRY = 0.2, 60.0
+_WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 _REFUSALS = {
     Reason.NEVER_FITS: "Its members would not all fit, even if every node that they may use were empty.",
     Reason.NOT_OFFERED: "Its members ask for the cap, which too few of the GPUs that would fit them offer.",
@@ -41,6 +43,7 @@ class Findings:
     of_job: bool = False
     remaining: int | None = None  # of a Job's completions, once some have succeeded
     leader_first: bool = False
+    bound_leader_first: bool = False
 
     unknown_owner: bool = False  # of a kind that another scheduler may know the size of
 
@@ -97,8 +100,8 @@ def needs_findings(pods: Sequence[Pod]) -> list[str]:
 
 
 def decide(facts: WaitFacts) -> Decision:
-    decision, grace = _decide(facts), int(facts.settings.max_termination_grace)
-    if evictions := tuple(Evict(pod, Reason.RELEASED, min(pod.grace, grace)) for pod in strays(facts.pods)):
+    decision = _decide(facts)
+    if evictions := tuple(Evict(pod, Reason.RELEASED, grace_of(pod, facts.settings)) for pod in strays(facts.pods)):
         return replace(decision, actions=(*evictions, *decision.actions), requeue_at=facts.now + _RETRY)
     return decision
 
@@ -161,6 +164,11 @@ def _why_singly(facts: WaitFacts) -> str | None:
         return None
     if findings.leader_first:
         return "Its LeaderWorkerSet makes workers only once the leader is Ready. For a gang, use LeaderCreated."
+    if findings.bound_leader_first:
+        return "With exclusive topology, its LeaderWorkerSet makes workers only once the leader is bound."
+    # A leader is made before its workers, so one that is not among them has never been through admission.
+    if (indexes := {pod.labels.get(_WORKER_INDEX) for pod in facts.pods}) and not indexes & {None, "0"}:
+        return f"Its leader asks for no GPU, and is not in the gang. For a gang, give the leader {GANG_SIZE}."
     # A Job can have many rounds, so its pods that have succeeded say nothing of those to come.
     controllers = set() if findings.of_job else {pod.controller for pod, _ in waiting} - {""}
     done = sum(pod.phase == "Succeeded" and not pod.deleting and pod.controller in controllers for pod in facts.pods)
