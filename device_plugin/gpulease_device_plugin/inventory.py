@@ -36,17 +36,16 @@ def _card(reading: CardReading, known: Card | None) -> Card:
     if known and reading.health in (Health.FAILED, Health.UNKNOWN):
         # It keeps its size, so that a request for it reads as waiting and not as hopeless.
         return replace(known, health=reading.health, reason=reading.reason)
-    return Card(
-        uuid=reading.uuid,
+    # What other steps have written on the card, such as its use and whose excess that is, stays.
+    card = known or Card(reading.uuid, reading.index, reading.model, reading.capacity_mib, used_mib=reading.used_mib)
+    return replace(
+        card,
         index=reading.index,
         model=reading.model,
         memory_mib=reading.capacity_mib,
         total_mib=reading.total_mib,
-        unaccounted_mib=known.unaccounted_mib if known else 0,
-        used_mib=known.used_mib if known else reading.used_mib,
         health=reading.health,
         reason=reading.reason,
         links=reading.links,
-        instance=known.instance if known and known.instance == reading.instance else reading.instance,
-        unknown=known.unknown if known else None,
+        instance=card.instance if card.instance == reading.instance else reading.instance,
     )

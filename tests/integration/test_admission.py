@@ -6,7 +6,7 @@ import pytest
 
 from gpulease.kube.api import LEASES, PODS, QUOTAS
 from gpulease.kube.errors import ApiError, Forbidden
-from gpulease.model.names import API_VERSION, GRANT_ID, MANAGED_LABEL, NODE_LABEL, SLOT_RESOURCE
+from gpulease.model.names import API_VERSION, CAPPED_SLOT_RESOURCE, GRANT_ID, MANAGED_LABEL, NODE_LABEL
 from tests.support.cli import grant_role
 
 SIZES = {
@@ -84,10 +84,10 @@ def test_an_admitted_pod_is_equipped_and_loses_a_forged_grant(scene):
     body = scene.pod_body("1Gi", spec={"containers": containers}, annotations={GRANT_ID: "x"}, labels={NODE_LABEL: "x"})
     pod = scene.api.create(PODS, body, dry_run=True)
     proxy, app = pod["spec"]["containers"]
-    assert pod["metadata"]["annotations"] == {"gpulease.io/memory": "1Gi"}
+    assert pod["metadata"]["annotations"] == {"gpulease.io/memory": "1Gi", "grant.gpulease.io/wants-library": "cap"}
     assert pod["metadata"]["labels"] == {MANAGED_LABEL: "true"}
     assert pod["spec"]["schedulerName"] == "gpulease-scheduler"
-    assert app["resources"]["limits"] == {SLOT_RESOURCE: "1"}
+    assert app["resources"]["limits"] == {CAPPED_SLOT_RESOURCE: "1"}
     assert proxy["env"] == [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
     assert {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"} in pod["spec"]["tolerations"]
 

@@ -121,7 +121,7 @@ def test_a_pod_that_asks_for_the_cap_gets_a_node_and_none_after_that_one_has_fai
     eventually_equal(pool.decide, 1)
     pool.deliver(selftest="cap-fails")
     scene.running_pod("8Gi")  # with a grant, the node no longer counts as starting
-    pod.wait_pending("NoMatchingGPU")
+    pod.wait_pending("NotOffered")
     settles_at(pool, 1)
     assert not placeholders(scene)
 

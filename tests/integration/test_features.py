@@ -48,11 +48,11 @@ def runtime_class(scene):
 def test_a_pod_that_asks_waits_for_a_node_that_offers_and_why_quotes_the_self_test(scene, tmp_path):
     no_cap, no_parking = node_that(scene, "cap-fails", "8Gi"), node_that(scene, "park-fails", "16Gi")
     assert scene.running_pod("4Gi", cap=True).node == no_parking.name
-    pod = scene.pod("4Gi", park=True, priority=10).wait_pending("NoMatchingGPU")
+    pod = scene.pod("4Gi", park=True, priority=10).wait_pending("NotOffered")
     pod.lease.wait_message("asks for the cap or for parking")
 
     answer = Cli(scene, tmp_path).data("why", pod.name)
-    assert answer["reason"] == "NoMatchingGPU" and "Remove gpulease.io/park" in answer["fixes"][0]
+    assert answer["reason"] == "NotOffered" and "Remove gpulease.io/park" in answer["fixes"][0]
     for node, subject, field in ((no_cap, "the cap", "capFailure"), (no_parking, "parking", "parkFailure")):
         failure = node.ledger.status["selfTests"][0][field]
         assert f"Not on {node.name}, because the node's self-test of {subject} failed: {failure}." in answer["details"]
@@ -64,10 +64,10 @@ def test_a_pod_that_asks_waits_for_a_node_that_offers_and_why_quotes_the_self_te
 def test_a_gang_and_a_pod_in_a_reservation_need_the_cap_and_not_parking(scene, tmp_path):
     node_that(scene, "cap-fails", "16Gi")
     gpulease, desk = Cli(scene, tmp_path), scene.reservation("4Gi").wait_active()
-    inside = scene.pod("1Gi", lease=desk.name, cap=True).wait_pending("NoMatchingGPU")
+    inside = scene.pod("1Gi", lease=desk.name, cap=True).wait_pending("NotOffered")
     assert "self-test of the cap failed" in gpulease("why", inside.name)
     members = scene.gang(2, "4Gi", park=True)
-    members[0].gang.wait_pending("NoMatchingGPU").wait_message("ask for the cap")
+    members[0].gang.wait_pending("NotOffered").wait_message("ask for the cap")
     assert "self-test of the cap failed" in gpulease("why", members[0].name)
 
     no_parking = node_that(scene, "park-fails", "80Gi")
@@ -108,7 +108,7 @@ def test_a_pod_that_only_yields_has_the_library_and_no_limit(scene):
 
 @pytest.mark.parametrize(("terms", "library"), [({"yieldWhenIdle": "1h"}, "Watches"), ({}, "Absent")])
 def test_a_pod_that_is_older_than_its_reservation_gets_the_library_if_that_yields(scene, terms, library):
-    node, pod = scene.node("16Gi"), scene.pod("4Gi", lease="desk")
+    node, pod = scene.node("16Gi"), scene.pod("4Gi", lease="desk", cap=False)
     scene.reservation("8Gi", name="desk", **terms)
     pod.wait_running()
     assert [grant.get("library") for grant in node.grants] == [None, library]
@@ -135,7 +135,7 @@ def test_a_sandboxed_pod_runs_uncapped_by_default_and_is_never_idle(scene, runti
     consistently(lambda: idle() == [ordinary.name], 2)
 
 
-@pytest.mark.chart_values("parking.enabled=false", of=("webhook",))
+@pytest.mark.chart_values("parking.enabled=false")
 def test_with_parking_off_a_pod_that_asks_for_it_is_refused(scene):
     with pytest.raises(ApiError, match=r"parking is off .* parking.enabled"):
         scene.pod("4Gi", park=True)

@@ -182,11 +182,11 @@ def test_other_spellings_run(scene, translating):
     assert scene.running_pod(spec={"schedulerName": "kai-scheduler"}).devices == {}
 
 
-@pytest.mark.parametrize(("written", "mib"), [("160GB", 152588), ("160 Gi", 163840), ("160gi", 163840), (160, 160)])
+@pytest.mark.parametrize(("written", "mib"), [("160GB", 152588), ("160 Gi", 163840), ("160gi", 163840), (1600, 1600)])
 def test_a_quota_is_read_as_a_pod_is(scene, written, mib):
     body = {"apiVersion": API_VERSION, "kind": "GPUQuota", "metadata": {"name": "q"}, "spec": {"memory": written}}
     result = apply(scene, body)
-    assert (result.returncode, "160Gi" in result.stderr) == (0, written in ("160GB", 160))
+    assert (result.returncode, "Gi for" in result.stderr) == (0, written in ("160GB", 1600))
     limit = {"namespace": scene.namespace}
     eventually_equal(lambda: scene.cluster.metric("operator", "gpulease_quota_limit_bytes", **limit), mib << 20)
 
@@ -209,7 +209,7 @@ def test_a_teams_durations_are_read_as_a_pods_are(scene):
 @pytest.mark.parametrize(
     ("annotations", "warning"),
     [
-        ({"gpulease.io/memory": "80"}, "80Gi"),
+        ({"gpulease.io/memory": "8GB"}, "8Gi"),
         ({"gpulease/memory": "8Gi"}, "did you mean gpulease.io/memory?"),
         ({"GPULease.io/memory": "8Gi"}, "did you mean gpulease.io/memory?"),
         ({"gpu-lease.io/gpus": "1"}, "did you mean gpulease.io/gpus?"),
@@ -314,7 +314,7 @@ def test_a_dry_run_foresees_budgets_and_the_homeless_and_as_impersonates(scene, 
         each["holder"]["name"]: each["notes"][0] for each in cli.data("drain", node.name, "--dry-run")["foreseen"]
     }
     assert foreseen == {
-        pods[0].name: f"blocked by the PodDisruptionBudget {budget.name}",
+        pods[0].name: f"blocked: PodDisruptionBudget {budget.name} allows no more",
         pods[1].name: "nowhere to go",
     }
     assert "nowhere to go" in cli("drain", node.name, "--dry-run")

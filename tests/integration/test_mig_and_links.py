@@ -39,7 +39,7 @@ def test_instances_are_granted_whole_or_shared(scene):
     scene.pod(gpus=1).wait_pending("NeverFits")
     container = {"name": "main", "image": "none", "resources": {"limits": {"nvidia.com/mig-1g.10gb": 1}}}
     whole = scene.running_pod(namespace=translating, spec={"containers": [container]})
-    scene.pod("8Gi", cap=True).wait_pending("NoMatchingGPU")
+    scene.pod("8Gi", cap=True).wait_pending("NotOffered")
     parks_by_default = scene.team({"guaranteed": 0}, defaults={"park": True}).home
     shared = [scene.running_pod("8Gi", namespace=parks_by_default) for _ in range(2)]
     assert [profiles(node, pod) for pod in (whole, *shared)] == [["1g.10gb"], ["3g.20gb"], ["3g.20gb"]]

@@ -33,11 +33,7 @@ def test_a_new_node_is_closed_until_it_is_tested_and_offers_only_what_passed(
     node = scene.node("16Gi", selftest=played)
     waiter.wait_running()
     first = next(version["status"] for version in scene.ledger_history if "status" in version)
-    assert (first["closed"], first["gpus"][0]["selfTestMiB"], first["features"]) == (
-        SELF_TESTING,
-        1536,
-        ["resize", "gang"],
-    )
+    assert (first["closed"], first["gpus"][0]["selfTestMiB"], first.get("features")) == (SELF_TESTING, 1536, None)
     assert offers(node) == features
     (finding,) = node_findings(Cli(scene, tmp_path))
     assert f"{node.name}: the self-test of {subject} failed on A100" in finding["message"]

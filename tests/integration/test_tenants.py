@@ -6,7 +6,7 @@ import pytest
 
 from gpulease.kube.api import LEASES, RESOURCE_QUOTAS
 from gpulease.kube.errors import ApiError
-from gpulease.model.names import GRANT_REVOKED_AT, SLOT_RESOURCE
+from gpulease.model.names import CAPPED_SLOT_RESOURCE, GRANT_REVOKED_AT, SLOT_RESOURCE
 from gpulease.model.times import parse_time
 from tests.support.waiting import consistently, eventually, eventually_equal
 
@@ -55,7 +55,8 @@ def test_a_slot_without_a_request_is_refused(scene, kind):
         scene.pod(spec={kind: [greedy]})
     admitted = scene.pod("1Gi", spec={kind: [greedy]}).get()["spec"]
     containers = [*admitted["containers"], *admitted.get("initContainers", ())]
-    assert sum(int(each["resources"].get("limits", {}).get(SLOT_RESOURCE, 0)) for each in containers) == 1
+    limits = [limit for container in containers for limit in container["resources"].get("limits", {}).items()]
+    assert limits == [(CAPPED_SLOT_RESOURCE, "1")]
 
 
 def grace_of(pod):

@@ -47,6 +47,13 @@ def test_unaccounted_memory_rises_at_once_and_falls_in_notable_steps(then_gib, w
     assert books.cards[0].unaccounted_mib == written_gib * GI
 
 
+def test_an_excess_keeps_its_age_from_probe_to_probe():
+    books, readings = BOOKS, reading(9, {"p": 9})
+    for now in (1.0, 2.0):
+        books = with_verdicts(with_cards(books, list(readings.values())), readings, now, [books.grants[0].holder])
+    assert [(excess.memory_mib, excess.since) for excess in books.cards[0].excess] == [(5 * GI, 1.0)]
+
+
 def test_a_small_change_in_use_changes_no_figure():
     books = with_figures(BOOKS, reading(3, {"p": 3}))
     assert books.grant("p").devices[0].used_mib == 3 * GI
