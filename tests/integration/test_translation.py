@@ -4,7 +4,7 @@ import pytest
 
 from gpulease.kube.api import PODS
 from gpulease.kube.errors import ApiError
-from gpulease.model.names import CAPPED_SLOT_RESOURCE, TRANSLATE_LABEL
+from gpulease.model.names import CAPPED_SLOT_RESOURCE, SLOT_RESOURCE, TRANSLATE_LABEL
 from gpulease_sandbox.client import path_of
 
 A100 = 40960
@@ -51,7 +51,8 @@ def test_a_foreign_pod_runs_with_what_it_asked_for(scene, submit, limits, annota
     node = scene.node("40Gi", "40Gi")
     pod, warnings = submit(limits, annotations, schedulerName="their-scheduler")
     assert shares(node, pod.wait_running()) == expected
-    assert pod.get()["spec"]["containers"][0]["resources"]["limits"] == {CAPPED_SLOT_RESOURCE: "1"}
+    slot = CAPPED_SLOT_RESOURCE if "gpulease.io/memory" in pod.annotations else SLOT_RESOURCE  # whole cards need no cap
+    assert pod.get()["spec"]["containers"][0]["resources"]["limits"] == {slot: "1"}
     (translated,) = (warning for warning in warnings if "translated" in warning)
     assert all(key in translated for key in (*limits, *annotations))
     assert any("'their-scheduler' was replaced" in warning for warning in warnings)
