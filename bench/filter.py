@@ -6,12 +6,12 @@ import random
 import time
 from collections import defaultdict
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
 import click
 import orjson
+from msgspec.structs import replace
 
 from bench.harness import timing
 from bench.harness.contenders import GpuLease

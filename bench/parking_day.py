@@ -9,11 +9,12 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from statistics import quantiles
 
 import click
+from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import POD, Card, Grant, Holder, Ledger, Share

@@ -10,11 +10,12 @@ import heapq
 import itertools
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean
 
 import click
+from msgspec import Struct
+from msgspec.structs import replace
 
 from bench.harness.timing import percentile
 from bench.packing import CARD_MIB, TracePod
@@ -33,8 +34,7 @@ _SPELL = 6 * HOUR  # on average
 _BUSY_SHARE, _BUSY_LOAD, _QUIET_LOAD = 1 / 3, 2.0, 0.2  # loads are of the team's guarantee
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(Struct, frozen=True):
     ask: Ask
     seconds: float
     cards: float

@@ -6,11 +6,11 @@ import subprocess
 import sys
 import tempfile
 import tomllib
-from dataclasses import dataclass
 from pathlib import Path
 
 import click
 import yaml
+from msgspec import Struct
 
 from gpulease_sandbox.programs import DEFAULT_KUBERNETES, fetch_kubernetes
 from tools.build_image import ROOT, build_with_buildah, debian_base, run
@@ -19,8 +19,7 @@ CHART = ROOT / "charts/gpulease"
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
-@dataclass(frozen=True)
-class Release:
+class Release(Struct, frozen=True):
     version: str
     registry: str
     folder: Path

@@ -4,7 +4,8 @@ import random
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from bench.harness.contenders import GpuLease
 from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, NAMESPACE, Rig, progress

@@ -1,7 +1,8 @@
 """What a drain would meet: budgets that would block it, and holders that would find no other room."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, NODES, PODS
 from gpulease.model.ask import Ask

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.kube.api import LEASES, LEDGERS, NODES
 from gpulease.model.lease import Lease, Phase

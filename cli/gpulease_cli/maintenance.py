@@ -1,7 +1,8 @@
 """Cordons and drains, which are the spec of a node's ledger."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import Conflict

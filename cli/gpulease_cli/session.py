@@ -7,9 +7,9 @@ import shlex
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
 
 import click
+from msgspec import Struct
 
 from gpulease.kube.client import HttpApi, connect
 from gpulease.kube.errors import ApiError, NoCredentials, NotFound
@@ -32,8 +32,7 @@ class Failure(click.ClickException):
         super().__init__(one_line(message))
 
 
-@dataclass(frozen=True)
-class Session:
+class Session(Struct, frozen=True):
     """What every command works with: the API, the namespace and the terminal."""
 
     api: HttpApi

@@ -1,6 +1,5 @@
 """All output passes through here, as text that is never read as markup or as control characters."""
 
-import dataclasses
 import io
 import json
 import re
@@ -9,6 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import yaml
+from msgspec import Struct
 from rich.console import Console
 from rich.text import Text
 
@@ -87,9 +87,9 @@ def _console(*, stderr: bool) -> Console:
 
 
 def plain(value: Any) -> Any:
-    """Dataclasses as JSON, with Kubernetes' camelCase keys and without unset fields."""
-    if dataclasses.is_dataclass(value):
-        fields = ((camel_case(each.name), getattr(value, each.name)) for each in dataclasses.fields(value))
+    """Structs as JSON, with Kubernetes' camelCase keys and without unset fields."""
+    if isinstance(value, Struct):
+        fields = ((camel_case(name), getattr(value, name)) for name in value.__struct_fields__ if name != "unknown")
         return {key: plain(item) for key, item in fields if item is not None}
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items() if key != "managedFields"}  # as kubectl does

@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
 from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.kube.api import LEASES, LEDGERS, NAMESPACES, NODES, PODS, PRIORITY_CLASSES, QUOTAS, Api
 from gpulease.kube.cache import Cache
@@ -43,8 +45,7 @@ class Queued(NamedTuple):
     gang: Lease | None = None  # then it stands for all of its members
 
 
-@dataclass(frozen=True)
-class View:
+class View(Struct, frozen=True):
     """The caches that `top` and `why` read. One that the user may not read is None."""
 
     namespace: str | None  # of the leases, pods and quotas; None is all

@@ -3,9 +3,11 @@
 import json
 import math
 import re
-from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import fields
 
 from gpulease.model.names import KEEP_ANNOTATIONS, Json
 from gpulease.model.parsing import NO_LIMIT
@@ -26,8 +28,7 @@ class InvalidSettings(ValueError):
     """The text names the setting and the fix."""
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(Struct, frozen=True):
     """Every float is a number of seconds, and may be written as a duration such as `90s`."""
 
     api_qps: int = 500
@@ -38,7 +39,7 @@ class Settings:
     scheduler_name: str = "gpulease-scheduler"
     runtime_class_name: str = ""
     device_name_prefix: str = ""
-    tolerations: list[Json] = field(default_factory=list)
+    tolerations: list[Json] = []
     cap_default: bool = True
     cap_translated: bool = True
     context_mib: int = 768
@@ -58,7 +59,7 @@ class Settings:
 
     # Node autoscalers.
     autoscaler: str = ""
-    node_shapes: list[Json] = field(default_factory=list)
+    node_shapes: list[Json] = []
     node_startup_timeout: float = 900.0
     stand_in_resource: str = "microsoft.com/directx"
 
@@ -81,7 +82,7 @@ class Settings:
     wake_deadline: float = math.inf
 
     # What a card costs for an hour, by model. Only reports use it.
-    prices: Json = field(default_factory=dict)
+    prices: Json = {}
     currency: str = "USD"
 
     # On the node.

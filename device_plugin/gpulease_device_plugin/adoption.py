@@ -1,6 +1,8 @@
 """Putting back the grants of holders that are on this node and not in its ledger, as after the ledger was deleted."""
 
-from dataclasses import dataclass, field, replace
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.kube.api import LEASES, PODS, Api, pages
 from gpulease.kube.set_aside import parse_or_set_aside, strings_in
@@ -14,15 +16,14 @@ from gpulease.model.reasons import Reason
 from gpulease.rules.room import misfit, open_reservation, room_inside, room_of
 
 
-@dataclass(frozen=True)
-class Claims:
+class Claims(Struct, frozen=True):
     """What holders say that they hold. A pod whose annotations name no grant has None."""
 
-    reservations: list[Grant] = field(default_factory=list)
-    pods: list[tuple[Holder, Grant | None]] = field(default_factory=list)
+    reservations: list[Grant] = []
+    pods: list[tuple[Holder, Grant | None]] = []
 
-    reservation_names: dict[str, str] = field(default_factory=dict)  # of the pods inside one, by UID
-    unstarted: set[str] = field(default_factory=set)  # the UIDs of the pods that are still Pending
+    reservation_names: dict[str, str] = {}  # of the pods inside one, by UID
+    unstarted: set[str] = msgspec.field(default_factory=set)  # the UIDs of the pods that are still Pending
 
 
 def needs_grant(pod: Pod) -> bool:

@@ -6,7 +6,8 @@ import logging
 import math
 import time
 from collections.abc import Set as AbstractSet
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import ApiError, Conflict

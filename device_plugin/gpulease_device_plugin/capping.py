@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.model.ledger import POD, Grant, Ledger, Library, ParkState
 from gpulease.model.quantities import format_mib

@@ -5,7 +5,9 @@ is unknown counts as work, and so does the time before this process began.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from gpulease.model.backoff import Backoff
 from gpulease.model.ledger import POD, Grant, Ledger, ParkState

@@ -1,7 +1,8 @@
 """A probe's readings, turned into the ledger's cards. Pure."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.model.ledger import Card, Health, Ledger
 from gpulease_device_plugin.machine import CardReading

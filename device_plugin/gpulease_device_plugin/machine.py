@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass, field
 from enum import IntEnum, StrEnum
 from typing import Protocol
+
+from msgspec import Struct
 
 from gpulease.model.ledger import Health, Instance
 from gpulease.model.links import Links
@@ -27,16 +28,14 @@ class UnnamedProcess(ProbeFailed):
     """A process is counted, but its id is not known. It is ending, or it tells its id again at its next CUDA call."""
 
 
-@dataclass(frozen=True, slots=True)
-class PodUse:
+class PodUse(Struct, frozen=True):
     """One pod's processes on one card. None means that the driver cannot tell."""
 
     memory_mib: int | None
     busy: bool | None
 
 
-@dataclass(frozen=True, slots=True)
-class CardReading:
+class CardReading(Struct, frozen=True):
     """One card at one probe."""
 
     uuid: str
@@ -47,7 +46,7 @@ class CardReading:
     health: Health = Health.HEALTHY
     reason: str = ""
     used_mib: int | None = 0  # by all processes, without the driver's reserve; None if unknown
-    pods: Mapping[str, PodUse] | None = field(default_factory=dict)  # by pod UID; None if unknown
+    pods: Mapping[str, PodUse] | None = {}  # by pod UID; None if unknown
     minor: int | None = None  # of its device node
     driver: str = ""  # the version
     links: Links = ()
@@ -88,8 +87,7 @@ class Machine(Protocol):
         """The UIDs of the pods that have any process left, a sandbox included, or raise ProbeFailed."""
 
 
-@dataclass(frozen=True, slots=True)
-class SelfTestOutcome:
+class SelfTestOutcome(Struct, frozen=True):
     """Why the cap, and why parking, do not work on a card. Each is empty if it works, and otherwise a clause."""
 
     cap_failure: str = ""

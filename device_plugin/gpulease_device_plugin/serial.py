@@ -5,7 +5,8 @@ past the gate and not yet Ready, and the ones that came to the gate before it.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpulease.model.ledger import Ledger
 from gpulease.model.pod import Pod
@@ -15,8 +16,7 @@ from gpulease.settings import Settings
 _PLACE_KEPT = 60.0
 
 
-@dataclass(frozen=True)
-class _Passage:
+class _Passage(Struct, frozen=True):
     """When a pod passed the gate."""
 
     at: float

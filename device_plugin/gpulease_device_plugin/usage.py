@@ -5,7 +5,8 @@ written when they have changed notably.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.model.ledger import NOISE_MIB, POD, Card, Excess, Grant, Holder, Ledger, Share
 from gpulease.model.pod import Pod

@@ -3,7 +3,8 @@
 import asyncio
 import math
 import random
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.kube.api import LEASES
 from gpulease.kube.cluster import Cluster

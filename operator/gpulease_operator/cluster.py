@@ -1,7 +1,8 @@
 """What the operator watches: the cluster, the leases and the priority classes, indexed by holder."""
 
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpulease.kube.api import LEASES, PRIORITY_CLASSES, RESOURCE_QUOTAS, Api
 from gpulease.kube.cache import Cache, Index, key_of

@@ -2,7 +2,8 @@
 
 import asyncio
 import math
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.kube.cache import key_of
 from gpulease.kube.errors import Forbidden

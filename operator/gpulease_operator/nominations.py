@@ -1,6 +1,6 @@
 """Reads a waiting request's nominations, and has one chosen. `decide.nomination` has the rule."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease

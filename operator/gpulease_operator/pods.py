@@ -2,7 +2,8 @@
 
 import logging
 import math
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.kube.errors import Conflict, Forbidden, NotFound
 from gpulease.model.lease import Lease, Phase

@@ -1,8 +1,9 @@
 """Reconciles one reservation: read, decide, apply. `decide.leftovers` and `decide.reservation` have the rules."""
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpulease.kube.cache import key_of
 from gpulease.model import lease_status

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpulease.kube.api import NODES, PODS, Resource
 from gpulease.kube.cache import Cache

@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import LEASE, Grant, Holder, Ledger

@@ -6,13 +6,13 @@ import ipaddress
 import json
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
+from msgspec import Struct
 
 from gpulease_sandbox.folder import write_whole
 from gpulease_sandbox.part import LOOPBACK
@@ -23,8 +23,7 @@ SIGNING_KEY = "tokens.key"
 TOKENS = "tokens.csv"
 
 
-@dataclass(frozen=True)
-class Login:
+class Login(Struct, frozen=True):
     """All that a kubeconfig of the sandbox says."""
 
     server: str

@@ -3,14 +3,14 @@
 import fcntl
 import os
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from gpulease_sandbox.errors import SandboxError
 
 
-@dataclass(frozen=True)
-class Folder:
+class Folder(Struct, frozen=True):
     """Where a sandbox keeps its files, and the lock that says that it runs."""
 
     root: Path

@@ -3,8 +3,10 @@
 import json
 import random
 import socket
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
+
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from gpulease_sandbox.errors import SandboxError
 from gpulease_sandbox.folder import write_whole
@@ -14,16 +16,15 @@ LOOPBACK = "127.0.0.1"
 _claims: list[socket.socket] = []
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(Struct, frozen=True):
     """A command line that the supervisor runs."""
 
     name: str
     argv: list[str]
     ready: str = ""  # a URL that answers 200 once the part is ready
     url: str = ""  # where it serves, if anyone outside should call it
-    env: dict[str, str] = field(default_factory=dict)
-    sockets: list[str] = field(default_factory=list)  # files that it listens on, and leaves behind if it is killed
+    env: dict[str, str] = {}
+    sockets: list[str] = []  # files that it listens on, and leaves behind if it is killed
     wanted: bool = True  # if not, it is not started, nor started again
 
     @classmethod

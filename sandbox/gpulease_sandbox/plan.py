@@ -3,7 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpulease.model.quantities import MAX_MEMORY_MIB, quoted
 from gpulease_sandbox.errors import SandboxError
@@ -17,8 +18,7 @@ _MAX_GPUS = 64
 _NODE_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 
 
-@dataclass(frozen=True)
-class NodeGroup:
+class NodeGroup(Struct, frozen=True):
     """Simulated nodes of one kind, from one `--nodes` option."""
 
     name: str
@@ -54,8 +54,7 @@ class NodeGroup:
         return [f"{self.name}-{number}" for number in range(self.count)]
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Struct, frozen=True):
     """The options of `sandbox up`."""
 
     nodes: Sequence[NodeGroup] = ()

@@ -1,7 +1,6 @@
 """A handle on a sandbox that runs: its parts, its logins, and its end."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import signal
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
+from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
@@ -71,7 +71,7 @@ class Sandbox:
     def account_login(self, name: str, namespace: str = NAMESPACE) -> Login:
         request = {"metadata": {"name": name, "namespace": namespace}, "spec": {"expirationSeconds": _YEAR}}
         token = self.api.create(SERVICE_ACCOUNTS, request, sub="token")["status"]["token"]
-        return dataclasses.replace(self.api.login, token=token)
+        return replace(self.api.login, token=token)
 
     def kubeconfig_of(self, name: str) -> Path:
         return self.folder.private / f"{name}.kubeconfig"
@@ -93,14 +93,14 @@ class Sandbox:
 
     def stop(self, name: str, number: int = signal.SIGKILL) -> None:
         """End a part, and keep it down until `start`."""
-        self.add(dataclasses.replace(self.part(name), wanted=False))
+        self.add(replace(self.part(name), wanted=False))
         self.wait(lambda: name in self.state["stopped"], "the supervisor did not answer", "supervisor")
         self.send_signal(name, number)
         self.wait(lambda: self.pid(name) is None, f"{name} did not stop", name)
 
     def start(self, *names: str) -> None:
         for name in names:
-            self.add(dataclasses.replace(self.part(name), wanted=True))
+            self.add(replace(self.part(name), wanted=True))
         self.wait_ready(*names)
 
     def wait_ready(self, *names: str) -> None:

@@ -1,11 +1,12 @@
 """Bringing a sandbox up: the control plane, then the chart's objects, then everything else side by side."""
 
-import dataclasses
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from gpulease.kube.api import LEDGERS, NODES, PODS
 from gpulease.model.names import MANAGED_LABEL, REQUEST_PREFIX
@@ -123,7 +124,7 @@ class _Startup:
         if account:
             self._sandbox.account_login(account).save(self._sandbox.kubeconfig_of(part.name))
         wanted = part.name.partition("-")[0] not in self._plan.without
-        self._sandbox.add(dataclasses.replace(part, wanted=wanted))
+        self._sandbox.add(replace(part, wanted=wanted))
         if wanted:
             self._started.append(part.name)
 

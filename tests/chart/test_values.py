@@ -1,11 +1,11 @@
 """values.yaml, its schema and the services' Settings say the same."""
 
-import dataclasses
 import json
 import tomllib
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from gpulease.settings import Settings
 from tests.chart.render import CHART, Refused, render, render_text, settings_of
@@ -41,8 +41,8 @@ def test_every_value_is_in_the_schema_and_has_a_comment():
 
 
 def test_the_defaults_are_those_of_the_services(tmp_path):
-    assert len(settings_of(render())) == len(dataclasses.fields(Settings))
-    assert dataclasses.replace(load(tmp_path), tolerations=[]) == Settings()
+    assert len(settings_of(render())) == len(Settings.__struct_fields__)
+    assert replace(load(tmp_path), tolerations=[]) == Settings()
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,6 @@ def _parts(value):
     if isinstance(value, list | tuple | set | frozenset | deque):
         return [("[]", part) for part in value]
     if type(value).__module__.startswith("gpulease"):
-        names = getattr(value, "__slots__", None) or getattr(value, "__dict__", ())
+        names = [*getattr(value, "__struct_fields__", getattr(value, "__slots__", ())), *getattr(value, "__dict__", ())]
         return [(f".{name}", getattr(value, name)) for name in names if name not in _BOUNDED]
     return []

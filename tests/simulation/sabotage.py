@@ -1,6 +1,6 @@
 """Takes one safeguard out of the real code, to show that the simulation notices."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from gpulease.kube import cluster
 from gpulease.kube.errors import Conflict

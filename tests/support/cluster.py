@@ -1,11 +1,12 @@
 """The one real cluster that integration tests share: its parts, its settings and its logs."""
 
 import contextlib
-import dataclasses
 import json
 import os
 import re
 import signal
+
+from msgspec.structs import replace
 
 from gpulease_sandbox import services, startup
 from gpulease_sandbox.chart import Chart
@@ -44,7 +45,7 @@ class Cluster:
         self.extenders = [ExtenderClient(url) for url in self.sandbox.state["extenders"]]
         self._values, self._configured = (), ()
         for part in SERVICES:
-            self.sandbox.add(dataclasses.replace(self.sandbox.part(part), env=services.ENV | _FAR_FROM_UTC))
+            self.sandbox.add(replace(self.sandbox.part(part), env=services.ENV | _FAR_FROM_UTC))
         self._log_starts = {}
 
     @property
@@ -95,7 +96,7 @@ class Cluster:
             self._apply_chart(())
 
     def _apply_chart(self, values):
-        chart = Chart(self.sandbox.folder.bin / "helm", dataclasses.replace(self._plan, values=values))
+        chart = Chart(self.sandbox.folder.bin / "helm", replace(self._plan, values=values))
         changing = {("ClusterRole", "gpulease-operator"), ("MutatingWebhookConfiguration", "gpulease")}
         objects = (each for each in chart.objects(self.sandbox.part("webhook").url))
         changing |= {(kind, "gpulease-autoscaling") for kind in ("ConfigMap", "Role", "RoleBinding")}
@@ -126,7 +127,7 @@ class Cluster:
         return re.findall(r"^(\S+) exited with status [1-9]", self.log("supervisor"), re.MULTILINE)
 
     def _configure(self, values, parts):
-        plan = dataclasses.replace(self._plan, values=(*self._plan.values, *values))
+        plan = replace(self._plan, values=(*self._plan.values, *values))
         settings = Chart(self.sandbox.folder.bin / "helm", plan).settings
         self._values = None
         self.stop(*{*self._configured, *parts})

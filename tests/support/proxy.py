@@ -11,6 +11,7 @@ from collections import deque
 
 import aiohttp
 from aiohttp import web
+from msgspec.structs import replace
 from yarl import URL
 
 from gpulease_sandbox.credentials import CERTIFICATE, KEY, Login
@@ -50,7 +51,7 @@ class Proxy:
         """From its next start, the part talks to the API server through here."""
         port, kubeconfig = free_port(), self._sandbox.kubeconfig_of(part)
         self._run(self._listen(part, port))
-        dataclasses.replace(Login.load(kubeconfig), server=f"https://{LOOPBACK}:{port}").save(kubeconfig)
+        replace(Login.load(kubeconfig), server=f"https://{LOOPBACK}:{port}").save(kubeconfig)
 
     def calls(self, picks=ANY, by=EVERYONE):
         """Those made since the test began, or since `forget_calls`."""

@@ -2,9 +2,9 @@
 
 import contextlib
 import random
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.ledger import Scope
 from gpulease.model.ledger_format import read_ledger, write_ledger

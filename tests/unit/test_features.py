@@ -3,9 +3,8 @@
 The scheduler's caches and its cycle are in scheduling/test_features.py, and admission is in test_webhook_cap.py.
 """
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model import lease_status, names
 from gpulease.model.demands import Demands

@@ -1,9 +1,9 @@
 """Ledger arithmetic, its stored form, and quotas. Races between writers are in tests/integration."""
 
 import random
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.grant_annotations import from_annotations, to_annotations
 from gpulease.model.ledger import MAX_GRANTS, Health, Refusal, Scope, per_card

@@ -1,8 +1,7 @@
 """Whose excess the node records, and who must go for it."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.ledger import Excess
 from gpulease.model.ledger_format import read_ledger, write_ledger

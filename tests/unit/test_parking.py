@@ -2,10 +2,10 @@
 
 import contextlib
 import random
-from dataclasses import replace
 from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.lease import Action, Order
 from gpulease.model.ledger import Amendment, Parking, ParkState, Scope, Share

@@ -2,9 +2,9 @@
 
 import math
 import random
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model import cpu
 from gpulease.model.ledger import MAX_GRANTS, POD, Card, Grant, Holder, Ledger, Scope, Share

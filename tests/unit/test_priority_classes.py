@@ -1,8 +1,7 @@
 """A reservation may have only a class that a pod of its namespace could."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.priority_class import ClassQuota, PriorityClass
 from gpulease.rules.queue import class_objection

@@ -1,9 +1,9 @@
 """Objects that a later build wrote: what is carried along, and what is set aside."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 from prometheus_client import REGISTRY
 
 from gpulease.kube.api import LEASES, LEDGERS, QUOTAS, Listing

@@ -1,8 +1,7 @@
 """A reservation that comes back from a backup takes over the pods that ran inside the lost one."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.ledger import LEASE
 from gpulease.rules.booking import book, can_take_over

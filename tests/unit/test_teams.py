@@ -1,9 +1,9 @@
 """Who is guaranteed, who may displace whom, and the order of the queue among teams."""
 
 import random
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.ledger import Parking
 from gpulease.model.reasons import Reason

@@ -1,10 +1,10 @@
 """Placement on cards with links, and on MIG instances."""
 
 import random
-from dataclasses import replace
 from itertools import combinations
 
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.ledger import Card, Instance, Scope
 from gpulease.model.links import Link, links_from

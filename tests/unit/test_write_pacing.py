@@ -1,9 +1,9 @@
 """When waiting edits go out, on virtual time. Conflicts and failures are tested on a real API server."""
 
 import asyncio
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from gpulease.kube.api import QUOTAS
 from gpulease.kube.cache import Cache

@@ -1,12 +1,13 @@
 """The last release, taken from this clone's history and run with this environment's dependencies."""
 
 import contextlib
-import dataclasses
 import io
 import subprocess
 import tarfile
 from pathlib import Path
 from unittest import mock
+
+from msgspec.structs import replace
 
 from gpulease_sandbox import chart, services
 from tests.support.cluster import SERVICES, Cluster
@@ -63,4 +64,4 @@ def upgrade(cluster, part, how):
 
 def _set_path(cluster, name, path):
     part = cluster.sandbox.part(name)
-    cluster.sandbox.add(dataclasses.replace(part, env=part.env | {"PYTHONPATH": path}))
+    cluster.sandbox.add(replace(part, env=part.env | {"PYTHONPATH": path}))

@@ -1,8 +1,7 @@
 """Objects as each release really wrote them open whole in this build, and so do those of a later one."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from gpulease.kube.api import LEASES, LEDGERS, PODS, QUOTAS, TEAMS
 from gpulease.model import lease_status

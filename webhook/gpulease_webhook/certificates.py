@@ -6,7 +6,6 @@ The API server trusts these certificates directly, so there is no authority whos
 import base64
 import ipaddress
 import secrets
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from cryptography import x509
@@ -14,6 +13,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from msgspec import Struct
 
 LIFETIME = timedelta(days=365)
 RENEW_BEFORE = LIFETIME / 3
@@ -23,8 +23,7 @@ _CLOCK_SKEW = timedelta(hours=1)
 _SLOTS = ("tls", "previous")
 
 
-@dataclass(frozen=True, slots=True)
-class Identity:
+class Identity(Struct, frozen=True):
     """A certificate with its key."""
 
     certificate: bytes

@@ -2,9 +2,10 @@
 
 import math
 import re
-from dataclasses import dataclass
 from enum import StrEnum
 from fractions import Fraction
+
+from msgspec import Struct
 
 from gpulease.model.names import (
     GPUS_RESOURCE,
@@ -80,8 +81,7 @@ class Kind(StrEnum):
     PERCENT = "a percentage"
 
 
-@dataclass(frozen=True, slots=True)
-class ForeignRequest:
+class ForeignRequest(Struct, frozen=True):
     """What one container or pod asks for in another tool's words."""
 
     kind: Kind

@@ -3,10 +3,10 @@
 import base64
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import orjson
+from msgspec import Struct
 
 from gpulease.model.names import Json
 from gpulease.model.request import InvalidRequest
@@ -17,8 +17,7 @@ class MalformedReview(ValueError):
     """A body that the API server would not send. It is answered with 400."""
 
 
-@dataclass(frozen=True, slots=True)
-class Admission:
+class Admission(Struct, frozen=True):
     """`old` is set for an update."""
 
     new: Json

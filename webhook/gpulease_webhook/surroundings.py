@@ -5,11 +5,11 @@ import contextlib
 import math
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple
 
 from kubernetes.utils.quantity import parse_quantity
+from msgspec import Struct
 
 from gpulease.kube.api import LEDGERS, Api, Resource, pages
 from gpulease.kube.cache import Cache, Index
@@ -37,8 +37,7 @@ class Maximum(NamedTuple):
     most: Decimal
 
 
-@dataclass(frozen=True)
-class Surroundings:
+class Surroundings(Struct, frozen=True):
     """Those of one review."""
 
     team: Team | None = None

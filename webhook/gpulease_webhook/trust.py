@@ -11,9 +11,10 @@ import logging
 import os
 import ssl
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from gpulease.kube.api import SECRETS, Api, Resource
 from gpulease.kube.cache import Cache
@@ -32,8 +33,7 @@ _POLL_SECONDS = 30.0
 _RETRY_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
-class Installation:
+class Installation(Struct, frozen=True):
     """The objects that hold the certificates, and the names that those must cover."""
 
     namespace: str

@@ -1,7 +1,8 @@
 """What a check found. `-o json` prints a list of these."""
 
-from dataclasses import dataclass
 from enum import StrEnum
+
+from msgspec import Struct
 
 
 class Status(StrEnum):
@@ -13,8 +14,7 @@ class Status(StrEnum):
     FAULT = "fault"
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(Struct, frozen=True):
     """One line of `doctor`'s report, with the fix if there is one."""
 
     check: str

@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpulease.kube.api import PODS
 from gpulease.model.names import GRANT_DEVICES, REQUEST_PREFIX, Json
@@ -20,8 +21,7 @@ _PATIENCE = 300  # for the image to be pulled, and for room
 _DELIVERY_FIX = "choose the chart's `delivery` and `runtimeClassName` for your platform; see docs/install.md"
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(Struct, frozen=True):
     """Where to run it, and from which image. Empty leaves each open."""
 
     node: str

@@ -6,9 +6,10 @@ that none of them counted is a gap.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from gpulease.model.request import names_model
 from gpulease.model.times import format_time
@@ -44,8 +45,7 @@ class Prices(NamedTuple):
         return self.by_name[max(matching, key=len)] if matching else None
 
 
-@dataclass(frozen=True)
-class Gap:
+class Gap(Struct, frozen=True):
     """A time that no operator's figures cover."""
 
     start: str
@@ -53,8 +53,7 @@ class Gap:
     seconds: int
 
 
-@dataclass(frozen=True)
-class UsageRow:
+class UsageRow(Struct, frozen=True):
     """In card-hours. `-o json` prints it as it is, so the names are public."""
 
     name: str
@@ -67,8 +66,7 @@ class UsageRow:
     idle_cost: float | None
 
 
-@dataclass(frozen=True)
-class UsageReport:
+class UsageReport(Struct, frozen=True):
     """Most granted first."""
 
     by: str

@@ -5,9 +5,9 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
 from typing import Any
 
+from msgspec.structs import fields
 from rich.text import Text
 
 from gpulease.model.times import parse_time

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpulease.model import lease_status
 from gpulease.model.lease import Lease, Phase
@@ -18,8 +19,7 @@ _STEP_MIB = 1024
 Hint = Callable[[str, str], str]  # a command that can be pasted, from its words and the namespace
 
 
-@dataclass(frozen=True)
-class Waste:
+class Waste(Struct, frozen=True):
     """The holders of one workload that have one size. `-o json` prints it as it is, so the names are public."""
 
     namespace: str
@@ -35,8 +35,7 @@ class Waste:
     advice: list[str]
 
 
-@dataclass(frozen=True)
-class WasteReport:
+class WasteReport(Struct, frozen=True):
     """Largest first."""
 
     namespace: str | None

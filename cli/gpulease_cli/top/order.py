@@ -1,7 +1,8 @@
 """The orders in which `top` and the web page list nodes and holders."""
 
 from collections.abc import Callable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease_cli.top.picture import CardPicture, HolderPicture, Picture
 

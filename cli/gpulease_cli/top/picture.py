@@ -3,7 +3,9 @@
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model import lease_status
 from gpulease.model.ask import Ask
@@ -22,8 +24,7 @@ from gpulease_cli.view import Queued, View
 _LAST_IN_LINE = Ask(Holder("", "", "", ""), Request(), -(2**31))
 
 
-@dataclass(frozen=True)
-class HolderPicture:
+class HolderPicture(Struct, frozen=True):
     """One holder's share of one card."""
 
     kind: str
@@ -52,8 +53,7 @@ class HolderPicture:
     peak_mib: int | None = None  # on any one of its cards
 
 
-@dataclass(frozen=True)
-class CardPicture:
+class CardPicture(Struct, frozen=True):
     """A user who may not read ledgers sees only the UUID and their own holders."""
 
     uuid: str
@@ -69,8 +69,7 @@ class CardPicture:
     closed: str | None = None
 
 
-@dataclass(frozen=True)
-class NodePicture:
+class NodePicture(Struct, frozen=True):
     """One node's cards, and why it is closed if it is."""
 
     name: str
@@ -78,8 +77,7 @@ class NodePicture:
     gpus: list[CardPicture]
 
 
-@dataclass(frozen=True)
-class QuotaPicture:
+class QuotaPicture(Struct, frozen=True):
     """One quota's use against its limits."""
 
     namespace: str
@@ -90,8 +88,7 @@ class QuotaPicture:
     limit_leases: int | None
 
 
-@dataclass(frozen=True)
-class TeamPicture:
+class TeamPicture(Struct, frozen=True):
     """One team as its status has it, with the holders that the user may see."""
 
     name: str
@@ -100,12 +97,11 @@ class TeamPicture:
     borrowed: str
     waiting: int
     holders: list[HolderPicture]
-    gpus: list[Json] = field(default_factory=list)  # the figures by model
+    gpus: list[Json] = []  # the figures by model
     trouble: str | None = None
 
 
-@dataclass(frozen=True)
-class WaiterPicture:
+class WaiterPicture(Struct, frozen=True):
     """One request in the queue."""
 
     kind: str
@@ -119,8 +115,7 @@ class WaiterPicture:
     gang: bool = False
 
 
-@dataclass(frozen=True)
-class Picture:
+class Picture(Struct, frozen=True):
     """All that `top` shows. `-o json` prints it as it is, so the names of its fields are public."""
 
     namespace: str | None
@@ -129,7 +124,7 @@ class Picture:
     quotas: list[QuotaPicture]
     queue: list[WaiterPicture]
 
-    teams: list[TeamPicture] = field(default_factory=list)
+    teams: list[TeamPicture] = []
 
 
 class Drawn(dict[str, tuple[list[int], NodePicture]]):

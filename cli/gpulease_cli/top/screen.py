@@ -1,10 +1,10 @@
 """A picture as lines of text."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
+from msgspec.structs import replace
 from rich.text import Text
 
 from gpulease.model.ledger import POD

@@ -3,9 +3,11 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model.names import Json
 from gpulease_cli.report.waste import WasteReport, waste_of
@@ -26,8 +28,7 @@ _STATES: dict[str, Callable[[NodePicture, CardPicture], object]] = {
 }
 
 
-@dataclass(frozen=True)
-class Query:
+class Query(Struct, frozen=True):
     """The part of a link after its `?`."""
 
     q: str = ""

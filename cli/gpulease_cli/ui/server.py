@@ -6,12 +6,12 @@ import threading
 import time
 import webbrowser
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, HTTPException, Request, Response
 from fastapi.staticfiles import StaticFiles
+from msgspec.structs import replace
 
 from gpulease.kube.errors import ApiError
 from gpulease.service import running, stop_signal

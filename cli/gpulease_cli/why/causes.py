@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.model.lease import Phase
 from gpulease.model.ledger import MAX_GRANTS, total_mib

@@ -1,7 +1,6 @@
 """What `why` answers. `-o json` prints exactly this."""
 
-from dataclasses import dataclass, field
-
+from msgspec import Struct
 from rich.text import Text
 
 from gpulease.model.lease import Phase
@@ -10,16 +9,15 @@ from gpulease.model.reasons import HOPELESS
 from gpulease_cli.terminal import line
 
 
-@dataclass
-class Explanation:
+class Explanation(Struct):
     """The answer of `why` for one holder: a summary, the figures behind it, and the fixes."""
 
     holder: Holder
     phase: str
     reason: str
     summary: str  # goes on from the holder's name
-    details: list[str] = field(default_factory=list)
-    fixes: list[str] = field(default_factory=list)
+    details: list[str] = []
+    fixes: list[str] = []
 
     @property
     def noun(self) -> str:

@@ -3,7 +3,9 @@
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Holder, Ledger
@@ -18,8 +20,7 @@ from gpulease_cli.words import listed
 _GROUNDS = ("inside a team's guarantee", "of a higher priority", "of a team that borrows less", "older")
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(Struct, frozen=True):
     """What is known of the rest of the cluster while requests are explained."""
 
     queue: Sequence[Queued]

@@ -1,9 +1,10 @@
 """A request that would fit if others left: how near it comes, who is in the way, and what would get it in."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpulease.model.ledger import Grant, Scope
 from gpulease.model.quantities import format_mib

@@ -1,7 +1,9 @@
 """Every node judged as the filter judges it. Only the extender's short-lived assumptions are missing."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Ledger

@@ -1,6 +1,7 @@
 """A waiting pod or reservation, in one shape."""
 
-from dataclasses import dataclass, replace
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.lease import Lease
@@ -12,8 +13,7 @@ from gpulease.model.reasons import Reason
 from gpulease.model.scheduler_message import explain_scheduler_message
 
 
-@dataclass(frozen=True)
-class Wait:
+class Wait(Struct, frozen=True):
     """What `why` needs of a waiting pod or reservation."""
 
     holder: Holder

@@ -1,16 +1,16 @@
 """The few API calls that gpulease makes. Objects are plain JSON, since models cost 15 times as much to build."""
 
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple, Protocol
 from urllib.parse import quote
 
+from msgspec import Struct
+
 from gpulease.model.names import GROUP, VERSION, Json
 
 
-@dataclass(frozen=True, slots=True)
-class Resource:
+class Resource(Struct, frozen=True):
     """A kind of object, as the API server's paths name it."""
 
     group: str

@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from gpulease.kube.api import BUDGETS, LEDGERS, NODES, PODS, QUOTAS, Api
 from gpulease.kube.cache import Cache, Index, key_of

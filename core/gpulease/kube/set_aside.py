@@ -7,8 +7,9 @@ because an object is missing must read it live, which raises `SetAside`, or ask 
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from gpulease import metrics
 from gpulease.kube.api import Resource
@@ -44,8 +45,7 @@ def strings_in(body: Json) -> frozenset[str]:
     return frozenset(found)
 
 
-@dataclass(frozen=True)
-class SetAsideObject:
+class SetAsideObject(Struct, frozen=True):
     """What is kept of one version of such an object."""
 
     version: int

@@ -1,14 +1,13 @@
 """A request together with who makes it."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from gpulease.model.gang import Member
 from gpulease.model.ledger import Grant, Holder, Parking, Shares
 from gpulease.model.request import Request
 
 
-@dataclass(frozen=True, slots=True)
-class Ask:
+class Ask(Struct, frozen=True):
     """What the rules schedule, for a pod or a reservation: a `Request`, its holder, and its place in the queue."""
 
     holder: Holder

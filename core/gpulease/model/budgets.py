@@ -1,12 +1,11 @@
 """The part of a PodDisruptionBudget that gpulease needs."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from gpulease.model.names import Json
 
 
-@dataclass(frozen=True, slots=True)
-class Budget:
+class Budget(Struct, frozen=True):
     """Which pods a PodDisruptionBudget covers, and how many of them may be evicted now."""
 
     namespace: str

@@ -3,13 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from decimal import Decimal
 from functools import lru_cache
 from sys import intern
 from typing import Any
 
 from kubernetes.utils.quantity import parse_quantity
+from msgspec import Struct
 
 from gpulease.model.labels import digest, is_label_key, is_label_value, selects
 from gpulease.model.names import REQUEST_RESOURCES, Json
@@ -24,8 +24,7 @@ _ONE = 1000
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
-@dataclass(frozen=True, slots=True)
-class Demands:
+class Demands(Struct, frozen=True):
     """What a node must have free for a pod, and which nodes it accepts."""
 
     amounts: Amounts
@@ -49,8 +48,7 @@ class Demands:
         return {"affinity": {"nodeAffinity": {_REQUIRED: {"nodeSelectorTerms": terms or [{"matchFields": [pin]}]}}}}
 
 
-@dataclass(frozen=True, slots=True)
-class Load:
+class Load(Struct, frozen=True):
     """What any pod takes of its node."""
 
     version: int

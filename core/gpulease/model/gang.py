@@ -3,8 +3,9 @@
 Each member has a place. To the ledger, a place with GPUs is a reservation for one pod, which the gang's lease holds.
 """
 
-from dataclasses import dataclass, field
 from functools import cached_property
+
+from msgspec import Struct
 
 from gpulease.model import names
 from gpulease.model.compatibility import to_stored, unknown_fields
@@ -26,8 +27,7 @@ _PLACE_FIELDS = frozenset({"id", "node", "devices", "shape", "role", "pod", "pod
 _RECORD_FIELDS = frozenset({"size", "places", "startBy", "failures", "lastFailure", "retryAt", "avoid"})
 
 
-@dataclass(frozen=True)
-class Member:
+class Member(Struct, frozen=True, dict=True):
     """One pod's part in a gang."""
 
     holder: Holder
@@ -80,8 +80,7 @@ class Member:
         return digest(repr((self.request, self.demands)), 16)
 
 
-@dataclass(frozen=True, slots=True)
-class Place:
+class Place(Struct, frozen=True):
     """Where one member runs. If it has devices, its id is that of a grant."""
 
     id: str
@@ -91,14 +90,13 @@ class Place:
     role: str
     pod: str  # the last one that had it
     pod_uid: str  # empty once that has left
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    unknown: Json | None = None
 
     def occupant(self, namespace: str) -> Holder:
         return Holder(POD, namespace, self.pod, self.pod_uid)
 
 
-@dataclass(frozen=True, slots=True)
-class GangRecord:
+class GangRecord(Struct, frozen=True):
     """A gang's lease's `status.gang`."""
 
     size: int = 0
@@ -108,7 +106,7 @@ class GangRecord:
     last_failure: str = ""
     retry_at: float | None = None
     avoid: tuple[str, ...] = ()  # the nodes on which the last start failed
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    unknown: Json | None = None
 
     @classmethod
     def from_json(cls, stored: Json) -> "GangRecord":

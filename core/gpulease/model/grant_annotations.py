@@ -1,7 +1,8 @@
 """A grant as its pod's annotations tell it: for the container's variables, the start gate and adoption."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.model import names
 from gpulease.model.labels import safe_label

@@ -1,9 +1,10 @@
 """A GPULease: a pod's record if it has a `podRef`, a gang's if it has `gang`, otherwise a user's reservation."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from gpulease.model.compatibility import check_requires, known_value
 from gpulease.model.gang import GangRecord
@@ -43,8 +44,7 @@ class Order(NamedTuple):
     id: str
 
 
-@dataclass(frozen=True, slots=True)
-class Lease:
+class Lease(Struct, frozen=True):
     """One version of a lease. `spec` and `status` are as stored; `lease_status` makes the next status."""
 
     namespace: str
@@ -59,7 +59,7 @@ class Lease:
     request_error: str
 
     deleting: bool = False  # somebody's finalizer keeps it
-    labels: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] = {}
     ended_as: str = ""  # what its annotation says, which outlasts the status in a backup
     gang: GangRecord | None = None  # set for a gang's lease
     workload: str = ""  # the controller of its pod

@@ -1,6 +1,6 @@
 """A GPULease's status in each phase. Every function starts from the stored status, so an idle pass changes nothing."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.compatibility import to_stored, unknown_fields

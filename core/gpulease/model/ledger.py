@@ -9,10 +9,12 @@
 """
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model.links import Links
 from gpulease.model.names import Json
@@ -41,14 +43,13 @@ class Health(StrEnum):
     EXCLUDED = "Excluded"  # never shared: a GPU in MIG mode, or unified memory without a size
 
 
-@dataclass(frozen=True, slots=True)
-class Instance:
+class Instance(Struct, frozen=True):
     """What makes a card a MIG instance. Its parent is in the ledger too, and takes no grants."""
 
     parent: str
     profile: str
     parent_mib: int
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    unknown: Json | None = None
 
 
 def is_instance(uuid: str) -> bool:
@@ -60,18 +61,16 @@ def instance_index(parent_index: int, number: int) -> int:
     return 100 * (parent_index + 1) + number
 
 
-@dataclass(frozen=True, slots=True)
-class Excess:
+class Excess(Struct, frozen=True):
     """What one pod uses of a card beyond its grant, or without one. It is left alone until it is in somebody's way."""
 
     holder: "Holder"
     memory_mib: int
     since: float
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    unknown: Json | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Card:
+class Card(Struct, frozen=True):
     """One GPU or MIG instance, as its node's plugin publishes it."""
 
     uuid: str
@@ -88,7 +87,7 @@ class Card:
     # The node's self-test books its memory as a part of `unaccounted_mib`, because every version honours that.
     self_test_mib: int = 0
     excess: tuple[Excess, ...] = ()  # parts of `unaccounted_mib`
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    unknown: Json | None = None
 
     @property
     def stray_mib(self) -> int:
@@ -120,29 +119,27 @@ class Card:
         return self.instance.parent if self.instance else self.uuid
 
 
-@dataclass(frozen=True, slots=True)
-class Holder:
+class Holder(Struct, frozen=True):
     """The pod or reservation that a grant or a request belongs to. One with the same name and another UID differs."""
 
     kind: str
     namespace: str
     name: str
     uid: str
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    unknown: Json | None = None
 
     def __str__(self) -> str:
         return f"{self.kind}/{self.namespace}/{self.name}"
 
 
-@dataclass(frozen=True, slots=True)
-class Share:
+class Share(Struct, frozen=True):
     """A part of one card."""
 
     uuid: str
     memory_mib: int
     compute: int = 0
     used_mib: int | None = None
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    unknown: Json | None = None
 
 
 Shares = tuple[Share, ...]
@@ -168,8 +165,7 @@ def per_card(shares: Iterable[Share]) -> dict[str, tuple[int, int]]:
 Sizes = tuple[int, ...]  # MiB, in the order of a grant's devices
 
 
-@dataclass(frozen=True, slots=True)
-class Amendment:
+class Amendment(Struct, frozen=True):
     """A resize that is not over. While it has a `target` it is undecided; after that, more is booked than `sizes`."""
 
     id: str
@@ -178,7 +174,7 @@ class Amendment:
     booked_before: Sizes = ()
     started_at: float = 0.0
     in_use: bool = False  # the node has measured more than `sizes`
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    unknown: Json | None = None
 
 
 class ParkState(StrEnum):
@@ -190,8 +186,7 @@ class ParkState(StrEnum):
     LOST = "Lost"  # its GPU state cannot be brought back
 
 
-@dataclass(frozen=True, slots=True)
-class Parking:
+class Parking(Struct, frozen=True):
     """A pod's offer to be parked instead of evicted, and what has come of it."""
 
     state: ParkState = ParkState.AWAKE
@@ -206,7 +201,7 @@ class Parking:
     order: str = ""  # the last of its owner's orders that was dealt with
     obstacle: str = ""  # why it cannot be parked now
     failure: str = ""  # why the last try failed
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    unknown: Json | None = None
 
 
 class Library(StrEnum):
@@ -217,8 +212,7 @@ class Library(StrEnum):
     ABSENT = "Absent"
 
 
-@dataclass(frozen=True, slots=True)
-class Grant:
+class Grant(Struct, frozen=True):
     """The right of one holder to shares of one node's cards. Its id names the attempt that made it."""
 
     id: str
@@ -242,7 +236,7 @@ class Grant:
     library: Library | None = None  # unset if its pod did not ask for it, and in the grants of release 5ffce4e
     uncapped: str = ""  # why a pod that is capped by default, or that may yield, has not got the library
     sandboxed: bool = False  # its pod runs under gVisor or Kata, so the node sees neither its processes nor its locks
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    unknown: Json | None = None
 
     @property
     def memory_mib(self) -> int:
@@ -336,8 +330,7 @@ class NominationReason(StrEnum):
     QUOTA = "Quota"  # the victims make room in its quota or under its team's limit, and only that room is kept
 
 
-@dataclass(frozen=True, slots=True)
-class Nomination:
+class Nomination(Struct, frozen=True):
     """Room that only its holder, or a higher priority, may take."""
 
     id: str
@@ -350,11 +343,10 @@ class Nomination:
     guaranteed: bool = False  # by its team, when it was made
     target: str = ""  # for QUOTA: the node of `devices`, which need not be the victims'
     parts: int = 0  # for a gang: on how many nodes it is, under this id
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    unknown: Json | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class Scope:
+class Scope(Struct, frozen=True):
     """What a cordon or a drain covers."""
 
     node: bool = False
@@ -368,21 +360,19 @@ class Scope:
         return (card := ledger.card(uuid)) is not None and card.physical in self.gpus
 
 
-@dataclass(frozen=True, slots=True)
-class Refusal:
+class Refusal(Struct, frozen=True):
     """A bound pod that has no grant and cannot be adopted."""
 
     holder: Holder
     message: str
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    unknown: Json | None = None
 
 
 # What `Ledger.closed` says while an empty node tests itself. It is no fault, and passes by itself.
 SELF_TESTING = "the node is trying the cap and parking on its cards before its first grant; it opens in a moment"
 
 
-@dataclass(frozen=True, slots=True)
-class SelfTest:
+class SelfTest(Struct, frozen=True):
     """What a node found when it last tried the cap and parking on a card of one model."""
 
     driver: str  # the version
@@ -393,7 +383,7 @@ class SelfTest:
     cap_failure: str = ""  # each failure is a clause, and is empty if that part works
     park_failure: str = ""
     failures: int = 0  # how many tests in a row have failed
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    unknown: Json | None = None
 
     @property
     def failure(self) -> str:
@@ -401,8 +391,7 @@ class SelfTest:
         return self.cap_failure or self.park_failure
 
 
-@dataclass(frozen=True)
-class Ledger:
+class Ledger(Struct, frozen=True, dict=True):
     """One node's cards and every grant on them: the only authority on GPU memory. Edits return a new one."""
 
     name: str
@@ -417,7 +406,7 @@ class Ledger:
     closed: str = ""  # why the plugin allows no new grants
     features: tuple[str, ...] = ()
     self_tests: tuple[SelfTest, ...] = ()  # one for each model of card that has been tested
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    unknown: Json | None = None
 
     @cached_property
     def booked(self) -> Mapping[str, tuple[int, int]]:

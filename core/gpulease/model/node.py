@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from gpulease.model import cpu, names
 from gpulease.model.labels import selects
@@ -16,8 +17,7 @@ _UNREACHABLE, _NOT_READY = "node.kubernetes.io/unreachable", "node.kubernetes.io
 _CORDON_TAINT = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 
 
-@dataclass(frozen=True, slots=True)
-class Node:
+class Node(Struct, frozen=True):
     """Whether a node can run GPU pods, and which ones it admits. Its cards are in its ledger."""
 
     name: str
@@ -29,9 +29,9 @@ class Node:
     has_slots: bool
     rival_resource: str  # one under which another device plugin offers the cards
     rival_resources_known: frozenset[str]  # also those of a plugin that has left
-    allocatable: Mapping[str, str] = field(default_factory=dict)
+    allocatable: Mapping[str, str] = {}
     created_at: float = 0.0
-    marks: Mapping[str, str] = field(default_factory=dict)  # its annotations about being scaled away
+    marks: Mapping[str, str] = {}  # its annotations about being scaled away
     outage_taint: str = _UNREACHABLE  # the one that Kubernetes gives it while it is down
 
     @classmethod

@@ -3,9 +3,11 @@
 import difflib
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model.links import KINDS, Link
 from gpulease.model.names import (
@@ -147,8 +149,7 @@ def _lease_name(text: str) -> str:
     return text
 
 
-@dataclass(frozen=True)
-class Key:
+class Key(Struct, frozen=True):
     """One term of a request: its annotation, its field in a lease's spec, and how it is read and written."""
 
     name: str

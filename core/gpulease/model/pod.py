@@ -1,9 +1,11 @@
 """The part of a Pod that gpulease needs. A cache may hold 100,000 of these."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from sys import intern
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model import cpu, names
 from gpulease.model.ask import Ask
@@ -22,8 +24,7 @@ _LONGEST_WORKLOAD = 320  # the API server puts no limit on what an owner is call
 _MARKS_THAT_CHANGE_A_REQUEST = (names.GRANT_DEFAULTS, names.GRANT_GANG)
 
 
-@dataclass(frozen=True, slots=True)
-class Pod:
+class Pod(Struct, frozen=True):
     """One version of a pod: what it asks for, which grant it names, and how far it has got."""
 
     holder: Holder

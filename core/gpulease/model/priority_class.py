@@ -1,6 +1,6 @@
 """The part of a PriorityClass that gpulease needs. Only reservations need it: a pod carries its priority itself."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from gpulease.model.labels import selects
 from gpulease.model.names import SLOT_RESOURCE, Json
@@ -13,8 +13,7 @@ _NEEDED_BY_A_POD = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class PriorityClass:
+class PriorityClass(Struct, frozen=True):
     """A priority, whether it is the cluster's default, and whether it may preempt."""
 
     version: int
@@ -28,8 +27,7 @@ class PriorityClass:
         return cls(version, body.get("value", 0), body.get("globalDefault", False), may_preempt)
 
 
-@dataclass(frozen=True, slots=True)
-class ClassQuota:
+class ClassQuota(Struct, frozen=True):
     """What a ResourceQuota says about the classes that its namespace's pods may have."""
 
     namespace: str

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
 from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model.compatibility import check_requires, to_stored, unknown_fields
 from gpulease.model.names import API_VERSION, Json
@@ -21,8 +23,7 @@ def _limit_mib(written: str | int | None) -> float:
         return 0
 
 
-@dataclass(frozen=True)
-class Quota:
+class Quota(Struct, frozen=True, dict=True):
     """One version of a GPUQuota: its limits, and the MiB charged for each grant."""
 
     namespace: str
@@ -32,10 +33,10 @@ class Quota:
     memory_mib: float = math.inf
     leases: float = math.inf
     preempt_within: bool = False
-    charges: Mapping[str, int] = field(default_factory=dict)
+    charges: Mapping[str, int] = {}
     swept: bool = False  # until then, the charges do not cover the grants that were there first
     amendment_id: str = ""  # the last one that was charged
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    unknown: Json | None = None
 
     @classmethod
     def from_json(cls, body: Json) -> "Quota":

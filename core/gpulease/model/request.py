@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from enum import StrEnum
 from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from gpulease.model.links import Link
 
@@ -36,8 +37,7 @@ class Part(NamedTuple):
         return {uuid: max(int(mib * self.share), min(mib, 1)) for uuid, mib in own}
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
+class Request(Struct, frozen=True):
     """With neither `memory_mib` nor `memory_percent`, whole cards (or all of the reservation) are meant."""
 
     memory_mib: int | None = None

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpulease.model import names
 from gpulease.model.ledger import Card
@@ -12,8 +13,7 @@ from gpulease.model.node import Node
 from gpulease.model.quantities import parse_memory
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(Struct, frozen=True):
     """A node that has all of its `labels` is of this shape."""
 
     name: str

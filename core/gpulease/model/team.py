@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
 from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model.compatibility import check_requires, to_stored, unknown_fields
 from gpulease.model.ledger import Card, Ledger, Share
@@ -42,8 +44,7 @@ def format_cards(amount: float) -> str:
     return f"{amount / CARD:.2f}".rstrip("0").removesuffix(".")
 
 
-@dataclass(frozen=True, slots=True)
-class Entry:
+class Entry(Struct, frozen=True):
     """The terms for some models. Without `models`, for any."""
 
     models: tuple[str, ...] = ()
@@ -55,8 +56,7 @@ class Entry:
         return "/".join(self.models) or "other"
 
 
-@dataclass(frozen=True, slots=True)
-class Terms:
+class Terms(Struct, frozen=True):
     """What admission applies to the team's requests. Times are seconds."""
 
     ttl: int | None = None
@@ -65,8 +65,7 @@ class Terms:
     max_ttl: int | None = None
 
 
-@dataclass(frozen=True)
-class Team:
+class Team(Struct, frozen=True, dict=True):
     """One version of a GPUTeam. Like a quota it keeps charges by grant id, but only while it has a limit."""
 
     name: str
@@ -79,11 +78,11 @@ class Team:
     entries: tuple[Entry, ...] = (Entry(),)  # the last is for any model
     weight: float = 1
     terms: Terms = Terms()
-    charges: Mapping[str, Cards] = field(default_factory=dict)
+    charges: Mapping[str, Cards] = {}
     swept: bool = False  # until then, the charges do not cover the grants that were there first
     amendment_id: str = ""  # the last one that was charged
-    report: Json = field(default_factory=dict)
-    unknown: Json | None = field(default=None, compare=False, repr=False)
+    report: Json = {}
+    unknown: Json | None = None
 
     @classmethod
     def from_json(cls, body: Json) -> "Team":
@@ -170,8 +169,7 @@ def _entry(written: Json) -> Entry:
     return Entry(tuple(written.get("models") or ()), round(written.get("guaranteed", 0) * CARD), limit)
 
 
-@dataclass(frozen=True, slots=True)
-class Namespace:
+class Namespace(Struct, frozen=True):
     """What a team's selector looks at."""
 
     name: str

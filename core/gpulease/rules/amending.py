@@ -5,7 +5,8 @@ names, so a late or a repeated one changes nothing.
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Amendment, Grant, Holder, Ledger, ParkState, Share, Sizes, per_card, resized

@@ -1,7 +1,8 @@
 """Adding a grant to a ledger: the one place that decides whether a card has room."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import MAX_GRANTS, Grant, Health, Ledger, Parking, Scope, Share, Shares

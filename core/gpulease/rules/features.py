@@ -4,7 +4,7 @@ A pod that asks for one itself goes only to cards that offer it. That is decided
 is resized and woken whatever its node offers by then.
 """
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import SELF_TESTING, Card, Grant, Ledger, Library

@@ -1,7 +1,8 @@
 """What a nomination is for, and whether it can still succeed."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Grant, Ledger, Nomination, NominationReason, Shares, total_mib

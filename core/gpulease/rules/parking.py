@@ -4,8 +4,9 @@ The operator says that a pod is to be parked. Only its node, which measures, tak
 reports applies only to the `Parking.id` that it worked on, so a late or a repeated report changes nothing.
 """
 
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from gpulease.model.lease import Action, Order
 from gpulease.model.ledger import Grant, Ledger, ParkState, resized

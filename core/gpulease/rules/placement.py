@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any
+
+from msgspec.structs import replace
 
 from gpulease.model import cpu
 from gpulease.model.ledger import Share, Shares

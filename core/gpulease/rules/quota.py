@@ -5,8 +5,10 @@ An account is a GPUQuota, which counts MiB and leases, or a GPUTeam with a limit
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Grant, Ledger
@@ -22,8 +24,7 @@ Amount = Any
 MAX_CHARGES, MAX_TEAM_CHARGES = 20_000, 8_000
 
 
-@dataclass(frozen=True, slots=True)
-class CardBudget:
+class CardBudget(Struct, frozen=True):
     """What is left of a team's limit or of its guarantee, for each of its entries."""
 
     team: Team
@@ -40,8 +41,7 @@ class CardBudget:
         return all(not need or need <= left for need, left in zip(self.team.by_entry(cards), self.left, strict=True))
 
 
-@dataclass(frozen=True, slots=True)
-class Headroom:
+class Headroom(Struct, frozen=True):
     """What the tightest of a request's quotas still admits, and what its team does."""
 
     memory_mib: float = math.inf

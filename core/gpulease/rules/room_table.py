@@ -5,10 +5,10 @@ left to the slow path, which judges them one by one.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import repeat
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from gpulease.model import cpu
@@ -24,8 +24,7 @@ _SLOW_PATH = 1
 _NEVER = 1 << 40  # MiB
 
 
-@dataclass(frozen=True)
-class Scan:
+class Scan(Struct, frozen=True):
     """What the fast path makes of one request, on the nodes that were offered."""
 
     nodes: Sequence[str]

@@ -3,8 +3,10 @@
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.demands import Demands, capacity, is_offered

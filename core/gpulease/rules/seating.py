@@ -6,8 +6,9 @@ It is greedy. Each round takes the node that holds most of those who are left, a
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from gpulease.model.gang import Member
 from gpulease.model.ledger import Share, Shares, total_mib
@@ -30,8 +31,7 @@ class Seat(NamedTuple):
 Seating = Sequence[Seat]
 
 
-@dataclass(frozen=True)
-class Site:
+class Site(Struct, frozen=True):
     """One node, as one gang finds it."""
 
     node: Node

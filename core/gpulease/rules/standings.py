@@ -4,7 +4,8 @@ Borrowing needs no object of its own: any process can tell from the ledgers who 
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Grant, Ledger, Nomination, NominationReason

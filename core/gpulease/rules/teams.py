@@ -2,9 +2,10 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from gpulease.model.labels import selects
 from gpulease.model.team import Cards, Team, added
@@ -39,8 +40,7 @@ def alone(namespace: str) -> Team:
     return Team(f"namespace/{namespace}", namespaces=(namespace,))
 
 
-@dataclass(frozen=True)
-class Position:
+class Position(Struct, frozen=True, dict=True):
     """One team's grants, set against its guarantee."""
 
     team: Team

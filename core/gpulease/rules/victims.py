@@ -3,9 +3,11 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Grant, Ledger, Share, Shares, per_card
@@ -24,16 +26,15 @@ class Standing(Enum):
     GUARANTEED = auto()
 
 
-@dataclass(frozen=True)
-class Evictability:
+class Evictability(Struct, frozen=True):
     """Which of a node's grants could be ended, and at what cost to disruption budgets. All keys are grant ids."""
 
     leaving: Collection[str] = ()  # they are ending already, so their memory comes back anyway
     unevictable: Collection[str] = ()  # no eviction would free them
-    spends: Mapping[str, Sequence[str]] = field(default_factory=dict)  # a disruption budget for each pod to evict
-    allowed: Mapping[str, int] = field(default_factory=dict)  # evictions left, by budget
+    spends: Mapping[str, Sequence[str]] = {}  # a disruption budget for each pod to evict
+    allowed: Mapping[str, int] = {}  # evictions left, by budget
 
-    standings: Mapping[str, Standing] = field(default_factory=dict)  # of other teams' grants
+    standings: Mapping[str, Standing] = {}  # of other teams' grants
 
     def standing(self, grant: Grant) -> Standing:
         return self.standings.get(grant.id, Standing.OWN)
@@ -60,8 +61,7 @@ class Evictability:
         return all(times <= self.allowed[budget] for budget, times in spent.items())
 
 
-@dataclass(frozen=True)
-class PreemptionPlan:
+class PreemptionPlan(Struct, frozen=True):
     """The room that a request would get on a node, and the grants that must end for it."""
 
     node: str

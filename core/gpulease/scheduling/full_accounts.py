@@ -5,7 +5,8 @@ Its victims can be on any node. They are nominated a node at a time, and each ro
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask
@@ -18,8 +19,7 @@ from gpulease.scheduling.preemption import PreemptionPlanner
 from gpulease.scheduling.rooms import Rooms
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(Struct, frozen=True):
     """Where the request could go if its accounts admitted it, and who would have to give way there."""
 
     node: str
@@ -27,8 +27,7 @@ class Place:
     victims: Sequence[Grant] = ()
 
 
-@dataclass(frozen=True)
-class AccountPlan:
+class AccountPlan(Struct, frozen=True):
     """The victims on the first of the nodes that have any."""
 
     node: str
@@ -36,8 +35,7 @@ class AccountPlan:
     place: Place
 
 
-@dataclass(frozen=True)
-class _Use:
+class _Use(Struct, frozen=True):
     """What one grant, or one request, takes."""
 
     id: str

@@ -1,7 +1,8 @@
 """The cluster's nodes as one gang finds them: now, without some holders, or empty."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask

@@ -1,8 +1,9 @@
 """Seats a gang, or says why it cannot be seated. `Scheduler` calls it when the gang's turn has come."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask

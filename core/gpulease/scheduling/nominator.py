@@ -6,7 +6,9 @@ It waits for no victim. The operator evicts, and the room reaches the nominee li
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from gpulease import metrics
 from gpulease.decision_log import log_decision

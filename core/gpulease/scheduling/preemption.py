@@ -3,7 +3,8 @@
 import asyncio
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask

@@ -6,8 +6,10 @@ request to take. Assumptions only prevent wasted binds: the ledger decides.
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
+
+from msgspec.structs import replace
 
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask

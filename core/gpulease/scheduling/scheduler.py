@@ -7,8 +7,9 @@ takes the node to the grant protocol, and the ledger decides.
 import asyncio
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ask import Ask
@@ -44,13 +45,12 @@ _COSTS_LAST = 10.0
 _POD_CACHE_LAG = 60.0
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(Struct, frozen=True):
     """The answer to one request: a node, or the reasons why there is none."""
 
     node: str = ""  # the best one, on which the room is now assumed
-    fitting: list[str] = field(default_factory=list)  # all that would do, if they were asked for
-    refusals: dict[str, Reason] = field(default_factory=dict)  # by node, if there is none
+    fitting: list[str] = []  # all that would do, if they were asked for
+    refusals: dict[str, Reason] = {}  # by node, if there is none
     reason: Reason | None = None
     seated: Seated | None = None  # in place of a node, for a gang
 

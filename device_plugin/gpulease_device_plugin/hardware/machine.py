@@ -7,11 +7,11 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import pynvml
+from msgspec.structs import replace
 
 from gpulease.model.ledger import Health
 from gpulease.model.links import Link, links_from

@@ -4,11 +4,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
 import pynvml
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model.links import Link
 
@@ -22,8 +23,7 @@ _UNSUPPORTED = (
 )
 
 
-@dataclass(frozen=True, slots=True)
-class MemoryInfo:
+class MemoryInfo(Struct, frozen=True):
     """A card's memory. `used_mib` leaves out the driver's reserve."""
 
     total_mib: int
@@ -31,8 +31,7 @@ class MemoryInfo:
     used_mib: int
 
 
-@dataclass(frozen=True, slots=True)
-class GpuProcess:
+class GpuProcess(Struct, frozen=True):
     """A process on a card, by its pid on the host."""
 
     pid: int
@@ -40,8 +39,7 @@ class GpuProcess:
     through_mps: bool  # its work is then counted as the MPS server's
 
 
-@dataclass(frozen=True, slots=True)
-class CardFacts:
+class CardFacts(Struct, frozen=True):
     """What the driver says of one card. None means that it cannot tell."""
 
     uuid: str

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpulease.model.ledger import Health, Instance, instance_index
 from gpulease.settings import Settings

@@ -8,7 +8,9 @@ first write, and a ledger that was made again gets it back together with its car
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from gpulease.model.ledger import SELF_TESTING, Card, Ledger, SelfTest
 from gpulease.model.names import CAP_FEATURE, PARK_FEATURE

@@ -5,9 +5,10 @@ import signal
 from asyncio.subprocess import Process
 from collections.abc import Awaitable, Callable, Sequence
 from collections.abc import Set as AbstractSet
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpulease.model.ledger import POD, Grant, Holder, Share
 from gpulease.settings import Settings

@@ -1,7 +1,8 @@
 """The status of a lease that has a grant, and whether it must end. The same for a pod's lease and a reservation."""
 
 import math
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpulease.model import lease_status
 from gpulease.model.compatibility import to_stored
@@ -24,8 +25,7 @@ from gpulease_operator.decide.decision import Extend
 _ROUNDING = 0.01
 
 
-@dataclass(frozen=True)
-class GrantFacts:
+class GrantFacts(Struct, frozen=True):
     """What the cluster says of the grant that a holder is committed to. None is what does not exist."""
 
     node_name: str
@@ -43,8 +43,7 @@ class GrantFacts:
     offence: Offence | None = None  # its pod's excess is in somebody's way
 
 
-@dataclass(frozen=True)
-class Assessment:
+class Assessment(Struct, frozen=True):
     """A granted lease as it stands."""
 
     status: Json  # as it would be without a cause to end

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Grant, Health, Holder, Ledger, Nomination, ParkState
@@ -15,8 +16,7 @@ from gpulease.rules.victims import Standing, displacement_reason
 from gpulease.settings import Settings
 
 
-@dataclass(frozen=True)
-class Preemptor:
+class Preemptor(Struct, frozen=True):
     """The one request that may have a grant ended."""
 
     nomination: Nomination
@@ -24,8 +24,7 @@ class Preemptor:
     standing: Standing = Standing.OWN  # what the grant is to it
 
 
-@dataclass(frozen=True)
-class Facts:
+class Facts(Struct, frozen=True):
     """All that can give one holder cause to stop."""
 
     holder: Holder
@@ -44,8 +43,7 @@ class Facts:
     shut_out: bool = False  # a reservation that is empty, on a node that is cordoned against its pods
 
 
-@dataclass(frozen=True)
-class Cause:
+class Cause(Struct, frozen=True):
     """One reason to stop, and from when it applies."""
 
     reason: Reason

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpulease.model.ask import Ask
 from gpulease.model.lease import Order
@@ -12,16 +13,14 @@ from gpulease.model.pod import Pod
 from gpulease.model.reasons import Reason
 
 
-@dataclass(frozen=True)
-class GrantReservation:
+class GrantReservation(Struct, frozen=True):
     """Run the grant protocol for a reservation, on the node where its room is assumed."""
 
     ask: Ask
     node: str
 
 
-@dataclass(frozen=True)
-class GrantGang:
+class GrantGang(Struct, frozen=True):
     """Run the grant protocol for all of a gang's places. `status` commits them."""
 
     ask: Ask
@@ -29,8 +28,7 @@ class GrantGang:
     status: Json
 
 
-@dataclass(frozen=True)
-class TellMember:
+class TellMember(Struct, frozen=True):
     """Write a member's place on its pod and lift its gate. With no place, fence it instead."""
 
     pod: Pod
@@ -39,8 +37,7 @@ class TellMember:
     note: str = ""  # why it is let go to run alone
 
 
-@dataclass(frozen=True)
-class Settle:
+class Settle(Struct, frozen=True):
     """Read the holder live, and remove the grant unless the holder is committed to it."""
 
     node: str
@@ -49,16 +46,14 @@ class Settle:
     has_heir: bool = False
 
 
-@dataclass(frozen=True)
-class Strand:
+class Strand(Struct, frozen=True):
     """Give a grant's quota back and keep its memory booked, since its node cannot say when the processes are gone."""
 
     node: str
     grant: Grant
 
 
-@dataclass(frozen=True)
-class Extend:
+class Extend(Struct, frozen=True):
     """Copy a renewal to the ledger, where it outlives the lease."""
 
     node: str
@@ -66,8 +61,7 @@ class Extend:
     expires_at: float | None
 
 
-@dataclass(frozen=True)
-class Close:
+class Close(Struct, frozen=True):
     """Let no new pod into a reservation, and remove it if it is empty. The pods inside then see a cause to end."""
 
     node: str
@@ -77,16 +71,14 @@ class Close:
     if_empty: bool = False
 
 
-@dataclass(frozen=True)
-class Reopen:
+class Reopen(Struct, frozen=True):
     """Undo `Close`, since the cause has passed."""
 
     node: str
     grant: Grant
 
 
-@dataclass(frozen=True)
-class DropNomination:
+class DropNomination(Struct, frozen=True):
     """Give up the room that was kept for a request."""
 
     node: str
@@ -94,8 +86,7 @@ class DropNomination:
     reason: str
 
 
-@dataclass(frozen=True)
-class Evict:
+class Evict(Struct, frozen=True):
     """Ask the API server to evict a pod. A disruption budget may refuse."""
 
     pod: Pod
@@ -104,8 +95,7 @@ class Evict:
     grace: int
 
 
-@dataclass(frozen=True)
-class Park:
+class Park(Struct, frozen=True):
     """Tell a pod's node to park it, in place of an eviction. A disruption budget may refuse."""
 
     pod: Pod
@@ -114,8 +104,7 @@ class Park:
     message: str
 
 
-@dataclass(frozen=True)
-class Obey:
+class Obey(Struct, frozen=True):
     """Pass an owner's order to park or wake on to the pod's node."""
 
     pod: Pod
@@ -123,8 +112,7 @@ class Obey:
     order: Order
 
 
-@dataclass(frozen=True)
-class DeletePod:
+class DeletePod(Struct, frozen=True):
     """Stop a pod in spite of its disruption budget. It still gets its grace period."""
 
     pod: Pod
@@ -133,43 +121,37 @@ class DeletePod:
     grace: int
 
 
-@dataclass(frozen=True)
-class FailPod:
+class FailPod(Struct, frozen=True):
     """Mark a Job's pod on a lost node as Failed, since the Job makes no other until then. Its memory stays booked."""
 
     pod: Pod
     reason: Reason
 
 
-@dataclass(frozen=True)
-class ClearInterruption:
+class ClearInterruption(Struct, frozen=True):
     """Withdraw the condition that was put on a pod for an eviction, so that a failure of its own counts again."""
 
     pod: Pod
 
 
-@dataclass(frozen=True)
-class AnnotatePod:
+class AnnotatePod(Struct, frozen=True):
     """Record on a pod what must outlast its lease. None removes a key."""
 
     pod: Pod
     annotations: Json
 
 
-@dataclass(frozen=True)
-class MarkLease:
+class MarkLease(Struct, frozen=True):
     """Add labels and annotations to the lease."""
 
     metadata: Json
 
 
-@dataclass(frozen=True)
-class DeleteLease:
+class DeleteLease(Struct, frozen=True):
     """Remove the lease of a pod that ended long ago."""
 
 
-@dataclass(frozen=True)
-class RepeatEvents:
+class RepeatEvents(Struct, frozen=True):
     """Post the lease's Events, even if its status has not changed. No Event is ever stored twice."""
 
 
@@ -196,8 +178,7 @@ Action = (
 )
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(Struct, frozen=True):
     """The status is written first, and only if the lease is still as it was judged. The actions follow in order."""
 
     status: Json | None = None  # None leaves the lease alone

@@ -6,7 +6,9 @@ the pods inside evicted through their own leases, and queue again once the room 
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model import lease_status
 from gpulease.model.gang import ALONE, GangRecord, Place
@@ -40,8 +42,7 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 10.0, 600.0
 _MOST_TEXT = 700
 
 
-@dataclass(frozen=True)
-class GangFacts:
+class GangFacts(Struct, frozen=True):
     """A gang that is Active or Revoking. A pod that a place names and that is not among `pods` is known to be gone."""
 
     lease: Lease
@@ -50,7 +51,7 @@ class GangFacts:
     granted: Mapping[str, GrantFacts]  # by place id
     settings: Settings
     now: float
-    deadlines: Mapping[str, float] = field(default_factory=dict)  # of its members' ttls, by UID
+    deadlines: Mapping[str, float] = {}  # of its members' ttls, by UID
     protected: bool = False  # disruption budgets forbid evicting all of its members
 
 

@@ -3,7 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model import lease_status
 from gpulease.model.ask import Ask
@@ -35,8 +38,7 @@ _REFUSALS = {
 }
 
 
-@dataclass(frozen=True)
-class Findings:
+class Findings(Struct, frozen=True):
     """What the objects that its members name say of a gang."""
 
     size: int = 0
@@ -48,21 +50,20 @@ class Findings:
     unknown_owner: bool = False  # of a kind that another scheduler may know the size of
 
 
-@dataclass(frozen=True)
-class WaitFacts:
+class WaitFacts(Struct, frozen=True):
     """A gang whose lease is Pending, has ended or does not exist, and what the scheduler has just answered."""
 
     lease: Lease
     pods: Sequence[Pod]
     settings: Settings
     now: float
-    findings: Findings = field(default_factory=Findings)
+    findings: Findings = msgspec.field(default_factory=Findings)
     ask: Ask | None = None  # once it is in the queue
     seats: Seating = ()
     attempt_id: str = ""
     refusal: Reason | None = None
     pod_goes_first: bool = False
-    choice: Choice = field(default_factory=Choice)
+    choice: Choice = msgspec.field(default_factory=Choice)
 
 
 def waiting_members(pods: Sequence[Pod]) -> list[tuple[Pod, Member]]:

@@ -1,12 +1,12 @@
 """When the ledger of a deleted node goes too. Until then it keeps the books for the node's return."""
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
 
-@dataclass(frozen=True)
-class LedgerFacts:
+
+class LedgerFacts(Struct, frozen=True):
     """One node's name, as the caches show it."""
 
     has_ledger: bool

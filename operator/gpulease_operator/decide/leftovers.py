@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpulease.model.lease import Lease, Phase
 from gpulease.model.ledger import POD, REVOCABLE, Grant, Nomination
@@ -10,8 +11,7 @@ from gpulease.model.pod import Pod
 from gpulease_operator.decide.decision import Action, Decision, DropNomination, Settle, Strand
 
 
-@dataclass(frozen=True)
-class BookedGrant:
+class BookedGrant(Struct, frozen=True):
     """One grant of the holder, committed or not."""
 
     node: str
@@ -20,8 +20,7 @@ class BookedGrant:
     abandoned: bool = False  # its node is down, and all of its pods have been told to stop
 
 
-@dataclass(frozen=True)
-class LeftoverFacts:
+class LeftoverFacts(Struct, frozen=True):
     """Everything that the ledgers have for one holder."""
 
     holder: Pod | Lease | None  # None if it is gone

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
 from itertools import groupby
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Ledger, Nomination, NominationReason
@@ -23,8 +25,7 @@ _UNCLAIMED_TIMEOUT = 30.0
 _RECHECK = 5.0
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(Struct, frozen=True):
     """One of the request's nominations, with the state of its node."""
 
     nomination: Nomination
@@ -35,8 +36,7 @@ class Candidate:
     target: Ledger | None = None  # of the devices of one that makes room in an account
 
 
-@dataclass(frozen=True)
-class NominationFacts:
+class NominationFacts(Struct, frozen=True):
     """A waiting request and all of its nominations. There are several when two schedulers have raced."""
 
     ask: Ask
@@ -50,8 +50,7 @@ class NominationFacts:
     blocked: Collection[str] = ()  # the ids of those with a victim that cannot be evicted
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(Struct, frozen=True):
     """The nomination that stands, if any, and the others to drop."""
 
     nomination: Nomination | None = None

@@ -1,7 +1,10 @@
 """A pod's lease, from its wait to its end. Whatever the cause, an end is: record why, then stop the pod."""
 
 import math
-from dataclasses import dataclass, field, replace
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model import lease_status, names
 from gpulease.model.labels import safe_label
@@ -39,8 +42,7 @@ from gpulease_operator.decide.replacement import demand_at
 _RETRY = 2.0
 
 
-@dataclass(frozen=True)
-class PodFacts:
+class PodFacts(Struct, frozen=True):
     """One pod and its lease."""
 
     pod: Pod | None  # None if it is gone and was not remembered
@@ -48,7 +50,7 @@ class PodFacts:
     settings: Settings
     now: float
     granted: GrantFacts | None = None  # None if it was never bound
-    choice: Choice = field(default_factory=Choice)  # among its nominations, while it waits to start or to wake
+    choice: Choice = msgspec.field(default_factory=Choice)  # among its nominations, while it waits to start or to wake
     gone: bool = False  # then `pod` is how it was last seen
     yields: int = 0  # how many of its controller's pods have yielded in a row before it
     obstacle: str = ""  # why the API server has just refused to evict it

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.rules.quota import Account, Amount, with_charges
 
@@ -11,8 +13,7 @@ from gpulease.rules.quota import Account, Amount, with_charges
 _WATCH_LAG = 2.0
 
 
-@dataclass(frozen=True)
-class QuotaFacts:
+class QuotaFacts(Struct, frozen=True):
     """One namespace or one team. All keys are grant ids. The quotas were read first, and everything else after them."""
 
     quotas: Sequence[Account]
@@ -22,17 +23,16 @@ class QuotaFacts:
     ended: AbstractSet[str] = frozenset()  # of those: stranded, finished, or gone from a node that cannot tell more
     committed: AbstractSet[str] = frozenset()  # of those that lack a charge: committed, as live reads have shown
     # Of those charged with another amount: what a ledger that was read live after the quotas books.
-    amounts: Mapping[str, Amount] = field(default_factory=dict)
+    amounts: Mapping[str, Amount] = {}
     undecided: AbstractSet[str] = frozenset()  # of those: an attempt to resize it may be about to charge for itself
     removed: AbstractSet[str] = frozenset()  # seen to leave their ledger
-    orphans: Mapping[str, float] = field(default_factory=dict)  # from the last `Corrections`
+    orphans: Mapping[str, float] = {}  # from the last `Corrections`
     # Only after a live list of the ledgers: grants that may exist though no ledger shows them, as before an adoption.
     claimed: Collection[str] | None = None
     incomplete: bool = False  # a ledger that is set aside may have more grants, so a new quota cannot be counted
 
 
-@dataclass(frozen=True)
-class Corrections:
+class Corrections(Struct, frozen=True):
     """What to write to a namespace's quotas, and what to remember until the next sweep."""
 
     refunds: AbstractSet[str]

@@ -5,7 +5,10 @@ remove it once it is empty.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model import lease_status
 from gpulease.model.ask import Ask
@@ -29,8 +32,7 @@ _HEAD_START_RETRY = 0.2
 _ADOPTION_RETRY = 1.0
 
 
-@dataclass(frozen=True)
-class PendingFacts:
+class PendingFacts(Struct, frozen=True):
     """A reservation that waits, and what the scheduler has just answered."""
 
     lease: Lease
@@ -40,21 +42,20 @@ class PendingFacts:
     refusal: Reason | None = None  # or why it fits nowhere
     pod_goes_first: bool = False  # a waiting pod has a head start on that node
     excludes_gpu_nodes: bool = False  # by its nodeSelector, or by taints
-    choice: Choice = field(default_factory=Choice)
+    choice: Choice = msgspec.field(default_factory=Choice)
 
     class_objection: str = ""
     awaits_adoption: bool = False  # pods run under its name on a node whose ledger is being rebuilt
 
 
-@dataclass(frozen=True)
-class ActiveFacts:
+class ActiveFacts(Struct, frozen=True):
     """A reservation that is Active or Revoking."""
 
     lease: Lease
     granted: GrantFacts
     settings: Settings
     now: float
-    obstacles: Mapping[str, str] = field(default_factory=dict)  # by name: why a pod inside it cannot be evicted
+    obstacles: Mapping[str, str] = {}  # by name: why a pod inside it cannot be evicted
 
 
 def decide(facts: PendingFacts | ActiveFacts) -> Decision:

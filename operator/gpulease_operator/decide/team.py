@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpulease.model.compatibility import to_stored
 from gpulease.model.names import Json
@@ -14,8 +15,7 @@ from gpulease.rules.teams import Position
 _MOST_NAMED = 100
 
 
-@dataclass(frozen=True)
-class TeamFacts:
+class TeamFacts(Struct, frozen=True):
     """One team, among the others."""
 
     position: Position

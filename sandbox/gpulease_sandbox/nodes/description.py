@@ -6,8 +6,9 @@ import re
 import time
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cache
+
+from msgspec import Struct
 
 from gpulease.model.compatibility import to_stored
 from gpulease.model.labels import safe_label
@@ -27,8 +28,7 @@ CAP_FAILS = "cap-fails"
 PARK_FAILS = "park-fails"
 
 
-@dataclass(frozen=True)
-class CardSpec:
+class CardSpec(Struct, frozen=True):
     """One simulated card."""
 
     model: str
@@ -53,15 +53,14 @@ class CardSpec:
         return Link.NONE if self.mig or other.mig else next(shared, Link.NONE)
 
 
-@dataclass(frozen=True)
-class Description:
+class Description(Struct, frozen=True):
     """A simulated node's cards and faults, from its annotations."""
 
     cards: Sequence[CardSpec] = ()
     fault: str = ""
     self_test: str = ""  # how it fails
     failed_cards: frozenset[int] = frozenset()
-    host_uses_mib: dict[int, int] = field(default_factory=dict)  # by card index
+    host_uses_mib: dict[int, int] = {}  # by card index
     kill_leftovers: bool = False
 
     @classmethod

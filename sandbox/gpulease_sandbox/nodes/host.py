@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from gpulease.kube.api import Api
 from gpulease.model.ledger import Grant
@@ -21,8 +22,7 @@ from gpulease_sandbox.nodes.self_tester import SimulatedSelfTester, first_histor
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Shared:
+class Shared(Struct, frozen=True):
     """What all hosts have in common."""
 
     api: Api  # the kubelet's; the agents write through `watch`, with the plugin's rights

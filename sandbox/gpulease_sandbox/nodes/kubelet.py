@@ -1,8 +1,9 @@
 """The stand-in kubelet of one node. It also marks its Node while offline, as the node-lifecycle controller would."""
 
-import dataclasses
 import logging
 import time
+
+from msgspec.structs import replace
 
 from gpulease.kube.api import NODES
 from gpulease.model.names import SLOT_RESOURCE, Json
@@ -66,7 +67,7 @@ class Kubelet:
         if CARDS in annotations:
             self._simulated = True
         else:  # the cards stay in the computer, whatever a Node made again says
-            description = dataclasses.replace(description, cards=self._host.machine.description.cards)
+            description = replace(description, cards=self._host.machine.description.cards)
         self._host.machine.description = description
 
     def _sync(self, uid: str) -> None:

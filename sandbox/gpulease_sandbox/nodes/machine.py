@@ -4,7 +4,9 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from collections.abc import Set as AbstractSet
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from gpulease.model.ledger import Health, Instance, instance_index
 from gpulease.model.links import links_from

@@ -1,7 +1,8 @@
 """The pod statuses that the stand-in kubelet writes. All containers of a pod act as one."""
 
 import time
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpulease.model.names import Json
 from gpulease.model.times import format_time
@@ -9,8 +10,7 @@ from gpulease.model.times import format_time
 _OWN_CONDITIONS = ("Initialized", "ContainersReady", "Ready")
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(Struct, frozen=True):
     phase: str
     state: Json
     ready: bool = False

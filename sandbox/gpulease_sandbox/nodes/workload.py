@@ -1,16 +1,16 @@
 """What a simulated pod does, as its annotations tell it. They may change while it runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from gpulease.model.names import Json
 from gpulease.model.quantities import Memory, parse_duration, parse_memory, quoted
 from gpulease_sandbox.nodes.description import PREFIX
 
 
-@dataclass(frozen=True)
-class Workload:
+class Workload(Struct, frozen=True):
     """What a simulated pod does, from its annotations."""
 
     pull_fails: bool = False

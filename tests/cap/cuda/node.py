@@ -6,8 +6,9 @@ import contextlib
 import os
 import select
 import sys
-from dataclasses import replace
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from gpulease.model.ledger import POD, Grant, Holder, Parking, Share
 from gpulease.settings import Settings

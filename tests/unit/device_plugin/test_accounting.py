@@ -1,8 +1,7 @@
 """The node agent's pure rules: usage, adoption and the loading order."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.ledger import Health, Parking, Scope
 from gpulease.rules.booking import fits_now

@@ -1,8 +1,7 @@
 """The count beside the driver's figure, and what a shrink frees."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.ledger import Amendment
 from gpulease_device_plugin.capping import Capping

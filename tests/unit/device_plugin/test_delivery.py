@@ -4,13 +4,13 @@ import json
 import os
 import shutil
 import stat
-from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from gpulease.model.ledger import Library
 from gpulease.model.request import Part

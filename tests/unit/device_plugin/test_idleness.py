@@ -1,9 +1,9 @@
 """Who is idle, probe by probe. That an idle pod then gives way is in tests/integration/test_idleness.py."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.backoff import Backoff, backoff_of
 from gpulease.model.ledger import Parking, ParkState

@@ -1,8 +1,7 @@
 """MIG instances and links, from the real pynvml on simulated cards to the ledger."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.ledger import Health, Ledger
 from gpulease.model.ledger_format import read_ledger, write_ledger

@@ -1,9 +1,9 @@
 """When a node tests itself, and what follows. The test itself is a stand-in, and crashes are in the simulation."""
 
 import asyncio
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.ledger import SELF_TESTING, Health, Instance, Parking, ParkState
 from gpulease.model.ledger_format import read_ledger, write_ledger

@@ -1,9 +1,9 @@
 """Why a lease must end, and why it waits, on an injected clock."""
 
 import math
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.labels import lease_name, safe_label
 from gpulease.model.ledger import Health, Library, Scope

@@ -1,8 +1,7 @@
 """Which of a request's nominations stands, and why the others are dropped."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.ledger import NominationReason
 from gpulease.rules.quota import UNLIMITED, Headroom

@@ -1,9 +1,9 @@
 """What the operator decides for one pod. Applying it is in tests/integration."""
 
 import math
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model import lease_status
 from gpulease.model.ledger import Scope

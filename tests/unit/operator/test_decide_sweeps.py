@@ -1,9 +1,9 @@
 """What is cleared out of ledgers and quotas."""
 
 import math
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model import lease_status
 from gpulease_operator.decide import ledger, leftovers

@@ -1,9 +1,9 @@
 """A scheduler whose caches a test fills by hand, on a clock that it sets. Ledger writes simply succeed."""
 
 import itertools
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from gpulease.kube.cluster import Cluster
 from gpulease.model.ledger_format import write_ledger

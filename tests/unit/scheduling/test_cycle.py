@@ -1,9 +1,9 @@
 """The scheduler's cycle, step by step."""
 
 import logging
-from dataclasses import replace
 
 import pytest
+from msgspec.structs import replace
 
 from gpulease.scheduling.scheduler import ASSUMPTION_TTL
 from tests.unit.builders import GI, ask, grant

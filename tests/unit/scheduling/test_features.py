@@ -1,8 +1,7 @@
 """Nodes that differ only in their features, in the scheduler's caches and its cycle."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.reasons import Reason
 from tests.unit.builders import ask, grant

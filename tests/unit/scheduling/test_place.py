@@ -1,9 +1,9 @@
 """The answer to one request."""
 
-from dataclasses import replace
 from unittest import mock
 
 import pytest
+from msgspec.structs import replace
 
 from gpulease.model.reasons import Reason
 from gpulease.rules import placement
