@@ -57,7 +57,8 @@ publish: $(VENV) ## Join the architectures' images, and push the chart
 requirements: $(VENV) ## Pin the image's dependencies again, at their newest versions
 	$(BIN)/python -m tools.pin_requirements
 
-manifests: $(VENV) ## Render manifests/ and docs/reference.md again, after a change to the chart or a metric
+manifests: $(VENV) ## Render the CRDs, manifests/ and docs/reference.md again, after a change to their sources
+	$(BIN)/python -m tools.render_crds
 	$(BIN)/python -m tools.render_manifests
 	$(BIN)/python -m tools.render_reference
 

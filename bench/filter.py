@@ -18,8 +18,7 @@ from bench.harness.contenders import GpuLease
 from bench.harness.population import populate
 from bench.harness.rig import CARDS_PER_NODE, EXTENDER, NAMESPACE, Rig, rig_for
 from gpulease.kube.api import LEDGERS, PODS
-from gpulease.model.ledger import MAX_GRANTS
-from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.ledger import MAX_GRANTS, Ledger
 from gpulease.model.names import REQUEST_PREFIX, Json
 from gpulease_sandbox.plan import Plan
 
@@ -112,9 +111,9 @@ class _Scheduler:
 
 
 def _free_a_grant(rig: Rig, node: str, rng: random.Random) -> None:
-    ledger = read_ledger(rig.api.get(LEDGERS, node))
+    ledger = Ledger.from_json(rig.api.get(LEDGERS, node))
     kept = rng.sample(ledger.grants, max(0, len(ledger.grants) - 1))
-    rig.api.replace(LEDGERS, write_ledger(replace(ledger, grants=tuple(kept))), "status")
+    rig.api.replace(LEDGERS, Ledger.to_json(replace(ledger, grants=tuple(kept))), "status")
 
 
 def _random_pod(rig: Rig, rng: random.Random, preferring: float) -> tuple[str, Json]:

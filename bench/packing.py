@@ -16,13 +16,15 @@ from typing import NamedTuple
 
 import click
 
+from gpulease.model.account import UNLIMITED
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import POD, Card, Holder, Ledger
+from gpulease.model.card import Card
+from gpulease.model.ledger import Ledger
 from gpulease.model.request import Request
+from gpulease.model.shares import POD, Holder
+from gpulease.planner.room_table import RoomTable
 from gpulease.rules import booking, placement
-from gpulease.rules.quota import UNLIMITED
 from gpulease.rules.room import Room, room_of
-from gpulease.rules.room_table import RoomTable
 
 DEMAND = 1.3
 NODE_LIST = "openb_node_list_gpu_node.csv"
@@ -61,7 +63,7 @@ class _Node:
         self.room = room_of(self.ledger, cpu_milli=self.size.cpu_milli)
 
     def take(self, pod: TracePod, name: str) -> None:
-        self.ledger = booking.book(self.ledger, Ask(Holder(POD, "trace", name, name), pod.request), name, now=0)
+        self.ledger = booking.book(self.ledger, Ask.of(Holder(POD, "trace", name, name), pod.request), name, now=0)
         self.room = room_of(self.ledger, cpu_milli=self.size.cpu_milli)
         self.free_cpu_milli -= pod.cpu_milli
         self.free_memory_mib -= pod.memory_mib

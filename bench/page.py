@@ -17,7 +17,7 @@ from bench.harness.contenders import GpuLease
 from bench.harness.population import populate
 from bench.harness.rig import Rig, rig_for
 from gpulease.kube.api import LEDGERS
-from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.ledger import Ledger
 from gpulease_sandbox.plan import Plan
 from tests.support.browser import chromium, links
 from tests.support.cli import SCRIPTS, Running
@@ -90,7 +90,7 @@ def _browse(page: Page, link: str, names: list[str], rounds: int) -> dict[str, l
 def _stir(rig: Rig, names: list[str], rng: random.Random, done: threading.Event) -> None:
     """Nodes report new use, and the operator carries it into the leases."""
     while not done.wait(1 / _CHANGES_A_SECOND):
-        body = write_ledger(read_ledger(rig.api.get(LEDGERS, rng.choice(names))))
+        body = Ledger.to_json(Ledger.from_json(rig.api.get(LEDGERS, rng.choice(names))))
         share = rng.choice(body["status"]["grants"])["devices"][0]
         share["usedMiB"] = rng.randint(1, share["memoryMiB"] // 2)
         rig.api.replace(LEDGERS, body, "status")

@@ -20,12 +20,12 @@ from bench.harness import timing
 from bench.harness.contenders import GpuLease
 from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, NAMESPACE, Rig, gpu_nodes, rig_for
 from gpulease.kube.api import LEASES, LEDGERS, NODES
+from gpulease.model.grant import Grant
 from gpulease.model.labels import lease_name
-from gpulease.model.ledger import Grant, Ledger
-from gpulease.model.ledger_format import read_ledger
+from gpulease.model.ledger import Ledger
 from gpulease.model.names import REQUEST_PREFIX
-from gpulease_device_plugin import cap_files
-from gpulease_device_plugin.capping import limits_of
+from gpulease_device_plugin.capping import cap_files
+from gpulease_device_plugin.capping.limits import limits_of
 from gpulease_device_plugin.machine import Mode
 from gpulease_sandbox.nodes.description import NO_PLUGIN, PREFIX
 from gpulease_sandbox.plan import Plan
@@ -50,7 +50,7 @@ def main(pods: int, seconds: int, wakes: int) -> None:
 
 
 def _ledger(rig: Rig) -> Ledger:
-    return read_ledger(rig.api.items(LEDGERS)[0])
+    return Ledger.from_json(rig.api.items(LEDGERS)[0])
 
 
 def _park_all(rig: Rig, pods: int) -> Ledger:

@@ -17,10 +17,16 @@ import click
 from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import POD, Card, Grant, Holder, Ledger, Share
+from gpulease.model.card import Card
+from gpulease.model.grant import Grant
+from gpulease.model.ledger import Ledger
+from gpulease.model.node import Node
 from gpulease.model.request import Request
-from gpulease.rules import placement, victims
-from gpulease.rules.room import room_of
+from gpulease.model.shares import POD, Holder, Share
+from gpulease.planner.answers import Fits, FitsAfter
+from gpulease.planner.plan import plan
+from gpulease.planner.snapshot import Snapshot
+from gpulease.settings import Settings
 
 HOUR, GIB = 3600.0, 1024
 CARD_MIB = 80 * GIB
@@ -113,11 +119,12 @@ class Day:
             pod = self._pods[name]
             if pod.card and self._now >= asked_at + _WAKE_DEADLINE:
                 pod.card, self.evictions, self.parked_mib = "", self.evictions + 1, self.parked_mib - pod.mib
-            ask, ledger = _ask(pod), self._ledger()
-            free = placement.choose(ask.request, room_of(ledger))
-            plan = None if free else victims.plan(ask, ledger, victims.Evictability())
-            if devices := free or (plan and plan.devices):
-                leaving = [self._pods[grant.id] for grant in (plan.victims if plan else ())]
+            snapshot = Snapshot(Settings(), lambda: self._now)
+            snapshot.nodes.put("node", Node.presumed_usable("node"))
+            snapshot.ledgers.put("node", self._ledger())
+            if isinstance(answer := plan(snapshot, _ask(pod), ["node"], keep=False), Fits | FitsAfter):
+                victims = answer.victims["node"] if isinstance(answer, FitsAfter) else ()
+                devices, leaving = answer.seats[0].devices, [self._pods[grant.id] for grant in victims]
                 del self._waiting[name]
                 self._work(pod, asked_at, self._now + self._swap(pod, devices[0].uuid, leaving))
 
@@ -146,7 +153,7 @@ class Day:
 
 def _ask(pod: Pod) -> Ask:
     request = Request(memory_mib=pod.mib, uuids=(pod.card,) if pod.card else (), park=True)
-    return Ask(Holder(POD, "bench", pod.name, pod.name), request)
+    return Ask.of(Holder(POD, "bench", pod.name, pod.name), request)
 
 
 def _row(title: str, cards: int, day: Day) -> str:

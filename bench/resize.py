@@ -10,14 +10,15 @@ from bench.harness.contenders import GpuLease
 from bench.harness.rig import NAMESPACE, gpu_nodes, rig_for
 from gpulease.kube.api import LEASES, PODS
 from gpulease.model.labels import lease_name
-from gpulease.model.lease_status import RESIZING, condition
+from gpulease.model.lease import Lease
+from gpulease.model.lease_status import RESIZING
 from gpulease.model.names import REQUEST_PREFIX, Json
 from gpulease_sandbox.plan import Plan
 
 
 def _resized(lease: Json) -> str | None:
-    state = condition(lease.get("status", {}), RESIZING)
-    return str(state["observedGeneration"]) if state and state["status"] == "False" else None
+    state = Lease.from_json(lease).status.condition(RESIZING)
+    return str(state.observed_generation) if state and not state.is_true else None
 
 
 @click.command(context_settings={"show_default": True})

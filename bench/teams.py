@@ -19,14 +19,21 @@ from msgspec.structs import replace
 
 from bench.harness.timing import percentile
 from bench.packing import CARD_MIB, TracePod
+from gpulease.model.account import Account, Cost
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import POD, Card, Holder, Ledger
-from gpulease.model.team import CARD, Entry, Team
-from gpulease.rules import booking, placement, victims
-from gpulease.rules.queue import in_turn, queue_key
-from gpulease.rules.quota import CardBudget, Headroom
-from gpulease.rules.room import room_of
-from gpulease.rules.standings import Standings
+from gpulease.model.card import Card
+from gpulease.model.cards import CARD, Entry
+from gpulease.model.ledger import Ledger
+from gpulease.model.node import Node
+from gpulease.model.shares import POD, Holder
+from gpulease.model.team import Team
+from gpulease.planner.answers import Fits, FitsAfter
+from gpulease.planner.plan import plan
+from gpulease.planner.queue import in_turn
+from gpulease.planner.snapshot import Snapshot
+from gpulease.rules import booking
+from gpulease.rules.ranking import queue_key
+from gpulease.settings import Settings
 
 HOUR = 3600.0
 _SHORTEST, _LONGEST = 60.0, 4 * HOUR
@@ -59,7 +66,7 @@ def jobs_of(team: str, cards: int, shapes: Sequence[tuple[TracePod, float]], end
         until = min(now + rng.expovariate(1 / _SPELL), end)
         while (now := now + rng.expovariate(load * cards / card_seconds)) < until:
             (pod, seconds), name = rng.choice(shapes), f"{team}-{next(numbers)}"
-            ask = Ask(Holder(POD, team, name, name), pod.request, created_at=now)
+            ask = Ask.of(Holder(POD, team, name, name), pod.request, created_at=now)
             yield Job(ask, seconds, pod.num_gpu * pod.gpu_milli / 1000)
         now = until
 
@@ -70,11 +77,13 @@ class Replay:
     def __init__(self, teams: Sequence[Team], nodes: int, jobs: Sequence[Job], end: float) -> None:
         self.waits: dict[str, float] = dict.fromkeys((job.ask.holder.uid for job in jobs), 0.0)
         self.evictions, self.allocated, self.lost = 0, 0.0, 0.0  # the last two are card-seconds
-        self._ledgers = {
-            str(node): Ledger(str(node), cards=tuple(Card(f"{node}-{n}", n, "GPU", CARD_MIB) for n in range(8)))
-            for node in range(nodes)
-        }
-        self._standings = Standings({team.name: team for team in teams}, {}, self._ledgers)
+        self._snapshot = Snapshot(Settings(), lambda: self._now)
+        self._standings, self._ledgers = self._snapshot.standings, self._snapshot.ledgers.items
+        for team in teams:
+            self._snapshot.teams.put(team.name, team.with_status(swept=True))
+        for node in map(str, range(nodes)):
+            self._snapshot.nodes.put(node, Node.presumed_usable(node))
+            self._write(Ledger(node, cards=tuple(Card(f"{node}-{n}", n, "GPU", CARD_MIB) for n in range(8))))
         self._waiting: dict[str, tuple[Job, float]] = {}  # by UID, with since when
         self._running: dict[str, tuple[Job, str, float]] = {}  # by grant id, with the node and the start
         self._events: list[tuple[float, str, Job]] = sorted(
@@ -105,43 +114,38 @@ class Replay:
         return self._standings.ranked(job.ask, [(("GPU", round(job.cards * CARD)),)])
 
     def _try(self, job: Job) -> bool:
-        ask, team = self._ranked(job), self._standings.team_of(job.ask.holder.namespace)
-        assert team is not None
-        left = Headroom(limit=CardBudget(team, (team.entries[0].limit - self._standings.position(team).used[0],)))
-        if left.refusal(0, (("GPU", round(job.cards * CARD)),)):
+        ask = job.ask
+        answer = plan(self._snapshot, ask, list(self._ledgers), keep=False)
+        if not isinstance(answer, Fits | FitsAfter):
             return False
-        room = placement.best(ask.request, map(room_of, self._ledgers.values()), left)
-        plans = [] if room or not ask.guaranteed else list(filter(None, (self._plan(ask, n) for n in self._ledgers)))
-        if plan := min(plans, key=lambda each: each.cost, default=None):
-            for victim in plan.victims:
-                evicted, _, started = self._running[victim.id]
-                self._stop(victim.id)
-                self.evictions, self.lost = self.evictions + 1, self.lost + evicted.cards * (self._now - started)
-                self._waiting[victim.holder.uid] = (
-                    replace(evicted, ask=replace(evicted.ask, created_at=self._now)),
-                    self._now,
-                )
-        if node := room.node if room else plan and plan.node:
-            grant_id = f"grant-{next(self._numbers)}"
-            self._write(booking.book(self._ledgers[node], ask, grant_id, self._now))
-            self.waits[ask.holder.uid] += self._now - self._waiting.pop(ask.holder.uid)[1]
-            self._running[grant_id] = job, node, self._now
-            heapq.heappush(self._events, (self._now + job.seconds, grant_id, job))
-        return bool(node)
-
-    def _plan(self, ask: Ask, node: str) -> victims.PreemptionPlan | None:
-        ledger = self._ledgers[node]
-        standings = {grant.id: self._standings.standing(grant, ask.holder.namespace) for grant in ledger.grants}
-        return victims.plan(ask, ledger, victims.Evictability(standings=standings))
+        for victim in itertools.chain(*answer.victims.values()) if isinstance(answer, FitsAfter) else ():
+            evicted, _, started = self._running[victim.id]
+            self._stop(victim.id)
+            self.evictions, self.lost = self.evictions + 1, self.lost + evicted.cards * (self._now - started)
+            again = replace(evicted, ask=replace(evicted.ask, created_at=self._now))
+            self._waiting[victim.holder.uid] = again, self._now
+        seat, grant_id = answer.seats[0], f"grant-{next(self._numbers)}"
+        self._write(booking.book(self._ledgers[seat.node], ask, grant_id, self._now))
+        for account in self._snapshot.accounts(ask):
+            self._write_team(account.charged(grant_id, Cost(cards=seat.cards)))
+        self.waits[ask.holder.uid] += self._now - self._waiting.pop(ask.holder.uid)[1]
+        self._running[grant_id] = job, seat.node, self._now
+        heapq.heappush(self._events, (self._now + job.seconds, grant_id, job))
+        return True
 
     def _stop(self, grant_id: str) -> None:
         job, node, started = self._running.pop(grant_id)
         self.allocated += job.cards * max(min(self._now, self._end) - started, 0)
         self._write(self._ledgers[node].without(grant_id))
+        for account in self._snapshot.accounts(job.ask):
+            self._write_team(account.refunded({grant_id}))
+
+    def _write_team(self, team: Account) -> None:
+        assert isinstance(team, Team)
+        self._snapshot.teams.put(team.name, team)
 
     def _write(self, ledger: Ledger) -> None:
-        old, self._ledgers[ledger.name] = self._ledgers[ledger.name], ledger
-        self._standings.ledger_changed(old, ledger)
+        self._snapshot.ledgers.put(ledger.name, ledger)
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})

@@ -13,9 +13,9 @@ from bench.harness import timing
 from bench.harness.contenders import GpuLease
 from bench.harness.rig import NAMESPACE, Rig, gpu_nodes, rig_for
 from gpulease.kube.api import LEASES, LEDGERS, PODS
+from gpulease.model.grant import Grant, ParkState
 from gpulease.model.labels import lease_name
-from gpulease.model.ledger import Grant, ParkState
-from gpulease.model.ledger_format import read_ledger
+from gpulease.model.ledger import Ledger
 from gpulease.model.names import REQUEST_PREFIX, Json
 from gpulease_sandbox.nodes.description import PREFIX, card_uuid
 from gpulease_sandbox.plan import Plan
@@ -23,7 +23,9 @@ from gpulease_sandbox.plan import Plan
 
 def _woken(body: Json) -> str | None:
     """Names the latest wake on this node."""
-    awake = (each.parking for each in read_ledger(body).grants if each.parking and each.park_state is ParkState.AWAKE)
+    awake = (
+        each.parking for each in Ledger.from_json(body).grants if each.parking and each.park_state is ParkState.AWAKE
+    )
     return max(((each.since or 0, each.id) for each in awake), default=(0, ""))[1] or None
 
 
@@ -48,7 +50,7 @@ class Notebooks:
     def once(self, name: str, *, parked: bool) -> Grant:
         """Waits until it is parked, or else until it has yielded."""
         for _ in range(600):
-            for grant in read_ledger(self._rig.api.get(LEDGERS, self._node)).grants:
+            for grant in Ledger.from_json(self._rig.api.get(LEDGERS, self._node)).grants:
                 if grant.holder.name == name and (grant.vacated if parked else grant.idle_since is not None):
                     return grant
             time.sleep(0.1)

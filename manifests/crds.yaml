@@ -76,6 +76,7 @@ spec:
             properties:
               compute:
                 description: Percent of each card's compute. Booked, not enforced.
+                  With 100 it has its cards alone.
                 maximum: 100
                 minimum: 0
                 type: integer
@@ -257,8 +258,9 @@ spec:
                 ? has(oldSelf.tolerations) && self.tolerations == oldSelf.tolerations
                 : !has(oldSelf.tolerations)) && (has(self.priorityClassName) ? has(oldSelf.priorityClassName)
                 && self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName))
-                && has(self.gang) == has(oldSelf.gang) && (has(self.podRef) ? has(oldSelf.podRef)
-                && self.podRef == oldSelf.podRef : !has(oldSelf.podRef))'
+                && (has(self.gang) ? has(oldSelf.gang) && self.gang == oldSelf.gang
+                : !has(oldSelf.gang)) && (has(self.podRef) ? has(oldSelf.podRef) &&
+                self.podRef == oldSelf.podRef : !has(oldSelf.podRef))'
           status:
             description: What became of the request. Written by gpulease.
             properties:
@@ -353,10 +355,59 @@ spec:
                     description: Which member failed then, and why.
                     type: string
                   places:
-                    description: For each member its id, node, devices and pod, and
-                      the shape and role that a replacement is matched by. With devices,
-                      the id is that of a grant.
+                    description: One for each member.
                     items:
+                      properties:
+                        devices:
+                          description: The member's part of each card.
+                          items:
+                            properties:
+                              compute:
+                                description: Percent of this card's compute.
+                                type: integer
+                              memoryMiB:
+                                description: Memory on this card.
+                                type: integer
+                              usedMiB:
+                                description: Memory in use on this card, where it
+                                  is known. Written when it changes notably.
+                                type: integer
+                              uuid:
+                                description: The card.
+                                type: string
+                            required:
+                            - uuid
+                            - memoryMiB
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          type: array
+                          x-kubernetes-list-type: atomic
+                        id:
+                          description: With devices, it is the id of a grant.
+                          type: string
+                        node:
+                          description: The member's node.
+                          type: string
+                        pod:
+                          description: The last pod that had the place.
+                          type: string
+                        podUID:
+                          description: That pod's UID, until it has left.
+                          type: string
+                        role:
+                          description: The member's index or name. A replacement with
+                            the same one is preferred.
+                          type: string
+                        shape:
+                          description: Stands for the room that the member takes.
+                            A replacement must have the same.
+                          type: string
+                      required:
+                      - id
+                      - node
+                      - shape
+                      - role
+                      - pod
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     type: array
@@ -528,6 +579,11 @@ spec:
               cordon:
                 description: Stops new grants.
                 properties:
+                  deadline:
+                    description: 'For a drain: disruption budgets are honoured until
+                      this time, and pods are deleted after it.'
+                    format: date-time
+                    type: string
                   gpus:
                     description: Single cards, by UUID.
                     items:
@@ -549,8 +605,8 @@ spec:
                   cancels what has not happened yet.
                 properties:
                   deadline:
-                    description: Disruption budgets are honoured until this time,
-                      and pods are deleted after it.
+                    description: 'For a drain: disruption budgets are honoured until
+                      this time, and pods are deleted after it.'
                     format: date-time
                     type: string
                   gpus:
@@ -721,7 +777,6 @@ spec:
                   - index
                   - model
                   - memoryMiB
-                  - health
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
@@ -743,6 +798,7 @@ spec:
                           items:
                             type: integer
                           type: array
+                          x-kubernetes-list-type: atomic
                         id:
                           description: Names one attempt, and is never used again.
                           type: string
@@ -756,8 +812,10 @@ spec:
                           items:
                             type: integer
                           type: array
+                          x-kubernetes-list-type: atomic
                         startedAt:
                           description: When it was booked.
+                          format: date-time
                           type: string
                         targetMiB:
                           description: The sizes that it is to get. Gone once that
@@ -765,6 +823,7 @@ spec:
                           items:
                             type: integer
                           type: array
+                          x-kubernetes-list-type: atomic
                       required:
                       - id
                       - sizesMiB
@@ -776,6 +835,7 @@ spec:
                     capBypassedSince:
                       description: Since when the driver shows more for its pod than
                         the cap has counted.
+                      format: date-time
                       type: string
                     closing:
                       description: Why this reservation takes no new pods.
@@ -803,8 +863,10 @@ spec:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       type: array
+                      x-kubernetes-list-type: atomic
                     expiresAt:
                       description: When its ttl ends.
+                      format: date-time
                       type: string
                     gang:
                       description: For the place of a gang's member, how many members
@@ -812,6 +874,7 @@ spec:
                       type: integer
                     grantedAt:
                       description: When it was added.
+                      format: date-time
                       type: string
                     holder:
                       description: The pod or reservation.
@@ -840,6 +903,7 @@ spec:
                       type: string
                     idleSince:
                       description: Its last GPU work. Set only once it has yielded.
+                      format: date-time
                       type: string
                     library:
                       description: What the cap's library does in its pod, of Caps,
@@ -847,6 +911,7 @@ spec:
                       type: string
                     overBudgetSince:
                       description: Since when it uses more than it was granted.
+                      format: date-time
                       type: string
                     parking:
                       description: The pod has offered to be parked. While it is,
@@ -879,6 +944,7 @@ spec:
                           type: string
                         since:
                           description: When it came into this state.
+                          format: date-time
                           type: string
                         sizesMiB:
                           description: What it gets back when it wakes, in the order
@@ -886,14 +952,14 @@ spec:
                           items:
                             type: integer
                           type: array
+                          x-kubernetes-list-type: atomic
                         state:
                           description: Awake, Parking, Parked or Lost.
                           type: string
                         wakeAt:
                           description: Since when it wants to wake.
+                          format: date-time
                           type: string
-                      required:
-                      - state
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
                     priority:
@@ -902,6 +968,7 @@ spec:
                     quietSince:
                       description: Its last GPU work, once that is devicePlugin.idleAfter
                         ago. It only informs.
+                      format: date-time
                       type: string
                     reservation:
                       description: The id of the reservation's grant that this one
@@ -913,7 +980,7 @@ spec:
                       type: boolean
                     stranded:
                       description: It was told to stop on a node that is down; still
-                        booked, no longer charged to a quota.
+                        booked, no longer charged.
                       type: boolean
                     uncapped:
                       description: Why a pod that is capped by default, or that may
@@ -952,6 +1019,10 @@ spec:
                           memoryMiB:
                             description: Memory on this card.
                             type: integer
+                          usedMiB:
+                            description: Memory in use on this card, where it is known.
+                              Written when it changes notably.
+                            type: integer
                           uuid:
                             description: The card.
                             type: string
@@ -961,12 +1032,13 @@ spec:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
                       type: array
+                      x-kubernetes-list-type: atomic
                     guaranteed:
-                      description: Its team was guaranteed the room. It then ranks
+                      description: Its team is guaranteed the room. It then ranks
                         above any priority.
                       type: boolean
                     holder:
-                      description: The pod or reservation.
+                      description: The pod or lease. For a wake, its UID ends in /growth.
                       properties:
                         kind:
                           description: Pod or GPULease.
@@ -990,6 +1062,10 @@ spec:
                     id:
                       description: Names the nomination.
                       type: string
+                    keepsNode:
+                      description: Its victims also make room in CPU or RAM, so no
+                        new pod takes any of the node's cards.
+                      type: boolean
                     parts:
                       description: For a gang, on how many nodes it is under this
                         id. Nobody is evicted for fewer.
@@ -1013,13 +1089,18 @@ spec:
                       items:
                         type: string
                       type: array
+                      x-kubernetes-list-type: atomic
+                    waitingSince:
+                      description: For Starvation, when the request was made. An older
+                        one may replace it.
+                      format: date-time
+                      type: string
                   required:
                   - id
                   - holder
                   - devices
                   - priority
                   - createdAt
-                  - reason
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
@@ -1030,7 +1111,7 @@ spec:
                 items:
                   properties:
                     holder:
-                      description: The pod or reservation.
+                      description: The pod.
                       properties:
                         kind:
                           description: Pod or GPULease.
@@ -1063,7 +1144,7 @@ spec:
                 x-kubernetes-list-type: atomic
               requires:
                 description: Features that a process must know before it may write
-                  this object. One that lacks any sets the object aside.
+                  this object. One that lacks any sets it aside.
                 items:
                   type: string
                 type: array
@@ -1190,7 +1271,7 @@ spec:
             properties:
               amendmentId:
                 description: The last resize that was charged. Writing it keeps a
-                  sweep from undoing that charge.
+                  sweep from undoing that.
                 type: string
               charges:
                 additionalProperties:
@@ -1339,11 +1420,14 @@ spec:
                 description: Its further namespaces, by their labels.
                 properties:
                   matchExpressions:
+                    description: Tests that must all hold.
                     items:
                       properties:
                         key:
+                          description: The label.
                           type: string
                         operator:
+                          description: How it is tested.
                           enum:
                           - In
                           - NotIn
@@ -1351,6 +1435,7 @@ spec:
                           - DoesNotExist
                           type: string
                         values:
+                          description: For In and NotIn.
                           items:
                             type: string
                           type: array
@@ -1362,6 +1447,7 @@ spec:
                   matchLabels:
                     additionalProperties:
                       type: string
+                    description: Labels that must all be there.
                     type: object
                 type: object
                 x-kubernetes-map-type: atomic
@@ -1389,7 +1475,8 @@ spec:
             description: What it holds. Written by gpulease.
             properties:
               amendmentId:
-                description: The last resize that was charged.
+                description: The last resize that was charged. Writing it keeps a
+                  sweep from undoing that.
                 type: string
               borrowed:
                 description: Of those, the borrowed ones.
@@ -1399,6 +1486,7 @@ spec:
                   additionalProperties:
                     type: integer
                   type: object
+                  x-kubernetes-map-type: atomic
                 description: Millionths of a card, by grant id and model. Kept only
                   while it has a limit.
                 type: object
@@ -1407,14 +1495,55 @@ spec:
                 description: Ready, which is false for NamespaceConflict, UnknownModel
                   or Oversubscribed.
                 items:
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      type: string
+                    message:
+                      description: Why, in a sentence.
+                      type: string
+                    observedGeneration:
+                      description: The generation that it was judged on.
+                      type: integer
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    status:
+                      description: True or False.
+                      type: string
+                    type:
+                      description: Which condition.
+                      type: string
+                  required:
+                  - type
+                  - status
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
                 x-kubernetes-list-type: atomic
               gpus:
-                description: For each entry, its models, guarantee and limit, and
-                  the cards used and borrowed.
+                description: The figures for each entry.
                 items:
+                  properties:
+                    borrowed:
+                      description: Of those, the borrowed ones.
+                      type: string
+                    guaranteed:
+                      description: The cards that it is guaranteed.
+                      type: string
+                    limit:
+                      description: The most that it may hold.
+                      type: string
+                    models:
+                      description: As in the spec.
+                      items:
+                        type: string
+                      type: array
+                      x-kubernetes-list-type: atomic
+                    used:
+                      description: The cards that it holds.
+                      type: string
                   type: object
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
@@ -1436,8 +1565,8 @@ spec:
                 type: array
                 x-kubernetes-list-type: atomic
               swept:
-                description: Whether the grants older than its limit are counted.
-                  Until then the limit admits nothing.
+                description: Whether the grants older than its limits are counted.
+                  Until then they admit nothing.
                 type: boolean
               used:
                 description: The cards that it holds, in words.

@@ -13,8 +13,9 @@ from prometheus_client.metrics import MetricWrapperBase
 
 from gpulease import metrics as scheduling_metrics
 from gpulease_device_plugin import metrics as plugin_metrics
-from gpulease_operator import metrics as operator_metrics
+from gpulease_operator.metrics import collector as operator_metrics
 from gpulease_webhook import metrics as webhook_metrics
+from tools.render_crds import KINDS, schema_of
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "docs/reference.md"
@@ -38,13 +39,10 @@ def _table(headings: Row, rows: Iterable[Row]) -> str:
 
 def _resources() -> str:
     sections = []
-    for name in ("gpuleases", "gpuquotas", "gputeams", "gpuledgers"):
-        crd = yaml.safe_load((_CHART / f"files/crds/{name}.yaml").read_text())["spec"]
-        schema = crd["versions"][0]["schema"]["openAPIV3Schema"]
-        scope = "In a namespace" if crd["scope"] == "Namespaced" else "Cluster-wide"
-        about = f"{schema['description']} {scope}; short name `{crd['names']['shortNames'][0]}`."
-        table = _table(("field", "type", "meaning"), _fields(schema, ""))
-        sections.append(f"### {crd['names']['kind']}\n\n{about}\n\n{table}")
+    for kind in KINDS:
+        scope = "In a namespace" if kind.namespaced else "Cluster-wide"
+        table = _table(("field", "type", "meaning"), _fields(schema_of(kind), ""))
+        sections.append(f"### {kind.name}\n\n{kind.description} {scope}; short name `{kind.short_name}`.\n\n{table}")
     return "\n".join(sections)
 
 

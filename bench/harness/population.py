@@ -10,10 +10,12 @@ from msgspec.structs import replace
 from bench.harness.contenders import GpuLease
 from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, NAMESPACE, Rig, progress
 from gpulease.kube.api import LEDGERS, NODES, PODS, Resource
+from gpulease.model.card import Card
+from gpulease.model.grant import Grant
 from gpulease.model.grant_annotations import to_annotations
-from gpulease.model.ledger import POD, Card, Grant, Holder, Ledger, Share
-from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.ledger import Ledger
 from gpulease.model.names import API_VERSION, MANAGED_LABEL, REQUEST_PREFIX, Json
+from gpulease.model.shares import POD, Holder, Share
 from gpulease_sandbox.nodes import description
 
 _MODELS = ("A100-80GB", "H100-80GB")
@@ -60,8 +62,8 @@ def _publish(rig: Rig, ledger: Ledger, template: Json | None) -> None:
     if template:
         ledger = replace(ledger, grants=tuple(_with_pod(rig, grant, ledger, template) for grant in ledger.grants))
     empty = {"apiVersion": API_VERSION, "kind": "GPULedger", "metadata": {"name": ledger.name}, "spec": {}}
-    created = read_ledger(rig.api.create(LEDGERS, empty))
-    rig.api.replace(LEDGERS, write_ledger(replace(ledger, uid=created.uid, version=created.version)), "status")
+    created = Ledger.from_json(rig.api.create(LEDGERS, empty))
+    rig.api.replace(LEDGERS, Ledger.to_json(replace(ledger, uid=created.uid, version=created.version)), "status")
 
 
 def _with_pod(rig: Rig, grant: Grant, ledger: Ledger, template: Json) -> Grant:

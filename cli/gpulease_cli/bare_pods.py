@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from gpulease.kube.api import PODS
-from gpulease.model.ledger import Grant
+from gpulease.model.grant import Grant
 from gpulease.model.pod import MANAGED_PODS, Pod
 from gpulease_cli.describe import holder_name
 from gpulease_cli.reading import check_readable, if_allowed, load

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 
-from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import POD, Card, Health, Holder, Ledger, Share, Shares
-from gpulease.model.ledger_format import read_shares
+from gpulease.model.card import Card, Health
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
+from gpulease.model.ledger import Ledger
 from gpulease.model.node import Node
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import PARKED_FOR
 from gpulease.model.request import Request
+from gpulease.model.shares import POD, Holder, Share
 from gpulease_cli.words import counted, listed
 
 
@@ -41,7 +43,7 @@ def wish(request: Request) -> str:
 
 
 def gang_wish(lease: Lease) -> str:
-    size, gpus, memory = lease.gang.size if lease.gang else 0, lease.status.get("gpus", 0), lease.status.get("memory")
+    size, gpus, memory = lease.gang.size if lease.gang else 0, lease.status.gpus or 0, lease.status.memory
     cards = counted(gpus, "whole GPU") if memory == "all" else f"{gpus} x {memory}" if gpus else "no GPU"
     return f"{cards} for {size or 'its'} members"
 
@@ -49,15 +51,11 @@ def gang_wish(lease: Lease) -> str:
 def shares_by_node(lease: Lease) -> list[tuple[str, Share]]:
     if lease.gang:
         return [(place.node, share) for place in lease.gang.places for share in place.devices]
-    return [(lease.node, share) for share in shares_of(lease)]
-
-
-def shares_of(lease: Lease) -> Shares:
-    return read_shares(lease.status.get("devices") or [])
+    return [(lease.node, share) for share in lease.status.devices]
 
 
 def granted(lease: Lease) -> str:
-    sizes = [format_mib(share.memory_mib) for share in shares_of(lease)]
+    sizes = [format_mib(share.memory_mib) for share in lease.status.devices]
     if len(sizes) > 1 and len(set(sizes)) == 1:
         return f"{sizes[0]} on each of {len(sizes)} GPUs of {lease.node}"
     return f"{' + '.join(sizes) or 'GPU memory'} on {lease.node}"
@@ -65,14 +63,6 @@ def granted(lease: Lease) -> str:
 
 def is_waking(lease: Lease) -> bool:
     return lease.phase is Phase.PARKED and lease.reason not in PARKED_FOR
-
-
-def condition(lease: Lease | None, kind: str) -> str:
-    """Its message, if the condition is true."""
-    for each in (lease.status.get("conditions") or ()) if lease else ():
-        if each["type"] == kind and each["status"] == "True":
-            return str(each.get("message") or kind)
-    return ""
 
 
 def node_trouble(ledger: Ledger, nodes: Mapping[str, Node] | None) -> str:

@@ -8,11 +8,12 @@ from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, NODES, PODS
 from gpulease.model.ask import Ask
 from gpulease.model.budgets import Budget
 from gpulease.model.demands import Demands
+from gpulease.model.grant import Grant
 from gpulease.model.lease import Lease
-from gpulease.model.ledger import POD, Grant, Ledger, Scope
-from gpulease.model.ledger_format import read_ledger
+from gpulease.model.ledger import Ledger, Scope
 from gpulease.model.node import Node
 from gpulease.model.pod import MANAGED_PODS, Pod
+from gpulease.model.shares import POD
 from gpulease.rules import booking
 from gpulease.rules.disruption import objection
 from gpulease.rules.parking import is_stalled
@@ -35,7 +36,7 @@ async def forecast(session: Session, ledger: Ledger, scope: Scope, grants: Seque
         session.terminal.warn("you may not read all pods, leases, budgets and nodes, so nothing is foreseen")
         return notes
     bodies, evicted = {body["metadata"]["uid"]: body for body in listing.items}, list[Pod]()
-    books = {each.name: each for each in (await load(api, LEDGERS, read_ledger)).values()}
+    books = {each.name: each for each in (await load(api, LEDGERS, Ledger.from_json)).values()}
     down = [grant for book in books.values() for grant in book.grants if is_stalled(grant)]
     covered = {budget.namespace for budget in budgets.values()} & {grant.holder.namespace for grant in grants}
     stalled = await pods_under(session, [grant for grant in down if grant.holder.namespace in covered])
@@ -50,10 +51,9 @@ async def forecast(session: Session, ledger: Ledger, scope: Scope, grants: Seque
         if grant.gang:
             notes[grant.id].append(f"all {grant.gang} members of the gang would stop")
         elif body and pod and pod.request and not grant.reservation:
-            notes[grant.id] += _rehouse(Ask(pod.holder, pod.request), Demands.from_json(body), books, nodes.items)
+            notes[grant.id] += _rehouse(Ask.of(pod.holder, pod.request), Demands.from_json(body), books, nodes.items)
         elif grant.holder.kind != POD and lease and lease.request:
-            demands = Demands((), lease.spec.get("nodeSelector") or {}, (), lease.spec.get("tolerations") or ())
-            notes[grant.id] += _rehouse(Ask(lease.holder, lease.request), demands, books, nodes.items)
+            notes[grant.id] += _rehouse(Ask.of(lease.holder, lease.request), lease.demands, books, nodes.items)
         if pod and pod.is_bare:
             notes[grant.id].append("no controller would make it again, so it takes --force")
     return notes

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpulease.kube.api import LEASES, LEDGERS, NODES
-from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import Holder, Ledger, Scope
-from gpulease.model.ledger_format import read_ledger
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
+from gpulease.model.ledger import Ledger, Scope
 from gpulease.model.node import Node
+from gpulease.model.shares import Holder
 from gpulease_cli.bare_pods import pods_under, refuse_bare_pods
-from gpulease_cli.describe import condition, holder_name
+from gpulease_cli.describe import holder_name
 from gpulease_cli.drain_forecast import forecast
 from gpulease_cli.maintenance import change_spec, holders_in, ledger_of, scope_name, scope_of, state_of, widened
 from gpulease_cli.reading import check_readable, if_allowed, load, named, until
@@ -59,7 +60,7 @@ async def drain(
 
 async def _follow(session: Session, ledger: Ledger, scope: Scope, timeout: int) -> Ledger:
     api, say, node = session.api, session.terminal.say, ledger.name
-    ledgers = await load(api, LEDGERS, read_ledger, fields=named(node))
+    ledgers = await load(api, LEDGERS, Ledger.from_json, fields=named(node))
     nodes = await if_allowed(load(api, NODES, Node.from_json, fields=named(node)))
     leases = await if_allowed(load(api, LEASES, Lease.from_json))
     told: dict[Holder, str] = {grant.holder: "" for grant in holders_in(ledger, scope)}
@@ -90,7 +91,7 @@ async def _follow(session: Session, ledger: Ledger, scope: Scope, timeout: int) 
 
 
 def _state(lease: Lease | None, *, down: bool) -> str:
-    if blocker := condition(lease, "EvictionBlocked"):
+    if lease and (blocker := lease.status.warning("EvictionBlocked")):
         return f"blocked: {blocker}"
     if down:
         return "its memory stays booked until the node is back"

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from gpulease.kube.api import LEASES, PODS
 from gpulease.model.labels import safe_label
 from gpulease.model.lease import Lease
-from gpulease.model.ledger import POD, Holder
 from gpulease.model.names import POD_LABEL, Json
 from gpulease.model.quantities import quoted
+from gpulease.model.shares import POD, Holder
 from gpulease_cli.reading import check_readable, find, if_allowed, load
 from gpulease_cli.session import Failure, Session
 from gpulease_cli.words import listed

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import Conflict
-from gpulease.model.ledger import Grant, Ledger, Scope
-from gpulease.model.ledger_format import read_ledger
+from gpulease.model.grant import Grant
+from gpulease.model.ledger import Ledger, Scope
 from gpulease.model.names import Json
 from gpulease.model.quantities import quoted
 from gpulease.model.times import format_optional
@@ -22,8 +22,8 @@ _ATTEMPTS = 30
 
 async def ledger_of(session: Session, node: str) -> Ledger:
     if body := await find(session.api, LEDGERS, checked_name(node.removeprefix("node/"))):
-        return read_ledger(body)
-    advice = did_you_mean(node, list((await load(session.api, LEDGERS, read_ledger)).items))
+        return Ledger.from_json(body)
+    advice = did_you_mean(node, list((await load(session.api, LEDGERS, Ledger.from_json)).items))
     raise Failure(f"there is no GPU node {node}; {advice or 'see `kubectl get gpuledgers`'}")
 
 
@@ -80,7 +80,7 @@ async def change_spec(
         spec = {"cordon": _patch_of(wanted.cordon), "drain": _patch_of(wanted.drain)}
         patch = {"metadata": {"resourceVersion": str(ledger.version)}, "spec": spec}
         try:
-            return read_ledger(await session.api.patch(LEDGERS, ledger.name, None, patch))
+            return Ledger.from_json(await session.api.patch(LEDGERS, ledger.name, None, patch))
         except Conflict:
             ledger = await ledger_of(session, ledger.name)
     raise Failure(f"the ledger of {ledger.name} changed under {_ATTEMPTS} writes in a row; try again")

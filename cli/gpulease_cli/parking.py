@@ -5,12 +5,14 @@ from collections.abc import Callable
 
 from gpulease.kube.api import LEASES, PODS
 from gpulease.kube.errors import Conflict, NotFound
-from gpulease.model import lease_status
-from gpulease.model.lease import Action, Lease, Phase
+from gpulease.model.conditions import Condition
+from gpulease.model.grant import ParkState
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Action, Phase
 from gpulease.model.lease_status import NOT_PARKED, ORDERED, PARKED
-from gpulease.model.ledger import ParkState
 from gpulease.model.names import Json
 from gpulease.model.reasons import Reason
+from gpulease.model.stored import encode
 from gpulease.protocol import ids
 from gpulease_cli.describe import holder_name, is_waking
 from gpulease_cli.reading import check_readable, load, named, until
@@ -22,14 +24,14 @@ _ANSWER_TIMEOUT = 30
 
 
 async def park(session: Session, name: str, *, hold: bool, timeout: int) -> None:
-    def is_over(lease: Lease, step: Json) -> bool:
-        if step["reason"] == NOT_PARKED:
-            raise Failure(f"{lease.holder.name} keeps its room. {step['message']}")
-        return bool(step["reason"] != ParkState.PARKING)
+    def is_over(lease: Lease, step: Condition) -> bool:
+        if step.reason == NOT_PARKED:
+            raise Failure(f"{lease.holder.name} keeps its room. {step.message}")
+        return step.reason != ParkState.PARKING
 
     lease = await _follow(session, name, Action.HOLD if hold else Action.PARK, is_over, timeout)
     if lease.phase is Phase.PARKED and not is_waking(lease):
-        session.terminal.say((f"Parked {lease.holder.name}.", "green"), f" {lease.status['message']}")
+        session.terminal.say((f"Parked {lease.holder.name}.", "green"), f" {lease.status.message}")
     else:
         session.terminal.say(
             (f"Parked {lease.holder.name}, but it has GPU work to do, and so wakes again.", "yellow"),
@@ -38,14 +40,14 @@ async def park(session: Session, name: str, *, hold: bool, timeout: int) -> None
 
 
 async def wake(session: Session, name: str, *, wait: bool, timeout: int) -> None:
-    def is_over(lease: Lease, step: Json) -> bool:
+    def is_over(lease: Lease, step: Condition) -> bool:
         if lease.phase is Phase.PARKED:
             return not wait and lease.reason not in (Reason.WAKING, Reason.WAITING_FOR_PREEMPTION)
-        return bool(step["reason"] != ParkState.PARKING)
+        return step.reason != ParkState.PARKING
 
     lease = await _follow(session, name, Action.WAKE, is_over, timeout)
     if lease.phase is Phase.PARKED:
-        session.terminal.say((f"{lease.holder.name} waits.", "yellow"), f" {lease.status['message']}")
+        session.terminal.say((f"{lease.holder.name} waits.", "yellow"), f" {lease.status.message}")
     else:
         session.terminal.say((f"{lease.holder.name} is awake.", "green"))
 
@@ -77,9 +79,13 @@ async def wake_all(session: Session, *, everywhere: bool, delete: bool, timeout:
     session.terminal.result({"deletedPods": names})
 
 
+def _last_step(lease: Lease) -> Condition:
+    return lease.status.condition(PARKED) or Condition(PARKED, "False")
+
+
 def _is_parked(lease: Lease) -> bool:
-    step = lease_status.condition(lease.status, PARKED) or {}
-    return lease.phase is Phase.PARKED or (lease.phase is Phase.ACTIVE and step.get("reason") == ParkState.PARKING)
+    step = _last_step(lease)
+    return lease.phase is Phase.PARKED or (lease.phase is Phase.ACTIVE and step.reason == ParkState.PARKING)
 
 
 async def _order(session: Session, lease: Lease, action: Action) -> Json:
@@ -88,7 +94,7 @@ async def _order(session: Session, lease: Lease, action: Action) -> Json:
 
 
 async def _follow(
-    session: Session, name: str, action: Action, is_over: Callable[[Lease, Json], bool], timeout: int
+    session: Session, name: str, action: Action, is_over: Callable[[Lease, Condition], bool], timeout: int
 ) -> Lease:
     lease = await lease_of(session, name)
     who = lease.holder.name
@@ -96,7 +102,7 @@ async def _follow(
         raise Failure(f"{who} is a reservation, and only a pod can be parked; resize or release it instead")
     if lease.phase not in (Phase.ACTIVE, Phase.PARKED):
         raise Failure(f"the lease of {who} is {lease.phase}; see `{session.hint(f'why {who}', lease.namespace)}`")
-    if lease_status.condition(lease.status, PARKED) is None:
+    if lease.status.condition(PARKED) is None:
         raise Failure(f'{who} has not offered to be parked; create it with the annotation gpulease.io/park: "true"')
     body = await _order(session, lease, action)
     ordered = Lease.from_json(body)
@@ -108,15 +114,15 @@ async def _follow(
         found = leases.get(ordered.name, ordered.namespace)
         if found is None or found.uid != ordered.uid or found.phase not in (Phase.ACTIVE, Phase.PARKED):
             raise Failure(f"{who} has lost its grant; see `{session.hint(f'why {who}', ordered.namespace)}`")
-        lease, step = found, lease_status.condition(found.status, PARKED) or {}
-        return bool(step.get("observedGeneration", 0) >= ordered.generation and step["reason"] != ORDERED)
+        lease, step = found, _last_step(found)
+        return step.observed_generation >= ordered.generation and step.reason != ORDERED
 
     def is_done() -> bool:
-        return is_answered() and is_over(lease, lease_status.condition(lease.status, PARKED) or {})
+        return is_answered() and is_over(lease, _last_step(lease))
 
     if not await until(is_answered, leases, timeout=min(timeout or _ANSWER_TIMEOUT, _ANSWER_TIMEOUT)):
         raise Failure(f"the operator has not taken the order up yet; see `{session.hint('doctor')}`")
     if not await until(is_done, leases, timeout=timeout):
         raise Failure(f"after {span(timeout)}, that is not done yet; it goes on without this command")
-    session.terminal.result({**body, "status": lease.status})
+    session.terminal.result({**body, "status": encode(lease.status)})
     return lease

@@ -4,10 +4,10 @@ import time
 
 from gpulease.kube.api import LEASES, LEDGERS, PODS
 from gpulease.model.lease import Lease
-from gpulease.model.ledger import LEASE, Holder
-from gpulease.model.ledger_format import read_ledger
+from gpulease.model.ledger import Ledger
 from gpulease.model.pod import MANAGED_PODS, Pod
 from gpulease.model.quantities import format_duration
+from gpulease.model.shares import LEASE, Holder
 from gpulease.model.times import format_time
 from gpulease_cli.bare_pods import refuse_bare_pods
 from gpulease_cli.lookup import look_up
@@ -60,7 +60,7 @@ async def release(session: Session, name: str, *, delete_pod: bool, force: bool,
         raise Failure(f"the pod {lease.holder.name} keeps its lease until it stops; add --delete-pod to stop it")
     if wait or timeout:
         where = named(lease.node) if lease.node else ""
-        ledgers = await if_allowed(load(api, LEDGERS, read_ledger, fields=where)) if lease.nodes else None
+        ledgers = await if_allowed(load(api, LEDGERS, Ledger.from_json, fields=where)) if lease.nodes else None
 
         def is_free() -> bool:
             check_readable(ledgers)

@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 
 from gpulease.kube.api import LEASES
 from gpulease.kube.errors import Conflict
-from gpulease.model.compatibility import to_stored
-from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import LEASE
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase, Toleration
 from gpulease.model.names import API_VERSION, REQUEST_PREFIX, Json
 from gpulease.model.parsing import KEYS, NO_LIMIT, check_new_size, request_from_spec, spec_of
 from gpulease.model.quantities import quoted
 from gpulease.model.reasons import HOPELESS
 from gpulease.model.request import InvalidRequest
+from gpulease.model.shares import LEASE
+from gpulease.model.stored import encode
 from gpulease_cli.describe import granted, wish
 from gpulease_cli.lookup import checked_name
 from gpulease_cli.reading import check_readable, load, named, until
@@ -59,7 +60,7 @@ def _toleration(text: str) -> Json:
     if match is None:
         raise Failure(f"--tolerate: {quoted(text)} is not KEY[=VALUE][:EFFECT], such as team=ml:NoSchedule")
     key, value, effect = match.groups()
-    return to_stored(key=key, operator="Exists" if value is None else "Equal", value=value, effect=effect)
+    return encode(Toleration(key, "Exists" if value is None else "Equal", value or "", effect or ""))
 
 
 async def reserve(session: Session, name: str, spec: Json, *, wait: bool, timeout: int, dry_run: bool) -> None:
@@ -92,7 +93,7 @@ async def _await_grant(session: Session, created: Lease, timeout: int) -> None:
         lease = leases.get(name, namespace)
         if lease is None or lease.uid != created.uid:
             raise Failure(f"the reservation {name} was deleted")
-        message = lease.status.get("message", "")
+        message = lease.status.message
         if lease.phase is Phase.ACTIVE:
             ends = f" It expires in {span(lease.deadline - time.time())}." if lease.deadline else ""
             session.terminal.say(("Granted", "bold green"), f" {granted(lease)}.{ends}")

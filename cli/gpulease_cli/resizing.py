@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from gpulease.kube.api import LEASES
 from gpulease.model import lease_status
-from gpulease.model.lease import Lease, Phase
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
 from gpulease.model.names import Json
 from gpulease.model.parsing import NO_LIMIT
 from gpulease.model.quantities import Memory, format_mib, parse_memory
@@ -43,7 +44,7 @@ def parse_change(typed: str) -> Change | None:
 
 def changed_size(lease: Lease, change: Change) -> str:
     """It starts from what is granted, since an earlier resize may have asked for what it could never get."""
-    granted = {share["memoryMiB"] for share in lease.status.get("devices", ())} if lease.has_grant else set()
+    granted: set[int | None] = {share.memory_mib for share in lease.status.devices} if lease.has_grant else set()
     sizes = granted or {lease.request.memory_mib if lease.request else None}
     if len(sizes) > 1 or (mib := sizes.pop()) is None:
         raise Failure(f"{lease.holder.name} has no one size to change; give the whole size, such as --memory 12Gi")
@@ -84,21 +85,21 @@ async def _follow(session: Session, changed: Lease, *, wait: bool, timeout: int)
         found = leases.get(changed.name, changed.namespace)
         if found is None or found.uid != changed.uid or found.phase is not Phase.ACTIVE:
             raise Failure(f"{who} has lost its grant; see `{session.hint(f'why {who}', changed.namespace)}`")
-        lease, state = found, lease_status.condition(found.status, lease_status.RESIZING)
-        if not found.resized_at:
-            session.terminal.say(f"{who} has {found.status['memory']} on each GPU already.")
+        lease, state = found, found.status.condition(lease_status.RESIZING)
+        if not found.spec.resize_time:
+            session.terminal.say(f"{who} has {found.status.memory} on each GPU already.")
             return True
-        if not state or state.get("observedGeneration", 0) < changed.generation:
+        if not state or state.observed_generation < changed.generation:
             return False
-        if state["reason"] in HOPELESS:
-            raise Failure(f"{state['message']} {who} keeps {found.status['memory']}; resize it to another size")
-        if state["reason"] not in (lease_status.RESIZE_IN_PROGRESS, told):
-            told = state["reason"]
-            done = state["status"] == "False"
+        if state.reason in HOPELESS:
+            raise Failure(f"{state.message} {who} keeps {found.status.memory}; resize it to another size")
+        if state.reason not in (lease_status.RESIZE_IN_PROGRESS, told):
+            told = state.reason
+            done = not state.is_true
             session.terminal.say(
-                (f"Resized {who}." if done else f"{who} waits.", "green" if done else "yellow"), f" {state['message']}"
+                (f"Resized {who}." if done else f"{who} waits.", "green" if done else "yellow"), f" {state.message}"
             )
-        return state["status"] == "False" or (bool(told) and not wait)
+        return not state.is_true or (bool(told) and not wait)
 
     patience = timeout if wait else _ANSWER_TIMEOUT
     if not await until(is_answered, leases, timeout=patience):

@@ -13,8 +13,8 @@ from msgspec import Struct
 
 from gpulease.kube.client import HttpApi, connect
 from gpulease.kube.errors import ApiError, NoCredentials, NotFound
-from gpulease.model.compatibility import Unreadable
 from gpulease.model.quantities import quoted
+from gpulease.model.stored import Unreadable
 from gpulease_cli.invocation import Invocation
 from gpulease_cli.kubeconfig import context_and_namespace
 from gpulease_cli.terminal import Terminal

@@ -7,7 +7,7 @@ import click
 
 from gpulease.kube.api import LEASES, LEDGERS, Resource
 from gpulease.model.lease import Lease
-from gpulease.model.ledger_format import read_ledger
+from gpulease.model.ledger import Ledger
 from gpulease_cli.invocation import Invocation
 from gpulease_cli.kubeconfig import read_contexts
 from gpulease_cli.session import Session, opened
@@ -40,7 +40,7 @@ async def _holders(session: Session, _: click.Context) -> list[str]:
 
 async def _cards(session: Session, ctx: click.Context) -> list[str]:
     # While `--gpu` lacks its value, click leaves the arguments unparsed.
-    cards = read_ledger(await session.api.get(LEDGERS, ctx.params.get("node") or ctx.args[0])).cards
+    cards = Ledger.from_json(await session.api.get(LEDGERS, ctx.params.get("node") or ctx.args[0])).cards
     return [name for card in cards for name in (str(card.index), card.uuid)]
 
 

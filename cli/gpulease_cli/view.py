@@ -1,35 +1,35 @@
 """Reads as much of the cluster as the user may."""
 
 import asyncio
+import time
 from collections.abc import Iterator
-from functools import cache
-from itertools import chain
+from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-from msgspec import Struct
-from msgspec.structs import replace
 
 from gpulease.kube.api import LEASES, LEDGERS, NAMESPACES, NODES, PODS, PRIORITY_CLASSES, QUOTAS, Api
 from gpulease.kube.cache import Cache
+from gpulease.model.account import UNLIMITED
 from gpulease.model.ask import Ask
-from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import Holder, Ledger
-from gpulease.model.ledger_format import read_ledger
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
+from gpulease.model.ledger import Ledger
 from gpulease.model.node import Node
 from gpulease.model.pod import MANAGED_PODS, Pod
 from gpulease.model.priority_class import PriorityClass
 from gpulease.model.quota import Quota
-from gpulease.model.reasons import HOPELESS, Reason
+from gpulease.model.reasons import Reason
 from gpulease.model.request import Request
 from gpulease.model.scheduler_message import explain_scheduler_message
-from gpulease.model.team import Cards, Namespace, Team
-from gpulease.rules import placement
-from gpulease.rules.queue import in_turn, queue_key, reservation_ask
-from gpulease.rules.quota import Account, Headroom, accounts, headroom
-from gpulease.rules.room import room_of
-from gpulease.rules.standings import Standings
+from gpulease.model.shares import Holder
+from gpulease.model.team import Namespace, Team
+from gpulease.planner.queue import Queue
+from gpulease.planner.snapshot import Snapshot
+from gpulease.rules.asks import gang_ask, nodes_for, reservation_ask
+from gpulease.settings import Settings
 from gpulease_cli.reading import if_allowed, load, load_teams
 from gpulease_cli.session import Session
+
+_REASONS = {reason.value: reason for reason in Reason}
 
 
 class Queued(NamedTuple):
@@ -45,7 +45,8 @@ class Queued(NamedTuple):
     gang: Lease | None = None  # then it stands for all of its members
 
 
-class View(Struct, frozen=True):
+@dataclass
+class View:
     """The caches that `top` and `why` read. One that the user may not read is None."""
 
     namespace: str | None  # of the leases, pods and quotas; None is all
@@ -59,13 +60,18 @@ class View(Struct, frozen=True):
     teams: Cache[Team] | None
     namespaces: Cache[Namespace] | None
 
+    def __post_init__(self) -> None:
+        self._snapshot: Snapshot | None = None
+        for cache in filter(None, self.caches):
+            cache.listen(self._forget_snapshot)
+
     @classmethod
     async def load(cls, api: Api, namespace: str | None) -> "View":
         leases = await load(api, LEASES, Lease.from_json, namespace)
         others = await asyncio.gather(
             if_allowed(load(api, PODS, Pod.from_json, namespace, labels=MANAGED_PODS, fields="spec.nodeName=")),
             if_allowed(load(api, QUOTAS, Quota.from_json, namespace)),
-            if_allowed(load(api, LEDGERS, read_ledger)),
+            if_allowed(load(api, LEDGERS, Ledger.from_json)),
             if_allowed(load(api, NODES, Node.from_json)),
             if_allowed(load(api, PRIORITY_CLASSES, PriorityClass.from_json)),
         )
@@ -90,57 +96,49 @@ class View(Struct, frozen=True):
     def node_map(self) -> dict[str, Node] | None:
         return self.nodes.items if self.nodes else None
 
-    def standings(self) -> Standings:
-        """As the caches are now. Without the ledgers, nothing is known of what a team holds."""
-        if self.teams is None or self.ledgers is None:
-            return Standings({}, {}, {})
-        return Standings(self.teams.items, self.namespaces.items if self.namespaces else {}, self.ledgers.items)
+    @property
+    def snapshot(self) -> Snapshot:
+        """What the planner would read, as far as this user may see it."""
+        self._snapshot = self._snapshot or self._new_snapshot()
+        return self._snapshot
 
-    def accounts(self, ask: Ask) -> list[Account]:
-        return accounts(
-            ask, self.quotas.values() if self.quotas else (), self.standings().team_of(ask.holder.namespace)
-        )
+    def _forget_snapshot(self, _old: object, _new: object) -> None:
+        self._snapshot = None
 
-    def headroom(self, ask: Ask) -> Headroom:
-        return replace(headroom(self.accounts(ask)), guarantee=self.standings().spare(ask))
+    def _new_snapshot(self) -> Snapshot:
+        snapshot = Snapshot(Settings(), time.time)
+        snapshot.nodes.fill(self.nodes)
+        snapshot.ledgers.fill(self.ledgers)
+        snapshot.quotas.fill(self.quotas)
+        snapshot.namespaces.fill(self.namespaces)
+        snapshot.teams.fill(self.teams if self.ledgers else None)  # without ledgers, no team's holdings are known
+        for name in snapshot.ledgers.items if self.nodes is None else ():
+            snapshot.nodes.put(name, Node.presumed_usable(name))
+        return snapshot
 
     def queue(self) -> list[Queued]:
-        """In queue order, taking each to be served before the next."""
-        standings, lines = self.standings(), dict[object, list[Queued]]()
-        waiting = sorted(self._waiting(), key=lambda each: (-each.priority, each.created_at, each.holder.name))
-        if not standings.active or self.ledgers is None:
-            return waiting
-        for each in waiting:
-            lines.setdefault((each.holder.namespace, each.request), []).append(each)
-        rooms = list(map(room_of, self.ledgers.values()))
-        samples = {room.kind or room.node: room for room in rooms}.values()
-
-        @cache
-        def costs(request: Request) -> list[Cards]:
-            among = rooms if placement.named_uuids(request) else samples
-            return sorted({cards for room in among for cards in placement.possible_costs(request, room)})
-
-        def ranked(each: Queued) -> Ask:
-            ask = each.ask or Ask(each.holder, Request(), each.priority, each.created_at)
-            return standings.ranked(ask, costs(ask.request))
-
-        queue = []
-        for each in in_turn(lines.values(), lambda each: queue_key(ranked(each))):
-            queue.append(each._replace(ask=each.ask and ranked(each)))
-            if each.ask and not (each.ask.request.lease or each.gang) and each.reason not in HOPELESS:
-                spare = standings.spare(each.ask)
-                inside = (cards for cards in costs(each.ask.request) if spare and spare.admits(cards))
-                standings.assume(each.holder.uid, each.ask, "", next(chain(inside, costs(each.ask.request)), ()))
-        return queue
+        """In the order of the scheduler's own queue, taking each to be served before the next."""
+        snapshot = self._new_snapshot()
+        queue, offered = Queue(snapshot), dict[str, frozenset[str]]()
+        waiting = {queued.holder: queued for queued in sorted(self._waiting(), key=lambda queued: queued.holder.name)}
+        for queued in waiting.values():
+            ask = queued.ask or Ask.of(queued.holder, Request(), queued.priority, queued.created_at)
+            if (kind := "" if ask.is_gang else ask.members[0].kind) not in offered:
+                offered[kind] = frozenset(nodes_for(ask, snapshot.nodes.values()))
+            reason = _REASONS.get(queued.reason, Reason.SCHEDULING) if queued.ask else Reason.INVALID_REQUEST
+            queue.add(ask, offered[kind], reason, UNLIMITED)
+        return [waiting[ask.holder]._replace(ask=waiting[ask.holder].ask and ask) for ask in queue.forecast()]
 
     def _waiting(self) -> Iterator[Queued]:
         """Pods are taken from the pods themselves where possible, since their leases may lag."""
         pending = {lease.holder: lease for lease in self.leases.values() if lease.phase is Phase.PENDING}
         for holder, lease in pending.items():
             if lease.gang:
-                since = min((pod.created_at for pod in self.unbound_members(lease)), default=lease.created_at)
-                whole = Ask(holder, Request(), lease.status.get("priority", 0), since)
-                yield Queued(holder, None, whole.priority, since, *_recorded(lease), whole, lease)
+                members = self.unbound_members(lease)
+                since = min((pod.created_at for pod in members), default=lease.created_at)
+                whole = gang_ask(lease, members, time.time())
+                priority = whole.priority if whole else lease.status.priority
+                yield Queued(holder, None, priority, since, *_recorded(lease), whole, lease)
             elif lease.is_reservation or (self.unbound_pods is None and lease.reason != Reason.WAITING_FOR_GANG):
                 ask = self.ask_of(lease)
                 yield Queued(
@@ -166,12 +164,12 @@ class View(Struct, frozen=True):
         """Where the class cannot be looked up, the priority is the one that the operator has recorded."""
         if lease.is_reservation and self.classes and (ask := reservation_ask(lease, self.classes.items)):
             return ask
-        recorded = lease.status.get("priority", 0)
-        return Ask(lease.holder, lease.request, recorded, lease.created_at) if lease.request else None
+        recorded = lease.status.priority
+        return Ask.of(lease.holder, lease.request, recorded, lease.created_at) if lease.request else None
 
 
 def _recorded(lease: Lease) -> tuple[str, str]:
-    return lease.reason or Reason.SCHEDULING, lease.status.get("message", "")
+    return lease.reason or Reason.SCHEDULING, lease.status.message
 
 
 async def widest_view(session: Session, *, everywhere: bool) -> View:

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 
-from gpulease.model.ledger import Holder
+from gpulease.model.shares import Holder
 
 log = logging.getLogger("gpulease.decisions")
 

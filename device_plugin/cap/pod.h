@@ -1,4 +1,4 @@
-/* The pod's files, which the device plugin keeps beside this library. gpulease_device_plugin/cap_files.py is the other
+/* The pod's files, which the device plugin keeps beside this library. gpulease_device_plugin/capping/cap_files.py is the other
  * side. A running container keeps the library that it started with, so the formats may only grow. */
 #pragma once
 #include <stdbool.h>

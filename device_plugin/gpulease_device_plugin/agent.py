@@ -11,23 +11,25 @@ from msgspec.structs import replace
 
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import ApiError, Conflict
-from gpulease.model.ledger import POD, Ledger, ParkState
+from gpulease.model.grant import ParkState
+from gpulease.model.ledger import Ledger
 from gpulease.model.names import API_VERSION, CAP_FEATURE, NO_BACKUP_LABEL, PARK_FEATURE
+from gpulease.model.shares import POD
 from gpulease.model.times import Clock
 from gpulease.settings import Settings
 from gpulease.wakeup import Wakeup
-from gpulease_device_plugin.adoption import Claims, holds_grant, needs_grant, read_claims, with_adopted
-from gpulease_device_plugin.capping import Capping
-from gpulease_device_plugin.gate import Gate
-from gpulease_device_plugin.idleness import Calls, Idleness
-from gpulease_device_plugin.inventory import with_cards
+from gpulease_device_plugin.capping.limits import Capping
+from gpulease_device_plugin.cards.inventory import with_cards
+from gpulease_device_plugin.cards.rivals import rival_on
+from gpulease_device_plugin.grants.adoption import Claims, holds_grant, needs_grant, read_claims, with_adopted
+from gpulease_device_plugin.grants.gate import Gate
+from gpulease_device_plugin.grants.release import Departures
 from gpulease_device_plugin.machine import Caps, Checkpointer, Machine, ProbeFailed, SelfTester
 from gpulease_device_plugin.parking.parker import Parker, Report
-from gpulease_device_plugin.release import Departures
-from gpulease_device_plugin.rivals import rival_on
 from gpulease_device_plugin.selftest.history import SelfTestHistory
 from gpulease_device_plugin.selftest.schedule import SelfTestSchedule
-from gpulease_device_plugin.usage import Readings, answerable_pods, with_figures, with_verdicts
+from gpulease_device_plugin.usage.accounting import Readings, answerable_pods, with_figures, with_verdicts
+from gpulease_device_plugin.usage.idleness import Calls, Idleness
 from gpulease_device_plugin.watch import NodeWatch
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from gpulease.model.ledger import Health, Instance
+from gpulease.model.card import Health, Instance
 from gpulease.model.links import Links
 from gpulease.settings import Settings
 

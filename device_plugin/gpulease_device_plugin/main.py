@@ -20,11 +20,11 @@ from gpulease_device_plugin.agent import NodeAgent
 from gpulease_device_plugin.delivery.courier import Courier
 from gpulease_device_plugin.delivery.store import Store
 from gpulease_device_plugin.hardware.machine import NvmlMachine
+from gpulease_device_plugin.hardware.report import print_probe
 from gpulease_device_plugin.kubelet.registration import Registration
 from gpulease_device_plugin.kubelet.slot_owners import SlotOwners
 from gpulease_device_plugin.parking.checkpointer import CudaCheckpointer
 from gpulease_device_plugin.parking.helpers import Helpers
-from gpulease_device_plugin.report import print_probe
 from gpulease_device_plugin.selftest import history
 from gpulease_device_plugin.selftest.report import print_self_test
 from gpulease_device_plugin.selftest.trial import CudaSelfTester, remove_leftovers

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gpulease.kube.api import LEDGERS, NODES, PODS, Api, Resource
-from gpulease.kube.cache import Cache, Index
+from gpulease.kube.cache import Cache
 from gpulease.kube.cas import StatusWriter
-from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.ledger import Ledger
 from gpulease.model.names import Json
 from gpulease.model.node import Node
 from gpulease.model.pod import Pod
+from gpulease.model.store import Index
 from gpulease.service import running
 
 DRA_DRIVER = "gpu.nvidia.com"
@@ -39,7 +40,7 @@ class NodeWatch:
         self.api = api
         by_name = f"metadata.name={node}" if node else ""
         self.nodes = Cache(api, NODES, Node.from_json, fields=by_name)
-        self.ledgers = Cache(api, LEDGERS, read_ledger, fields=by_name)
+        self.ledgers = Cache(api, LEDGERS, Ledger.from_json, fields=by_name)
         self.pods = Cache(
             api,
             PODS,
@@ -48,7 +49,7 @@ class NodeWatch:
             selected=lambda pod: pod.node == node if node else bool(pod.node),
         )
         self.pods_on = Index(self.pods, lambda pod: pod.node, lambda pod: pod.uid)
-        self.ledger_writer = StatusWriter(self.ledgers, write_ledger)
+        self.ledger_writer = StatusWriter(self.ledgers, Ledger.to_json)
         self.dra_known = asyncio.Event()
         self._slice_fields = f"spec.driver={DRA_DRIVER}" + (f",spec.nodeName={node}" if node else "")
         self._slices_on: Index[_Slice] | None = None

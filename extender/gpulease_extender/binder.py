@@ -11,13 +11,13 @@ from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import NotFound
 from gpulease.kube.set_aside import parse_or_set_aside
 from gpulease.model.ask import Ask
-from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import Holder, Shares
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
 from gpulease.model.reasons import Reason, Refused
+from gpulease.model.shares import Holder, Shares
+from gpulease.planner.free_room import fit
 from gpulease.protocol.grant import HolderChanged, attempt
 from gpulease.protocol.holders import PodState
-from gpulease.rules import placement
-from gpulease.scheduling.rooms import Rooms
 
 _FRESH_ATTEMPTS = 2
 
@@ -26,7 +26,7 @@ class CannotBind(Exception):
     """The pod itself rules the bind out. kube-scheduler shows the text in an Event."""
 
 
-async def bind(cluster: Cluster, rooms: Rooms, holder: Holder, node: str) -> None:
+async def bind(cluster: Cluster, holder: Holder, node: str) -> None:
     """Raises CannotBind, Refused or an ApiError."""
     # An attempt on a stale version fails safely, but wastes writes. A pod that has waited changes often: read it live.
     pod = cluster.pod(holder)
@@ -44,29 +44,28 @@ async def bind(cluster: Cluster, rooms: Rooms, holder: Holder, node: str) -> Non
         if ask.request.lease and not pod.in_gang:  # a member is told its place only after the gang's commit
             ask = replace(ask, reservation_id=await _reservation_id(cluster, holder.namespace, ask.request.lease, node))
         try:
-            prefer = _assume(cluster, rooms, ask, node)
-            await attempt(cluster, PodState(cluster, pod), ask, node, prefer, lambda: rooms.forget(holder.uid))
+            prefer = _assume(cluster, ask, node)
+            await attempt(cluster, PodState(cluster, pod), ask, node, prefer, lambda: cluster.rooms.forget(holder.uid))
             return
         except HolderChanged:
             if not attempts_left:
                 raise
-        _assume(cluster, rooms, ask, node)
+        _assume(cluster, ask, node)
         await asyncio.sleep(random.uniform(0.01, 0.05))  # a rival attempt for the same pod gets to finish
         pod = await cluster.read_pod(holder)
 
 
-def _assume(cluster: Cluster, rooms: Rooms, ask: Ask, node: str) -> Shares:
+def _assume(cluster: Cluster, ask: Ask, node: str) -> Shares:
     """Assume the room on this node until the bind ends, wherever filter had expected the pod."""
-    assumption = rooms.assumptions.get(ask.holder.uid)
-    if assumption and assumption.node == node:
+    assumption = cluster.rooms.assumptions.get(ask.holder.uid)
+    if assumption and assumption.seat.node == node:
         assumption.expires_at = math.inf
-        return assumption.devices
-    rooms.forget(ask.holder.uid)
-    own = cluster.nominations.get(ask.holder.uid, {}).get(node)
-    prefer = [share.uuid for share in own.devices] if own else []
-    if devices := placement.choose(ask.request, rooms.of(ask, [node])[0], rooms.headroom(ask), prefer):
-        rooms.assume(ask, node, devices, math.inf)
-    return devices
+        return assumption.seat.devices
+    cluster.rooms.forget(ask.holder.uid)
+    if (fits := fit(cluster, ask, [node], cluster.headroom_after_assumptions(ask))) is None:
+        return ()
+    cluster.rooms.assume(ask, fits.seats, math.inf)
+    return fits.seats[0].devices
 
 
 async def _reservation_id(cluster: Cluster, namespace: str, name: str, node: str) -> str:

@@ -3,21 +3,23 @@
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 
 from gpulease import metrics
 from gpulease.kube.api import Api
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import Holder
 from gpulease.model.names import Json
 from gpulease.model.pod import Pod, has_soft_preferences
 from gpulease.model.reasons import REFUSALS, TEXT_PREFIX, Reason, Refused, failure_text
+from gpulease.model.shares import Holder
 from gpulease.model.times import Clock
+from gpulease.planner.answers import Fits
+from gpulease.planner.nominations import accounts_allow
+from gpulease.planner.victims import room_without
 from gpulease.rules import placement
-from gpulease.rules.nomination import accounts_allow
-from gpulease.rules.queue import queue_key
-from gpulease.rules.victims import room_without
+from gpulease.rules.ranking import queue_key
 from gpulease.scheduling.scheduler import Scheduler
 from gpulease.settings import Settings
 from gpulease_extender import wire
@@ -62,19 +64,19 @@ class Extender:
             return _NOT_READY
         if (ask := pod.ask) is None:
             return self._refusing(args, dict.fromkeys(offered, Reason.INVALID_REQUEST))
-        placed = self.scheduler.place(ask, offered, all_fitting=_prefers(args))
+        has_preferences, answer = _prefers(args), self.scheduler.place(ask, offered)
         self._waker.cancel(pod.uid)
-        if not placed.node:
-            return self._refusing(args, placed.refusals)
-        if placed.node in self.cluster.nominations.get(pod.uid, ()):
-            return wire.passing(args, [placed.node])
-        if not placed.fitting and self.cluster.nodes.items[placed.node].discouraged:
-            return wire.passing(args, list(self.scheduler.rooms.ranks(ask, offered)))
-        return wire.passing(args, placed.fitting or [placed.node])
+        if not isinstance(answer, Fits):
+            return self._refusing(args, answer.by_node)
+        node = answer.seats[0].node
+        is_nominated = node in self.cluster.nominations.get(pod.uid, ())
+        if not is_nominated and (has_preferences or self.cluster.nodes.items[node].discouraged):
+            return wire.passing(args, list(self.scheduler.ranks(ask, offered)))
+        return wire.passing(args, [node])
 
     def prioritize(self, args: Json) -> list[Json]:
         ask, offered = wire.pod_in(args).ask, wire.offered_in(args)
-        ranks = self.scheduler.rooms.ranks(ask, offered) if ask and self.ready else {}
+        ranks = self.scheduler.ranks(ask, offered) if ask and self.ready else {}
         # Points are spread evenly by rank. The most stays well below what kube-scheduler gives a preferred affinity.
         count = max(ranks.values(), default=0) + 1
         return [{"Host": node, "Score": _TOP_SCORE * (count - ranks.get(node, count)) // count} for node in offered]
@@ -84,7 +86,7 @@ class Extender:
         if not self.ready:
             return _NOT_READY
         try:
-            await bind(self.cluster, self.scheduler.rooms, holder, node)
+            await bind(self.cluster, holder, node)
         except (CannotBind, Refused, ApiError) as error:
             metrics.BIND_FAILURES.inc()
             log.info("did not bind %r/%r to %r: %s", holder.namespace, holder.name, node, error)
@@ -109,9 +111,11 @@ class Extender:
             return False
         ending = [grant for grant in ledger.grants if grant.holder.uid in uids]
         devices = placement.choose(ask.request, room_without(ask, ledger, {grant.id for grant in ending}))
-        return bool(devices) and accounts_allow(ask, ledger, devices, ending, self.scheduler.rooms.headroom(ask))
+        return bool(devices) and accounts_allow(
+            ask, ledger, devices, ending, self.cluster.headroom_after_assumptions(ask)
+        )
 
-    def _refusing(self, args: Json, refusals: dict[str, Reason]) -> Json:
+    def _refusing(self, args: Json, refusals: Mapping[str, Reason]) -> Json:
         """The nodes are marked unresolvable, since kube-scheduler's own preemption cannot see GPU memory."""
         texts = {node: _TEXTS[reason] for node, reason in refusals.items()}
         return {**wire.passing(args, []), "FailedAndUnresolvableNodes": texts}
@@ -125,6 +129,14 @@ class Extender:
             self._forget(old.uid)
         if new and not new.waiting:
             self._forget(new.uid)
+        elif new and new.refused:
+            self._queue_if_never_offered(new)
+
+    def _queue_if_never_offered(self, pod: Pod) -> None:
+        """kube-scheduler calls no filter for a pod that lacks CPU or RAM everywhere, which victims may free."""
+        is_known = self.scheduler.waiters.get(pod.uid) or pod.uid in self.scheduler.rooms.assumptions
+        if not is_known and pod.demands and pod.demands.takes_resources and (ask := pod.ask) and not ask.request.lease:
+            self.scheduler.enqueue(ask, ())
 
     def _forget(self, uid: str) -> None:
         self.scheduler.forget(uid)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from gpulease.kube.api import PODS
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError, Conflict, NotFound
-from gpulease.model.ledger import Holder
 from gpulease.model.names import GRANT_WAKE
+from gpulease.model.shares import Holder
 from gpulease.protocol import ids
 
 log = logging.getLogger(__name__)

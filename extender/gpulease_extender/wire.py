@@ -1,8 +1,8 @@
 """kube-scheduler's requests, checked. Their keys are the names of Go fields."""
 
-from gpulease.model.ledger import POD, Holder
 from gpulease.model.names import Json
 from gpulease.model.pod import Pod
+from gpulease.model.shares import POD, Holder
 
 
 class Malformed(ValueError):

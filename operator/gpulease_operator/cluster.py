@@ -4,23 +4,27 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpulease.kube.api import LEASES, PRIORITY_CLASSES, RESOURCE_QUOTAS, Api
-from gpulease.kube.cache import Cache, Index, key_of
+from gpulease.kube.api import PRIORITY_CLASSES, RESOURCE_QUOTAS, Api
+from gpulease.kube.cache import Cache
 from gpulease.kube.cluster import Cluster
+from gpulease.kube.leases import LeaseCache
 from gpulease.model.ask import Ask
-from gpulease.model.demands import Load
+from gpulease.model.grant import Grant
 from gpulease.model.labels import safe_label
-from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import LEASE, POD, Grant, Holder, Ledger
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
+from gpulease.model.ledger import Ledger
 from gpulease.model.names import CONTROLLER_LABEL
+from gpulease.model.nomination import Nomination
 from gpulease.model.pod import Pod
 from gpulease.model.priority_class import ClassQuota, PriorityClass
+from gpulease.model.shares import LEASE, POD, Holder
+from gpulease.model.store import Index, key_of
 from gpulease.model.times import Clock
-from gpulease.rules.amending import growth_ask, real_holder, wants_room
-from gpulease.rules.queue import class_objection, reservation_ask
+from gpulease.planner.nominations import is_for
+from gpulease.rules.asks import class_objection, further_ask, gang_ask, reservation_ask
+from gpulease.rules.replacement import demand_at, yields_before
 from gpulease.settings import Settings
-from gpulease_operator.decide.gang_wait import gang_ask
-from gpulease_operator.decide.replacement import demand_at, yields_before
 
 
 class Booking(NamedTuple):
@@ -35,10 +39,10 @@ class OperatorCluster(Cluster):
 
     def __init__(self, api: Api, settings: Settings, clock: Clock) -> None:
         super().__init__(api, settings, clock)
-        self.leases = Cache(api, LEASES, Lease.from_json)
+        self.leases = LeaseCache(api)
         self.priority_classes = Cache(api, PRIORITY_CLASSES, PriorityClass.from_json)
         self.class_quotas = Cache(api, RESOURCE_QUOTAS, ClassQuota.from_json)
-        self.caches += [self.leases, self.priority_classes, self.class_quotas]
+        self.caches += [self.leases.of_pods, self.leases.others, self.priority_classes, self.class_quotas]
         self.pods_inside = Index(self.pods, _reservation_key, lambda pod: pod.uid)  # by `key_of` the reservation
         self._class_quotas_in = Index(self.class_quotas, lambda quota: quota.namespace, lambda quota: quota.name)
         self._leases_by_controller = Index(self.leases, _controller_key, lambda lease: lease.uid)
@@ -60,6 +64,11 @@ class OperatorCluster(Cluster):
             await self.leases.read(holder.name, holder.namespace)
         return self.lease(holder)
 
+    async def is_current(self, lease: Lease) -> bool:
+        """Whether a live read finds this very version."""
+        live = await self.read_lease(lease.holder)
+        return live is not None and live.version == lease.version
+
     def bookings_of(self, holder: Holder) -> list[Booking]:
         return list(self._bookings_of.get(holder.uid, {}).values())
 
@@ -73,13 +82,13 @@ class OperatorCluster(Cluster):
     def is_set_aside(self, holder: Holder) -> bool:
         """Whether this build cannot read the holder, its lease, or the node where it has a grant or its nomination."""
         if not holder.uid:
-            return key_of(holder.namespace, holder.name) in self.leases.set_aside
-        if holder.uid in self.leases.set_aside.mentioned or holder.uid in self.pods.set_aside.mentioned:
+            return self.leases.is_set_aside(key_of(holder.namespace, holder.name))
+        if self.leases.is_mentioned_by_set_aside(holder.uid) or holder.uid in self.pods.set_aside.mentioned:
             return True
         pod, lease = self.pod(holder), self.lease(holder)
         nodes = {pod.node} if pod and pod.node else set()
         if lease and not nodes and lease.phase is not Phase.ENDED:
-            nodes = lease.nodes or {lease.status.get("nomination", {}).get("node", "")}
+            nodes = lease.nodes or ({pin.node} if (pin := lease.status.nomination) else set())
         if lease and lease.gang and lease.name in self.pods.set_aside.mentioned:
             return True
         return any(node in self.ledgers.set_aside or node in self.nodes.set_aside for node in nodes)
@@ -90,32 +99,32 @@ class OperatorCluster(Cluster):
         return lease.holder if lease and lease.gang else Holder(LEASE, namespace, name, "")
 
     def waiting_ask(self, holder: Holder) -> Ask | None:
-        """The holder's request, if it is valid and waits for a grant. For a `growth_holder`, its wish to wake."""
-        if (real := real_holder(holder)) != holder:
-            return self._waking_ask(real)
-        if holder.kind == POD:
-            pod = self.pod(holder)
-            if pod is None or not pod.waiting or (ask := pod.ask) is None:
-                return None
+        """What the holder waits for, if that is valid: its grant, a growth, or the room to wake."""
+        pod, lease = self.pod(holder) if holder.kind == POD else None, self.lease(holder)
+        if pod and pod.waiting and (ask := pod.ask):
             after_yield = self.clock() < demand_at(pod, self.yields_before(pod))
             return ask if after_yield == ask.after_yield else replace(ask, after_yield=after_yield)
-        lease = self.lease(holder)
-        if lease and lease.gang:
-            members = self.members[key_of(lease.namespace, lease.name)]
-            return gang_ask(lease, members, self.clock()) if lease.waiting else None
-        if lease is None or not lease.waiting or self.class_objection(lease):
-            return None
-        return reservation_ask(lease, self.priority_classes.items)
+        if holder.kind != POD and lease and lease.waiting:
+            if lease.gang:
+                return gang_ask(lease, self.members[key_of(lease.namespace, lease.name)], self.clock())
+            return None if self.class_objection(lease) else reservation_ask(lease, self.priority_classes.items)
+        booking = self.committed_booking(holder)
+        return booking and further_ask(self.ledgers.items[booking.node], booking.grant, lease, pod)
 
-    def _waking_ask(self, holder: Holder) -> Ask | None:
-        pod, lease = self.pod(holder), self.lease(holder)
-        if pod is None or pod.leaving or (lease and lease.phase is Phase.REVOKING):
-            return None
-        node, grant = self._bookings_of.get(holder.uid, {}).get(pod.grant_id) or ("", None)
-        if grant is None or grant.parking is None or not wants_room(grant):
-            return None
-        ask = growth_ask(self.ledgers.items[node], grant, grant.parking.sizes, grant.parking.wake_at or 0)
-        return ask and replace(ask, may_preempt=pod.may_preempt)
+    def committed_booking(self, holder: Holder) -> Booking | None:
+        """The grant that a pod or a reservation is committed to."""
+        state = self.pod(holder) if holder.kind == POD else self.lease(holder)
+        booking = self._bookings_of.get(holder.uid, {}).get(state.grant_id) if state else None
+        return booking if state and booking and state.committed(booking.grant.id) else None
+
+    def nominee_ask(self, nomination: Nomination) -> Ask | None:
+        """The request that a nomination was made for, while that still waits."""
+        ask = self.waiting_ask(nomination.holder)
+        return ask if ask and is_for(nomination, ask) else None
+
+    def is_being_granted(self, ask: Ask) -> bool:
+        """Whether an attempt has booked room for it. A growth stops being a request as soon as it is booked."""
+        return not ask.grows and ask.holder.uid in self._bookings_of
 
     def class_objection(self, lease: Lease) -> str:
         return class_objection(lease, self.priority_classes.items, self._class_quotas_in[lease.namespace])
@@ -132,7 +141,7 @@ class OperatorCluster(Cluster):
             self.loads.expect(f"{old.uid}/placed", ())
         if new and new.gang and new.gang.start_by and new.phase is Phase.ACTIVE:
             pods = ((place.node, self.pod(place.occupant(new.namespace))) for place in new.gang.places)
-            loads = (Load(0, pod.uid, node, pod.member.demands.amounts) for node, pod in pods if pod and pod.member)
+            loads = (pod.member.load_on(node) for node, pod in pods if pod and pod.member)
             self.loads.expect(f"{new.uid}/placed", loads)
 
     def _index_grants(self, old: Ledger | None, new: Ledger | None) -> None:

@@ -9,29 +9,30 @@ from typing import Any
 from gpulease.kube.api import Api
 from gpulease.kube.cache import Cache
 from gpulease.kube.errors import ApiError
-from gpulease.model.ledger import POD, Holder
+from gpulease.model.shares import POD, Holder
 from gpulease.model.times import Clock
-from gpulease.rules.amending import real_holder
-from gpulease.scheduling.scheduler import Scheduler
 from gpulease.settings import Settings
+from gpulease_operator.accounts.sweep import AccountSweep
+from gpulease_operator.accounts.team_reporter import TeamReports
+from gpulease_operator.autoscaling.node_marks import NodeMarks
+from gpulease_operator.autoscaling.scaler import Scaling
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.events import Events
-from gpulease_operator.eviction import Evictor
+from gpulease_operator.eviction.evictor import Evictor
+from gpulease_operator.eviction.overuse import OveruseWatch
 from gpulease_operator.executor import Executor
-from gpulease_operator.gangs import GangReconciler
-from gpulease_operator.head_start import HeadStarts
-from gpulease_operator.lease_writer import LeaseWriter
-from gpulease_operator.ledgers import LedgerSweep
-from gpulease_operator.node_marks import NodeMarks
-from gpulease_operator.nominations import Nominations
-from gpulease_operator.overuse import OveruseWatch
-from gpulease_operator.pods import PodReconciler
-from gpulease_operator.quotas import QuotaSweep, TeamSweep
-from gpulease_operator.reservations import LeaseQueue, ReservationReconciler
-from gpulease_operator.resizes import Resizer
-from gpulease_operator.scaling import Scaling
-from gpulease_operator.teams import TeamReports
+from gpulease_operator.gangs.reconciler import GangReconciler
+from gpulease_operator.leases.grant_editor import GrantEditor
+from gpulease_operator.leases.reconciler import Tools
+from gpulease_operator.leases.writer import LeaseWriter
+from gpulease_operator.nodes.ledger_sweep import LedgerSweep
+from gpulease_operator.parking.orders import ParkingOrders
+from gpulease_operator.pods.reconciler import PodReconciler
+from gpulease_operator.reservations.reconciler import ReservationReconciler
+from gpulease_operator.resizing.resizer import Resizer
 from gpulease_operator.triggers import Bursts, Triggers
+from gpulease_operator.waiting.nominations import Nominations
+from gpulease_operator.waiting.turns import Turns
 from gpulease_operator.work import WorkQueue
 
 log = logging.getLogger(__name__)
@@ -54,37 +55,44 @@ class Operator:
         self._events = Events(api, clock)
         busy = Bursts(cluster).in_progress
         self._holders: WorkQueue[Holder] = WorkQueue(self._reconcile, clock, busy)
-        self._scheduler = Scheduler(cluster, lambda ask: self._holders.add(real_holder(ask.holder)), self._is_queued)
-        self._resizer = Resizer(cluster, self._scheduler)
-        lease_writer = LeaseWriter(cluster, self._events)
-        evictability = self._scheduler.nominator.planner.evictability
-        evictor = Evictor(cluster, evictability)
-        executor = Executor(cluster, self._scheduler.rooms, lease_writer, self._events, evictor)
-        nominations = Nominations(cluster, evictability, evictor)
-        self._pods = PodReconciler(cluster, executor, lease_writer, nominations)
-        queue = LeaseQueue(self._scheduler, HeadStarts(cluster), nominations)
-        self._reservations = ReservationReconciler(cluster, executor, queue)
-        self._gangs = GangReconciler(cluster, executor, queue, lease_writer, self._events)
-        self._quotas = WorkQueue(QuotaSweep(cluster).reconcile, clock)
-        self._teams = WorkQueue(TeamSweep(cluster).reconcile, clock)
+        writer = LeaseWriter(cluster, self._events)
+        executor = Executor(writer.write)
+        writer.serve(executor)
+        evictor = Evictor(cluster, executor)
+        GrantEditor(cluster, executor)
+        ParkingOrders(cluster, executor, evictor)
+        self._turns = Turns(cluster, Nominations(cluster, executor, evictor), self._holders.add)
+
+        tools = Tools(cluster, executor, self._turns, writer, self._events)
+        self._pods, self._reservations, self._gangs = (
+            PodReconciler(tools),
+            ReservationReconciler(tools),
+            GangReconciler(tools),
+        )
+        self._resizer = Resizer(cluster, self._turns)
+        self._accounts = WorkQueue(AccountSweep(cluster).reconcile, clock)
         self._team_reports = TeamReports(cluster, self._holders.add_deferred, busy)
         self._ledgers = WorkQueue(LedgerSweep(cluster).reconcile, clock)
         self._overuse = OveruseWatch(cluster, evictor, self._events, self._holders.add)
         self._node_marks = NodeMarks(cluster)
-        self._triggers = Triggers(cluster, self._holders, self._quotas, self._teams, self._ledgers)
+        self._triggers = Triggers(cluster, self._holders, self._accounts, self._ledgers)
 
-    async def run(self, watched_by_kopf: tuple[Cache[Any], ...] = ()) -> None:
-        """The caches in `watched_by_kopf` get their events from the caller, and are only listed from here."""
+    @property
+    def watched_by_kopf(self) -> tuple[Cache[Any], ...]:
+        """These get their events from kopf's handlers, and are only listed from here."""
+        return self.cluster.leases.others, self.cluster.quotas, self.cluster.teams
+
+    async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             for cache in self.cluster.caches:
-                group.create_task(self._keep_listing(cache) if cache in watched_by_kopf else cache.run())
+                group.create_task(self._keep_listing(cache) if cache in self.watched_by_kopf else cache.run())
             await self.cluster.synced()
-            self._reservations.enqueue_pending()
-            loops: list[Coroutine[Any, Any, None]] = [self._scheduler.run(), self._events.run(), self._keep_sweeping()]
-            queues = self._holders, self._quotas, self._teams, self._ledgers
+            self._turns.enqueue_pending()
+            loops: list[Coroutine[Any, Any, None]] = [self._turns.run(), self._events.run(), self._keep_sweeping()]
+            queues = self._holders, self._accounts, self._ledgers
             for loop in (
                 *loops,
-                self.cluster.loads.run(),
+                self.cluster.watch_loads(),
                 self._team_reports.run(),
                 self._overuse.run(),
                 self._node_marks.run(),
@@ -96,26 +104,18 @@ class Operator:
 
     async def _reconcile(self, holder: Holder) -> float:
         if self.cluster.is_set_aside(holder):
-            self._scheduler.forget(holder.uid)
-            self._resizer.forget(holder)
+            self._turns.forget(holder.uid)
             return self.cluster.clock() + self.cluster.settings.sweep_interval
         if holder.kind != POD and (not holder.uid or ((lease := self.cluster.lease(holder)) and lease.gang)):
             return await self._gangs.reconcile(holder)
         requeue_at = await (self._pods if holder.kind == POD else self._reservations).reconcile(holder)
         return min(requeue_at, await self._resizer.reconcile(holder))
 
-    def _is_queued(self, holder: Holder) -> bool:
-        return holder.uid in self._resizer.waiting or (
-            holder.kind != POD and self.cluster.waiting_ask(holder) is not None
-        )
-
     async def _keep_sweeping(self) -> None:
         """Accounts are also swept on a timer, since a charge can land after its rollback and no event says so."""
         while True:
             for _ in range(_SWEEPS_PER_RESYNC):
-                for namespace in self.cluster.quotas_in.groups:
-                    self._quotas.add(namespace)
-                self._triggers.sweep_teams()
+                self._triggers.sweep_accounts()
                 await asyncio.sleep(self.cluster.settings.sweep_interval)
             self._triggers.resync()
 

@@ -12,10 +12,11 @@ from gpulease.kube.api import EVENTS, Api
 from gpulease.kube.errors import ApiError, Conflict, Throttled, Unavailable
 from gpulease.model import lease_status
 from gpulease.model.labels import digest, suffixed_name
-from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import LEASE, Holder
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
 from gpulease.model.names import API_VERSION, Json
 from gpulease.model.reasons import ENDED_BY_POD, HOPELESS, Reason
+from gpulease.model.shares import LEASE, Holder
 from gpulease.model.times import Clock, format_time
 
 log = logging.getLogger(__name__)
@@ -35,38 +36,42 @@ class Notice(NamedTuple):
 
 def notices(lease: Lease) -> Iterator[Notice]:
     """What there is to say of a lease as it stands. kube-scheduler already reports a pod that waits or is placed."""
-    message = lease.status.get("message", "")
+    message = lease.status.message
     if lease.phase is Phase.REVOKING and lease.reason not in ENDED_BY_POD:
-        yield Notice(lease.reason, lease.status.get("revokedAt", ""), message)
-    elif pin := lease.status.get("nomination"):
-        yield Notice("Nominated", pin["id"], message, warning=False)
+        yield Notice(lease.reason, _occasion(lease.status.revoked_at), message)
+    elif pin := lease.status.nomination:
+        yield Notice("Nominated", pin.id, message, warning=False)
     if lease.is_reservation and lease.phase is Phase.ACTIVE:
         yield Notice(lease.reason, lease.grant_id, message, warning=False)
     elif lease.is_reservation and lease.phase is Phase.PENDING and lease.reason:
         yield Notice(lease.reason, "", message, warning=lease.reason in (*HOPELESS, Reason.GRANT_LOST))
-    resize = lease_status.condition(lease.status, lease_status.RESIZING)
-    if resize and lease.phase is Phase.ACTIVE and resize["reason"] != lease_status.RESIZE_IN_PROGRESS:
-        reason = "ResizeWaiting" if resize["status"] == "True" else resize["reason"]
-        occasion = f"{lease.spec.get('resizeTime')}/{resize['reason']}"
-        yield Notice(reason, occasion, resize.get("message", ""), warning=resize["reason"] in HOPELESS)
+    resize = lease.status.condition(lease_status.RESIZING)
+    if resize and lease.phase is Phase.ACTIVE and resize.reason != lease_status.RESIZE_IN_PROGRESS:
+        reason = "ResizeWaiting" if resize.is_true else resize.reason
+        occasion = f"{_occasion(lease.spec.resize_time)}/{resize.reason}"
+        yield Notice(reason, occasion, resize.message, warning=resize.reason in HOPELESS)
     yield from _parking_notices(lease)
     for kind in lease_status.WARNINGS:
-        if (found := lease_status.condition(lease.status, kind)) and found["status"] == "True":
-            occasion = (
-                lease.status.get("expiresAt", "") if kind == lease_status.EXPIRING else found["lastTransitionTime"]
+        if (found := lease.status.condition(kind)) and found.is_true:
+            occasion = _occasion(
+                lease.status.expires_at if kind == lease_status.EXPIRING else found.last_transition_time
             )
-            yield Notice(kind, occasion, found.get("message", ""))
+            yield Notice(kind, occasion, found.message)
+
+
+def _occasion(time: float | None) -> str:
+    return "" if time is None else format_time(time)
 
 
 def _parking_notices(lease: Lease) -> Iterator[Notice]:
-    able, step = (lease_status.condition(lease.status, kind) for kind in (lease_status.PARKABLE, lease_status.PARKED))
+    able, step = (lease.status.condition(kind) for kind in (lease_status.PARKABLE, lease_status.PARKED))
     if lease.phase is Phase.REVOKING or not able or not step:
         return
-    if able["status"] == "False":
-        yield Notice(able["reason"], able["message"], able["message"])
-    if step["reason"] not in (lease_status.ORDERED, lease_status.AWAKE):
-        occasion = f"{step['lastTransitionTime']}/{step['message']}"
-        yield Notice(step["reason"], occasion, step["message"], warning=step["reason"] == lease_status.NOT_PARKED)
+    if not able.is_true:
+        yield Notice(able.reason, able.message, able.message)
+    if step.reason not in (lease_status.ORDERED, lease_status.AWAKE):
+        occasion = f"{_occasion(step.last_transition_time)}/{step.message}"
+        yield Notice(step.reason, occasion, step.message, warning=step.reason == lease_status.NOT_PARKED)
 
 
 class Events:
@@ -84,7 +89,7 @@ class Events:
                 self._post(after, notice)
         if before and before.phase is Phase.REVOKING and after.phase is Phase.ACTIVE:
             message = f"It keeps its grant: the cause ({before.reason}) has passed."
-            self._post(after, Notice("Reprieved", before.status.get("revokedAt", ""), message, warning=False))
+            self._post(after, Notice("Reprieved", _occasion(before.status.revoked_at), message, warning=False))
 
     def tell(self, subject: Holder, notice: Notice) -> None:
         try:

@@ -1,6 +1,7 @@
-"""kopf's part: it watches the quotas, and hands each event to their cache.
+"""The operator's front door. kopf's handlers start the reconciles of reservations, gangs, quotas and teams.
 
-What comes by the thousand, pods and their leases, has the cache's own watch: kopf starts a task for each object.
+A handler hands the object to its cache, whose listeners put all that the change concerns on the work queues. Pods'
+records come by the thousand, and kopf starts a task for each object, so the API server leaves those out by their label.
 
 There are only event handlers, and they return nothing. Any other kind would have kopf write annotations, finalizers or
 a status that is not checked against the resourceVersion.
@@ -89,7 +90,7 @@ def _forward_events(registry: kopf.OperatorRegistry, cache: Cache[Any]) -> None:
         cache.take_event(event["type"], dict(event["object"]))
 
 
-def kopf_settings() -> kopf.OperatorSettings:
+def kopf_settings(caches: tuple[Cache[Any], ...]) -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True
@@ -98,4 +99,7 @@ def kopf_settings() -> kopf.OperatorSettings:
     settings.networking.error_backoffs = itertools.repeat(1)  # by default it gives up, and stops the operator
     settings.watching.server_timeout = 60
     settings.queueing.idle_timeout = 1
+    for cache in caches:
+        if cache.labels:
+            settings.watching.label_selectors[cache.resource.group, cache.resource.plural] = cache.labels
     return settings

@@ -14,7 +14,7 @@ from gpulease.service import health_options, run, serve_health, service_options,
 from gpulease.settings import Settings
 from gpulease_operator.controller import Operator
 from gpulease_operator.handlers import kopf_settings, registry_for
-from gpulease_operator.metrics import ClusterCollector
+from gpulease_operator.metrics.collector import ClusterCollector
 
 
 @click.command()
@@ -32,9 +32,8 @@ async def _serve(kubeconfig: Path | None, settings: Settings, health_host: str, 
     async with connect(kubeconfig, settings) as api:
         operator = Operator(api, settings)
         prometheus_client.REGISTRY.register(ClusterCollector(operator.cluster))
-        watched_by_kopf = (operator.cluster.quotas,)
-        registry = registry_for(api, watched_by_kopf)
-        loops = asyncio.create_task(operator.run(watched_by_kopf))
+        registry = registry_for(api, operator.watched_by_kopf)
+        loops = asyncio.create_task(operator.run())
         loops.add_done_callback(lambda _: stop.set())
 
         @kopf.on.cleanup(registry=registry)
@@ -51,7 +50,7 @@ async def _serve(kubeconfig: Path | None, settings: Settings, health_host: str, 
             if not stop.is_set():
                 await kopf.operator(
                     registry=registry,
-                    settings=kopf_settings(),
+                    settings=kopf_settings(operator.watched_by_kopf),
                     clusterwide=True,
                     standalone=True,
                     stop_flag=stop,

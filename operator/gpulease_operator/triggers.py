@@ -5,15 +5,16 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import LEASE, Grant, Holder, Ledger
+from gpulease.model.account import Account, AccountKey
+from gpulease.model.grant import Grant
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
+from gpulease.model.ledger import Ledger
 from gpulease.model.names import ENABLED_LABEL
 from gpulease.model.node import Node
 from gpulease.model.pod import Pod
 from gpulease.model.priority_class import ClassQuota
-from gpulease.model.quota import Quota
-from gpulease.model.team import Team
-from gpulease.rules.amending import real_holder
+from gpulease.model.shares import LEASE, Holder
 from gpulease.rules.expiry import warning_time
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.work import WorkQueue
@@ -50,21 +51,19 @@ class Triggers:
         self,
         cluster: OperatorCluster,
         holders: WorkQueue[Holder],
-        quotas: WorkQueue[str],
-        teams: WorkQueue[str],
+        accounts: WorkQueue[AccountKey],
         ledgers: WorkQueue[str],
     ) -> None:
-        self._cluster, self._holders, self._quotas, self._ledgers = cluster, holders, quotas, ledgers
-        self._teams = teams
+        self._cluster, self._holders, self._accounts, self._ledgers = cluster, holders, accounts, ledgers
         self._pending: dict[Holder, None] = {}  # reservations
         self._gangs: dict[Holder, set[str]] = {}  # with the nodes of their places
         cluster.pods.listen(self._pod_changed)
         cluster.leases.listen(self._lease_changed)
         cluster.ledgers.listen(self._ledger_changed)
         cluster.nodes.listen(self._node_changed)
-        cluster.quotas.listen(self._quota_changed)
-        cluster.teams.listen(self._team_changed)
-        cluster.team_watch.on_new_terms.append(self.sweep_teams)
+        cluster.quotas.listen(self._account_changed)
+        cluster.teams.listen(self._account_changed)
+        cluster.standings.on_new_terms.append(self._sweep_teams)
         cluster.priority_classes.listen(lambda old, new: self._enqueue(self._pending))
 
         cluster.class_quotas.listen(self._class_quota_changed)
@@ -85,26 +84,28 @@ class Triggers:
 
     def _enqueue(self, holders: Iterable[Holder]) -> None:
         for holder in holders:
-            self._holders.add(real_holder(holder))
+            self._holders.add(holder)
 
     def _enqueue_by_urgency(self, holder: Holder) -> None:
         urgent = holder.kind == LEASE or holder.uid in self._cluster.nominations
         (self._holders.add if urgent else self._holders.add_deferred)(holder)
 
     def _sweep(self, namespace: str) -> None:
-        if namespace in self._cluster.quotas_in.groups:
-            self._quotas.add_at(namespace, self._cluster.clock() + _SWEEP_GATHER)
+        for account in self._cluster.accounts_of(namespace):
+            self._accounts.add_at(account.key, self._cluster.clock() + _SWEEP_GATHER)
 
-        if (team := self._cluster.standings.team_of(namespace)) and team.has_limit:
-            self._teams.add_at(team.name, self._cluster.clock() + _SWEEP_GATHER)
+    def sweep_accounts(self) -> None:
+        for quota in self._cluster.quotas.values():
+            self._accounts.add(quota.key)
+        self._sweep_teams()
 
-    def sweep_teams(self) -> None:
-        for name in self._cluster.teams.items:
-            self._teams.add(name)
+    def _sweep_teams(self) -> None:
+        for team in self._cluster.teams.values():
+            self._accounts.add(team.key)
 
-    def _team_changed(self, old: Team | None, new: Team | None) -> None:
-        if (team := new or old) and (new is None or (new.has_limit and not new.swept)):
-            self._teams.add(team.name)
+    def _account_changed(self, old: Account | None, new: Account | None) -> None:
+        if (account := new or old) and (new is None or (new.has_limit and not new.swept)):
+            self._accounts.add(account.key)
 
     def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
         for pod in filter(None, (old, new)):
@@ -134,8 +135,8 @@ class Triggers:
                 self._gangs[new.holder] = new.nodes
             if new.is_reservation and new.phase is Phase.PENDING:
                 self._pending[new.holder] = None
-            if pin := new.status.get("nomination"):
-                nodes = self._cluster.nominations.get(new.uid, ()) if new.gang else [pin["node"]]
+            if pin := new.status.nomination:
+                nodes = self._cluster.nominations.get(new.uid, ()) if new.gang else [pin.node]
                 for ledger in filter(None, map(self._cluster.ledgers.get, nodes)):
                     self._enqueue_victims(ledger, ledger)
 
@@ -229,10 +230,6 @@ class Triggers:
     def _class_quota_changed(self, old: ClassQuota | None, new: ClassQuota | None) -> None:
         if (quota := new or old) and not (old and new and replace(old, version=new.version) == new):
             self._enqueue(holder for holder in self._pending if holder.namespace == quota.namespace)
-
-    def _quota_changed(self, old: Quota | None, new: Quota | None) -> None:
-        if new and not new.swept:
-            self._quotas.add(new.namespace)
 
 
 def _offer(node: Node) -> object:

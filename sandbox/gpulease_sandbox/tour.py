@@ -3,7 +3,8 @@
 import click
 
 from gpulease.kube.api import LEASES, PODS
-from gpulease.model.lease import Lease, Phase
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
 from gpulease.model.reasons import Reason
 from gpulease_sandbox.bundled import bundled
 from gpulease_sandbox.errors import SandboxError
@@ -71,7 +72,7 @@ class Tour:
         _heading("7. A team owns the card and leaves it idle, so another's pod borrows it.")
         self._apply("borrowing.yaml")
         self._sandbox.wait(
-            lambda: any(each.status.get("borrowed") for each in self._leases("borrower")), "none borrowed", "operator"
+            lambda: any(each.status.borrowed for each in self._leases("borrower")), "none borrowed", "operator"
         )
         self._kubectl("get", "gpuleases")
 

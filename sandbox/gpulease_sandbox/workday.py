@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from gpulease.kube.api import LEASES, NAMESPACES, PODS, TEAMS
 from gpulease.kube.errors import NotFound
-from gpulease.model.lease import Lease, Phase
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
 from gpulease.model.names import API_VERSION, REQUEST_PREFIX, Json
 from gpulease_sandbox.client import SERVICE_ACCOUNTS
 from gpulease_sandbox.nodes.description import PREFIX
@@ -61,7 +62,7 @@ class Workday:
     def _park(self, pod: str) -> bool:
         """True once the pod is parked."""
         for lease in map(Lease.from_json, self._api.items(LEASES, "students")):
-            if lease.holder.name == pod and lease.peak_mib and lease.order is None:
+            if lease.holder.name == pod and lease.peak_mib and lease.spec.parking is None:
                 self._api.patch(LEASES, lease.name, "students", {"spec": {"parking": {"action": "Hold", "id": "1"}}})
             if lease.holder.name == pod and lease.phase is Phase.PARKED:
                 return True

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from gpulease_device_plugin import cap_files
+from gpulease_device_plugin.capping import cap_files
 from tests.support.libcuda import build_fake_driver
 
 HERE = Path(__file__).parent

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from gpulease_device_plugin import cap_files
-from gpulease_device_plugin.cap_files import Flag
+from gpulease_device_plugin.capping import cap_files
+from gpulease_device_plugin.capping.cap_files import Flag
 from tests.cap.rig import HERE, MIB, NO_MEMORY, OK, UUIDS
 
 CARD_KIB = 83516416

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpulease.model.ledger import SELF_TESTING
+from gpulease.model.card import SELF_TESTING
 from gpulease_sandbox.nodes.description import PREFIX
 from tests.integration.test_autoscaling import ONE, pool  # noqa: F401
 from tests.support.cli import Cli

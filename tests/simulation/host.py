@@ -7,11 +7,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from gpulease.kube.api import NODES, PODS, PatchType
-from gpulease.model.ledger import Health
+from gpulease.model.card import Health
 from gpulease.model.times import format_time
 from gpulease_device_plugin.agent import NodeAgent
-from gpulease_device_plugin.capping import first_mode, limits_of
-from gpulease_device_plugin.gate import GateClosed
+from gpulease_device_plugin.capping.limits import first_mode, limits_of
+from gpulease_device_plugin.grants.gate import GateClosed
 from gpulease_device_plugin.machine import CardReading, Mode, PodUse, ProbeFailed
 from gpulease_device_plugin.watch import NodeWatch
 from tests.simulation import books

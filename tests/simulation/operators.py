@@ -1,4 +1,4 @@
-"""A real operator, fed quotas as kopf feeds them: event by event, with no word of deletions in a gap."""
+"""A real operator, fed as kopf feeds it: event by event, with no word of deletions in a gap."""
 
 import asyncio
 import contextlib
@@ -11,10 +11,9 @@ from tests.simulation.world import Service
 def start_operator(world, name):
     def build(api, clock):
         operator = Operator(api, world.settings, clock)
-        watched_by_kopf = (operator.cluster.quotas,)
         return operator, [
-            operator.run(watched_by_kopf),
-            *(_forward_events(api, cache, operator.cluster) for cache in watched_by_kopf),
+            operator.run(),
+            *(_forward_events(api, cache, operator.cluster) for cache in operator.watched_by_kopf),
         ]
 
     Service(world, name, build)
@@ -24,10 +23,10 @@ async def _forward_events(api, cache, cluster):
     await cluster.synced()
     while True:
         with contextlib.suppress(ApiError):
-            listing = await api.list(cache.resource)
+            listing = await api.list(cache.resource, labels=cache.labels)
             for body in listing.items:
                 cache.take_event(None, body)
-            async for kind, body in api.watch(cache.resource, listing.version):
+            async for kind, body in api.watch(cache.resource, listing.version, labels=cache.labels):
                 cache.take_event(kind, body)
         cache.current = False
         await asyncio.sleep(1)

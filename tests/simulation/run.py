@@ -9,6 +9,8 @@ from collections import Counter
 from typing import NamedTuple
 from unittest import mock
 
+from msgspec.structs import force_setattr
+
 from gpulease.kube.api import LEASES, LEDGERS, QUOTAS, TEAMS
 from gpulease.kube.errors import ApiError
 from gpulease.protocol import ids
@@ -80,7 +82,7 @@ async def _play(world):
     world.network.fault_rate = world.driver_fault_rate = 0
     await users.repaired()
     # A starving request's nomination lapses and is made anew, hourly by default. That is not what counts as steady.
-    object.__setattr__(world.settings, "starvation_hold", 10.0 * LONGEST_CALM)
+    force_setattr(world.settings, "starvation_hold", 10.0 * LONGEST_CALM)
     evicted, requests = world.seen["pods evicted"], len(world.server.all(LEASES))
     await _converge(world, "calm")
     if (evictions := world.seen["pods evicted"] - evicted) > EVICTIONS_EACH * max(requests, 1):

@@ -2,20 +2,19 @@
 
 from msgspec.structs import replace
 
-from gpulease.kube import cluster
 from gpulease.kube.errors import Conflict
+from gpulease.model.ledger import Ledger
 from gpulease.model.quota import Quota
 from gpulease.model.team import Team
+from gpulease.planner.standings import Standings
+from gpulease.planner.victims import Standing
 from gpulease.protocol import amend, undo
 from gpulease.protocol.holders import PodState, ReservationState
 from gpulease.rules.room import room_of
-from gpulease.rules.standings import Standings
-from gpulease.rules.victims import Standing
-from gpulease_device_plugin import watch
 from gpulease_device_plugin.parking.mover import Mover
 from gpulease_device_plugin.selftest import schedule
-from gpulease_operator.decide import gang
-from gpulease_operator.lease_writer import LeaseWriter
+from gpulease_operator.gangs import decide as gangs_decide
+from gpulease_operator.leases.writer import LeaseWriter
 from tests.simulation.host import Host
 
 
@@ -38,7 +37,7 @@ def _unconditional(dump):
 
 SAFEGUARDS = {
     "fence": [(PodState, "fence", _nothing), (ReservationState, "fence", _nothing)],
-    "ledger-version": [(module, "write_ledger", _unconditional(module.write_ledger)) for module in (cluster, watch)],
+    "ledger-version": [(Ledger, "to_json", _unconditional(Ledger.to_json))],
     "quota-version": [(Quota, "to_json", _unconditional(Quota.to_json))],
     "team-version": [(Team, "to_json", _unconditional(Team.to_json))],
     "guarantee": [(Standings, "standing", lambda *_: Standing.OWN)],
@@ -46,7 +45,7 @@ SAFEGUARDS = {
     "rollback": [(undo, "roll_back", _nothing)],
     "growth-charge": [(amend, "_charge", _nothing)],
     "parked-check": [(Mover, "_park", _nothing)],
-    "takedown": [(gang, "_causes", lambda *_: ())],
+    "takedown": [(gangs_decide, "causes_against", lambda *_: ())],
     "test-room": [(schedule, "room_of", lambda ledger, _: room_of(replace(ledger, grants=())))],
     "past-owner": [(LeaseWriter, "_write_past_owner", _conflict)],
     "process-check": [(Host, "live_pods", _nothing)],

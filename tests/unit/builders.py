@@ -3,12 +3,22 @@
 from string import ascii_lowercase
 
 from gpulease.model.ask import Ask
+from gpulease.model.card import Card
+from gpulease.model.grant import Grant
 from gpulease.model.lease import Lease
-from gpulease.model.ledger import LEASE, POD, Card, Grant, Holder, Ledger, Nomination, Share
+from gpulease.model.lease_fields import LeaseStatus
+from gpulease.model.ledger import Ledger
 from gpulease.model.node import Node
+from gpulease.model.nomination import Nomination
 from gpulease.model.pod import Pod
-from gpulease.model.quota import Quota
+from gpulease.model.quota import Quota, QuotaStatus
 from gpulease.model.request import Request
+from gpulease.model.shares import LEASE, POD, Holder, Share
+from gpulease.model.store import key_of
+from gpulease.model.stored import encode
+from gpulease.planner.snapshot import Snapshot
+from gpulease.planner.victims import Evictability, clear_cards, room_without
+from gpulease.settings import Settings
 
 GI = 1024
 
@@ -39,7 +49,7 @@ def ledger(cards_gib, *grants, **fields):
 
 
 def ask(gib=None, *, name="asker", priority=0, **request):
-    return Ask(holder(name), Request(memory_mib=gib and int(gib * GI), **request), priority)
+    return Ask.of(holder(name), Request(memory_mib=gib and int(gib * GI), **request), priority)
 
 
 def pod_body(name, *, annotations=None, labels=None, phase="Running", ready=True, version=1, node="node"):
@@ -61,7 +71,8 @@ def lease(name="p", *, of_pod=True, status=None, version=1, **spec):
     metadata = {"namespace": "team", "name": name, "uid": f"uid-{'lease-' * of_pod}{name}", "resourceVersion": version}
     spec = {"memory": "4Gi"} | spec | ({"podRef": {"name": name, "uid": f"uid-{name}"}} if of_pod else {})
     metadata["labels"] = {"gpulease.io/pod": name, "velero.io/exclude-from-backup": "true"} if of_pod else {}
-    return Lease.from_json({"metadata": metadata, "spec": spec, "status": status})
+    stored = encode(status) if isinstance(status, LeaseStatus) else status
+    return Lease.from_json({"metadata": metadata, "spec": spec, "status": stored})
 
 
 def node_body(name="node", *, ready=True, version=1, labels=None, taints=()):
@@ -74,11 +85,26 @@ def node(name="node", **options):
     return Node.from_json(node_body(name, **options))
 
 
-def quota(gib=None, charges=None, name="quota", **fields):
+def quota(gib=None, charges=None, name="quota", swept=True, **fields):
     limit = {} if gib is None else {"memory_mib": gib * GI}
-    return Quota("team", name, charges=charges or {}, **{"swept": True} | limit | fields)
+    return Quota(name, namespace="team", status=QuotaStatus(charges=charges or {}, swept=swept), **limit | fields)
 
 
 def ranks_of(scores):
     in_order = sorted(set(scores.values()))
     return {name: in_order.index(score) for name, score in scores.items()}
+
+
+def cleared(asking, books, rules=None):
+    """The victims that the planner would choose on this one node."""
+    rules = rules or Evictability()
+    return clear_cards(asking, books, room_without(asking, books, rules.leaving), rules)
+
+
+def snapshot_of(*, now=0.0, settings=None, **objects):
+    """A snapshot that holds these objects. Each keyword names a store, such as `ledgers` or `quotas`."""
+    snapshot = Snapshot(settings or Settings(), lambda: now)
+    for store, items in objects.items():
+        for item in items:
+            getattr(snapshot, store).put(key_of(getattr(item, "namespace", None), item.name), item)
+    return snapshot

@@ -6,15 +6,14 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from gpulease.model.ledger import Scope
-from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.account import UNLIMITED, Cost
+from gpulease.model.ledger import Ledger, Scope
 from gpulease.model.reasons import Reason, Refused
 from gpulease.model.request import Request
 from gpulease.rules import amending
 from gpulease.rules.booking import fits_now
-from gpulease.rules.quota import UNLIMITED, accounts, charge_growth, headroom
-from gpulease_operator.decide.quota import QuotaFacts, decide
-from tests.unit.builders import GI, ask, grant, ledger, nomination, quota, reservation
+from gpulease_operator.accounts.corrections import AccountFacts, decide_corrections
+from tests.unit.builders import GI, ask, grant, ledger, nomination, quota, reservation, snapshot_of
 
 BOOKS = ledger([40], grant("p", 30))
 INSIDE = ledger([40], reservation("r", 10), grant("p", 4, reservation="r"), grant("q", 4, reservation="r"))
@@ -44,7 +43,7 @@ def begin(books, gib, name="x", of="p"):
 )
 def test_a_refusal(books, gib, quotas, reason):
     growth = amending.growth_ask(books, books.grant("p"), (gib * GI,), 0)
-    left = headroom(accounts(growth, quotas)) if growth else UNLIMITED
+    left = snapshot_of(quotas=quotas).headroom(growth) if growth else UNLIMITED
     assert amending.refusal(books, books.grant("p"), (gib * GI,), left) == reason
 
 
@@ -56,7 +55,7 @@ def test_a_percentage_is_of_each_card():
 def test_a_growth_is_booked_at_once_and_allowed_only_when_it_is_committed():
     booked = begin(BOOKS, 36)
     assert (booked.grant("p").booked, booked.grant("p").sizes) == ((36 * GI,), (30 * GI,))
-    assert read_ledger(write_ledger(booked)).grants == booked.grants
+    assert Ledger.from_json(Ledger.to_json(booked)).grants == booked.grants
     assert begin(booked, 38, "y") == amending.decided(booked, "p", "y", committed=False) == booked
     assert amending.decided(booked, "p", "x", committed=False) == BOOKS
     assert amending.decided(booked, "p", "x", committed=True) == ledger([40], grant("p", 36))
@@ -94,9 +93,9 @@ def test_no_order_of_steps_books_less_than_is_allowed_or_used_or_more_than_the_c
 
 def test_a_growths_charge_never_lowers_one_and_always_changes_the_quota():
     stale = quota(40, {"p": 38 * GI})
-    assert charge_growth(stale, "p", 36 * GI, "x") == replace(stale, amendment_id="x")
+    assert stale.charged_for_growth("p", Cost(36 * GI, 1), "x") == stale.with_status(amendment_id="x")
     with pytest.raises(Refused):
-        charge_growth(quota(40, {"p": 30 * GI, "q": 5 * GI}), "p", 36 * GI, "x")
+        quota(40, {"p": 30 * GI, "q": 5 * GI}).charged_for_growth("p", Cost(36 * GI, 1), "x")
 
 
 @pytest.mark.parametrize(
@@ -104,8 +103,8 @@ def test_a_growths_charge_never_lowers_one_and_always_changes_the_quota():
 )
 def test_the_sweep_corrects_an_amount_unless_an_attempt_is_about_to(charged, booked, undecided, after):
     judged = quota(charges={"p": charged})
-    corrections = decide(
-        QuotaFacts([judged], {"p": booked}, 0, 30, amounts={"p": booked}, undecided={"p"} if undecided else set())
+    corrections = decide_corrections(
+        AccountFacts(judged, {"p": booked}, 0, 30, amounts={"p": booked}, undecided={"p"} if undecided else set())
     )
     assert corrections.applied(judged, judged).charges == {"p": after}
     assert corrections.applied(replace(judged, version=2), judged).charges == {"p": charged}

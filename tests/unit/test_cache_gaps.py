@@ -8,7 +8,7 @@ import pytest
 from gpulease.kube.api import LEDGERS, Listing
 from gpulease.kube.cache import Cache
 from gpulease.kube.errors import Unavailable
-from gpulease.model.ledger_format import read_ledger
+from gpulease.model.ledger import Ledger
 
 
 def body(name, version):
@@ -21,7 +21,7 @@ async def test_a_list_removes_what_was_read_and_deleted_while_it_was_on_its_way(
         cache.observe(body("made after the list", 11))
         return Listing([body("listed", 3)], "10")
 
-    cache = Cache(SimpleNamespace(list=slow_list), LEDGERS, read_ledger)
+    cache = Cache(SimpleNamespace(list=slow_list), LEDGERS, Ledger.from_json)
     await cache.relist()
     assert set(cache.items) == {"listed", "made after the list"}
 
@@ -39,7 +39,7 @@ async def test_a_watch_that_a_list_has_overtaken_brings_nothing_back():
         delivered.set()
         await asyncio.Event().wait()
 
-    cache = Cache(SimpleNamespace(list=next_list, watch=lagging_watch), LEDGERS, read_ledger)
+    cache = Cache(SimpleNamespace(list=next_list, watch=lagging_watch), LEDGERS, Ledger.from_json)
     running = asyncio.create_task(cache.run())
     await delivered.wait()
     running.cancel()
@@ -67,7 +67,7 @@ async def test_a_cache_goes_back_with_etcd(listed_at):
             raise Unavailable(0, "connection refused")
         yield await asyncio.Future()
 
-    cache = Cache(SimpleNamespace(list=next_list, watch=watch), LEDGERS, read_ledger)
+    cache = Cache(SimpleNamespace(list=next_list, watch=watch), LEDGERS, Ledger.from_json)
     running = asyncio.create_task(cache.run())
     assert [await watched_from.get(), await watched_from.get()] == ["20", str(listed_at)]
     running.cancel()

@@ -10,8 +10,11 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpulease.model.ledger import LEASE, POD, Card, Grant, Holder, Ledger, Share
+from gpulease.model.card import Card
+from gpulease.model.grant import Grant
+from gpulease.model.ledger import Ledger
 from gpulease.model.quantities import parse_memory
+from gpulease.model.shares import LEASE, POD, Holder, Share
 from gpulease_cli.doctor.audit import Books, mismatches
 from gpulease_cli.main import SUBCOMMANDS, cli
 from gpulease_cli.top.picture import CardPicture, HolderPicture, NodePicture, Picture, WaiterPicture

@@ -7,19 +7,20 @@ import pytest
 from msgspec.structs import replace
 
 from gpulease.model import lease_status, names
+from gpulease.model.account import UNLIMITED
+from gpulease.model.card import Card, Instance, SelfTest
 from gpulease.model.demands import Demands
 from gpulease.model.gang import Member
+from gpulease.model.grant import Library, Parking, ParkState
 from gpulease.model.grant_annotations import from_annotations, size_annotations, to_annotations
-from gpulease.model.ledger import Card, Instance, Library, Parking, ParkState, SelfTest
-from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.ledger import Ledger
 from gpulease.model.pod import Pod
 from gpulease.model.reasons import Reason, Refused, failure_text
 from gpulease.model.scheduler_message import explain_scheduler_message
 from gpulease.rules import amending
 from gpulease.rules.booking import book, book_places, parking_obstacle, room_for
-from gpulease.rules.quota import UNLIMITED
 from gpulease_cli.why.features import not_offered_lines
-from gpulease_device_plugin.capping import NO_LIMIT_MIB, limits_of
+from gpulease_device_plugin.capping.limits import NO_LIMIT_MIB, limits_of
 from tests.unit.builders import GI, ask, grant, holder, lease, ledger, pod, pod_body, reservation
 
 CAP, BOTH = ("cap",), ("cap", "park")
@@ -78,7 +79,7 @@ def test_what_is_booked(books, asker, expected):
 
 
 def test_a_gang_is_not_booked_on_a_node_that_has_lost_the_cap_since_it_was_seated():
-    member = Member(holder("m"), "gang", ask(4, needs=CAP).request, Demands((), {}, (), ()))
+    member = Member(holder("m"), ask(4, needs=CAP).request, Demands((), {}, (), ()))
     gang, places = replace(ask(), members=(member,)), [reservation("place", 4, gang=2)]
     assert book_places(ledger([8], features=("gang", "cap")), gang, places).grant("place")
     with pytest.raises(Refused):
@@ -96,8 +97,8 @@ def test_a_grant_grows_and_wakes_on_a_node_that_has_lost_its_features():
 def test_the_lease_says_that_a_feature_is_not_offered():
     refusals = " ".join(map(failure_text, (Reason.WAITING_FOR_RESERVATION, Reason.NOT_OFFERED)))
     status = lease_status.pending_status(lease(), *explain_scheduler_message(refusals), 0)
-    assert (status["reason"], status["conditions"][0]["reason"]) == ("NotOffered", "NotOffered")
-    assert "asks for the cap or for parking" in status["message"]
+    assert (status.reason, status.conditions[0].reason) == ("NotOffered", "NotOffered")
+    assert "asks for the cap or for parking" in status.message
 
 
 @pytest.mark.parametrize(
@@ -140,7 +141,7 @@ LIBRARIES = {
 def test_the_library_is_decided_once(books, marks, library, why, fractions):
     annotations = marks | {"gpulease.io/memory": "4Gi"}
     books = book(books, pod("p", annotations=annotations).ask, "p", 5)
-    booked = read_ledger(write_ledger(books)).grant("p")
+    booked = Ledger.from_json(Ledger.to_json(books)).grant("p")
     assert (booked.library, bool(booked.uncapped)) == (library, bool(why)) and why in booked.uncapped
 
     written = to_annotations(booked, books, "", 0, capped=True)["annotations"]

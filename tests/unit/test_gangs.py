@@ -6,20 +6,23 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from gpulease.model.account import Headroom
+from gpulease.model.cards import CARD, Entry
 from gpulease.model.demands import Demands
 from gpulease.model.gang import GangRecord, Member
-from gpulease.model.ledger import LEASE, Grant
-from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.grant import Grant
+from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import Refused
 from gpulease.model.request import Request
-from gpulease.model.team import CARD, Entry, Team
-from gpulease.rules import victims
+from gpulease.model.shares import LEASE
+from gpulease.model.stored import decode, encode
+from gpulease.model.team import Team
+from gpulease.planner.seating import Site, by_node, seat_all
+from gpulease.planner.victims import headcount
 from gpulease.rules.booking import book, book_places
-from gpulease.rules.quota import Headroom
 from gpulease.rules.room import room_of
-from gpulease.rules.seating import Site, by_node, seat_all
 from gpulease.rules.teams import Holding, Position
-from tests.unit.builders import GI, ask, grant, holder, ledger, node, shares
+from tests.unit.builders import GI, ask, cleared, grant, holder, ledger, node, shares
 
 
 def demands(labels=None, **spec):
@@ -32,7 +35,7 @@ def asking(**requests):
 
 def members(count, gib=None, *, cpu=0, name="m", **request):
     wish = Request(memory_mib=gib and gib * GI, **request) if gib or request else None
-    return [Member(holder(f"{name}{n}"), "g", wish, demands(containers=[asking(cpu=str(cpu))])) for n in range(count)]
+    return [Member(holder(f"{name}{n}"), wish, demands(containers=[asking(cpu=str(cpu))])) for n in range(count)]
 
 
 def seats(gang, *nodes, label="", left=None):
@@ -139,8 +142,8 @@ def test_like_members_are_seated_whenever_they_can_be_and_on_the_fewest_nodes(se
 def test_places_are_booked_all_or_none_and_only_their_member_gets_in():
     gang, empty = replace(ask(), holder=holder("gang", LEASE)), ledger([8], features=("gang",))
     booked = book_places(empty, gang, [place(0, 4, size=2), place(1, 4, size=2)])
-    assert write_ledger(booked)["status"]["requires"] == ["gang"]
-    assert read_ledger(write_ledger(booked)).grants == booked.grants
+    assert Ledger.to_json(booked)["status"]["requires"] == ["gang"]
+    assert Ledger.from_json(Ledger.to_json(booked)).grants == booked.grants
     assert book(booked, ask(4, lease="gang/gang-1"), "inner", 0).grant("inner").reservation == "gang-1"
     for refused in (
         lambda: book_places(empty, gang, [place(0, 4, size=2), place(1, 5, size=2)]),
@@ -155,13 +158,13 @@ def test_places_are_booked_all_or_none_and_only_their_member_gets_in():
     ("grants", "chosen", "cost"),
     [
         ([place(0, 4, size=3), grant("x", 2), grant("y", 2)], {"x", "y"}, 2),
-        ([place(0, 4, size=2), *(grant(name, 4 / 3) for name in "xyz")], {"gang-0"}, 2),
-        ([place(0, 2, size=2), place(1, 2, size=2), grant("x", 4, priority=9)], {"gang-0", "gang-1"}, 2),
+        ([place(0, 4, size=2), *(grant(name, 4 / 3) for name in "xyz")], {"uid-gang"}, 2),
+        ([place(0, 2, size=2), place(1, 2, size=2), grant("x", 4, priority=9)], {"uid-gang"}, 2),
     ],
 )
 def test_a_place_costs_all_members_of_its_gang(grants, chosen, cost):
-    plan = victims.plan(ask(3.9, priority=5), ledger([8], *grants), victims.Evictability())
-    assert ({each.id for each in plan.victims}, plan.cost[0]) == (chosen, cost)
+    plan = cleared(ask(3.9, priority=5), ledger([8], *grants))
+    assert ({victim.unit for victim in plan.victims}, headcount(plan.victims)) == (chosen, cost)
 
 
 def test_a_gang_is_guaranteed_or_borrowed_whole():
@@ -176,4 +179,4 @@ def test_a_gang_is_guaranteed_or_borrowed_whole():
 def test_a_record_keeps_what_a_later_build_wrote():
     stored = {"id": "a-0", "node": "n", "shape": "s", "role": "0", "pod": "p", "podUID": "u", "later": 1}
     record = {"size": 2, "places": [stored], "startBy": "2027-01-01T00:00:00Z", "avoid": ["n"], "later": 2}
-    assert GangRecord.from_json(record).to_json() == record
+    assert encode(decode(GangRecord, record)) == record

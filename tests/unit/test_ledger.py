@@ -5,13 +5,15 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from gpulease.model.account import UNLIMITED, Cost, headroom_of
+from gpulease.model.card import Health
 from gpulease.model.grant_annotations import from_annotations, to_annotations
-from gpulease.model.ledger import MAX_GRANTS, Health, Refusal, Scope, per_card
-from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.ledger import MAX_GRANTS, Ledger, Refusal, Scope
 from gpulease.model.names import GRANT_MEMORY_FRACTION, GRANT_VISIBLE_DEVICES
+from gpulease.model.quota import MAX_CHARGES
 from gpulease.model.reasons import Reason, Refused
+from gpulease.model.shares import per_card
 from gpulease.rules.booking import book, explainer, refusal, room_for
-from gpulease.rules.quota import MAX_CHARGES, UNLIMITED, charge, headroom
 from tests.unit.builders import GI, ask, grant, holder, ledger, nomination, pod_body, quota, reservation
 
 
@@ -91,7 +93,7 @@ def test_no_sequence_of_bookings_overbooks_a_card(seed):
         if rng.random() < 0.3 and books.grants[1:]:
             books = books.without(rng.choice(books.grants[1:]).id)
         options = {"gpus": rng.randint(1, 2), "compute": rng.choice([0, 30]), "lease": rng.choice([None, None, "r"])}
-        asking, left = ask(rng.randint(1, 9), **options), headroom([quota(rng.randint(0, 20))])
+        asking, left = ask(rng.randint(1, 9), **options), headroom_of([quota(rng.randint(0, 20))])
         room = room_for(asking, books)
         try:
             books = book(books, asking, f"g{step}", 0.0, left)
@@ -114,7 +116,7 @@ def test_a_ledger_reads_back_as_it_was_written():
         refusals=(Refusal(holder("stray"), "no room"),),
         closed="stopped",
     )
-    assert read_ledger(write_ledger(books)) == books
+    assert Ledger.from_json(Ledger.to_json(books)) == books
 
 
 @pytest.mark.parametrize(
@@ -144,10 +146,11 @@ QUOTAS = {
 
 @pytest.mark.parametrize(("quotas", "gib", "expected"), QUOTAS.values(), ids=QUOTAS)
 def test_quotas(quotas, gib, expected):
-    assert outcome(ROOMY, ask(gib), headroom(quotas)) == expected
+    assert outcome(ROOMY, ask(gib), headroom_of(quotas)) == expected
 
 
 def test_a_charge_counts_once_and_is_checked_even_if_a_sweep_added_it():
-    assert charge(charge(quota(8), "x", 6 * GI), "x", 6 * GI).used_mib == 6 * GI
+    cost = Cost(6 * GI, 1)
+    assert quota(8).charged("x", cost).charged("x", cost).status.used_mib == 6 * GI
     with pytest.raises(Refused):
-        charge(quota(8, {"x": 6 * GI, "y": 6 * GI}), "y", 6 * GI)
+        quota(8, {"x": 6 * GI, "y": 6 * GI}).charged("y", cost)

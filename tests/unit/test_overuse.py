@@ -3,12 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from gpulease.model.ledger import Excess
-from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.card import Excess
+from gpulease.model.ledger import Ledger
 from gpulease.rules.overuse import offences
 from gpulease.settings import Settings
 from gpulease_device_plugin.machine import CardReading, PodUse
-from gpulease_device_plugin.usage import answerable_pods, with_verdicts
+from gpulease_device_plugin.usage.accounting import answerable_pods, with_verdicts
 from tests.unit.builders import GI, grant, holder, ledger, pod, reservation, shares
 
 INSIDE = reservation("r", 8), grant("p", 2, reservation="r"), grant("q", 4, reservation="r")
@@ -35,7 +35,7 @@ def measured(grants, host_gib=0, **used_gib):
 def test_whose_excess_is_recorded(books, excess_gib, unaccounted_gib):
     (card,) = books.cards
     assert card.excess == tuple(Excess(holder(name), gib * GI, 5.0) for name, gib in excess_gib.items())
-    assert card.unaccounted_mib == unaccounted_gib * GI and read_ledger(write_ledger(books)) == books
+    assert card.unaccounted_mib == unaccounted_gib * GI and Ledger.from_json(Ledger.to_json(books)) == books
 
 
 CASES = {

@@ -7,14 +7,15 @@ from functools import partial
 import pytest
 from msgspec.structs import replace
 
-from gpulease.model.lease import Action, Order
-from gpulease.model.ledger import Amendment, Parking, ParkState, Scope, Share
-from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.account import UNLIMITED, Headroom
+from gpulease.model.grant import Amendment, Parking, ParkState
+from gpulease.model.lease_fields import Action, Order
+from gpulease.model.ledger import Ledger, Scope
 from gpulease.model.reasons import Reason, Refused
+from gpulease.model.shares import Share
+from gpulease.planner.nominations import accounts_allow
 from gpulease.rules import amending, parking
 from gpulease.rules.booking import parking_obstacle
-from gpulease.rules.nomination import accounts_allow
-from gpulease.rules.quota import UNLIMITED, Headroom
 from tests.unit.builders import GI, ask, grant, ledger, shares
 
 
@@ -23,14 +24,14 @@ def step(edit, books, *arguments):
 
 
 def parked(books):
-    return step(parking.parked, step(parking.told, books, "one", Reason.PREEMPTED, "", 10), 12)
+    return step(parking.parked, step(parking.start_parking, books, "one", Reason.PREEMPTED, "", 10), 12)
 
 
 def test_a_parked_grant_books_nothing_and_gets_all_back():
     before = grant("p", 6, "ab", compute=70, parking=Parking())
     books = parked(ledger([8, 8], before))
     assert books.booked == {"a": (0, 0), "b": (0, 0)} and books.grant("p").entitled == before.devices
-    assert read_ledger(stored := write_ledger(books)) == books and stored["status"]["requires"] == ["park"]
+    assert Ledger.from_json(stored := Ledger.to_json(books)) == books and stored["status"]["requires"] == ["park"]
 
     begun = step(amending.begun, books, before.sizes, "wake", 20, UNLIMITED)
     assert begun.booked == {"a": (6 * GI, 70), "b": (6 * GI, 70)} and begun.grant("p").vacated
@@ -61,23 +62,23 @@ def test_waking_needs_its_own_size_on_each_of_its_cards(others, fields, left, ex
 def test_only_a_pod_that_was_idle_needs_a_sign(idle_since, wake_at):
     books = parked(ledger([8], grant("p", 4, idle_since=idle_since, parking=Parking())))
     assert (books.grant("p").parking.wake_at, books.grant("p").idle_since) == (wake_at, None)
-    assert step(parking.called, books, 30).grant("p").parking.wake_at == (wake_at or 30)
+    assert step(parking.wants_to_wake, books, 30).grant("p").parking.wake_at == (wake_at or 30)
 
 
 def test_a_held_pod_wakes_only_by_hand():
-    books = step(parking.obeyed, ledger([8], grant("p", 4, parking=Parking())), Order(Action.HOLD, "1"), "one", 10)
-    books = step(parking.called, step(parking.parked, books, 11), 12)
+    books = step(parking.obey_order, ledger([8], grant("p", 4, parking=Parking())), Order(Action.HOLD, "1"), "one", 10)
+    books = step(parking.wants_to_wake, step(parking.parked, books, 11), 12)
     assert not amending.wants_room(books.grant("p"))
-    assert amending.wants_room(step(parking.obeyed, books, Order(Action.WAKE, "2"), "two", 13).grant("p"))
+    assert amending.wants_room(step(parking.obey_order, books, Order(Action.WAKE, "2"), "two", 13).grant("p"))
 
 
 def test_a_pod_that_uses_more_than_it_was_shrunk_to_is_not_parked():
     shrunk = grant("p", 3, amendment=Amendment("shrink", (2 * GI,), in_use=True), parking=Parking())
     books = ledger([8], shrunk, features=("park",))
-    assert step(parking.told, books, "one", Reason.PREEMPTED, "", 10) == books
-    assert step(parking.obeyed, books, Order(Action.PARK, "1"), "one", 10) == books
-    books = step(parking.examined, books, parking_obstacle(books, shrunk))
-    refused = step(parking.obeyed, books, Order(Action.PARK, "1"), "one", 10).grant("p")
+    assert step(parking.start_parking, books, "one", Reason.PREEMPTED, "", 10) == books
+    assert step(parking.obey_order, books, Order(Action.PARK, "1"), "one", 10) == books
+    books = step(parking.with_obstacle, books, parking_obstacle(books, shrunk))
+    refused = step(parking.obey_order, books, Order(Action.PARK, "1"), "one", 10).grant("p")
     assert not refused.parks and "not parked: it uses more than it was shrunk to" in refused.parking.message
 
 
@@ -101,14 +102,16 @@ def test_late_and_repeated_edits_never_overbook_or_lose_a_size(seed):
     for now in range(1, 400):
         seen, name = books.grant("p"), f"id{now}"
         made = {
-            ParkState.AWAKE: [partial(parking.told, parking_id=name, reason=Reason.YIELDED, message="", now=now)],
+            ParkState.AWAKE: [
+                partial(parking.start_parking, parking_id=name, reason=Reason.YIELDED, message="", now=now)
+            ],
             ParkState.PARKING: [partial(parking.parked, now=now)] * 3
             + [partial(parking.not_parked, failure="x", now=now)],
             ParkState.PARKED: [partial(amending.begun, target=(6 * GI,), amendment_id=name, now=now, left=UNLIMITED)]
             if seen.vacated
             else [partial(parking.woken, restore_began=now, now=now)],
         }[seen.park_state]
-        order = partial(parking.obeyed, order=Order(rng.choice(list(Action)), name), parking_id=name, now=now)
+        order = partial(parking.obey_order, order=Order(rng.choice(list(Action)), name), parking_id=name, now=now)
         edits.append(partial(rng.choice([*made, *made, order]), seen=seen))
         if seen.amendment:
             edits.append(

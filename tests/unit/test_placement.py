@@ -7,15 +7,19 @@ import pytest
 from msgspec.structs import replace
 
 from gpulease.model import cpu
-from gpulease.model.ledger import MAX_GRANTS, POD, Card, Grant, Holder, Ledger, Scope, Share
+from gpulease.model.account import Headroom
+from gpulease.model.card import Card
+from gpulease.model.cards import CARD, CardBudget, Entry
+from gpulease.model.grant import Grant
+from gpulease.model.ledger import MAX_GRANTS, Ledger, Scope
 from gpulease.model.reasons import Reason
 from gpulease.model.request import Policy, Request
-from gpulease.model.team import CARD, Entry, Team
+from gpulease.model.shares import POD, Holder, Share
+from gpulease.model.team import Team
+from gpulease.planner.room_table import RoomTable
 from gpulease.rules import placement
 from gpulease.rules.booking import explainer, refusal
-from gpulease.rules.quota import CardBudget, Headroom
 from gpulease.rules.room import Room, room_of
-from gpulease.rules.room_table import RoomTable
 from tests.unit.builders import ranks_of
 
 SPREAD = Policy.SPREAD
@@ -209,7 +213,7 @@ def test_which_rooms_the_fast_path_judges(wanted, room, path):
 
 def random_team(rng, left):
     team = Team("team", entries=(Entry(("A10",), limit=9 * CARD), Entry(limit=9 * CARD)))
-    budgets = (CardBudget(team, (rng.randrange(3 * CARD), rng.randrange(3 * CARD))) for _ in range(2))
+    budgets = (CardBudget(team.entries, (rng.randrange(3 * CARD), rng.randrange(3 * CARD))) for _ in range(2))
     limit, guarantee = (rng.choice((None, each)) for each in budgets)
     return replace(left, limit=limit, guarantee=guarantee)
 

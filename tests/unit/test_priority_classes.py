@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from gpulease.model.priority_class import ClassQuota, PriorityClass
-from gpulease.rules.queue import class_objection
+from gpulease.rules.asks import class_objection
 from tests.unit.builders import lease
 
 CLASSES = {name: PriorityClass(1, 10, False, True) for name in ("high", "low", "system-node-critical")}
@@ -33,7 +33,7 @@ NONE, SOME = {"pods": "0"}, {"pods": "5"}
         ("low", [quota(NONE, "In", "high")], ""),
         ("high", [quota(NONE, "DoesNotExist")], ""),
         ("high", [quota(NONE, "In", "high", scopes=["BestEffort"])], ""),
-        (None, [quota(NONE, "Exists")], ""),
+        ("", [quota(NONE, "Exists")], ""),
         ("system-node-critical", [], "PriorityClass system-node-critical is for"),
         ("system-node-critical", [quota(SOME)], "PriorityClass system-node-critical is for"),
         ("system-node-critical", [quota(SOME, "In", "system-node-critical")], ""),

@@ -6,19 +6,19 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from gpulease.model.account import UNLIMITED, Headroom
+from gpulease.model.cards import CARD, CardBudget, Entry
 from gpulease.model.demands import Demands
 from gpulease.model.gang import Member
 from gpulease.model.links import Link
 from gpulease.model.names import KARPENTER, KEPT_ANNOTATION
 from gpulease.model.request import Request
 from gpulease.model.shape import Shape
-from gpulease.model.team import CARD, Entry, Team
-from gpulease.rules.quota import UNLIMITED, CardBudget, Headroom
+from gpulease.planner.scaling import ScalingPlan, turn_of_doubtful
+from gpulease.planner.seating import Site
 from gpulease.rules.room import room_of
-from gpulease.rules.scaling import ScalingPlan, turn_of_doubtful
-from gpulease.rules.seating import Site
 from gpulease.settings import Settings
-from gpulease_operator.decide.scaling import keep_annotations, placeholders
+from gpulease_operator.autoscaling.placeholders import keep_annotations, placeholders
 from tests.unit.builders import GI, ask, grant, holder, ledger, node
 
 ZONE, KEEP = "topology.kubernetes.io/zone", "karpenter.sh/do-not-disrupt"
@@ -32,7 +32,7 @@ BIG = SMALL | {"name": "big", "labels": {"pool": "b"}, "gpus": 4, "model": "H100
 def pods(count, gib=None, *, cpu=0, selector=None, terms=(), tolerations=(), **request):
     wanted = Request(memory_mib=gib and gib * GI, **request)
     demands = Demands((("cpu", cpu * 1000),), selector or {}, terms, tolerations)
-    return [[Member(holder(f"p{random.random()}"), "", wanted, demands)] for _ in range(count)]
+    return [[Member(holder(f"p{random.random()}"), wanted, demands)] for _ in range(count)]
 
 
 def gang(*waiters):
@@ -58,7 +58,7 @@ def term(key, *values):
 
 
 def limit(cards):
-    return Headroom(limit=CardBudget(Team("team", entries=(Entry(limit=9 * CARD),)), (cards * CARD,)))
+    return Headroom(limit=CardBudget((Entry(limit=9 * CARD),), (cards * CARD,)))
 
 
 CASES = {

@@ -11,17 +11,17 @@ from gpulease.kube.cache import Cache
 from gpulease.kube.cas import StatusWriter
 from gpulease.kube.errors import SetAside
 from gpulease.model import lease_status
+from gpulease.model.account import Cost, headroom_of
 from gpulease.model.lease import Lease
-from gpulease.model.ledger import Refusal
-from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.ledger import Ledger, Refusal
 from gpulease.model.quota import Quota
 from gpulease.model.reasons import Reason
+from gpulease.model.stored import UnknownFields, encode
 from gpulease.rules.booking import book
-from gpulease.rules.quota import charge, headroom
-from gpulease_device_plugin.adoption import Claims, with_adopted
-from gpulease_device_plugin.inventory import with_cards
+from gpulease_device_plugin.cards.inventory import with_cards
+from gpulease_device_plugin.grants.adoption import Claims, with_adopted
 from gpulease_device_plugin.machine import CardReading, PodUse
-from gpulease_device_plugin.usage import with_figures, with_verdicts
+from gpulease_device_plugin.usage.accounting import with_figures, with_verdicts
 from tests.unit.builders import GI, ask, grant, holder, lease, ledger, nomination, reservation
 from tests.upgrade.recordings import with_unknown_fields
 
@@ -32,8 +32,8 @@ BOOKS = ledger(
     nominations=(nomination("n", 2),),
     refusals=(Refusal(holder("stray"), "earlier"),),
 )
-STATUS = write_ledger(BOOKS)["status"]
-PARSERS = {LEDGERS: read_ledger, LEASES: Lease.from_json, QUOTAS: Quota.from_json}
+STATUS = Ledger.to_json(BOOKS)["status"]
+PARSERS = {LEDGERS: Ledger.from_json, LEASES: Lease.from_json, QUOTAS: Quota.from_json}
 
 
 def body(status, version=1, name="odd"):
@@ -73,7 +73,7 @@ LEDGER_EDITS = {
 @pytest.mark.parametrize("edit", LEDGER_EDITS.values(), ids=LEDGER_EDITS)
 def test_an_edit_of_a_ledger_keeps_the_unknown_fields_where_they_were(edit):
     later = with_unknown_fields(STATUS)
-    written = write_ledger(edit(read_ledger(body(later))))["status"]
+    written = Ledger.to_json(edit(Ledger.from_json(body(later))))["status"]
     assert written != later
     assert unknown_in(written) == unknown_in(later)
     assert len(unknown_in(later)) == 13
@@ -81,15 +81,15 @@ def test_an_edit_of_a_ledger_keeps_the_unknown_fields_where_they_were(edit):
 
 def test_a_charge_keeps_a_quotas_unknown_fields():
     stored = Quota.from_json(body({"swept": True, "later": [1]}))
-    assert charge(stored, "x", 1).refunded({"x"}).to_json()["status"]["later"] == [1]
+    assert stored.charged("x", Cost(1, 1)).refunded({"x"}).to_json()["status"]["later"] == [1]
 
 
 def test_a_lease_keeps_unknown_fields_and_conditions_through_its_life():
     foreign = {"type": "Later", "status": "True"}
     own = grant("p", 4)
-    stored = with_unknown_fields(lease_status.granted_status(lease(), own, "node", 0))
+    stored = with_unknown_fields(encode(lease_status.granted_status(lease(), own, "node", 0)))
     current = lease(status=stored | {"conditions": [*stored["conditions"], foreign]})
-    from_ledger = replace(own, devices=(replace(own.devices[0], unknown={"ledgerOnly": 1}),))
+    from_ledger = replace(own, devices=(replace(own.devices[0], unknown=UnknownFields({"ledgerOnly": 1})),))
     steps = (
         lambda: lease_status.granted_status(current, from_ledger, "node", 1),
         lambda: lease_status.revoking_status(current, current.status, Reason.NODE_LOST, "", 2),
@@ -97,23 +97,24 @@ def test_a_lease_keeps_unknown_fields_and_conditions_through_its_life():
     )
     for step in steps:
         current = replace(current, status=step())
-        assert unknown_in(current.status) == unknown_in(stored)
-        assert foreign in current.status["conditions"] and "ledgerOnly" not in str(current.status)
-    pending = lease_status.pending_status(current, Reason.NODE_LOST, "", 4)
+        written = encode(current.status)
+        assert unknown_in(written) == unknown_in(stored)
+        assert foreign in written["conditions"] and "ledgerOnly" not in str(written)
+    pending = encode(lease_status.pending_status(current, Reason.NODE_LOST, "", 4))
     assert (pending["later"], foreign in pending["conditions"]) == (stored["later"], True)
 
 
 UNREADABLE = {
     "a ledger's feature": (LEDGERS, STATUS | {"requires": ["later"]}, "requires the feature 'later'"),
-    "a nomination's reason": (LEDGERS, first("nominations", reason="Later"), "nomination reason 'Later'"),
-    "a card's health": (LEDGERS, first("gpus", health="Later"), "health 'Later'"),
-    "a reason to close": (LEDGERS, first("grants", closing="Later"), "closing reason 'Later'"),
-    "a kind of holder": (LEDGERS, first("grants", holder={"kind": "Later"}), "kind of holder 'Later'"),
-    "a time": (LEDGERS, first("grants", grantedAt="later\n"), "cannot be read (ValueError("),
-    "a missing field": (LEDGERS, {"grants": [{}]}, "cannot be read (KeyError('id'))"),
+    "a nomination's reason": (LEDGERS, first("nominations", reason="Later"), "'Later' - at `$.nominations[0].reason`"),
+    "a card's health": (LEDGERS, first("gpus", health="Later"), "'Later' - at `$.gpus[0].health`"),
+    "a reason to close": (LEDGERS, first("grants", closing="Later"), "'Later' - at `$.grants[0].closing`"),
+    "a kind of holder": (LEDGERS, first("grants", holder={"kind": "Later"}), "'Later' - at `$.grants[0].holder.kind`"),
+    "a time": (LEDGERS, first("grants", grantedAt="later\n"), "at `$.grants[0].grantedAt`"),
+    "a missing field": (LEDGERS, {"grants": [{}]}, "missing required field `id`"),
     "a lease's feature": (LEASES, {"requires": ["later"]}, "requires the feature 'later'"),
-    "a phase": (LEASES, {"phase": "Later"}, "phase 'Later'"),
-    "a lease's reason": (LEASES, {"phase": "Pending", "reason": "Later\x1b"}, r"reason 'Later\x1b'"),
+    "a phase": (LEASES, {"phase": "Later"}, "'Later' - at `$.phase`"),
+    "a lease's reason": (LEASES, {"phase": "Pending", "reason": "Later\x1b"}, "at `$.reason`"),
     "a quota's feature": (QUOTAS, {"requires": ["later"]}, "requires the feature 'later'"),
 }
 
@@ -143,7 +144,7 @@ async def test_an_unreadable_object_costs_only_itself(caplog, resource, status, 
 
 
 def test_a_known_feature_is_no_obstacle_and_is_required_only_while_it_is_in_use():
-    assert "requires" not in write_ledger(read_ledger(body(STATUS | {"requires": ["park"]})))["status"]
+    assert "requires" not in Ledger.to_json(Ledger.from_json(body(STATUS | {"requires": ["park"]})))["status"]
 
 
 async def test_an_unreadable_quota_admits_nothing_and_is_never_written():
@@ -155,8 +156,8 @@ async def test_an_unreadable_quota_admits_nothing_and_is_never_written():
     cache = Cache(SimpleNamespace(get=get), QUOTAS, Quota.from_json, stand_in=Quota.stand_in)
     cache.listen(lambda old, new: seen.append(new))
     cache.take_event("ADDED", stored)
-    assert headroom(cache.values()).refusal(1) is Reason.WAITING_FOR_QUOTA
+    assert headroom_of(cache.values()).refusal(Cost(1, 1)) is Reason.WAITING_FOR_QUOTA
     with pytest.raises(SetAside):
-        await StatusWriter(cache, Quota.to_json).change("odd", "team", lambda each: replace(each, swept=True))
+        await StatusWriter(cache, Quota.to_json).change("odd", "team", lambda quota: quota.with_status(swept=True))
     cache.take_event("DELETED", stored)
     assert (seen[-1], cache.set_aside.by_key) == (None, {})

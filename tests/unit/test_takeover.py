@@ -3,11 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
-from gpulease.model.ledger import LEASE
+from gpulease.model.account import UNLIMITED
+from gpulease.model.shares import LEASE
 from gpulease.rules.booking import book, can_take_over
-from gpulease.rules.quota import UNLIMITED, accounts, headroom
-from gpulease_device_plugin.adoption import Claims, with_adopted
-from tests.unit.builders import GI, ask, grant, holder, ledger, quota, reservation, shares
+from gpulease_device_plugin.grants.adoption import Claims, with_adopted
+from tests.unit.builders import GI, ask, grant, holder, ledger, quota, reservation, shares, snapshot_of
 
 INNER = grant("p", 2, "b", reservation="old"), grant("q", 3, "b", reservation="old")
 ORPHANED = ledger([8, 8], reservation("old", 5, "b", closing="GrantLost"), *INNER)
@@ -45,7 +45,7 @@ def test_it_cannot(books, asking):
 
 @pytest.mark.parametrize(("others_gib", "allowed"), [(0, True), (1, False)])
 def test_the_charge_of_the_lost_one_is_its_own(others_gib, allowed):
-    left = headroom(accounts(heir(8), [quota(8, {"old": 5 * GI, "other": others_gib * GI})]))
+    left = snapshot_of(quotas=[quota(8, {"old": 5 * GI, "other": others_gib * GI})]).headroom(heir(8))
     assert can_take_over(heir(8), ORPHANED, left) == allowed
 
 

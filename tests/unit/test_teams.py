@@ -5,15 +5,17 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from gpulease.model.ledger import Parking
+from gpulease.model.account import Headroom
+from gpulease.model.cards import CARD, CardBudget, Entry, as_cards
+from gpulease.model.grant import Parking
 from gpulease.model.reasons import Reason
-from gpulease.model.team import CARD, Entry, Namespace, Team, as_cards
+from gpulease.model.team import Namespace, Team
+from gpulease.planner.queue import in_turn
+from gpulease.planner.standings import Standings
+from gpulease.planner.victims import Standing, displacement_reason
 from gpulease.rules import placement
-from gpulease.rules.queue import in_turn, nominations_ahead, queue_key
-from gpulease.rules.quota import CardBudget, Headroom
+from gpulease.rules.ranking import nominations_ahead, queue_key
 from gpulease.rules.room import room_of
-from gpulease.rules.standings import Standings
-from gpulease.rules.victims import Standing, displacement_reason
 from tests.unit.builders import ask, grant, holder, ledger, nomination
 
 HALF = (("A100", CARD // 2),)
@@ -114,7 +116,11 @@ def test_on_one_node_the_guaranteed_model_comes_first_then_the_smallest_within_t
     books = ledger([80, 24])
     room = room_of(replace(books, cards=(books.cards[0], replace(books.cards[1], model="L4"))))
     own = Team("t", entries=(Entry(("A100",)), Entry()))
-    lefts = Headroom(), Headroom(guarantee=CardBudget(own, (CARD, 0))), Headroom(limit=CardBudget(own, (CARD, 0)))
+    lefts = (
+        Headroom(),
+        Headroom(guarantee=CardBudget(own.entries, (CARD, 0))),
+        Headroom(limit=CardBudget(own.entries, (CARD, 0))),
+    )
     assert [placement.choose(ask(8).request, room, left)[0].uuid for left in lefts] == ["b", "a", "a"]
 
 

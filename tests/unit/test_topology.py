@@ -6,17 +6,18 @@ from itertools import combinations
 import pytest
 from msgspec.structs import replace
 
-from gpulease.model.ledger import Card, Instance, Scope
+from gpulease.model.account import UNLIMITED, cards_of
+from gpulease.model.card import Card, Instance
+from gpulease.model.cards import CARD
+from gpulease.model.ledger import Scope
 from gpulease.model.links import Link, links_from
 from gpulease.model.reasons import Reason
 from gpulease.model.request import Request
-from gpulease.model.team import CARD, cards_of
-from gpulease.rules import placement, topology, victims
+from gpulease.planner.room_table import RoomTable
+from gpulease.rules import placement, topology
 from gpulease.rules.booking import explainer
-from gpulease.rules.quota import UNLIMITED
 from gpulease.rules.room import room_of
-from gpulease.rules.room_table import RoomTable
-from tests.unit.builders import GI, ask, grant, ledger, ranks_of, shares
+from tests.unit.builders import GI, ask, cleared, grant, ledger, ranks_of, shares
 
 NVLINK, SWITCH, NUMA = Link.NVLINK, Link.SWITCH, Link.NUMA
 PAIRS = {NUMA: ["abcd", "efgh"], NVLINK: ["ab", "cd", "ef", "gh"]}
@@ -29,7 +30,7 @@ def wired(wiring, *grants, count=8):
         return links_from({ord(each) - 97: link for link, group in groups for each in group if each != card.uuid})
 
     plain = ledger([16] * count, *grants)
-    return replace(plain, cards=tuple(replace(card, links=links(card)) for card in plain.cards))
+    return replace(plain, cards=tuple(card.with_links(links(card)) for card in plain.cards))
 
 
 def chosen(node, **request):
@@ -81,7 +82,7 @@ def test_why_a_link_is_not_met(gpus, reason):
 def test_victims_and_kept_room_are_on_linked_cards():
     node = wired(PAIRS, grant("firm", 16, "ace", priority=9), grant("low", 4, "g"))
     wanted = ask(gpus=2, link=NVLINK, priority=5)
-    plan = victims.plan(wanted, node, victims.Evictability())
+    plan = cleared(wanted, node)
     assert (plan.devices, [each.id for each in plan.victims]) == (shares(16, "gh"), ["low"])
     assert {card.uuid for card in placement.nearest_cards(wanted.request, room_of(node))[1]} == set("gh")
 

@@ -5,18 +5,20 @@ import random
 
 import pytest
 
+from gpulease.model.account import Headroom
 from gpulease.model.budgets import Budget
-from gpulease.model.ledger import NominationReason, Parking, Scope
+from gpulease.model.grant import Parking
+from gpulease.model.ledger import Scope
+from gpulease.model.nomination import NominationReason
+from gpulease.planner.nominations import accounts_allow, can_succeed
+from gpulease.planner.victims import Evictability, displacement_reason, room_without
 from gpulease.rules import placement
 from gpulease.rules.disruption import spent_by_evicting
-from gpulease.rules.nomination import accounts_allow, can_succeed
-from gpulease.rules.quota import Headroom
-from gpulease.rules.victims import Evictability, displacement_reason, plan, room_without
-from tests.unit.builders import GI, ask, grant, ledger, nomination, pod, reservation, shares
+from tests.unit.builders import GI, ask, cleared, grant, ledger, nomination, pod, reservation, shares
 
 
 def victims(books, asking, **evictability):
-    found = plan(asking, books, Evictability(**evictability))
+    found = cleared(asking, books, Evictability(**evictability))
     return found and sorted(each.id for each in found.victims)
 
 
@@ -116,7 +118,7 @@ def test_the_victims_are_as_few_as_a_search_of_all_sets_finds(seed, gpus):
     candidates = [each.id for each in books.grants if displacement_reason(asking, each)]
     sets = (each for size in range(len(candidates) + 1) for each in itertools.combinations(candidates, size))
     fewest = next((each for each in sets if placement.choose(asking.request, room_without(asking, books, each))), None)
-    found = plan(asking, books, Evictability())
+    found = cleared(asking, books, Evictability())
     assert (found and len(found.victims)) == (None if fewest is None else len(fewest))
     if found:
         chosen, cards = {each.id for each in found.victims}, {share.uuid for share in found.devices}

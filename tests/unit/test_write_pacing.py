@@ -3,7 +3,6 @@
 import asyncio
 
 import pytest
-from msgspec.structs import replace
 
 from gpulease.kube.api import QUOTAS
 from gpulease.kube.cache import Cache
@@ -28,12 +27,12 @@ def writes_for(arrivals, write_time):
 
     async def main():
         cache = Cache(api, QUOTAS, Quota.from_json)
-        cache.observe(Quota("team", "q", version=1).to_json())
+        cache.observe(Quota("q", namespace="team", version=1).to_json())
         writer = StatusWriter(cache, Quota.to_json)
 
         async def charge(number, at):
             await asyncio.sleep(at)
-            await writer.change("q", "team", lambda quota: replace(quota, charges={**quota.charges, str(number): 1}))
+            await writer.change("q", "team", lambda quota: quota.with_status(charges={**quota.charges, str(number): 1}))
 
         await asyncio.gather(*(charge(*each) for each in enumerate(arrivals)))
 

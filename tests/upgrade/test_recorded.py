@@ -5,14 +5,17 @@ from msgspec.structs import replace
 
 from gpulease.kube.api import LEASES, LEDGERS, PODS, QUOTAS, TEAMS
 from gpulease.model import lease_status
+from gpulease.model.card import Card
+from gpulease.model.grant import Parking
 from gpulease.model.grant_annotations import from_annotations, to_annotations
-from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import Card, Ledger, Parking
-from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
+from gpulease.model.ledger import Ledger
 from gpulease.model.names import GRANT_MEMORY_FRACTION, GRANT_PREFIX
 from gpulease.model.pod import Pod
 from gpulease.model.quota import Quota
 from gpulease.model.reasons import Reason
+from gpulease.model.stored import encode
 from gpulease.model.team import Team
 from tests.upgrade.record import shape
 from tests.upgrade.recordings import recorded, with_unknown_fields
@@ -53,7 +56,7 @@ def test_the_recordings_have_every_state():
 @as_stored_or_later
 def test_a_ledger_is_written_back_as_it_was(age):
     for body in with_status(LEDGERS, age):
-        assert write_ledger(read_ledger(body))["status"] == body["status"]
+        assert Ledger.to_json(Ledger.from_json(body))["status"] == body["status"]
 
 
 @as_stored_or_later
@@ -71,35 +74,36 @@ def test_a_team_is_written_back_as_it_was(age):
 
 
 def test_a_ledgers_spec_and_a_quotas_limits_are_read():
-    ledgers = [read_ledger(body) for body in recorded(LEDGERS)]
+    ledgers = [Ledger.from_json(body) for body in recorded(LEDGERS)]
     assert any(each.drain.node and each.drain.deadline and len(each.cordon.gpus) == 1 for each in ledgers)
     assert {(each.memory_mib, each.leases) for each in map(Quota.from_json, recorded(QUOTAS))} >= {(8192, 2)}
 
 
 def rewritten(lease):
     """The status that this build would write for a lease that is as it says."""
-    status, reason, now = lease.status, Reason(lease.reason), 0.0
+    stored, now = lease.status, 0.0
+    status, reason, message = stored, Reason(stored.reason), stored.message
     if lease.phase is Phase.PENDING:
-        pin = status.get("nomination") and {key: status["nomination"][key] for key in ("id", "node")}
-        return lease_status.pending_status(lease, reason, status["message"], now, status.get("priority", 0), pin)
+        pin = stored.nomination and replace(stored.nomination, unknown=None)
+        return encode(lease_status.pending_status(lease, reason, message, now, stored.priority, pin))
     if lease.phase is Phase.ENDED:
-        return lease_status.ended_status(lease, reason, status["message"], now)
+        return encode(lease_status.ended_status(lease, reason, message, now))
     if lease.grant_id:
         status = lease_status.granted_status(lease, lease_status.recorded_grant(lease), lease.node, now)
     if lease.phase is Phase.PARKED:
-        pinned = status | {key: value for key, value in lease.status.items() if key == "nomination"}
-        return lease_status.parked_status(lease, pinned, lease.time("parkedAt"), reason, lease.status["message"], now)
+        pinned = replace(status, nomination=stored.nomination)
+        status = lease_status.parked_status(lease, pinned, stored.parked_at, reason, message, now)
     if lease.phase is Phase.REVOKING:
-        return lease_status.revoking_status(lease, status, reason, lease.status["message"], now)
-    return status
+        status = lease_status.revoking_status(lease, status, reason, message, now)
+    return encode(status)
 
 
 @as_stored_or_later
 def test_a_lease_is_written_back_as_it_was(age):
     for body in with_status(LEASES, age):
         lease = Lease.from_json(body)
+        assert encode(lease.status) == body["status"]
         if lease.gang:
-            assert lease.gang.to_json() == lease.status["gang"]
             continue
         assert (
             lease.request is not None
@@ -108,10 +112,10 @@ def test_a_lease_is_written_back_as_it_was(age):
         # These come from the pod, the ledger and the teams. A renewal that the operator had not seen yet is taken in.
         expected, written = (
             {key: value for key, value in status.items() if key not in ("reservation", "peakMiB", "team", "borrowed")}
-            for status in (lease.status, rewritten(lease))
+            for status in (body["status"], rewritten(lease))
         )
-        if "renewTime" in lease.spec and lease.has_grant:
-            assert Lease.from_json(body | {"status": written}).time("expiresAt") == pytest.approx(
+        if lease.spec.renew_time and lease.has_grant:
+            assert Lease.from_json(body | {"status": written}).status.expires_at == pytest.approx(
                 lease.deadline, abs=0.001
             )
             expected["expiresAt"] = written["expiresAt"]
@@ -124,7 +128,7 @@ def test_a_lease_is_written_back_as_it_was(age):
 
 
 def test_a_bound_pod_names_the_grant_that_its_ledger_had():
-    ledgers = [read_ledger(body) for body in recorded(LEDGERS)]
+    ledgers = [Ledger.from_json(body) for body in recorded(LEDGERS)]
     stored = {grant.id: grant for ledger in ledgers for grant in ledger.grants}
     compared = 0
     for body in recorded(PODS):

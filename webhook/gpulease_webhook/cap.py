@@ -7,7 +7,7 @@ The scheduler decides that when it grants, from the marks that are written here.
 import re
 
 from gpulease.model import names
-from gpulease.model.ledger import is_instance
+from gpulease.model.card import is_instance
 from gpulease.model.names import Json
 from gpulease.model.parsing import defaulted_keys
 from gpulease.model.quantities import quoted

@@ -1,12 +1,13 @@
 """Admission of reservations, renewals and resizes. The webhook's clock, not the client's, says when those happened."""
 
-from gpulease.model.compatibility import Unreadable
-from gpulease.model.demands import placement_objection
-from gpulease.model.lease import Lease, Phase
+from gpulease.model.demands import Demands, placement_objection
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
 from gpulease.model.names import Json
 from gpulease.model.parsing import check_new_size, request_from_spec
 from gpulease.model.quantities import format_duration
 from gpulease.model.request import InvalidRequest
+from gpulease.model.stored import Unreadable
 from gpulease.model.team import Team
 from gpulease.model.times import format_time
 from gpulease.settings import Settings
@@ -23,7 +24,8 @@ def admit_reservation(lease: Json, settings: Settings, team: Team | None = None)
     spec.pop("resizeTime", None)
     _refuse_parking_a_reservation(spec)
     add_tolerations(spec, settings.tolerations)
-    if objection := placement_objection(spec):
+    demands = Demands(selector=spec.get("nodeSelector") or {}, tolerations=spec.get("tolerations") or ())
+    if objection := placement_objection(demands):
         raise InvalidRequest(objection)
     return check_new_size("spec.memory", spec.get("memory"))
 
@@ -57,7 +59,7 @@ def admit_update(lease: Json, old: Json, now: float, team: Team | None = None) -
     _check_active(stored, now, "changed" if resizing or retiming else "renewed")
     if renewing or retiming:
         # Replicas' clocks differ a little, and a renewal must never bring the deadline forward.
-        spec["renewTime"] = format_time(max(now, stored.renewed_at or stored.time("grantedAt") or now))
+        spec["renewTime"] = format_time(max(now, stored.renewed_at or stored.status.granted_at or now))
     if resizing:
         spec["resizeTime"] = format_time(now)
     return warnings

@@ -12,7 +12,7 @@ from gpulease_webhook import metrics
 from gpulease_webhook.app import make_app
 from gpulease_webhook.certificates import canonical_name
 from gpulease_webhook.server import serve
-from gpulease_webhook.surroundings import Lookout
+from gpulease_webhook.surroundings import SurroundingsWatch
 from gpulease_webhook.trust import Installation, TrustKeeper
 
 
@@ -54,9 +54,9 @@ def command(
             metrics.CERTIFICATE_EXPIRY.set_function(
                 lambda: keeper.serving.expires.timestamp() if keeper.serving else float("nan")
             )
-            lookout = Lookout(api, time.time)
-            health = serve_health(health_host, health_port, lambda: keeper.trusted and lookout.ready)
-            async with health, running(keeper.run(), lookout.run()):
-                await serve(make_app(settings, lookout.around), host, port, stop, keeper.ssl_context)
+            watch = SurroundingsWatch(api, time.time)
+            health = serve_health(health_host, health_port, lambda: keeper.trusted and watch.ready)
+            async with health, running(keeper.run(), watch.run()):
+                await serve(make_app(settings, watch.around), host, port, stop, keeper.ssl_context)
 
     run(main())

@@ -12,10 +12,11 @@ from kubernetes.utils.quantity import parse_quantity
 from msgspec import Struct
 
 from gpulease.kube.api import LEDGERS, Api, Resource, pages
-from gpulease.kube.cache import Cache, Index
+from gpulease.kube.cache import Cache
 from gpulease.kube.errors import ApiError
 from gpulease.kube.teams import TeamWatch
 from gpulease.model.names import TRANSLATE_LABEL, Json
+from gpulease.model.store import Index
 from gpulease.model.team import Team
 from gpulease.model.times import Clock
 from gpulease_webhook.dialects import is_foreign
@@ -78,7 +79,7 @@ class _LimitRange(NamedTuple):
         return cls(metadata["namespace"], metadata["name"], int(metadata["resourceVersion"]), maxima)
 
 
-class Lookout:
+class SurroundingsWatch:
     """Keeps them current."""
 
     def __init__(self, api: Api, clock: Clock) -> None:

@@ -10,6 +10,9 @@ rules:
   - {apiGroups: [""], resources: [pods/eviction, events], verbs: [create]}
   - {apiGroups: [""], resources: [nodes, namespaces, resourcequotas], verbs: [get, list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch]}
+  # The planner reads where volumes can be used, when it seats a gang or chooses victims for CPU or RAM.
+  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get, list, watch]}
   - {apiGroups: [gpulease.io], resources: [gpuleases], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [get, list, watch, patch, delete]}

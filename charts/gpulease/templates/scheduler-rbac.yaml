@@ -10,6 +10,9 @@ rules:
   - {apiGroups: [""], resources: [pods/binding], verbs: [create]}
   - {apiGroups: [""], resources: [nodes, namespaces], verbs: [get, list, watch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, list, watch]}
+  # The planner reads where volumes can be used, when it seats a gang or chooses victims for CPU or RAM.
+  - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   - {apiGroups: [gpulease.io], resources: [gpuledgers, gpuquotas, gputeams], verbs: [get, list, watch]}
   - {apiGroups: [gpulease.io], resources: [gpuledgers/status, gpuquotas/status, gputeams/status], verbs: [update]}
   - {apiGroups: [gpulease.io], resources: [gpuleases], verbs: [get]}

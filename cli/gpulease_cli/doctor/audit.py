@@ -11,13 +11,15 @@ from typing import NamedTuple
 
 from gpulease.kube.api import LEASES, LEDGERS, PODS, QUOTAS, Api
 from gpulease.kube.set_aside import SetAsideObject
-from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import Grant, Holder, Ledger, per_card
-from gpulease.model.ledger_format import read_ledger
+from gpulease.model.grant import Grant
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
+from gpulease.model.ledger import Ledger
 from gpulease.model.pod import MANAGED_PODS, Pod
 from gpulease.model.quantities import format_mib
 from gpulease.model.quota import Quota
-from gpulease.rules.quota import is_charged
+from gpulease.model.shares import Holder, per_card
+from gpulease.rules.accounts import is_charged
 from gpulease_cli.describe import holder_name
 from gpulease_cli.doctor.finding import Finding, Status
 from gpulease_cli.reading import load
@@ -55,7 +57,7 @@ async def check(session: Session, *, patience: float) -> AsyncIterator[Finding]:
 
 
 async def _read(api: Api) -> Books:
-    ledgers, quotas = await load(api, LEDGERS, read_ledger), await load(api, QUOTAS, Quota.from_json)
+    ledgers, quotas = await load(api, LEDGERS, Ledger.from_json), await load(api, QUOTAS, Quota.from_json)
     pods, leases = await load(api, PODS, Pod.from_json, labels=MANAGED_PODS), await load(api, LEASES, Lease.from_json)
     set_aside = [each for cache in (ledgers, quotas, pods, leases) for each in cache.set_aside.by_key.values()]
     return Books(ledgers.items.values(), quotas.items.values(), pods.items.values(), leases.items.values(), set_aside)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from kubernetes.utils.quantity import parse_quantity
 
 from gpulease.kube.api import LEDGERS, NAMESPACES, QUOTAS, RESOURCE_QUOTAS
-from gpulease.model.ledger_format import read_ledger
+from gpulease.model.ledger import Ledger
 from gpulease.model.names import API_VERSION, RIVAL_RESOURCES, TRANSLATE_LABEL, Json
 from gpulease.model.quantities import format_mib
 from gpulease.model.team import Namespace
@@ -27,7 +27,7 @@ async def check(session: Session) -> AsyncIterator[Finding]:
         return
     bounded = {each["metadata"]["namespace"] for each in (await api.list(QUOTAS)).items}
     namespaces, teams = await load(api, NAMESPACES, Namespace.from_json), await load_teams(api)
-    ledgers = await load(api, LEDGERS, read_ledger)
+    ledgers = await load(api, LEDGERS, Ledger.from_json)
     card_mib = max((card.memory_mib for ledger in ledgers.values() for card in ledger.cards), default=80 << 10)
     for quota, hard in found:
         name, namespace = quota["metadata"]["name"], quota["metadata"]["namespace"]

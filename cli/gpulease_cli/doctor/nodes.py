@@ -3,8 +3,8 @@
 from collections.abc import AsyncIterator, Iterator
 
 from gpulease.kube.api import LEDGERS, NODES
-from gpulease.model.ledger import SELF_TESTING, Health, Ledger
-from gpulease.model.ledger_format import read_ledger
+from gpulease.model.card import SELF_TESTING, Health
+from gpulease.model.ledger import Ledger
 from gpulease.model.names import ENABLED_LABEL
 from gpulease.model.node import Node
 from gpulease_cli.describe import card_trouble
@@ -19,7 +19,7 @@ _PLUGIN_LOGS = "see the logs of the gpulease-device-plugin pod on that node"
 
 async def check(session: Session) -> AsyncIterator[Finding]:
     nodes = await load(session.api, NODES, Node.from_json)
-    ledgers = await load(session.api, LEDGERS, read_ledger)
+    ledgers = await load(session.api, LEDGERS, Ledger.from_json)
     enabled = [node for node in nodes.values() if node.labels.get(ENABLED_LABEL) == "true"]
     if not enabled:
         yield Finding("nodes", Status.FAULT, "no node has opted in", f"kubectl label node NODE {ENABLED_LABEL}=true")

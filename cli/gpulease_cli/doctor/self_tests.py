@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from gpulease.model.ledger import Ledger, SelfTest
+from gpulease.model.card import SelfTest
+from gpulease.model.ledger import Ledger
 from gpulease.model.times import format_time
 from gpulease_cli.doctor.finding import Finding, Status
 

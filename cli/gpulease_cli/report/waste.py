@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from gpulease.model import lease_status
-from gpulease.model.lease import Lease, Phase
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
 from gpulease.model.names import REQUEST_PREFIX
 from gpulease.model.quantities import format_mib
 from gpulease.model.times import format_optional
@@ -49,12 +50,12 @@ def waste_of(view: View, hint: Hint, now: float, min_age: float) -> WasteReport:
     gangs = {(lease.namespace, lease.name) for lease in view.leases.values() if lease.gang}
     groups, held_mib, unjudged = dict[tuple[str, str, int], list[Lease]](), 0, 0
     for lease in view.leases.values():
-        outer = lease.status.get("reservation")
+        outer = lease.status.reservation
         # A reservation answers for the pods inside it, and a gang's members answer for the gang.
         if lease.phase is not Phase.ACTIVE or not _sizes(lease) or (outer and (lease.namespace, outer) not in gangs):
             continue
         held_mib += sum(_sizes(lease))
-        if lease_status.idle_since(lease) or (now - (lease.time("grantedAt") or now) >= min_age and lease.peak_mib):
+        if lease_status.idle_since(lease) or (now - (lease.status.granted_at or now) >= min_age and lease.peak_mib):
             own = f"{'Reservation' if lease.is_reservation else 'Pod'}/{lease.holder.name}"
             groups.setdefault((lease.namespace, lease.workload or own, max(_sizes(lease))), []).append(lease)
         else:
@@ -65,7 +66,7 @@ def waste_of(view: View, hint: Hint, now: float, min_age: float) -> WasteReport:
 
 
 def _sizes(lease: Lease) -> list[int]:
-    return [share["memoryMiB"] for share in lease.status.get("devices") or ()]
+    return [share.memory_mib for share in lease.status.devices]
 
 
 def _waste(workload: str, each_mib: int, leases: Sequence[Lease], hint: Hint) -> Waste | None:
@@ -80,7 +81,7 @@ def _waste(workload: str, each_mib: int, leases: Sequence[Lease], hint: Hint) ->
     return Waste(
         namespace=first.namespace,
         workload=workload,
-        team=first.status.get("team"),
+        team=first.status.team or None,
         holders=len(leases),
         held_mib=sum(sum(_sizes(lease)) for lease in leases),
         each_mib=each_mib,
@@ -95,9 +96,9 @@ def _waste(workload: str, each_mib: int, leases: Sequence[Lease], hint: Hint) ->
 def _for_idleness(lease: Lease, hint: Hint) -> str:
     if lease.is_reservation:
         return hint(f"release lease/{lease.name}", lease.namespace)
-    if lease.status.get("reservation"):
+    if lease.status.reservation:
         return "End it. A gang neither yields nor parks."
-    if lease_status.is_true(lease.status, lease_status.PARKABLE):
+    if lease.status.is_true(lease_status.PARKABLE):
         return hint(f"park pod/{lease.holder.name}", lease.namespace)
     if lease.request and lease.request.yield_when_idle:
         return "Nothing: it has offered to yield when its room is needed."
@@ -106,7 +107,7 @@ def _for_idleness(lease: Lease, hint: Hint) -> str:
 
 
 def _for_size(lease: Lease, size: str, hint: Hint) -> str:
-    if lease.workload or lease.status.get("reservation"):
+    if lease.workload or lease.status.reservation:
         return f"In its pod template, ask for {REQUEST_PREFIX}memory: {size}"
     name = f"{'lease' if lease.is_reservation else 'pod'}/{lease.holder.name}"
     return hint(f"resize {name} --memory {size}", lease.namespace)

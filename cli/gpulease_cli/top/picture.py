@@ -9,19 +9,24 @@ from msgspec.structs import replace
 
 from gpulease.model import lease_status
 from gpulease.model.ask import Ask
-from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import Card, Grant, Holder, Ledger, ParkState, Share, per_card
+from gpulease.model.card import Card
+from gpulease.model.grant import Grant, ParkState
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
+from gpulease.model.ledger import Ledger
 from gpulease.model.names import Json
 from gpulease.model.quota import Quota
 from gpulease.model.reasons import Reason
 from gpulease.model.request import Request
+from gpulease.model.shares import POD, Holder, Share, per_card
+from gpulease.model.stored import encode
 from gpulease.model.times import format_optional, format_time
-from gpulease.rules.queue import nominated_ahead
+from gpulease.rules.ranking import nominated_ahead
 from gpulease.rules.room import room_of
-from gpulease_cli.describe import card_trouble, condition, gang_wish, is_waking, node_trouble, shares_by_node, wish
+from gpulease_cli.describe import card_trouble, gang_wish, is_waking, node_trouble, shares_by_node, wish
 from gpulease_cli.view import Queued, View
 
-_LAST_IN_LINE = Ask(Holder("", "", "", ""), Request(), -(2**31))
+_LAST_IN_LINE = Ask.of(Holder(POD, "", "", ""), Request(), -(2**31))
 
 
 class HolderPicture(Struct, frozen=True):
@@ -158,13 +163,13 @@ def _teams(view: View, nodes: Iterable[NodePicture]) -> list[TeamPicture]:
     return [
         TeamPicture(
             name,
-            team.report.get("guaranteed", ""),
-            team.report.get("used", ""),
-            team.report.get("borrowed", ""),
-            team.report.get("waiting", 0),
+            team.status.guaranteed,
+            team.status.used,
+            team.status.borrowed,
+            team.status.waiting or 0,
             [each for _, each in sorted(holders.get(name, {}).items())],
-            team.report.get("gpus", []),
-            next((each.get("message") or None for each in team.report.get("conditions", ())), None),
+            list(map(encode, team.status.gpus)),
+            next((condition.message or None for condition in team.status.conditions), None),
         )
         for name, team in sorted(view.teams.items.items())
     ]
@@ -233,8 +238,8 @@ def _holder(grant: Grant, share: Share, ledger: Ledger, lease: Lease | None) -> 
         yielding=grant.has_yielded,
         idle_since=format_optional(grant.quiet_since or grant.idle_since),
         peak_mib=(lease and lease.peak_mib) or None,
-        team=lease.status.get("team") if lease else None,
-        borrowed=bool(lease and lease.status.get("borrowed")),
+        team=lease.status.team or None if lease else None,
+        borrowed=bool(lease and lease.status.borrowed),
     )
     if grant.parking is None or grant.park_state is not ParkState.PARKED:
         return picture
@@ -249,7 +254,7 @@ def _holder(grant: Grant, share: Share, ledger: Ledger, lease: Lease | None) -> 
 
 def _nodes_from_leases(leases: Iterable[Lease]) -> list[NodePicture]:
     def reservation_first(lease: Lease) -> tuple[str, bool, str]:
-        return lease.status.get("reservation") or lease.name, not lease.is_reservation, lease.name
+        return lease.status.reservation or lease.name, not lease.is_reservation, lease.name
 
     nodes: dict[str, dict[str, list[HolderPicture]]] = {}
     for lease in sorted((lease for lease in leases if lease.has_grant), key=reservation_first):
@@ -276,19 +281,19 @@ def _own_holder(lease: Lease, share: Share) -> HolderPicture:
         memory_mib=0 if parked else share.memory_mib,
         used_mib=share.used_mib,
         compute=share.compute or None,
-        priority=lease.status.get("priority", 0),
-        granted_at=lease.status.get("grantedAt"),
+        priority=lease.status.priority,
+        granted_at=format_optional(lease.status.granted_at),
         expires_at=format_optional(lease.deadline),
-        reservation=lease.status.get("reservation") or None,
+        reservation=lease.status.reservation or None,
         ending=lease.reason if lease.phase is Phase.REVOKING else None,
-        over_budget=bool(condition(lease, "OverBudget")),
+        over_budget=bool(lease.status.warning("OverBudget")),
         yielding=False,
         idle_since=format_optional(lease_status.idle_since(lease)),
         peak_mib=lease.peak_mib or None,
         gang=lease.gang.size if lease.gang else None,
-        team=lease.status.get("team"),
-        borrowed=lease.status.get("borrowed", False),
-        parked_at=lease.status.get("parkedAt") if parked else None,
+        team=lease.status.team or None,
+        borrowed=lease.status.borrowed,
+        parked_at=format_optional(lease.status.parked_at) if parked else None,
         parked_mib=share.memory_mib if parked else None,
         waits_for=lease.reason if is_waking(lease) else None,
     )

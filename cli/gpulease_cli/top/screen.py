@@ -7,8 +7,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from rich.text import Text
 
-from gpulease.model.ledger import POD
 from gpulease.model.reasons import HOPELESS
+from gpulease.model.shares import POD
 from gpulease.model.times import optional_time, parse_time
 from gpulease_cli.terminal import Part, heading, line, table
 from gpulease_cli.top.picture import CardPicture, HolderPicture, NodePicture, Picture, QuotaPicture

@@ -50,12 +50,12 @@ class Query(Struct, frozen=True):
         return self.namespace in ("", namespace) and self.team in ("", team)
 
 
-class Snapshot:
+class Pages:
     """The cluster at one moment. Each part is worked out once, when a page first needs it."""
 
     def __init__(self, session: Session, view: View, drawn: Drawn, min_age: int) -> None:
         self.picture = picture_of(view, drawn=drawn)
-        self._session, self._view, self._min_age, self._standings = session, view, min_age, view.standings()
+        self._session, self._view, self._min_age, self._standings = session, view, min_age, view.snapshot.standings
 
     @cached_property
     def waste(self) -> WasteReport:

@@ -22,7 +22,7 @@ from gpulease_cli.session import Failure, Session, explained
 from gpulease_cli.terminal import plain
 from gpulease_cli.top.picture import Drawn
 from gpulease_cli.ui.access import HEADERS, Access, names_this_machine
-from gpulease_cli.ui.pages import Query, Snapshot, Tab
+from gpulease_cli.ui.pages import Pages, Query, Tab
 from gpulease_cli.view import View, widest_view
 from gpulease_cli.why.line import Line
 from gpulease_cli.why.show import explain_fully, line_of
@@ -39,15 +39,15 @@ class Live:
     def __init__(self, session: Session, view: View, changed: asyncio.Event, min_age: int) -> None:
         self.session, self.view, self.contact = session, view, Contact(session, view.caches)
         self._changed, self._min_age, self._drawn = changed, min_age, Drawn()
-        self._snapshot: tuple[float, Snapshot] | None = None
+        self._snapshot: tuple[float, Pages] | None = None
         self._line: tuple[float, Line] | None = None
         self._reading_line = asyncio.Lock()
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self) -> Pages:
         kept_for = _FRESH if self._changed.is_set() else _STALE
         if self._snapshot is None or time.monotonic() - self._snapshot[0] > kept_for:
             self._changed.clear()
-            made = Snapshot(self.session, self.view, self._drawn, self._min_age)
+            made = Pages(self.session, self.view, self._drawn, self._min_age)
             self._snapshot = time.monotonic(), made
         return self._snapshot[1]
 

@@ -6,17 +6,18 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from gpulease.model.lease import Phase
-from gpulease.model.ledger import MAX_GRANTS, total_mib
+from gpulease.model.account import Cost
+from gpulease.model.cards import CARD, format_cards
+from gpulease.model.lease_fields import Phase
+from gpulease.model.ledger import MAX_GRANTS
 from gpulease.model.links import Link
 from gpulease.model.names import ENABLED_LABEL
 from gpulease.model.quantities import format_mib
-from gpulease.model.quota import Quota
+from gpulease.model.quota import MAX_CHARGES, Quota
 from gpulease.model.reasons import Reason
-from gpulease.model.team import CARD, format_cards
+from gpulease.model.shares import total_mib
 from gpulease.rules import placement
-from gpulease.rules.quota import MAX_CHARGES, headroom
-from gpulease_cli.describe import card_trouble, granted, shares_of
+from gpulease_cli.describe import card_trouble, granted
 from gpulease_cli.why.case import MOST_NODES, Case
 from gpulease_cli.why.explanation import Explanation
 from gpulease_cli.why.features import how_to_do_without
@@ -33,8 +34,8 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
     request, namespace = case.ask.request, case.ask.holder.namespace
     sizes = (placement.smallest_mib(request, verdict.room) for verdict in case.survey.verdicts)
     need = min(filter(None, sizes), default=(request.memory_mib or 0) * (request.gpus or 1))
-    for quota in (each for each in case.view.accounts(case.ask) if isinstance(each, Quota)):
-        name, left = f"The GPUQuota {quota.name}", headroom([quota])
+    for quota in (each for each in case.view.snapshot.accounts(case.ask) if isinstance(each, Quota)):
+        name, left = f"The GPUQuota {quota.name}", quota.headroom
         if not quota.swept:
             answer.details.append(f"{name} is new, and admits nothing until the operator has counted what is held.")
             answer.fixes.append(f"If this lasts, check the operator: {case.session.hint('doctor')}")
@@ -47,7 +48,7 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
             answer.details.append(f"{name} allows {limit}, of which {used} is taken{needs}.")
             enough = f" to {format_mib(quota.used_mib + need)}" if need else ""
             answer.fixes.append(f"Have an admin raise spec.memory of {quota.name}{enough}.")
-        if left.refusal(need) is Reason.WAITING_FOR_QUOTA and not quota.preempt_within and _outranks_own(case):
+        if left.refusal(Cost(need, 1)) is Reason.WAITING_FOR_QUOTA and not quota.preempt_within and _outranks_own(case):
             gain = "so that idle holders and lower priorities give way"
             answer.fixes.append(f"Have an admin set spec.preemptWithin on {quota.name}, {gain}.")
     budget = case.survey.left.budget_mib
@@ -60,10 +61,10 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
         if lease.namespace == namespace
         and lease.has_grant
         and lease.phase is not Phase.PARKED
-        and not lease.status.get("reservation")
+        and not lease.status.reservation
     ]
     if charged and reason is Reason.WAITING_FOR_QUOTA:
-        sized = sorted(((total_mib(shares_of(lease)), lease.holder.name) for lease in charged), reverse=True)
+        sized = sorted(((total_mib(lease.status.devices), lease.holder.name) for lease in charged), reverse=True)
         holders = listed([f"{name} ({format_mib(mib)})" for mib, name in sized])
         answer.fixes.append(f"End other leases of the namespace. It has {holders}.")
 
@@ -71,18 +72,19 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
 def _outranks_own(case: Case) -> bool:
     """A user who may not read ledgers cannot tell which holders are idle now, only which have offered to yield."""
     own = (each for each in case.view.leases.values() if each.namespace == case.ask.holder.namespace and each.has_grant)
-    return any(each.status.get("priority", 0) + ("yieldWhenIdle" not in each.spec) <= case.ask.priority for each in own)
+    return any(each.status.priority + (not each.spec.yield_when_idle) <= case.ask.priority for each in own)
 
 
 def _team_limit(answer: Explanation, reason: Reason, case: Case) -> None:
-    if (limit := case.survey.left.limit) is None:
+    team = case.view.snapshot.standings.team_of(case.ask.holder.namespace)
+    if team is None or not team.has_limit:
         answer.fixes.append("End other leases of the team, or have an admin raise the limit of its GPUTeam.")
         return
-    team, rooms = limit.team, (verdict.room for verdict in case.survey.refused_for(reason))
+    rooms = (verdict.room for verdict in case.survey.refused_for(reason))
     needs = [team.by_entry(cards) for room in rooms for cards in placement.possible_costs(case.ask.request, room)]
     if not team.swept:
         answer.details.append(f"The limit of {team.name} is new, and admits nothing until the operator has counted.")
-    for at, (entry, held) in enumerate(zip(team.entries, team.charged, strict=True)):
+    for at, (entry, held) in enumerate(zip(team.entries, team.used, strict=True)):
         if (need := min((each[at] for each in needs if each[at]), default=0)) and held + need > entry.limit:
             most, has, wants = map(format_cards, (entry.limit, held, need))
             answer.details.append(
@@ -167,7 +169,7 @@ def _reservation(answer: Explanation, reason: Reason, case: Case) -> None:
         answer.details.append(f"The reservation {name} is {lease.phase} ({lease.reason}).")
         answer.fixes.append(f"See {case.session.hint(f'why lease/{name}', namespace)}")
     else:
-        compute = max((share.compute for share in shares_of(lease)), default=0)
+        compute = max((share.compute for share in lease.status.devices), default=0)
         with_compute = f", with {compute}% compute" if case.ask.request.compute else ""
         answer.details.append(f"The reservation {name} holds {granted(lease)}{with_compute}.")
         if reason is Reason.EXCEEDS_RESERVATION:

@@ -3,9 +3,9 @@
 from msgspec import Struct
 from rich.text import Text
 
-from gpulease.model.lease import Phase
-from gpulease.model.ledger import LEASE, Holder
+from gpulease.model.lease_fields import Phase
 from gpulease.model.reasons import HOPELESS
+from gpulease.model.shares import LEASE, Holder
 from gpulease_cli.terminal import line
 
 

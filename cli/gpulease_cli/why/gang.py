@@ -2,16 +2,17 @@
 
 from collections import Counter
 
-from gpulease.kube.cache import key_of
 from gpulease.model.gang import GangRecord
-from gpulease.model.lease import Lease, Phase
-from gpulease.model.ledger import LEASE, Holder, total_mib
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
 from gpulease.model.names import GANG, TRANSLATE_LABEL
 from gpulease.model.pod import Pod
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import HOPELESS, Reason
+from gpulease.model.shares import LEASE, Holder, total_mib
+from gpulease.model.store import key_of
 from gpulease.rules.room import room_of
-from gpulease_cli.describe import condition, gang_wish, wish
+from gpulease_cli.describe import gang_wish, wish
 from gpulease_cli.session import Session
 from gpulease_cli.view import View
 from gpulease_cli.why.explanation import Explanation, GangExplanation
@@ -31,7 +32,7 @@ _FIXES = {
     ),
     Reason.INVALID_REQUEST: ("Give every member the same size, and create them again.",),
     Reason.NEVER_FITS: (_SMALLER, "Loosen its selectors, affinity or tolerations, or add or uncordon nodes."),
-    Reason.NO_MATCHING_GPU: (
+    Reason.NOT_OFFERED: (
         "Remove gpulease.io/cap and gpulease.io/park from its members, and they may run uncapped.",
         "Have an admin look at the nodes' self-tests, which `doctor` shows.",
     ),
@@ -47,7 +48,7 @@ _FIXES = {
 
 def explain_gang(session: Session, holder: Holder, view: View, line: Line, now: float) -> Explanation:
     lease = view.leases.items.get(key_of(holder.namespace, holder.name))
-    if lease is None or lease.gang is None or not lease.status:
+    if lease is None or lease.gang is None or not lease.reason:
         fixes = [f"If this lasts, see the Events of its oldest pod, and check the operator: {session.hint('doctor')}"]
         return GangExplanation(holder, Phase.PENDING, Reason.SCHEDULING, "has no lease yet", [], fixes)
     unbound = view.unbound_members(lease)
@@ -57,15 +58,15 @@ def explain_gang(session: Session, holder: Holder, view: View, line: Line, now: 
         Phase.ACTIVE: f"holds {gang_wish(lease)}",
         Phase.REVOKING: "is being taken down",
     }.get(lease.phase, "has ended")
-    answer = GangExplanation(lease.holder, lease.phase, lease.reason, summary, [lease.status.get("message", "")])
+    answer = GangExplanation(lease.holder, lease.phase, lease.reason, summary, [lease.status.message])
     if lease.phase is Phase.PENDING:
         answer.details += _waiting_members(unbound) + _not_offered(unbound, view)
         answer.details += filter(None, [line.place_of(lease.holder)] if lease.reason not in HOPELESS else [])
     else:
         answer.details += _places(lease.gang, {pod.uid: pod for pod in unbound})
-    if lease.status.get("borrowed"):
+    if lease.status.borrowed:
         answer.details.append("It is borrowed, so a team that is inside its guarantee may reclaim all of its room.")
-    answer.details += filter(None, [condition(lease, "EvictionBlocked")])
+    answer.details += filter(None, [lease.status.warning("EvictionBlocked")])
     answer.fixes += _FIXES.get(Reason(lease.reason), ())
     return answer
 

@@ -1,12 +1,13 @@
 """A lease that was granted: what it holds, what keeps its pod from starting, or why it ended."""
 
 from gpulease.model import lease_status, names
-from gpulease.model.lease import Lease, Phase
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
 from gpulease.model.names import Json
 from gpulease.model.pod import Pod
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import Reason
-from gpulease_cli.describe import condition, granted, holder_name, is_waking, shares_of
+from gpulease_cli.describe import granted, holder_name, is_waking
 from gpulease_cli.session import Session
 from gpulease_cli.view import View
 from gpulease_cli.why.explanation import Explanation
@@ -36,33 +37,32 @@ def explain_granted(session: Session, lease: Lease, pod: Json | None, view: View
     return _parked(session, lease, view, now) if lease.phase is Phase.PARKED else _ending(lease, now)
 
 
-def _ago(lease: Lease, field: str, now: float) -> str:
-    moment = lease.time(field)
+def _ago(moment: float | None, now: float) -> str:
     return "" if moment is None else f" {span(now - moment)} ago"
 
 
 def _active(session: Session, lease: Lease, view: View, now: float) -> Explanation:
     answer = Explanation(lease.holder, lease.phase, Reason.GRANTED, f"holds {granted(lease)}")
     ledger = view.ledgers.get(lease.node) if view.ledgers else None
-    for share in shares_of(lease):
+    for share in lease.status.devices:
         card = ledger.card(share.uuid) if ledger else None
         name = f"GPU {card.index} ({card.model}, {share.uuid})" if card else share.uuid
         use = "" if share.used_mib is None else f", {format_mib(share.used_mib)} used"
         answer.details.append(f"{name}: {format_mib(share.memory_mib)} granted{use}.")
-    outer = view.leases.get(name := lease.status.get("reservation", ""), lease.namespace)
+    outer = view.leases.get(name := lease.status.reservation, lease.namespace)
     inside = f", {'with its gang' if outer and outer.gang else 'inside the reservation'} {name}" if name else ""
-    answer.details.append(f"It was granted{_ago(lease, 'grantedAt', now)}{inside}.")
+    answer.details.append(f"It was granted{_ago(lease.status.granted_at, now)}{inside}.")
     if since := lease_status.idle_since(lease):
         answer.details.append(f"It has done no GPU work for {span(now - since)}.")
-    if lease.status.get("borrowed"):
+    if lease.status.borrowed:
         answer.details.append("It is borrowed, so a team that is inside its guarantee may reclaim its room.")
-    elif team := lease.status.get("team"):
+    elif team := lease.status.team:
         answer.details.append(f"It is inside the guarantee of the GPUTeam {team}.")
     if lease.is_reservation:
         pods = [
             each.holder.name
             for each in view.leases.values()
-            if each.has_grant and (each.namespace, each.status.get("reservation")) == (lease.namespace, lease.name)
+            if each.has_grant and (each.namespace, each.status.reservation) == (lease.namespace, lease.name)
         ]
         answer.details.append(f"Inside it: {listed(sorted(pods), 8) or 'no pod'}.")
     if lease.deadline is not None and lease.deadline > now:
@@ -70,25 +70,25 @@ def _active(session: Session, lease: Lease, view: View, now: float) -> Explanati
         answer.details.append(f"It expires in {span(lease.deadline - now)}. To keep it: {renew}")
     elif lease.deadline is not None:
         answer.details.append(f"It expired {span(now - lease.deadline)} ago, and is about to be ended.")
-    if overuse := condition(lease, "OverBudget"):
+    if overuse := lease.status.warning("OverBudget"):
         answer.details.append(overuse)
         answer.fixes.append(_AFTER_AN_ENDING[Reason.OVER_BUDGET])
-    answer.details += filter(None, (condition(lease, kind) for kind in ("Uncapped", "CapBypassed", "Resizing")))
+    answer.details += filter(None, (lease.status.warning(kind) for kind in ("Uncapped", "CapBypassed", "Resizing")))
     for kind in (lease_status.PARKABLE, lease_status.PARKED):
-        answer.details += filter(None, [(lease_status.condition(lease.status, kind) or {}).get("message")])
-    if blocker := condition(lease, "EvictionBlocked"):
+        answer.details += [found.message] if (found := lease.status.condition(kind)) and found.message else []
+    if blocker := lease.status.warning("EvictionBlocked"):
         answer.details.append(f"It is due to be evicted. {blocker}")
     return answer
 
 
 def _parked(session: Session, lease: Lease, view: View, now: float) -> Explanation:
-    answer = Explanation(lease.holder, lease.phase, lease.reason, f"was parked{_ago(lease, 'parkedAt', now)}")
-    answer.details += [lease.status.get("message", ""), f"When it wakes, it gets {granted(lease)} back."]
+    answer = Explanation(lease.holder, lease.phase, lease.reason, f"was parked{_ago(lease.status.parked_at, now)}")
+    answer.details += [lease.status.message, f"When it wakes, it gets {granted(lease)} back."]
     if not is_waking(lease):
         answer.fixes.append(f"To wake it now: {session.hint(f'wake {lease.holder.name}', lease.namespace)}")
         return answer
     ledger = view.ledgers.get(lease.node) if view.ledgers else None
-    grant, cards = ledger.grant(lease.grant_id) if ledger else None, {share.uuid for share in shares_of(lease)}
+    grant, cards = ledger.grant(lease.grant_id) if ledger else None, {share.uuid for share in lease.status.devices}
     if ledger and grant and grant.parking and grant.parking.wake_at:
         answer.details.append(f"It has wanted to wake for {span(now - grant.parking.wake_at)}.")
         for other in ledger.outer_grants if grant.vacated else ():
@@ -105,22 +105,22 @@ def _parked(session: Session, lease: Lease, view: View, now: float) -> Explanati
 
 def _ending(lease: Lease, now: float) -> Explanation:
     if lease.phase is Phase.REVOKING:
-        summary = f"was told to stop{_ago(lease, 'revokedAt', now)}"
+        summary = f"was told to stop{_ago(lease.status.revoked_at, now)}"
     else:
-        summary = f"lost its lease{_ago(lease, 'endedAt', now)}"
+        summary = f"lost its lease{_ago(lease.status.ended_at, now)}"
         if lease.reason not in _AFTER_AN_ENDING:
-            summary = f"ended{_ago(lease, 'endedAt', now)}"
+            summary = f"ended{_ago(lease.status.ended_at, now)}"
     answer = Explanation(lease.holder, lease.phase, lease.reason, summary)
-    answer.details += filter(None, [lease.status.get("message"), condition(lease, "EvictionBlocked")])
-    granted_at, ended_at = lease.time("grantedAt"), lease.time("endedAt")
+    answer.details += filter(None, [lease.status.message, lease.status.warning("EvictionBlocked")])
+    granted_at, ended_at = lease.status.granted_at, lease.status.ended_at
     if lease.phase is Phase.REVOKING:
         answer.details.append(f"It keeps {granted(lease)} until its processes are gone.")
     elif granted_at and ended_at:
         answer.details.append(f"It held {granted(lease)} for {span(ended_at - granted_at)}.")
     if peak := lease.peak_mib:
         answer.details.append(f"The most that it was seen to use on a card is {format_mib(peak)}.")
-    if lease.reason == Reason.EXPIRED and "ttl" in lease.spec:
-        answer.details.append(f"Its ttl was {lease.spec['ttl']}.")
+    if lease.reason == Reason.EXPIRED and lease.spec.ttl:
+        answer.details.append(f"Its ttl was {lease.spec.ttl}.")
     if lease.reason in _AFTER_AN_ENDING:
         answer.fixes.append(_AFTER_AN_ENDING[Reason(lease.reason)])
     return answer

@@ -8,11 +8,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import Holder, Ledger
+from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import HOPELESS
-from gpulease.model.request import Request
+from gpulease.model.shares import Holder
 from gpulease.rules import booking
-from gpulease.rules.queue import queue_key
+from gpulease.rules.ranking import queue_key
 from gpulease_cli.view import Queued
 from gpulease_cli.words import listed
 
@@ -43,7 +43,7 @@ class Line(Struct, frozen=True):
         """When it fits, and after whom, if holders leave only at their deadlines and those ahead are served first."""
         books, contenders = {each.name: replace(each, nominations=()) for each in ledgers}, self._contenders(ask.holder)
         place = next((at for at, each in enumerate(contenders) if each.holder == ask.holder), 0)
-        line, ends = [*(each for each in contenders[:place] if each.request != Request()), ask], []  # less the gangs
+        line, ends = [*(each for each in contenders[:place] if not each.is_gang), ask], []
         for name, ledger in books.items():
             for grant in ledger.grants:
                 if end := min(filter(None, (grant.expires_at, self.deadlines.get(grant.holder.uid))), default=0):

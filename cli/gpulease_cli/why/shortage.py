@@ -1,18 +1,19 @@
 """A request that would fit if others left: how near it comes, who is in the way, and what would get it in."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpulease.model.ledger import Grant, Scope
+from gpulease.model.grant import Grant
+from gpulease.model.ledger import Scope
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import Reason
+from gpulease.planner.answers import FitsAfter
+from gpulease.planner.plan import plan
 from gpulease.rules import booking, placement
-from gpulease.rules.queue import nominations_ahead
+from gpulease.rules.ranking import nominations_ahead
 from gpulease.rules.room import CardRoom
-from gpulease.rules.victims import Standing, priority_to_displace
 from gpulease_cli.describe import holder_name
 from gpulease_cli.why.case import MOST_NODES, Case
 from gpulease_cli.why.explanation import Explanation
@@ -100,36 +101,30 @@ def _card_lines(verdict: Verdict, card: CardRoom, case: Case) -> Iterator[str]:
             yield f"  {format_mib(share.memory_mib)} is kept for {holder_name(nomination.holder)}, which is ahead."
 
 
-def _last_to_go(verdict: Verdict, in_order: list[Grant], case: Case) -> Grant | None:
-    """With holders leaving in this order, the one after which the request fits."""
-    ledger = verdict.ledger
-    for grant in in_order:
-        ledger = replace(ledger, grants=tuple(each for each in ledger.grants if each is not grant))
-        if booking.fits_now(case.ask, ledger):
-            return grant
-    return None
-
-
 def _priority_fix(candidates: list[_Candidate], case: Case) -> list[str]:
-    """Only where a class exists that would do. No priority takes another team's guaranteed room."""
-    ask, standings = case.ask, case.view.standings()
-    to_displace = partial(priority_to_displace, after_yield=ask.after_yield)
+    """Asks the planner whether holders would give way to it as it is, and then under each PriorityClass."""
+    ask, nodes = case.ask, [candidate.verdict.ledger.name for candidate in candidates]
 
-    def exposed(verdict: Verdict) -> list[Grant]:
-        rivals = (g for g in _rivals(verdict) if standings.standing(g, ask.holder.namespace) is not Standing.GUARANTEED)
-        return sorted(rivals, key=to_displace)
+    def displaces(priority: int) -> bool:
+        urgent = replace(ask, priority=priority, may_preempt=True)
+        return isinstance(plan(case.view.snapshot, urgent, nodes, keep=False), FitsAfter)
 
-    lasts = (_last_to_go(each.verdict, exposed(each.verdict), case) for each in candidates)
-    if (needed := min(map(to_displace, filter(None, lasts)), default=None)) is None:
-        return []
-    if ask.priority < needed:
-        classes = case.view.classes.items.items() if case.view.classes else ()
-        enough = [(c.value, name) for name, c in classes if c.value >= needed and c.may_preempt]
-        usable = min((each for each in enough if not each[1].startswith("system-")), default=None)
-        return [f"If it is more urgent than the holders, use the PriorityClass {usable[1]}."] if usable else []
-    if not ask.may_preempt:
-        return ["Use a PriorityClass without preemptionPolicy: Never; the holders have a lower priority."]
-    return ["It outranks the holders. If none is evicted, preemption is off or a PodDisruptionBudget protects them."]
+    if displaces(ask.priority):
+        if not ask.may_preempt:
+            return ["Use a PriorityClass without preemptionPolicy: Never; the holders have a lower priority."]
+        return [
+            "It outranks the holders. If none is evicted, preemption is off or a PodDisruptionBudget protects them."
+        ]
+    classes = case.view.classes.items if case.view.classes else {}
+    for name, known in sorted(classes.items(), key=lambda item: (item[1].value, item[0])):
+        if (
+            known.value > ask.priority
+            and known.may_preempt
+            and not name.startswith("system-")
+            and displaces(known.value)
+        ):
+            return [f"If it is more urgent than the holders, use the PriorityClass {name}."]
+    return []
 
 
 def _fits_if_uncordoned(verdict: Verdict, case: Case) -> bool:

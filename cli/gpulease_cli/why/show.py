@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from gpulease.kube.api import PODS
 from gpulease.model import names
-from gpulease.model.lease import Phase
-from gpulease.model.ledger import Holder
+from gpulease.model.lease_fields import Phase
 from gpulease.model.parsing import has_request
 from gpulease.model.pod import MANAGED_PODS, Pod
+from gpulease.model.shares import Holder
 from gpulease_cli.lookup import Subject, look_up, pod_of
 from gpulease_cli.reading import if_allowed, load, warn_of_set_aside
 from gpulease_cli.session import Session

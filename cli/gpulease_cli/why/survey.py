@@ -1,15 +1,16 @@
-"""Every node judged as the filter judges it. Only the extender's short-lived assumptions are missing."""
+"""The planner's answer for every node. Only the extender's short-lived assumptions are missing."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpulease.model.account import Headroom
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import Reason, nearest
-from gpulease.rules import booking, placement
-from gpulease.rules.quota import Headroom
+from gpulease.planner.answers import NeverFits, Waits
+from gpulease.planner.plan import plan
 from gpulease.rules.room import Room
 from gpulease_cli.describe import node_trouble
 from gpulease_cli.view import View
@@ -43,14 +44,13 @@ class Survey:
 
 
 def survey(wait: Wait, ask: Ask, view: View) -> Survey:
-    result = Survey(view.headroom(ask))
-    standings = view.standings()
-    for ledger in sorted(view.ledgers.values() if view.ledgers else (), key=lambda ledger: ledger.name):
+    snapshot = view.snapshot
+    result = Survey(snapshot.headroom(ask))
+    for ledger in sorted(snapshot.ledgers.values(), key=lambda ledger: ledger.name):
         node = view.nodes.get(ledger.name) if view.nodes else None
-        usable = node.usable if node else view.nodes is None
-        room = booking.room_for(standings.ranked_on(ask, ledger), ledger, usable=usable)
-        fits = placement.choose(ask.request, room, result.left)
-        reason = None if fits else booking.refusal(ask.request, room, result.left)
+        (room,) = snapshot.rooms.of(ask, [ledger.name])
+        answer = plan(snapshot, ask, [ledger.name], displace=False, keep=False)
+        reason = answer.reason if isinstance(answer, Waits | NeverFits) else None
         verdict = Verdict(ledger, room, reason, node_trouble(ledger, view.node_map))
         # A node that is down carries taints too, but "not Ready" is the cause that helps.
         if cause := wait.ruled_out(node if node.ready else replace(node, taints=())) if node else "":

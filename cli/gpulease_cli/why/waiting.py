@@ -1,13 +1,15 @@
 """Why a request waits: the cause that is nearest to success, and the nodes that it could not use."""
 
 from gpulease.model.ask import Ask
-from gpulease.model.lease import Phase
-from gpulease.model.ledger import POD, NominationReason, total_mib
+from gpulease.model.lease_fields import Phase
+from gpulease.model.lease_status import EVICTION_BLOCKED
+from gpulease.model.nomination import NominationReason
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import HOPELESS, REFUSALS, Reason, sentence
 from gpulease.model.scheduler_message import scheduler_verdict
+from gpulease.model.shares import POD, total_mib
 from gpulease.rules import placement
-from gpulease_cli.describe import condition, holder_name, wish
+from gpulease_cli.describe import holder_name, wish
 from gpulease_cli.session import Session
 from gpulease_cli.view import View
 from gpulease_cli.why.case import Case
@@ -25,7 +27,7 @@ _OF_SIZE = (Reason.NEVER_FITS, Reason.WAITING_FOR_MEMORY)
 def explain_wait(session: Session, wait: Wait, view: View, line: Line, now: float) -> Explanation:
     wanted = f" for {wish(wait.ask.request)}" if wait.ask else ""
     answer = Explanation(wait.holder, Phase.PENDING, wait.reason, f"has waited {span(now - wait.since)}{wanted}")
-    if gates := [gate["name"] for gate in wait.spec.get("schedulingGates") or ()]:
+    if gates := wait.gates:
         answer.reason = "SchedulingGated"
         answer.details.append(f"kube-scheduler leaves it alone while it has the scheduling gate {listed(gates)}.")
         answer.fixes.append("Wait for whoever set the gate, or remove it from spec.schedulingGates.")
@@ -51,7 +53,7 @@ def explain_wait(session: Session, wait: Wait, view: View, line: Line, now: floa
 
 
 def _standing(case: Case) -> str:
-    team = case.view.standings().team_of(case.ask.holder.namespace)
+    team = case.view.snapshot.standings.team_of(case.ask.holder.namespace)
     if team is None or case.ask.request.lease:
         return ""
     if not team.uid:
@@ -128,7 +130,7 @@ def _nominated(answer: Explanation, ask: Ask, view: View) -> bool:
                 room = "Room in its quota or under its team's limit"
             answer.details.append(f"{room} is kept for it, and is its own once these have stopped:")
             for victim in filter(None, map(ledger.grant, nomination.victims)):
-                blocker = condition(leases.get(victim.holder), "EvictionBlocked")
+                blocker = own.status.warning(EVICTION_BLOCKED) if (own := leases.get(victim.holder)) else ""
                 held = f"{format_mib(victim.memory_mib)}, priority {victim.priority}"
                 answer.details.append(f"  {holder_name(victim.holder)} ({held}) {blocker}".rstrip())
             return True

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from gpulease.kube.api import EVENTS, PODS, Resource
 from gpulease.model.labels import selects
-from gpulease.model.lease import Phase
-from gpulease.model.ledger import Holder
+from gpulease.model.lease_fields import Phase
 from gpulease.model.names import REQUEST_PREFIX, Json
 from gpulease.model.reasons import Reason
+from gpulease.model.shares import Holder
 from gpulease_cli.lookup import checked_name
 from gpulease_cli.reading import find, if_allowed
 from gpulease_cli.session import Failure, Session

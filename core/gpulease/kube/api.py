@@ -37,8 +37,9 @@ PRIORITY_CLASSES = Resource("scheduling.k8s.io", "v1", "priorityclasses", False)
 LEDGERS = Resource(GROUP, VERSION, "gpuledgers", False)
 LEASES = Resource(GROUP, VERSION, "gpuleases", True)
 QUOTAS = Resource(GROUP, VERSION, "gpuquotas", True)
-
-
+VOLUME_CLAIMS = Resource("", "v1", "persistentvolumeclaims", True)
+VOLUMES = Resource("", "v1", "persistentvolumes", False)
+STORAGE_CLASSES = Resource("storage.k8s.io", "v1", "storageclasses", False)
 TEAMS = Resource(GROUP, VERSION, "gputeams", False)
 
 

@@ -11,13 +11,14 @@ import asyncio
 import contextlib
 import logging
 import random
-from collections.abc import Callable, Iterable
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 from gpulease.kube.api import Api, Resource, pages
 from gpulease.kube.errors import ApiError, Expired, NotFound, SetAside, Throttled
 from gpulease.kube.set_aside import SetAsideObject, SetAsideObjects, parse_or_set_aside, strings_in
 from gpulease.model.names import Json
+from gpulease.model.store import Store, key_of
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +31,6 @@ class Versioned(Protocol):
 
 
 T = TypeVar("T", bound=Versioned)
-Listener = Callable[[T | None, T | None], None]
-
-
-def key_of(namespace: str | None, name: str) -> str:
-    return f"{namespace}/{name}" if namespace else name
 
 
 def _identify(body: Json) -> tuple[str, int]:
@@ -42,7 +38,7 @@ def _identify(body: Json) -> tuple[str, int]:
     return key_of(metadata.get("namespace"), metadata["name"]), int(metadata["resourceVersion"])
 
 
-class Cache(Generic[T]):
+class Cache(Store[T]):
     """The objects of one resource, by `key_of`. Those that cannot be parsed are in `set_aside` instead."""
 
     def __init__(
@@ -60,32 +56,21 @@ class Cache(Generic[T]):
 
         `stand_in` makes an item for an object that is set aside, where having none would be the unsafe side.
         """
+        super().__init__()
         self.api = api
         self.resource = resource
-        self.items: dict[str, T] = {}
         self.set_aside = SetAsideObjects(resource)
         self.synced = asyncio.Event()  # it has been listed once
         self.current = False  # it has been listed since its watch last failed
         self._parse, self._stand_in = parse, stand_in
-        self._labels, self._fields, self._selected = labels, fields, selected
-        self._listeners: list[Listener[T]] = []
+        self.labels, self._fields, self._selected = labels, fields, selected
         self._position = 0  # every change up to this version has been applied
         self._deleted: dict[str, int] = {}  # deletions after that position, by key
-
-    def get(self, name: str, namespace: str | None = None) -> T | None:
-        return self.items.get(key_of(namespace, name))
-
-    def values(self) -> Iterable[T]:
-        return self.items.values()
-
-    def listen(self, listener: Listener[T]) -> None:
-        """Call `listener(old, new)` after each change. It must not block."""
-        self._listeners.append(listener)
 
     def observe(self, body: Json) -> T:
         """Takes an object that did not come from this cache's own watch. Returns it parsed, or raises SetAside."""
         key, version = _identify(body)
-        known = self._entry(key)
+        known = self.entry(key)
         entry = known if known is not None and known.version == version else self._parsed(body)
         if version > max(self._position, self._deleted.get(key, 0), known.version if known else 0):
             wanted = isinstance(entry, SetAsideObject) or self._selected(entry)
@@ -107,25 +92,24 @@ class Cache(Generic[T]):
     async def read(self, name: str, namespace: str | None = None) -> T | None:
         """A live read. None is a definite 404."""
         key = key_of(namespace, name)
-        before = self._entry(key)
+        before = self.entry(key)
         try:
             return self.observe(await self.api.get(self.resource, name, namespace))
         except NotFound:
-            if self._entry(key) is before:
-                self._store(key, None)
+            self.remove_if_still(key, before)
             return None
 
     async def relist(self) -> None:
         """Brings the cache up to a live list."""
         before, deleted, position = self._entries(), dict(self._deleted), self._position
         version, listed = 0, set()
-        async for listing in pages(self.api, self.resource, labels=self._labels, fields=self._fields):
+        async for listing in pages(self.api, self.resource, labels=self.labels, fields=self._fields):
             version = int(listing.version)
             for body in listing.items:
                 key, listed_version = _identify(body)
                 listed.add(key)
                 # What was known before the list began cannot be newer than the list, unless etcd was restored.
-                unchanged = self._entry(key) is before.get(key) and self._deleted.get(key) == deleted.get(key)
+                unchanged = self.entry(key) is before.get(key) and self._deleted.get(key) == deleted.get(key)
                 known_version = before[key].version if key in before else deleted.get(key, 0)
                 if unchanged and (listed_version < known_version or version < position == self._position):
                     self._store(key, self._parsed(body))
@@ -137,7 +121,7 @@ class Cache(Generic[T]):
                 self._store(key, None)
         self._position = version if self._position == position else max(version, self._position)
         self._deleted = {key: at for key, at in self._deleted.items() if at > version and at != deleted.get(key)}
-        self.current = True
+        self.current = self.complete = True
         self.synced.set()
 
     async def run(self, *, optional: bool = False) -> None:
@@ -164,7 +148,7 @@ class Cache(Generic[T]):
             await asyncio.sleep(min(0.1 * 2 ** min(failures, 5), 2.0) * random.uniform(0.5, 1))
 
     async def _watch(self) -> None:
-        events = self.api.watch(self.resource, str(self._position), labels=self._labels, fields=self._fields)
+        events = self.api.watch(self.resource, str(self._position), labels=self.labels, fields=self._fields)
         async for kind, body in events:
             version = int(body["metadata"]["resourceVersion"])
             if version <= self._position:
@@ -175,7 +159,12 @@ class Cache(Generic[T]):
                 self._apply(body)
             self._position = version
 
-    def _entry(self, key: str) -> T | SetAsideObject | None:
+    def remove_if_still(self, key: str, entry: T | SetAsideObject | None) -> None:
+        """After a 404, for what was known before that read. Anything that has come since is a new object."""
+        if self.entry(key) is entry:
+            self._store(key, None)
+
+    def entry(self, key: str) -> T | SetAsideObject | None:
         return self.set_aside.by_key.get(key) or self.items.get(key)
 
     def _entries(self) -> dict[str, T | SetAsideObject]:
@@ -189,45 +178,18 @@ class Cache(Generic[T]):
 
     def _apply(self, body: Json) -> None:
         key, version = _identify(body)
-        known = self._entry(key)
+        known = self.entry(key)
         if version > (known.version if known else self._deleted.get(key, 0)):
             self._store(key, self._parsed(body))
 
     def _remove(self, body: Json) -> None:
         key, version = _identify(body)
-        if (known := self._entry(key)) is not None and known.version <= version:
+        if (known := self.entry(key)) is not None and known.version <= version:
             self._store(key, None)
 
     def _store(self, key: str, entry: T | SetAsideObject | None) -> None:
-        old, new = self.items.get(key), entry.stand_in if isinstance(entry, SetAsideObject) else entry
         if isinstance(entry, SetAsideObject):
             self.set_aside.put(key, entry)
         else:
             self.set_aside.discard(key)
-        if new is not None:
-            self.items[key] = new
-        elif self.items.pop(key, None) is None:
-            return
-        for listener in self._listeners:
-            listener(old, new)
-
-
-class Index(Generic[T]):
-    """A cache's objects, grouped by a value of theirs."""
-
-    def __init__(self, cache: Cache[T], group: Callable[[T], str], member: Callable[[T], str]) -> None:
-        self.groups: dict[str, dict[str, T]] = {}
-        self._group, self._member = group, member
-        cache.listen(self._update)
-
-    def __getitem__(self, group: str) -> list[T]:
-        return list(self.groups.get(group, {}).values())
-
-    def _update(self, old: T | None, new: T | None) -> None:
-        if old is not None:
-            members = self.groups[self._group(old)]
-            del members[self._member(old)]
-            if not members:
-                del self.groups[self._group(old)]
-        if new is not None:
-            self.groups.setdefault(self._group(new), {})[self._member(new)] = new
+        self.put(key, entry.stand_in if isinstance(entry, SetAsideObject) else entry)

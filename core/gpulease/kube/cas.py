@@ -6,10 +6,11 @@ from collections.abc import Callable, Sized
 from typing import Generic, TypeVar
 
 from gpulease import metrics
-from gpulease.kube.cache import Cache, Versioned, key_of
+from gpulease.kube.cache import Cache, Versioned
 from gpulease.kube.errors import Conflict, NotFound
 from gpulease.model.names import Json
 from gpulease.model.reasons import Refused
+from gpulease.model.store import key_of
 
 T = TypeVar("T", bound=Versioned)
 Edit = Callable[[T], T]

@@ -14,8 +14,8 @@ from msgspec import Struct
 from gpulease import metrics
 from gpulease.kube.api import Resource
 from gpulease.kube.errors import SetAside
-from gpulease.model.compatibility import Unreadable
 from gpulease.model.names import Json
+from gpulease.model.stored import Unreadable
 
 log = logging.getLogger(__name__)
 
@@ -73,13 +73,13 @@ class SetAsideObjects:
         old = self._pop(key)
         self.by_key[key] = new
         self.mentioned.update(new.strings)
-        self._gauge.set(len(self.by_key))
+        self._gauge.inc(old is None)
         if old is None or old.message != new.message:
             log.warning("set aside: %s", new.message)
 
     def discard(self, key: str) -> None:
         if self._pop(key):
-            self._gauge.set(len(self.by_key))
+            self._gauge.dec()
             log.info("no longer set aside: %s %s", self._resource.plural, key)
 
     def _pop(self, key: str) -> SetAsideObject | None:

@@ -1,29 +1,23 @@
-"""The watches that tell who is in which team, for every part that needs to know."""
+"""The watches that tell who is in which team."""
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 
 from gpulease.kube.api import NAMESPACES, TEAMS, Api
 from gpulease.kube.cache import Cache
 from gpulease.kube.errors import ApiError
-from gpulease.model.ledger import Ledger
+from gpulease.model.store import Store
 from gpulease.model.team import Namespace, Team
-from gpulease.rules.standings import Standings
+from gpulease.planner.standings import following
 
 
 class TeamWatch:
-    """Keeps `standings` true to the caches. Without `ledgers`, that only knows who is in which team."""
+    """Knows who is in which team, for a service that watches no ledgers."""
 
-    def __init__(self, api: Api, ledgers: Cache[Ledger] | None = None) -> None:
+    def __init__(self, api: Api) -> None:
         self.teams = Cache(api, TEAMS, Team.from_json, stand_in=Team.stand_in)
         self.namespaces = Cache(api, NAMESPACES, Namespace.from_json)
-        self.standings = Standings(self.teams.items, self.namespaces.items, ledgers.items if ledgers else {})
-        self.on_new_terms: list[Callable[[], None]] = [self.standings.membership_changed]
-        self.teams.listen(self._team_changed)
-        self.namespaces.listen(self._namespace_changed)
-        if ledgers:
-            ledgers.listen(self.standings.ledger_changed)
+        self.standings = following(self.teams, self.namespaces, Store())
 
     @property
     def ready(self) -> bool:
@@ -41,15 +35,3 @@ class TeamWatch:
         async with asyncio.TaskGroup() as group:
             group.create_task(self.teams.run())
             group.create_task(self.namespaces.run())
-
-    def _team_changed(self, old: Team | None, new: Team | None) -> None:
-        if old is None or new is None or (old.uid, old.generation) != (new.uid, new.generation):
-            self._announce()
-
-    def _namespace_changed(self, old: Namespace | None, new: Namespace | None) -> None:
-        if self.standings.active and (old is None or new is None or old.labels != new.labels):
-            self._announce()
-
-    def _announce(self) -> None:
-        for listener in self.on_new_terms:
-            listener()

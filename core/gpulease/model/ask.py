@@ -1,34 +1,73 @@
-"""A request together with who makes it."""
+"""What the planner is asked for. Pods, reservations, gangs, growths and wakes all come to it in this one form."""
+
+from enum import Enum, auto
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model.gang import Member
-from gpulease.model.ledger import Grant, Holder, Parking, Shares
+from gpulease.model.grant import Grant, Parking
 from gpulease.model.request import Request
+from gpulease.model.shares import Holder, Shares
+
+_NO_REQUEST = Request()
+
+
+class Purpose(Enum):
+    START = auto()  # a pod or a reservation wants its grant
+    START_GANG = auto()  # all members want theirs at once
+    GROW = auto()  # a grant wants more memory on its own cards
+    WAKE = auto()  # a parked grant wants its room back on its own cards
 
 
 class Ask(Struct, frozen=True):
-    """What the rules schedule, for a pod or a reservation: a `Request`, its holder, and its place in the queue."""
+    """A list of members, each with its request, and their place in the queue. All but a gang have one member."""
 
     holder: Holder
-    request: Request
+    members: tuple[Member, ...]
     priority: int = 0
     created_at: float = 0.0
     may_preempt: bool = True
+    purpose: Purpose = Purpose.START
     cpu_milli: int = 0
     after_yield: bool = False  # it replaces a pod that has yielded, and does not count as demand yet
     reservation_id: str = ""  # the grant that the lease of `request.lease` holds, where that is known
     wants_library: str = ""  # for what: FOR_CAP or FOR_IDLENESS
     sandboxed: bool = False  # it is a pod under gVisor or Kata
-
-    grows: bool = False  # it is for more memory under a grant that is charged already
-    wakes: bool = False  # that grant is parked, and wants its room back
     replaces: str = ""  # the orphaned grant that a reservation takes over, with the pods inside it
-    members: tuple[Member, ...] = ()  # of a gang, whose own `request` is then empty
     avoid: tuple[str, ...] = ()  # the nodes that a gang takes only if it must
-    # Its rank among teams, which changes with what they hold. `Standings` works it out when it is needed.
+    # Its rank among teams changes with what they hold, so `Standings` works these out when they are needed.
     guaranteed: bool = False
     borrowing: float = 0.0  # what its team borrows, for its weight
+
+    @classmethod
+    def of(cls, holder: Holder, request: Request, *rank: Any, **fields: Any) -> "Ask":
+        """An ask with one member, which accepts any node."""
+        return cls(holder, (Member(holder, request),), *rank, **fields)
+
+    @property
+    def is_gang(self) -> bool:
+        return self.purpose is Purpose.START_GANG
+
+    @property
+    def wakes(self) -> bool:
+        return self.purpose is Purpose.WAKE
+
+    @property
+    def grows(self) -> bool:
+        """Whether it is for more under a grant that exists, as a wake is too."""
+        return self.purpose in (Purpose.GROW, Purpose.WAKE)
+
+    @property
+    def request(self) -> Request:
+        """The request of its only member. For a gang it is empty."""
+        return _NO_REQUEST if self.is_gang else self.members[0].request or _NO_REQUEST
+
+    def with_request(self, request: Request) -> "Ask":
+        """An ask of the same rank for this request alone."""
+        purpose = Purpose.START if self.is_gang else self.purpose
+        return replace(self, members=(replace(self.members[0], request=request),), purpose=purpose)
 
     def grant(self, grant_id: str, devices: Shares, granted_at: float, reservation: str = "") -> Grant:
         """The one place where a request's terms become a grant's, whether the grant is new or is being adopted."""

@@ -3,19 +3,19 @@
 Each member has a place. To the ledger, a place with GPUs is a reservation for one pod, which the gang's lease holds.
 """
 
+from collections.abc import Mapping
 from functools import cached_property
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from gpulease.model import names
-from gpulease.model.compatibility import to_stored, unknown_fields
-from gpulease.model.demands import Demands
+from gpulease.model.demands import Demands, Load
 from gpulease.model.labels import digest
-from gpulease.model.ledger import POD, Holder, Shares
-from gpulease.model.ledger_format import read_shares, write_shares
 from gpulease.model.names import Json
 from gpulease.model.request import Request
-from gpulease.model.times import format_optional, optional_time
+from gpulease.model.shares import POD, Holder, Shares
+from gpulease.model.stored import Stored, Time
 
 # With eight cards to a member, the lease is then about 400 KiB.
 MAX_MEMBERS = 512
@@ -23,17 +23,16 @@ MAX_MEMBERS = 512
 ALONE = "none"
 
 _JOB_INDEX = "batch.kubernetes.io/job-completion-index"
-_PLACE_FIELDS = frozenset({"id", "node", "devices", "shape", "role", "pod", "podUID"})
-_RECORD_FIELDS = frozenset({"size", "places", "startBy", "failures", "lastFailure", "retryAt", "avoid"})
 
 
 class Member(Struct, frozen=True, dict=True):
-    """One pod's part in a gang."""
+    """One pod or reservation that needs a place. Only a gang's members have the fields from `gang` on."""
 
     holder: Holder
-    gang: str  # the name of the gang's lease
     request: Request | None  # None if it needs no GPU
-    demands: Demands
+    demands: Demands = Demands()
+    labels: Mapping[str, str] = {}
+    gang: str = ""  # the name of the gang's lease
     size: int = 0  # of the gang, if the pod says so
     sources: tuple[str, ...] = ()  # KIND/NAME of the objects that say more
     place: str = ""
@@ -48,11 +47,19 @@ class Member(Struct, frozen=True, dict=True):
             gang=annotations[names.GRANT_GANG],
             request=request,
             demands=Demands.from_json(pod),
+            labels=pod["metadata"].get("labels") or {},
             size=int(annotations.get(names.GRANT_GANG_SIZE, 0)),
             sources=tuple(annotations.get(names.GRANT_GANG_SOURCES, "").split()),
             place=annotations.get(names.GRANT_PLACE, ""),
             gates=tuple(gate["name"] for gate in pod["spec"].get("schedulingGates") or ()),
             role=annotations.get(_JOB_INDEX, holder.name),
+        )
+
+    def load_on(self, node: str) -> Load:
+        """What it will take of a node once it is bound there."""
+        demands = self.demands
+        return Load(
+            0, self.holder.uid, node, demands.amounts, self.holder.namespace, self.labels, demands.anti_affinities
         )
 
     @property
@@ -80,81 +87,28 @@ class Member(Struct, frozen=True, dict=True):
         return digest(repr((self.request, self.demands)), 16)
 
 
-class Place(Struct, frozen=True):
-    """Where one member runs. If it has devices, its id is that of a grant."""
+class Place(Stored, frozen=True):
+    """Where one member runs."""
 
-    id: str
-    node: str
-    devices: Shares
-    shape: str
-    role: str
-    pod: str  # the last one that had it
-    pod_uid: str  # empty once that has left
-    unknown: Json | None = None
+    id: Annotated[str, "With devices, it is the id of a grant."]
+    node: Annotated[str, "The member's node."]
+    shape: Annotated[str, "Stands for the room that the member takes. A replacement must have the same."]
+    role: Annotated[str, "The member's index or name. A replacement with the same one is preferred."]
+    pod: Annotated[str, "The last pod that had the place."]
+    pod_uid: Annotated[str, "That pod's UID, until it has left."] = field(default="", name="podUID")
+    devices: Annotated[Shares, "The member's part of each card."] = ()
 
     def occupant(self, namespace: str) -> Holder:
         return Holder(POD, namespace, self.pod, self.pod_uid)
 
 
-class GangRecord(Struct, frozen=True):
-    """A gang's lease's `status.gang`."""
+class GangRecord(Stored, frozen=True):
+    """The part of a lease's status that only a gang has."""
 
-    size: int = 0
-    places: tuple[Place, ...] = ()
-    start_by: float | None = None  # set while a place has no bound pod
-    failures: int = 0  # starts that have failed in a row
-    last_failure: str = ""
-    retry_at: float | None = None
-    avoid: tuple[str, ...] = ()  # the nodes on which the last start failed
-    unknown: Json | None = None
-
-    @classmethod
-    def from_json(cls, stored: Json) -> "GangRecord":
-        return cls(
-            size=stored.get("size", 0),
-            places=tuple(map(_read_place, stored.get("places", ()))),
-            start_by=optional_time(stored.get("startBy")),
-            failures=stored.get("failures", 0),
-            last_failure=stored.get("lastFailure", ""),
-            retry_at=optional_time(stored.get("retryAt")),
-            avoid=tuple(stored.get("avoid", ())),
-            unknown=unknown_fields(stored, _RECORD_FIELDS),
-        )
-
-    def to_json(self) -> Json:
-        return to_stored(
-            self.unknown,
-            size=self.size or None,
-            places=list(map(_write_place, self.places)) or None,
-            startBy=format_optional(self.start_by),
-            failures=self.failures or None,
-            lastFailure=self.last_failure or None,
-            retryAt=format_optional(self.retry_at),
-            avoid=list(self.avoid) or None,
-        )
-
-
-def _read_place(place: Json) -> Place:
-    return Place(
-        id=place["id"],
-        node=place["node"],
-        devices=read_shares(place.get("devices", [])),
-        shape=place["shape"],
-        role=place["role"],
-        pod=place["pod"],
-        pod_uid=place.get("podUID", ""),
-        unknown=unknown_fields(place, _PLACE_FIELDS),
-    )
-
-
-def _write_place(place: Place) -> Json:
-    return to_stored(
-        place.unknown,
-        id=place.id,
-        node=place.node,
-        devices=write_shares(place.devices) or None,
-        shape=place.shape,
-        role=place.role,
-        pod=place.pod,
-        podUID=place.pod_uid or None,
-    )
+    size: Annotated[int, "How many members start together."] = 0
+    places: Annotated[tuple[Place, ...], "One for each member."] = ()
+    start_by: Annotated[Time | None, "When it is taken down, unless every place has a bound pod by then."] = None
+    failures: Annotated[int, "Starts that have failed in a row."] = 0
+    last_failure: Annotated[str, "Which member failed then, and why."] = ""
+    retry_at: Annotated[Time | None, "When it queues again."] = None
+    avoid: Annotated[tuple[str, ...], "The nodes of the members that failed. It takes them only if it must."] = ()

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpulease.model import names
+from gpulease.model.grant import Grant, Library
 from gpulease.model.labels import safe_label
-from gpulease.model.ledger import Grant, Ledger, Library, Share
+from gpulease.model.ledger import Ledger
 from gpulease.model.names import Json
 from gpulease.model.pod import Pod
 from gpulease.model.request import Part
+from gpulease.model.shares import Share
 from gpulease.model.times import format_time, optional_time
 
 _KEYS = (

@@ -28,6 +28,12 @@ def links_from(by_index: Mapping[int, Link]) -> Links:
     return _shared(tuple(by_index.get(index, Link.NONE) for index in range(last + 1)))
 
 
+@lru_cache(maxsize=4096)
+def links_to_peers(*peers: tuple[int, ...]) -> Links:
+    """The links of a card that has these peers for each of `KINDS`, which is how a ledger stores them."""
+    return links_from({index: kind for kind, indexes in zip(KINDS, peers, strict=True) for index in indexes})
+
+
 def link_to(links: Links, index: int) -> Link:
     return links[index] if index < len(links) else Link.NONE
 

@@ -57,6 +57,11 @@ class Node(Struct, frozen=True):
             outage_taint=_NOT_READY if ready.get("status") == "False" else _UNREACHABLE,
         )
 
+    @classmethod
+    def presumed_usable(cls, name: str) -> "Node":
+        """Takes the place of a node for a user who may read its ledger, but not the Node."""
+        return cls(name, 0, {}, (), None, 0, True, "", frozenset())
+
     @property
     def ready(self) -> bool:
         return self.down_since is None

@@ -1,6 +1,6 @@
 """The part of a Pod that gpulease needs. A cache may hold 100,000 of these."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import lru_cache
 from sys import intern
 
@@ -10,13 +10,15 @@ from msgspec.structs import replace
 from gpulease.model import cpu, names
 from gpulease.model.ask import Ask
 from gpulease.model.backoff import Backoff, backoff_of
+from gpulease.model.demands import Demands
 from gpulease.model.gang import Member
-from gpulease.model.ledger import POD, Holder, place_name
+from gpulease.model.grant import place_name
 from gpulease.model.names import Json
 from gpulease.model.node import outage_tolerations
 from gpulease.model.parsing import is_request_key, request_from_annotations
 from gpulease.model.renewal import Renewal
 from gpulease.model.request import InvalidRequest, Part, Request
+from gpulease.model.shares import POD, Holder
 from gpulease.model.times import optional_time
 
 MANAGED_PODS = f"{names.MANAGED_LABEL}=true"
@@ -49,8 +51,7 @@ class Pod(Struct, frozen=True):
     stopped_at: float | None
     refused: bool  # kube-scheduler has tried it, and could not bind it
     scheduler_message: str  # for display only
-    node_selector: Mapping[str, str] | None  # this and the tolerations are kept only until it is bound
-    tolerations: Sequence[Json] | None
+    demands: Demands | None  # kept only until it is bound
     capped: bool  # a container takes a capped slot; its grant says what the library then does
     amendment_id: str  # the last resize that was committed to it
     resized_mib: tuple[int, ...]  # its size on each card since then
@@ -112,8 +113,7 @@ class Pod(Struct, frozen=True):
             stopped_at=_latest(status, "terminated", "finishedAt"),
             refused=scheduled.get("status") == "False" and scheduled.get("reason") != "SchedulingGated",
             scheduler_message=intern(scheduled.get("message", "")),
-            node_selector=None if node else spec.get("nodeSelector"),
-            tolerations=None if node else spec.get("tolerations"),
+            demands=None if node else member.demands if member else Demands.from_json(body),
             admitted="startTime" in status,
             ends_by=_active_deadline(spec, status) if "activeDeadlineSeconds" in spec else None,
             capped=capped,
@@ -185,14 +185,15 @@ class Pod(Struct, frozen=True):
         if self.request is None:
             return None
         member = self.in_gang
+        request = replace(self.request, lease=place_name(member.gang, member.place)) if member else self.request
         return Ask(
             self.holder,
-            replace(self.request, lease=place_name(member.gang, member.place)) if member else self.request,
+            (Member(self.holder, request, self.demands or Demands(), self.labels),),
             self.priority,
             self.created_at,
             self.may_preempt,
-            self.cpu_milli,
-            self.after_yield,
+            cpu_milli=self.cpu_milli,
+            after_yield=self.after_yield,
             wants_library=self.wants_library,
             sandboxed=self.sandboxed,
         )

@@ -4,6 +4,7 @@ The extender's failure texts are constant, because kube-scheduler retries a pod 
 """
 
 from enum import StrEnum
+from typing import TYPE_CHECKING, Literal
 
 
 class Reason(StrEnum):
@@ -58,7 +59,11 @@ class Reason(StrEnum):
     POD_DELETED = "PodDeleted"
 
 
-STORED_REASONS = frozenset({"", *Reason})
+# A stored field of this type has a reason or is empty. Any other value makes its object unreadable.
+if TYPE_CHECKING:
+    StoredReason = str
+else:
+    StoredReason = Literal[("", *(reason.value for reason in Reason))]
 
 TEXT_PREFIX = "gpulease: "
 

@@ -63,6 +63,7 @@ class Request(Struct, frozen=True):
     needs: tuple[str, ...] = ()
 
     mib_by_card: tuple[tuple[str, int], ...] = ()  # in place of `memory_mib`, for a growth that differs by card
+    enlarges: bool = False  # it adds to shares that are on its cards already, so it needs no seat there
 
     @property
     def whole(self) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from gpulease.model import names
-from gpulease.model.ledger import Card
+from gpulease.model.card import Card
 from gpulease.model.links import Link, links_from
 from gpulease.model.names import Json
 from gpulease.model.node import Node
@@ -31,8 +31,10 @@ class Shape(Struct, frozen=True):
             raise ValueError("memory is what one card can grant, such as 79Gi")
         indexes, link = range(written["gpus"]), Link[written.get("link", "none").upper()]
         cards = (
-            Card(f"new-{at}", at, written["model"], mib, links=links_from({e: link for e in indexes if e != at}))
-            for at in indexes
+            Card(f"new-{index}", index, written["model"], mib).with_links(
+                links_from({peer: link for peer in indexes if peer != index})
+            )
+            for index in indexes
         )
         return cls(
             name=written["name"],

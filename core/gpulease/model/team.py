@@ -1,59 +1,115 @@
 """A GPUTeam: some namespaces, and for each model the cards that they are guaranteed and may have at most."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Annotated, ClassVar
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from gpulease.model.compatibility import check_requires, to_stored, unknown_fields
-from gpulease.model.ledger import Card, Ledger, Share
-from gpulease.model.names import API_VERSION, Json
+from gpulease.model.account import Account, AccountStatus, Charge, Cost, Headroom
+from gpulease.model.cards import CARD, CardBudget, Entry, by_entry
+from gpulease.model.conditions import Condition
+from gpulease.model.names import Json
 from gpulease.model.quantities import parse_duration
-from gpulease.model.request import names_model
+from gpulease.model.stored import ALWAYS_WRITTEN, Column, Kind, Schema, Stored, decode, encode
 from gpulease.model.times import optional_time
 
-# Cards are counted in millionths. A share is rounded down, so that those which fill a card are never more than one.
-CARD = 1_000_000
-Cards = tuple[tuple[str, int], ...]  # by model, in order
+# This bounds a team at about 500 KiB.
+MAX_TEAM_CHARGES = 8_000
 
-# What the operator reports, for people to read.
-REPORT_FIELDS = frozenset({"namespaces", "gpus", "guaranteed", "used", "borrowed", "waiting", "conditions"})
-_STATUS_FIELDS = REPORT_FIELDS | {"charges", "swept", "amendmentId"}
-
-
-def as_cards(parts: Iterable[tuple[str, int, int]]) -> Cards:
-    """Each part is a card's model, the MiB that are taken of it, and its size."""
-    sums: dict[str, int] = {}
-    for model, mib, card_mib in parts:
-        sums[model] = sums.get(model, 0) + (mib * CARD // card_mib if card_mib else 0)
-    return tuple(sorted(sums.items()))
-
-
-def cards_of(ledger: Ledger, shares: Iterable[Share]) -> Cards:
-    on: Iterable[tuple[Card | None, Share]] = ((ledger.card(share.uuid), share) for share in shares)
-    return as_cards((card.model, share.memory_mib, card.whole_mib) for card, share in on if card)
+_DURATION, _CARDS = Schema(maxLength=24), Schema(minimum=0, maximum=1_000_000)
+_MODEL_NAME = {"maxLength": 128, "pattern": "^[A-Za-z0-9][A-Za-z0-9 ._()+/-]*$"}
+_NAMESPACE_NAME = {"maxLength": 63, "pattern": "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$"}
+_HAS_MEMBERS = {
+    "rule": "has(self.namespaces) || has(self.namespaceSelector)",
+    "message": "say who is in the team, with namespaces, namespaceSelector or both",
+}
+_GUARANTEE_WITHIN_LIMIT = {
+    "rule": "!has(self.guaranteed) || !has(self.limit) || self.guaranteed <= self.limit",
+    "message": "guaranteed is above limit; the limit counts guaranteed and borrowed cards together",
+}
 
 
-def added(costs: Iterable[Cards]) -> Cards:
-    return as_cards((model, amount, CARD) for cards in costs for model, amount in cards)
+class _Expression(Stored, frozen=True):
+    key: Annotated[str, "The label."]
+    operator: Annotated[str, "How it is tested.", Schema(enum=["In", "NotIn", "Exists", "DoesNotExist"])]
+    values: Annotated[tuple[str, ...], "For In and NotIn."] = ()
 
 
-def format_cards(amount: float) -> str:
-    return f"{amount / CARD:.2f}".rstrip("0").removesuffix(".")
+class _LabelSelector(Stored, frozen=True):
+    match_labels: Annotated[dict[str, str], "Labels that must all be there."] = {}
+    match_expressions: Annotated[tuple[_Expression, ...], "Tests that must all hold."] = ()
 
 
-class Entry(Struct, frozen=True):
-    """The terms for some models. Without `models`, for any."""
+class _EntrySpec(Stored, frozen=True):
+    models: Annotated[
+        tuple[str, ...],
+        "They match whole words in any case. Unset means any model.",
+        Schema(maxItems=32, items=_MODEL_NAME),
+    ] = ()
+    guaranteed: Annotated[
+        float, "Cards that it may reclaim, and keeps. A share counts as its fraction of a card.", _CARDS
+    ] = 0
+    limit: Annotated[float | None, "The most cards that it may hold. Unset means no limit.", _CARDS] = None
 
-    models: tuple[str, ...] = ()
-    guaranteed: int = 0
-    limit: float = math.inf
 
-    @property
-    def title(self) -> str:
-        return "/".join(self.models) or "other"
+class _Defaults(Stored, frozen=True):
+    ttl: Annotated[str, "Such as 8h.", _DURATION] = ""
+    yield_when_idle: Annotated[str, "Such as 30m.", _DURATION] = ""
+    park: Annotated[bool, "Whether pods are parked instead of evicted."] = False
+
+
+class TeamSpec(Stored, frozen=True):
+    namespaces: Annotated[
+        tuple[str, ...],
+        "Its namespaces. One that two teams claim belongs to the older.",
+        Schema(maxItems=1000, items=_NAMESPACE_NAME),
+    ] = ()
+    namespace_selector: Annotated[
+        _LabelSelector | None, "Its further namespaces, by their labels.", Schema(atomic=True)
+    ] = None
+    gpus: Annotated[
+        tuple[_EntrySpec, ...],
+        "A card counts under the first entry that matches it. Others are borrowed, with no limit.",
+        Schema(maxItems=32, items={"rules": [_GUARANTEE_WITHIN_LIMIT]}),
+    ] = ()
+    weight: Annotated[
+        float,
+        "Its share of what is borrowed, against other teams' weights; 1 if unset.",
+        Schema(minimum=0.001, maximum=1_000_000),
+    ] = 1
+    defaults: Annotated[_Defaults, "For new pods and reservations that do not say."] = _Defaults()
+    max_ttl: Annotated[str, "The longest ttl. A request without one gets it.", _DURATION] = ""
+
+
+class EntryReport(Stored, frozen=True):
+    models: Annotated[tuple[str, ...], "As in the spec."] = ()
+    guaranteed: Annotated[str, "The cards that it is guaranteed."] = ""
+    limit: Annotated[str, "The most that it may hold."] = ""
+    used: Annotated[str, "The cards that it holds."] = ""
+    borrowed: Annotated[str, "Of those, the borrowed ones."] = ""
+
+
+class TeamCondition(Condition, frozen=True):
+    message: Annotated[str, "Why, in a sentence.", ALWAYS_WRITTEN] = ""
+
+
+class TeamStatus(AccountStatus, frozen=True):
+    """Beside the charges, it has a report for people to read. Nothing is decided on that."""
+
+    charges: Annotated[
+        dict[str, dict[str, int]], "Millionths of a card, by grant id and model. Kept only while it has a limit."
+    ] = {}
+    namespaces: Annotated[tuple[str, ...] | None, "The first 100 of those that it has."] = None
+    gpus: Annotated[tuple[EntryReport, ...], "The figures for each entry."] = ()
+    guaranteed: Annotated[str, "Its guarantees, in words."] = ""
+    used: Annotated[str, "The cards that it holds, in words."] = ""
+    borrowed: Annotated[str, "Of those, the borrowed ones."] = ""
+    waiting: Annotated[int | None, "Its Pending leases."] = None
+    conditions: Annotated[
+        tuple[TeamCondition, ...], "Ready, which is false for NamespaceConflict, UnknownModel or Oversubscribed."
+    ] = ()
 
 
 class Terms(Struct, frozen=True):
@@ -65,12 +121,30 @@ class Terms(Struct, frozen=True):
     max_ttl: int | None = None
 
 
-class Team(Struct, frozen=True, dict=True):
-    """One version of a GPUTeam. Like a quota it keeps charges by grant id, but only while it has a limit."""
+class Team(Account, frozen=True):
+    """One version of a GPUTeam. It is charged as an account only while it has a limit."""
 
-    name: str
-    uid: str = ""
-    version: int = 0
+    KIND: ClassVar[Kind] = Kind(
+        "GPUTeam",
+        short_name="gt",
+        namespaced=False,
+        description="Some namespaces, and the cards that they are guaranteed and may have at most.",
+        spec=Annotated[
+            TeamSpec, "The terms. Lowering a limit stops new grants and evicts nothing.", Schema(rules=[_HAS_MEMBERS])
+        ],
+        status=Annotated[TeamStatus, "What it holds. Written by gpulease."],
+        columns=(
+            Column("Guaranteed", "string", ".status.guaranteed"),
+            Column("Used", "string", ".status.used"),
+            Column("Borrowed", "string", ".status.borrowed"),
+            Column("Waiting", "integer", ".status.waiting"),
+            Column("Status", "string", '.status.conditions[?(@.type=="Ready")].reason'),
+            Column("Age", "date", ".metadata.creationTimestamp"),
+            Column("Message", "string", '.status.conditions[?(@.type=="Ready")].message', wide=True),
+        ),
+    )
+
+    status: TeamStatus = TeamStatus()
     generation: int = 0
     created_at: float = 0.0
     namespaces: tuple[str, ...] = ()
@@ -78,61 +152,31 @@ class Team(Struct, frozen=True, dict=True):
     entries: tuple[Entry, ...] = (Entry(),)  # the last is for any model
     weight: float = 1
     terms: Terms = Terms()
-    charges: Mapping[str, Cards] = {}
-    swept: bool = False  # until then, the charges do not cover the grants that were there first
-    amendment_id: str = ""  # the last one that was charged
-    report: Json = {}
-    unknown: Json | None = None
 
     @classmethod
     def from_json(cls, body: Json) -> "Team":
-        status = body.get("status") or {}
-        check_requires(status)
-        return replace(
-            cls._from_spec(body),
-            charges={key: tuple(sorted(cards.items())) for key, cards in (status.get("charges") or {}).items()},
-            swept=status.get("swept", False),
-            amendment_id=status.get("amendmentId", ""),
-            report={key: value for key, value in status.items() if key in REPORT_FIELDS},
-            unknown=unknown_fields(status, _STATUS_FIELDS),
-        )
-
-    @classmethod
-    def stand_in(cls, body: Json) -> "Team":
-        """For one whose status cannot be read. It is not swept, so its limits admit nothing."""
-        return cls._from_spec(body)
-
-    @classmethod
-    def _from_spec(cls, body: Json) -> "Team":
-        metadata, spec = body["metadata"], body.get("spec") or {}
-        entries = [_entry(each) for each in spec.get("gpus") or ()]
-        defaults = spec.get("defaults") or {}
-        written = defaults.get("ttl"), defaults.get("yieldWhenIdle"), spec.get("maxTtl")
-        ttl, idle, most = (parse_duration(text) if text else None for text in written)
+        metadata, spec = body["metadata"], decode(TeamSpec, body.get("spec"))
+        entries = [_parse_entry(written) for written in spec.gpus]
+        durations = spec.defaults.ttl, spec.defaults.yield_when_idle, spec.max_ttl
+        ttl, yield_when_idle, max_ttl = (parse_duration(text) if text else None for text in durations)
         return cls(
             name=metadata["name"],
             uid=metadata["uid"],
             version=int(metadata["resourceVersion"]),
+            status=decode(TeamStatus, body.get("status")),
             generation=metadata.get("generation", 1),
             created_at=optional_time(metadata.get("creationTimestamp")) or 0.0,
-            namespaces=tuple(spec.get("namespaces") or ()),
-            selector=spec.get("namespaceSelector"),
+            namespaces=spec.namespaces,
+            selector=encode(spec.namespace_selector) if spec.namespace_selector else None,
             entries=tuple(entries if entries and not entries[-1].models else [*entries, Entry()]),
-            weight=spec.get("weight", 1),
-            terms=Terms(ttl, idle, defaults.get("park", False), most),
+            weight=spec.weight,
+            terms=Terms(ttl, yield_when_idle, spec.defaults.park, max_ttl),
         )
 
-    def to_json(self) -> Json:
-        """The body of a status write, conditional on the version that was read."""
-        status = to_stored(
-            self.unknown,
-            **self.report,
-            charges={key: dict(cards) for key, cards in self.charges.items()} or None,
-            swept=self.swept or None,
-            amendmentId=self.amendment_id or None,
-        )
-        metadata = {"name": self.name, "uid": self.uid, "resourceVersion": str(self.version)}
-        return {"apiVersion": API_VERSION, "kind": "GPUTeam", "metadata": metadata, "status": status}
+    @classmethod
+    def stand_in(cls, body: Json) -> "Team":
+        """Takes the place of a team whose status cannot be read. It is not swept, so its limits admit nothing."""
+        return cls.from_json({**body, "status": None})
 
     @cached_property
     def has_limit(self) -> bool:
@@ -143,34 +187,44 @@ class Team(Struct, frozen=True, dict=True):
         return any(entry.guaranteed for entry in self.entries)
 
     @cached_property
-    def charged(self) -> list[int]:
-        return self.by_entry(each for cards in self.charges.values() for each in cards)
+    def used(self) -> list[int]:
+        """What it is charged under each entry."""
+        return self.by_entry(part for cards in self.charges.values() for part in cards.items())
 
-    def entry_of(self, model: str) -> int:
-        """A card counts under the first entry that matches it."""
-        return next(at for at, each in enumerate(self.entries) if not each.models or names_model(each.models, model))
+    @cached_property
+    def headroom(self) -> Headroom:
+        used = self.used if self.swept else [math.inf] * len(self.entries)
+        left = (limit - taken if limit < math.inf else limit for limit, taken in zip(self.limits, used, strict=True))
+        return Headroom(limit=CardBudget(self.entries, tuple(left)), untrackable=len(self.charges) >= MAX_TEAM_CHARGES)
+
+    @property
+    def limits(self) -> Sequence[float]:
+        return [entry.limit for entry in self.entries]
+
+    @property
+    def holders_give_way(self) -> bool:
+        return self.swept
+
+    def measure(self, cost: Cost) -> Sequence[int]:
+        return self.by_entry(cost.cards)
+
+    def charge_for(self, cost: Cost) -> Charge:
+        return dict(cost.cards)
+
+    def size_of(self, charge: Charge) -> int:
+        return int(sum(charge.values()))
 
     def by_entry(self, cards: Iterable[tuple[str, int]]) -> list[int]:
-        by_model, sums = dict[str, int](), [0] * len(self.entries)
-        for model, amount in cards:
-            by_model[model] = by_model.get(model, 0) + amount
-        for model, amount in by_model.items():
-            sums[self.entry_of(model)] += amount
-        return sums
-
-    def refunded(self, grant_ids: Collection[str]) -> "Team":
-        if not any(grant_id in self.charges for grant_id in grant_ids):
-            return self
-        return replace(self, charges={key: cards for key, cards in self.charges.items() if key not in grant_ids})
+        return by_entry(self.entries, cards)
 
 
-def _entry(written: Json) -> Entry:
-    limit = round(written["limit"] * CARD) if "limit" in written else math.inf
-    return Entry(tuple(written.get("models") or ()), round(written.get("guaranteed", 0) * CARD), limit)
+def _parse_entry(written: _EntrySpec) -> Entry:
+    limit = math.inf if written.limit is None else round(written.limit * CARD)
+    return Entry(written.models, round(written.guaranteed * CARD), limit)
 
 
 class Namespace(Struct, frozen=True):
-    """What a team's selector looks at."""
+    """The part of a Namespace that a team's selector looks at."""
 
     name: str
     version: int

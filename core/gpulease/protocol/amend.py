@@ -8,14 +8,16 @@ from gpulease import metrics
 from gpulease.decision_log import log_decision
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError, Conflict, Unavailable
+from gpulease.model.account import UNLIMITED, Cost
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import Grant, Ledger, Sizes
+from gpulease.model.grant import Grant
+from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import Refused
+from gpulease.model.shares import Sizes
 from gpulease.protocol import ids
 from gpulease.protocol.holders import HolderState
 from gpulease.protocol.undo import fenced
 from gpulease.rules import amending
-from gpulease.rules.quota import UNLIMITED, amount_of, charge_growth
 
 
 async def amend(cluster: Cluster, holder: HolderState, node: str, seen: Grant, target: Sizes) -> None:
@@ -57,7 +59,7 @@ async def settle_amendment(cluster: Cluster, node: str, grant: Grant, holder: Ho
 async def _charge(cluster: Cluster, growth: Ask, grant: Grant, ledger: Ledger, amendment_id: str) -> None:
     for account in cluster.accounts(growth):
         await cluster.change_account(
-            account, lambda live: charge_growth(live, grant.id, amount_of(grant, ledger, live), amendment_id)
+            account, lambda live: live.charged_for_growth(grant.id, Cost.of(ledger, grant.devices), amendment_id)
         )
 
 

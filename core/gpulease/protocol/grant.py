@@ -13,13 +13,15 @@ from gpulease import metrics
 from gpulease.decision_log import log_decision
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError, Conflict, NotFound, Unavailable
+from gpulease.model.account import Account, Cost
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import Grant, Ledger, Shares
+from gpulease.model.grant import Grant
+from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import Reason, Refused
+from gpulease.model.shares import Shares
 from gpulease.protocol import ids, undo
 from gpulease.protocol.holders import HolderState
 from gpulease.rules.booking import book, book_places
-from gpulease.rules.quota import Account, amount_of, charge
 
 
 class HolderChanged(Conflict):
@@ -118,7 +120,7 @@ async def _charge(cluster: Cluster, ask: Ask, booked: _Booked, charged: list[Acc
     def edit(live: Account) -> Account:
         live = live.refunded({ask.replaces})
         for grant, ledger in booked:
-            live = charge(live, grant.id, amount_of(grant, ledger, live))
+            live = live.charged(grant.id, Cost.of(ledger, grant.devices))
         return live
 
     for account in cluster.accounts(ask):

@@ -2,13 +2,17 @@
 
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from gpulease.kube.api import LEASES, PODS
-from gpulease.kube.cache import Cache
 from gpulease.kube.cluster import Cluster
+from gpulease.kube.leases import LeaseCache
+from gpulease.model.grant import Grant
 from gpulease.model.grant_annotations import fence_annotations, size_annotations, to_annotations
-from gpulease.model.lease import Lease, Phase
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import LeaseStatus, Phase
 from gpulease.model.lease_status import granted_status
-from gpulease.model.ledger import Grant, Ledger
+from gpulease.model.ledger import Ledger
 from gpulease.model.names import GRANT_AMENDMENT, GRANT_FENCE, GRANT_PLACE, Json
 from gpulease.model.pod import Pod
 from gpulease.protocol import ids
@@ -128,7 +132,7 @@ class PodState:
 class ReservationState:
     """A reservation or a gang. One write of its status commits, so there is nothing to prepare."""
 
-    def __init__(self, leases: Cache[Lease], lease: Lease, committing: Json | None = None) -> None:
+    def __init__(self, leases: LeaseCache, lease: Lease, committing: LeaseStatus | None = None) -> None:
         """`committing` is the status that commits a gang, with all of its places."""
         self._leases, self._lease, self._committing = leases, lease, committing
 
@@ -141,7 +145,7 @@ class ReservationState:
 
     @property
     def amended_to(self) -> str:
-        return str(self._lease.status.get("amendmentId", ""))
+        return self._lease.status.amendment_id
 
     async def read_again(self) -> "ReservationState | None":
         return self._unless_over(await self._leases.read(self._lease.name, self._lease.namespace))
@@ -154,10 +158,10 @@ class ReservationState:
 
     async def amend(self, grant: Grant, amendment_id: str, ledger: Ledger) -> None:
         status = granted_status(self._lease, grant, ledger.name, grant.granted_at)
-        await self._write({**status, "amendmentId": amendment_id})
+        await self._write(replace(status, amendment_id=amendment_id))
 
     async def fence(self) -> None:
-        await self._write({**self._lease.status, "fence": ids.new_id()})
+        await self._write(replace(self._lease.status, fence=ids.new_id()))
 
     async def fence_any_version(self) -> "ReservationState | None":
         lease, body = self._lease, {"status": {"fence": ids.new_id()}}
@@ -172,5 +176,5 @@ class ReservationState:
             return None
         return ReservationState(self._leases, lease)
 
-    async def _write(self, status: Json) -> None:
+    async def _write(self, status: LeaseStatus) -> None:
         self._leases.observe(await self._leases.api.replace(LEASES, self._lease.with_status(status), sub="status"))

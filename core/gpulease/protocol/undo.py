@@ -10,10 +10,12 @@ from gpulease import metrics
 from gpulease.decision_log import log_decision
 from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError, Conflict, NotFound
-from gpulease.model.ledger import POD, Grant, Holder, Ledger
+from gpulease.model.account import Account
+from gpulease.model.grant import Grant
+from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import Refused
+from gpulease.model.shares import POD, Holder
 from gpulease.protocol.holders import HolderState
-from gpulease.rules.quota import Account
 
 log = logging.getLogger(__name__)
 

@@ -8,26 +8,17 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from gpulease.model.ask import Ask
-from gpulease.model.ledger import Amendment, Grant, Holder, Ledger, ParkState, Share, Sizes, per_card, resized
+from gpulease.model.account import Cost, Headroom
+from gpulease.model.ask import Ask, Purpose
+from gpulease.model.grant import Amendment, Grant, ParkState
+from gpulease.model.lease import Lease
+from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import HOPELESS, Reason, Refused
 from gpulease.model.request import Request
-from gpulease.model.team import cards_of
+from gpulease.model.shares import Share, Sizes, per_card, resized
 from gpulease.rules import placement
 from gpulease.rules.booking import room_for
-from gpulease.rules.quota import Headroom
 from gpulease.rules.room import Room, misfit, room_inside, room_of
-
-_GROWTH = "/growth"
-
-
-def growth_holder(holder: Holder) -> Holder:
-    """A growth queues under a UID of its own. Under its holder's it would count as served, since that has a grant."""
-    return replace(holder, uid=holder.uid + _GROWTH)
-
-
-def real_holder(holder: Holder) -> Holder:
-    return replace(holder, uid=holder.uid.removesuffix(_GROWTH))
 
 
 def target_of(request: Request, ledger: Ledger, grant: Grant) -> Sizes:
@@ -36,6 +27,15 @@ def target_of(request: Request, ledger: Ledger, grant: Grant) -> Sizes:
     return tuple(
         placement.need_mib(request, cards[share.uuid]) if share.uuid in cards else share.memory_mib
         for share in grant.allowed
+    )
+
+
+def wanted_sizes(lease: Lease | None, ledger: Ledger, grant: Grant) -> Sizes:
+    """A lease that was never resized keeps its size, even where a percentage has come to mean another."""
+    if grant.park_state is not ParkState.AWAKE:
+        return tuple(share.memory_mib for share in grant.entitled) if wants_room(grant) else grant.sizes
+    return (
+        target_of(lease.request, ledger, grant) if lease and lease.spec.resize_time and lease.request else grant.sizes
     )
 
 
@@ -50,10 +50,19 @@ def growth_ask(ledger: Ledger, grant: Grant, target: Sizes, asked_at: float) -> 
         compute=more[0].compute,
         gpus=len(more),
         uuids=tuple(share.uuid for share in more),
-        lease=outer.holder.name if outer else None,
+        lease=outer.reservation_name if outer else None,
+        enlarges=not grant.vacated,
     )
-    ask = Ask(growth_holder(grant.holder), request, grant.priority, asked_at, reservation_id=grant.reservation)
-    return replace(ask, grows=True, wakes=grant.vacated, may_preempt=grant.vacated)
+    purpose = Purpose.WAKE if grant.vacated else Purpose.GROW
+    return Ask.of(
+        grant.holder,
+        request,
+        grant.priority,
+        asked_at,
+        may_preempt=grant.vacated,
+        purpose=purpose,
+        reservation_id=grant.reservation,
+    )
 
 
 def refusal(ledger: Ledger, grant: Grant, target: Sizes, left: Headroom) -> Reason | None:
@@ -64,14 +73,14 @@ def refusal(ledger: Ledger, grant: Grant, target: Sizes, left: Headroom) -> Reas
     if any(share.memory_mib > sizes.get(share.uuid, 0) for share in resized(grant.devices, target)):
         return Reason.EXCEEDS_RESERVATION if grant.reservation else Reason.NEVER_FITS
     more = further_shares(grant, target)
-    if (whole := left.refusal(sum(target), cards_of(ledger, resized(grant.devices, target)))) in HOPELESS:
+    if (whole := left.refusal(Cost.of(ledger, resized(grant.devices, target)))) in HOPELESS:
         return whole
-    if reason := left.refusal(sum(share.memory_mib for share in more), cards_of(ledger, more)):
+    if reason := left.refusal(Cost.of(ledger, more)):
         return reason if reason is Reason.WAITING_FOR_TEAM_LIMIT else Reason.WAITING_FOR_QUOTA
     open_cards = room_for(ask, ledger).cards
     if {share.uuid for share in more} - {card.uuid for card in open_cards}:
         return Reason.GPUS_UNAVAILABLE
-    return Reason.WAITING_FOR_MEMORY if misfit(open_cards, more) else None
+    return Reason.WAITING_FOR_MEMORY if misfit(open_cards, more, already_there=not grant.vacated) else None
 
 
 def begun(ledger: Ledger, seen: Grant, target: Sizes, amendment_id: str, now: float, left: Headroom) -> Ledger:
@@ -83,7 +92,7 @@ def begun(ledger: Ledger, seen: Grant, target: Sizes, amendment_id: str, now: fl
         raise Refused(reason)
     amendment = Amendment(amendment_id, grant.sizes, target, grant.booked, now)
     # The booking takes the place of any room that was kept for it.
-    others = tuple(each for each in ledger.nominations if each.holder != growth_holder(grant.holder))
+    others = tuple(kept for kept in ledger.nominations if kept.holder != grant.holder)
     devices = grant.booking(map(max, grant.booked, target))
     return replace(ledger, nominations=others).changed(grant.id, devices=devices, amendment=amendment)
 

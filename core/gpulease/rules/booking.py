@@ -4,15 +4,18 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from gpulease.model.account import UNLIMITED, Cost, Headroom
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import MAX_GRANTS, Grant, Health, Ledger, Parking, Scope, Share, Shares
+from gpulease.model.card import Health
+from gpulease.model.grant import Grant, Parking
+from gpulease.model.ledger import MAX_GRANTS, Ledger, Scope
 from gpulease.model.names import PARK_FEATURE
 from gpulease.model.reasons import HOPELESS, Reason, Refused
 from gpulease.model.request import Request
+from gpulease.model.shares import Share, Shares
 from gpulease.rules import placement
 from gpulease.rules.features import why_node_lacks, with_library
-from gpulease.rules.queue import nominated_ahead
-from gpulease.rules.quota import UNLIMITED, Headroom
+from gpulease.rules.ranking import nominated_ahead
 from gpulease.rules.room import CardRoom, Room, misfit, open_reservation, room_inside, room_of
 
 
@@ -37,7 +40,7 @@ def fits_now(ask: Ask, ledger: Ledger, left: Headroom = UNLIMITED) -> bool:
 def refusal(request: Request, room: Room, left: Headroom) -> Reason:
     """Why a request is refused here. An account is named before the cards, unless the request could never fit them."""
     if left is not UNLIMITED:
-        reasons = [left.refusal(mib, cards) for cards, mib in placement.possible_costs(request, room).items()]
+        reasons = [left.refusal(Cost(mib, 1, cards)) for cards, mib in placement.possible_costs(request, room).items()]
         if reasons and None not in reasons:
             return min(filter(None, reasons), key=lambda reason: reason in HOPELESS)
         if placement.choose(request, room):
@@ -90,7 +93,7 @@ def book_places(ledger: Ledger, ask: Ask, places: Sequence[Grant]) -> Ledger:
     return replace(ledger, grants=(*ledger.grants, *places))
 
 
-def has_room(ask: Ask, ledger: Ledger, devices: Iterable[Share]) -> bool:
+def has_room(ask: Ask, ledger: Ledger, devices: Collection[Share]) -> bool:
     return misfit(cards_for(ask, room_for(ask, ledger).cards), devices) is None
 
 
@@ -99,7 +102,7 @@ def cards_for(ask: Ask, cards: Iterable[CardRoom]) -> list[CardRoom]:
 
     A gang's shares do not say whose they are, so there a card must do for one of the members.
     """
-    requests = {member.request for member in ask.members if member.request} or {ask.request}
+    requests = {member.request for member in ask.members if member.request}
     return [card for card in cards if any(placement.offers_needs(request, card) for request in requests)]
 
 
@@ -144,6 +147,6 @@ def _taken_over(ledger: Ledger, ask: Ask, grant_id: str, now: float, left: Headr
     others = replace(ledger, grants=tuple(each for each in ledger.grants if each is not orphan and each not in inner))
     taken = [share for each in inner for share in each.devices]
     booked = book(others, replace(ask, replaces=""), grant_id, now, left, tuple(taken))
-    if misfit(room_inside(booked, booked.grants[-1]).cards, taken):
+    if misfit(room_inside(booked, booked.grants[-1]).cards, taken, already_there=True):
         raise Refused(Reason.WAITING_FOR_MEMORY)
     return replace(booked, grants=(*booked.grants, *(replace(each, reservation=grant_id) for each in inner)))

@@ -7,7 +7,9 @@ is resized and woken whatever its node offers by then.
 from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
-from gpulease.model.ledger import SELF_TESTING, Card, Grant, Ledger, Library
+from gpulease.model.card import SELF_TESTING, Card
+from gpulease.model.grant import Grant, Library
+from gpulease.model.ledger import Ledger
 from gpulease.model.names import CAP_FEATURE, FOR_CAP, PARK_FEATURE
 
 SANDBOXED = "it runs under a sandboxed runtime, where the node sees neither its processes nor what they allocate"

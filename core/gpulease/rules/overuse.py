@@ -3,8 +3,10 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from gpulease.model.ledger import Card, Excess, Ledger, Share, per_card
+from gpulease.model.card import Card, Excess
+from gpulease.model.ledger import Ledger
 from gpulease.model.quantities import format_mib
+from gpulease.model.shares import Share, per_card
 
 
 class Offence(NamedTuple):

@@ -8,9 +8,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gpulease.model.lease import Action, Order
-from gpulease.model.ledger import Grant, Ledger, ParkState, resized
+from gpulease.model.grant import Grant, ParkState
+from gpulease.model.lease_fields import Action, Order
+from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import Reason
+from gpulease.model.shares import resized
 from gpulease.rules.amending import is_undecided
 
 # A plugin that gives up on parking a pod has this long to say so.
@@ -37,7 +39,7 @@ def disrupts(grant: Grant) -> bool:
     return not (grant.parks and (grant.idle_since is not None or grant.park_state is not ParkState.AWAKE))
 
 
-def can_be_told(grant: Grant) -> bool:
+def can_start_parking(grant: Grant) -> bool:
     """Whether it can be told to park now. One that is being woken can, since it books its room.
 
     A shrink must be over, or the node would take the memory that leaves the card for memory that is no longer needed.
@@ -45,23 +47,23 @@ def can_be_told(grant: Grant) -> bool:
     return grant.parks and grant.park_state is not ParkState.PARKING and not grant.vacated and grant.amendment is None
 
 
-def told(ledger: Ledger, seen: Grant, parking_id: str, reason: Reason, message: str, now: float) -> Ledger:
-    """To give way. One that was working needs no sign that it wants to go on."""
+def start_parking(ledger: Ledger, seen: Grant, parking_id: str, reason: Reason, message: str, now: float) -> Ledger:
+    """Parks it so that it gives way. A pod that was working wants to wake from the start, and need give no sign."""
     grant = _same(ledger, seen)
-    if grant is None or grant.parking is None or not can_be_told(grant) or grant.idle_since != seen.idle_since:
+    if grant is None or grant.parking is None or not can_start_parking(grant) or grant.idle_since != seen.idle_since:
         return ledger
     wake_at = grant.parking.wake_at or (now if grant.idle_since is None else None)
     return _begun(ledger, grant, parking_id, reason, message, now, wake_at=wake_at)
 
 
-def starts_parking(grant: Grant, order: Order) -> bool:
+def order_starts_parking(grant: Grant, order: Order) -> bool:
     """Unlike a rival's need, an owner's order tries again after a failure."""
     parking = grant.parking
     retried = replace(grant, parking=replace(parking, failure="")) if parking else grant
-    return order.action is not Action.WAKE and can_be_told(retried)
+    return order.action is not Action.WAKE and can_start_parking(retried)
 
 
-def obeyed(ledger: Ledger, seen: Grant, order: Order, parking_id: str, now: float, objection: str = "") -> Ledger:
+def obey_order(ledger: Ledger, seen: Grant, order: Order, parking_id: str, now: float, objection: str = "") -> Ledger:
     """`objection` is a disruption budget's."""
     grant = _same(ledger, seen)
     if grant is None or grant.parking is None or seen.parking is None or is_undecided(grant):
@@ -70,7 +72,7 @@ def obeyed(ledger: Ledger, seen: Grant, order: Order, parking_id: str, now: floa
     if grant.parking.order != seen.parking.order or resizing:
         return ledger
     parking, held = grant.parking, order.action is Action.HOLD
-    if starts_parking(grant, order) and not objection:
+    if order_starts_parking(grant, order) and not objection:
         message = "Its owner has parked it."
         return _begun(ledger, grant, parking_id, Reason.PARKED_BY_HAND, message, now, held=held, order=order.id)
     if parking.state in (ParkState.PARKING, ParkState.PARKED):
@@ -82,7 +84,7 @@ def obeyed(ledger: Ledger, seen: Grant, order: Order, parking_id: str, now: floa
     return _with(ledger, grant, reason="", message=message, since=now, order=order.id)
 
 
-def examined(ledger: Ledger, seen: Grant, obstacle: str) -> Ledger:
+def with_obstacle(ledger: Ledger, seen: Grant, obstacle: str) -> Ledger:
     grant = ledger.grant(seen.id)
     return _with(ledger, grant, obstacle=obstacle) if grant and grant.parking else ledger
 
@@ -103,8 +105,8 @@ def not_parked(ledger: Ledger, seen: Grant, failure: str, now: float) -> Ledger:
     return _awake(ledger, grant, f"It was not parked: {failure}.", now, reason="", failure=failure)
 
 
-def called(ledger: Ledger, seen: Grant, now: float) -> Ledger:
-    """One of its CUDA calls waits."""
+def wants_to_wake(ledger: Ledger, seen: Grant, now: float) -> Ledger:
+    """Records that one of its CUDA calls waits, which is the sign to wake it."""
     grant = _same(ledger, seen)
     return _with(ledger, grant, wake_at=now) if grant and not is_stalled(grant) else ledger
 

@@ -9,12 +9,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from gpulease.model import cpu
-from gpulease.model.ledger import Share, Shares
+from gpulease.model.account import UNLIMITED, Headroom
+from gpulease.model.cards import CardBudget, Cards, as_cards
 from gpulease.model.reasons import Reason
 from gpulease.model.request import Policy, Request, names_model
-from gpulease.model.team import Cards, as_cards
+from gpulease.model.shares import Share, Shares, seats_for
 from gpulease.rules import topology
-from gpulease.rules.quota import UNLIMITED, CardBudget, Headroom
 from gpulease.rules.room import CardRoom, Room
 
 # Compared in order, and lower is better.
@@ -93,9 +93,13 @@ def suitable_groups(request: Request, cards: Iterable[CardRoom], count: int) -> 
     return topology.groups([card for card in cards if fits_when_empty(request, card)], request.link, count)
 
 
-def shortfall(request: Request, card: CardRoom) -> tuple[int, int]:
-    """How much memory and compute the card lacks for the request."""
-    return card.shortfall(need_mib(request, card), request.compute)
+def _seats_needed(request: Request) -> int:
+    return 0 if request.enlarges else seats_for(request.compute)
+
+
+def shortfall(request: Request, card: CardRoom) -> tuple[int, int, int]:
+    """How much memory, compute and seats the card lacks for the request."""
+    return card.shortfall(need_mib(request, card), request.compute, _seats_needed(request))
 
 
 def nearest_cards(request: Request, room: Room) -> tuple[int, list[CardRoom]] | None:
@@ -103,7 +107,7 @@ def nearest_cards(request: Request, room: Room) -> tuple[int, list[CardRoom]] | 
     count = card_count(request, room)
     groups = suitable_groups(request, room.cards, count)
     nearest = (sorted((shortfall(request, card), card) for card in group)[:count] for group in groups)
-    return min(((sum(mib for (mib, _), _ in each), [card for _, card in each]) for each in nearest), default=None)
+    return min(((sum(short[0] for short, _ in some), [card for _, card in some]) for some in nearest), default=None)
 
 
 def cost_of(request: Request, cards: Iterable[CardRoom]) -> Cards:
@@ -137,10 +141,10 @@ def _pick(request: Request, room: Room, left: Headroom, prefer: Collection[str] 
     count = card_count(request, room)
     if len(room.frees) < count or room.frees[-count] < (request.memory_mib or 1):
         return []
-    fitting = []
+    fitting, seats = [], _seats_needed(request)
     for card in room.cards:
         need = need_mib(request, card)
-        if card.fits(need, request.compute) and allows(request, card):
+        if card.fits(need, request.compute, seats) and allows(request, card):
             fitting.append((card.free_mib - need, card))
     if len(fitting) < count:
         return []

@@ -1,14 +1,17 @@
 """What is free on a node, or inside a reservation: the frozen view that placement works on."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from sys import intern
 from typing import NamedTuple
 
 from gpulease.model import cpu
-from gpulease.model.ledger import MAX_GRANTS, Grant, Instance, Ledger, Share, per_card
+from gpulease.model.card import Card, Instance
+from gpulease.model.grant import Grant
+from gpulease.model.ledger import MAX_GRANTS, Ledger
 from gpulease.model.links import Link, Links, link_to
+from gpulease.model.shares import ALL_SEATS, Share, per_card, seats_per_card
 from gpulease.rules.features import offered_on
 
 
@@ -26,13 +29,23 @@ class CardRoom(NamedTuple):
     links: Links = ()
     instance: Instance | None = None
     features: tuple[str, ...] = ()  # those of the cap and parking that a pod can have on it
+    free_seats: int = ALL_SEATS  # see `shares.seats_for`
 
-    def shortfall(self, memory_mib: int, compute: int) -> tuple[int, int]:
-        """How much memory and compute the card lacks for a share. This is the one rule for what fits."""
-        return max(memory_mib - self.free_mib, 0), compute and max(compute - self.free_compute, 0)
+    def shortfall(self, memory_mib: int, compute: int, seats: int) -> tuple[int, int, int]:
+        """How much memory, compute and seats the card lacks for a share. This is the one rule for what fits."""
+        return (
+            max(memory_mib - self.free_mib, 0),
+            compute and max(compute - self.free_compute, 0),
+            seats and max(seats - self.free_seats, 0),
+        )
 
-    def fits(self, memory_mib: int, compute: int) -> bool:
-        return self.shortfall(memory_mib, compute) == (0, 0)
+    def fits(self, memory_mib: int, compute: int, seats: int) -> bool:
+        return self.shortfall(memory_mib, compute, seats) == (0, 0, 0)
+
+    @property
+    def most_compute(self) -> int:
+        """The most compute that a new share could name. It is -1 where a holder has the card alone."""
+        return -1 if self.free_seats < 1 else min(self.free_compute, 100 if self.free_seats == ALL_SEATS else 99)
 
 
 class Room:
@@ -74,7 +87,7 @@ class Room:
         self.fullness = 1_000_000 - 1_000_000 * self.free_mib // max(sum(card.size_mib for card in self.cards), 1)
         self.cpu_per_gib = cpu.per_gib(cpu_milli, sum(card.card_mib for card in self.all_cards))
         self.uuids = frozenset(card.uuid.casefold() for card in self.cards)
-        self.least_compute = min((card.free_compute for card in self.cards), default=0)
+        self.least_compute = min((card.most_compute for card in self.cards), default=0)
         # Most nodes have cards of one model and size. What a request makes of such a card is then worked out only once.
         kinds = {(card.model, card.card_mib, card.features) for card in self.cards}
         wiring, self.even = _wiring(
@@ -95,71 +108,84 @@ def _wiring(linked: frozenset[tuple[int, Links]], count: int) -> tuple[int, bool
     return hash(linked), len(pairs | ({Link.NONE} if len(linked) < count else set())) <= 1
 
 
-def misfit(cards: Iterable[CardRoom], shares: Iterable[Share]) -> str | None:
-    """The UUID of the first card that is missing from `cards` or lacks the room for its shares. None if all fit."""
-    by_uuid = {card.uuid: card for card in cards}
-    wanted = per_card(shares).items()
-    return next((uuid for uuid, amounts in wanted if uuid not in by_uuid or not by_uuid[uuid].fits(*amounts)), None)
+def misfit(cards: Iterable[CardRoom], shares: Collection[Share], *, already_there: bool = False) -> str | None:
+    """The UUID of the first card that is missing from `cards` or lacks the room for its shares. None if all fit.
+
+    Shares that are `already_there`, such as those of running pods that are adopted, need no seat.
+    """
+    by_uuid, seats = {card.uuid: card for card in cards}, {} if already_there else seats_per_card(shares)
+    for uuid, (memory_mib, compute) in per_card(shares).items():
+        if uuid not in by_uuid or not by_uuid[uuid].fits(memory_mib, compute, seats.get(uuid, 0)):
+            return uuid
+    return None
 
 
-def room_of(ledger: Ledger, claims: Iterable[Share] = (), *, usable: bool = True, cpu_milli: int = 0) -> Room:
+def room_of(ledger: Ledger, claims: Collection[Share] = (), *, usable: bool = True, cpu_milli: int = 0) -> Room:
     """The node's room, less `claims`: assumptions and nominations."""
-    claimed = per_card(claims)
-    cards: tuple[list[CardRoom], list[CardRoom]] = [], []
+    open_cards, closed_cards = list[CardRoom](), list[CardRoom]()
     for card in ledger.cards:
         booked_mib, booked_compute = ledger.booked.get(card.uuid, (0, 0))
-        claimed_mib, claimed_compute = claimed.get(card.uuid, (0, 0))
-        free_mib = card.memory_mib - card.unaccounted_mib - booked_mib - claimed_mib
-        free_compute = 100 - booked_compute - claimed_compute
-        room = CardRoom(
-            free_mib,
-            card.index,
-            free_compute,
-            card.uuid,
-            card.model,
-            card.memory_mib,
-            card.memory_mib,
-            100,
-            card.links,
-            card.instance,
-            offered_on(ledger, card),
+        room = _card_room(
+            ledger,
+            card,
+            size=(card.memory_mib, 100),
+            taken=(card.unaccounted_mib + booked_mib, booked_compute, ledger.seats_taken.get(card.uuid, 0)),
         )
-        cards[not (usable and ledger.accepts(card))].append(room)
-    return Room(ledger.name, *cards, full=len(ledger.grants) >= MAX_GRANTS, cpu_milli=cpu_milli)
+        (open_cards if usable and ledger.accepts(card) else closed_cards).append(room)
+    full = len(ledger.grants) >= MAX_GRANTS
+    return Room(ledger.name, _less(open_cards, claims), _less(closed_cards, claims), full=full, cpu_milli=cpu_milli)
 
 
-def room_less(room: Room, shares: Iterable[Share]) -> Room:
-    taken, cards = per_card(shares), []
-    for card in room.cards:
-        mib, compute = taken.get(card.uuid, (0, 0))
-        cards.append(card._replace(free_mib=card.free_mib - mib, free_compute=card.free_compute - compute))
-    return Room(room.node, cards, room.closed_cards, full=room.full)
+def room_less(room: Room, shares: Collection[Share]) -> Room:
+    return Room(room.node, _less(room.cards, shares), room.closed_cards, full=room.full)
 
 
 def room_inside(ledger: Ledger, reservation: Grant, claims: Iterable[Share] = (), *, usable: bool = True) -> Room:
-    taken = per_card([*claims, *(share for grant in ledger.inside(reservation.id) for share in grant.devices)])
-    cards: tuple[list[CardRoom], list[CardRoom]] = [], []
+    taken = [*claims, *(share for grant in ledger.inside(reservation.id) for share in grant.devices)]
+    open_cards, closed_cards = list[CardRoom](), list[CardRoom]()
     for share in reservation.allowed:
-        if (card := ledger.card(share.uuid)) is None:
-            continue
-        taken_mib, taken_compute = taken.get(share.uuid, (0, 0))
-        compute = share.compute or (100 if share.memory_mib >= card.memory_mib else 0)
-        free_mib, free_compute = share.memory_mib - taken_mib, compute - taken_compute
-        room = CardRoom(
-            free_mib,
-            card.index,
-            free_compute,
-            card.uuid,
-            card.model,
-            card.memory_mib,
-            share.memory_mib,
-            compute,
-            card.links,
-            card.instance,
-            offered_on(ledger, card),
+        if card := ledger.card(share.uuid):
+            compute = share.compute or (100 if share.memory_mib >= card.memory_mib else 0)
+            room = _card_room(ledger, card, size=(share.memory_mib, compute), taken=(0, 0, 0))
+            (open_cards if usable and ledger.accepts(card) and not reservation.closing else closed_cards).append(room)
+    full = len(ledger.grants) >= MAX_GRANTS
+    return Room(
+        ledger.name, _less(open_cards, taken), _less(closed_cards, taken), full=full, reservation=reservation.id
+    )
+
+
+def _card_room(ledger: Ledger, card: Card, size: tuple[int, int], taken: tuple[int, int, int]) -> CardRoom:
+    (size_mib, size_compute), (taken_mib, taken_compute, taken_seats) = size, taken
+    return CardRoom(
+        size_mib - taken_mib,
+        card.index,
+        size_compute - taken_compute,
+        card.uuid,
+        card.model,
+        card.memory_mib,
+        size_mib,
+        size_compute,
+        card.links,
+        card.instance,
+        offered_on(ledger, card),
+        ALL_SEATS - taken_seats,
+    )
+
+
+def _less(cards: list[CardRoom], shares: Collection[Share]) -> list[CardRoom]:
+    if not (cards and shares):
+        return cards
+    taken, seats = per_card(shares), seats_per_card(shares)
+    return [
+        card._replace(
+            free_mib=card.free_mib - taken[card.uuid][0],
+            free_compute=card.free_compute - taken[card.uuid][1],
+            free_seats=card.free_seats - seats.get(card.uuid, 0),
         )
-        cards[not (usable and ledger.accepts(card) and not reservation.closing)].append(room)
-    return Room(ledger.name, *cards, full=len(ledger.grants) >= MAX_GRANTS, reservation=reservation.id)
+        if card.uuid in taken
+        else card
+        for card in cards
+    ]
 
 
 def open_reservation(ledger: Ledger, namespace: str, name: str, grant_id: str = "") -> Grant | None:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from gpulease.model.cards import CardBudget, Cards, added
 from gpulease.model.labels import selects
-from gpulease.model.team import Cards, Team, added
-from gpulease.rules.quota import CardBudget
+from gpulease.model.team import Team
 
 
 class Holding(NamedTuple):
@@ -23,6 +23,8 @@ class Holding(NamedTuple):
     cards: Cards
     gang: bool = False  # it is one part of a gang's
     preempts: bool = False  # it is room that is being made by priority, beyond the guarantee
+    wakes: bool = False  # it is room for a grant that is parked, so its holder has a grant and still waits
+    borrows: bool = False  # it is kept beyond the guarantee, and takes none of that
 
     @property
     def key(self) -> str:
@@ -75,9 +77,11 @@ class Position(Struct, frozen=True, dict=True):
         Nothing, while a higher priority of the team preempts: its victim's replacement would take the room back.
         """
         if any(each.preempts and each.rank < -priority for each in expected):
-            return CardBudget(self.team, (0,) * len(self.team.entries))
+            return CardBudget(self.team.entries, (0,) * len(self.team.entries))
         left = self._whole_guarantee.less(_joined(each for each in self.guaranteed.values() if each.rank <= -priority))
-        return self._fitting(left, _gangs_whole(sorted(each for each in expected if each.rank <= -priority)))[0]
+        return self._fitting(
+            left, _gangs_whole(sorted(kept for kept in expected if kept.rank <= -priority and not kept.borrows))
+        )[0]
 
     def borrowing(self, expected: Iterable[Holding]) -> float:
         """What it has beyond its guarantee, for its weight."""
@@ -94,11 +98,11 @@ class Position(Struct, frozen=True, dict=True):
             if all(map(operator.le, amounts[each.cards], left)):
                 left = tuple(map(operator.sub, left, amounts[each.cards]))
                 found.append(each)
-        return CardBudget(self.team, left), found
+        return CardBudget(self.team.entries, left), found
 
     @property
     def _whole_guarantee(self) -> CardBudget:
-        return CardBudget(self.team, tuple(entry.guaranteed for entry in self.team.entries))
+        return CardBudget(self.team.entries, tuple(entry.guaranteed for entry in self.team.entries))
 
 
 def _gangs_whole(in_order: list[Holding]) -> Iterable[Holding]:

@@ -1,1 +1,1 @@
-"""Deciding who gets which room, from the caches: for the extender's pods and the operator's reservations alike."""
+"""Runs the planner for a queue, and writes its nominations: in the extender and in the operator alike."""

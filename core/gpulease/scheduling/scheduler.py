@@ -6,26 +6,21 @@ takes the node to the grant protocol, and the ledger decides.
 
 import asyncio
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any
-
-from msgspec import Struct
+from collections.abc import Callable, Sequence
 
 from gpulease.kube.cluster import Cluster
+from gpulease.model.account import Headroom
 from gpulease.model.ask import Ask
 from gpulease.model.demands import Load
-from gpulease.model.ledger import Holder
-from gpulease.model.reasons import Reason, nearest
-from gpulease.rules import placement
-from gpulease.rules.booking import explainer
-from gpulease.rules.queue import in_turn, queue_key
-from gpulease.rules.quota import UNLIMITED, Headroom
-from gpulease.rules.room import Room
-from gpulease.rules.room_table import Scan
-from gpulease.scheduling.gangs import GangPlanner, Seated
+from gpulease.model.reasons import Reason
+from gpulease.model.shares import Holder
+from gpulease.planner.answers import Fits, FitsAfter, NeverFits, Waits
+from gpulease.planner.free_room import any_member_fits, fit, why_refused
+from gpulease.planner.plan import plan
+from gpulease.planner.queue import EquivalenceClass, Queue, Waiter
+from gpulease.planner.room_table import RoomTable
+from gpulease.rules.ranking import queue_key
 from gpulease.scheduling.nominator import Nominator
-from gpulease.scheduling.rooms import Rooms
-from gpulease.scheduling.waiters import EquivalenceClass, Waiter, Waiters
 from gpulease.wakeup import Wakeup
 
 # From a filter call to its bind, or from a wake-up to its filter call, behind a long queue in kube-scheduler.
@@ -39,63 +34,61 @@ _SHORTEST_REST, _LONGEST_REST = 0.02, 5.0
 _REST_PER_WAITER = 0.0002
 # The reason of a request that was refused just now is not checked again yet.
 _REASON_AGE = 2.0
-# What a waiter could cost changes only with the models in the cluster.
-_COSTS_LAST = 10.0
 # The pod cache may lag behind kube-scheduler's, but not by this much.
 _POD_CACHE_LAG = 60.0
 
 
-class Placement(Struct, frozen=True):
-    """The answer to one request: a node, or the reasons why there is none."""
-
-    node: str = ""  # the best one, on which the room is now assumed
-    fitting: list[str] = []  # all that would do, if they were asked for
-    refusals: dict[str, Reason] = {}  # by node, if there is none
-    reason: Reason | None = None
-    seated: Seated | None = None  # in place of a node, for a gang
-
-
 class Scheduler:
-    """One queue of requests. The extender has one for pods, and the operator one for reservations."""
+    """Serves one queue. The extender has one for pods, and the operator one for all other requests."""
 
     def __init__(self, cluster: Cluster, wake: Callable[[Ask], None], is_waiting: Callable[[Holder], bool]) -> None:
         """`wake(ask)` must have `place` called again, once. It must not block."""
-        self.waiters = Waiters()
-        self.rooms = Rooms(cluster, self._room_changed)
-        self.nominator = Nominator(cluster, self.rooms, is_waiting)
-        self._gangs = GangPlanner(cluster, self.rooms)
+        self.waiters = Queue(cluster)
+        self.rooms = cluster.rooms
+        self.nominator = Nominator(cluster, is_waiting)
         self._cluster, self._wake, self._is_waiting = cluster, wake, is_waiting
         # Where room may have appeared since waiters were last admitted. None if nothing has changed, not even a quota.
         self._changed_nodes: dict[str, None] | None = None
         self._reasons_stale = False
         self._admission_due, self._cycle_due = Wakeup(), Wakeup()
+        self.rooms.table, self.rooms.on_change = RoomTable(), self._room_changed
         cluster.quotas.listen(lambda _old, _new: self._room_changed())
         cluster.teams.listen(lambda _old, _new: self._room_changed())
-        cluster.team_watch.on_new_terms.append(self._terms_changed)
+        cluster.standings.on_new_terms.append(self._terms_changed)
         cluster.loads.pods.listen(self._load_changed)
         cluster.budgets.listen(self._cycle_due.set)
 
-    def place(self, ask: Ask, offered: Sequence[str], *, all_fitting: bool = False) -> Placement:
-        """Assumes room on the best of the offered nodes, or queues the request. No I/O."""
+    def place(self, ask: Ask, offered: Sequence[str]) -> Fits | Waits | NeverFits:
+        """Assumes the room that the planner finds, or queues the request. It does no I/O."""
         self._admit_waiters()  # first, so that a newcomer cannot take the room that they waited for
         self.rooms.forget(ask.holder.uid)
-        left = self.rooms.headroom(ask)
-        if ask.members:
-            return self._place_gang(ask, offered, left)
-        scan = self.rooms.scan(ask, offered, left)
-        shortlist = self.rooms.of(ask, scan.shortlist)
-        if not (node := self._assume_best(ask, shortlist, left)):
-            return self._refuse(ask, scan, left)
-        self.waiters.remove(ask.holder.uid)
-        if not all_fitting:
-            return Placement(node)
-        others = (room.node for room in shortlist if placement.choose(ask.request, room, left))
-        return Placement(node, list(dict.fromkeys([*scan.fitting, *others])))
+        answer = plan(self._cluster, ask, offered, displace=False, keep=False)
+        assert not isinstance(answer, FitsAfter)
+        if isinstance(answer, Fits):
+            self._assume(answer)
+            self.waiters.remove(ask.holder.uid)
+        elif self._make_queue_space(ask, offered):
+            known = self.waiters.get(ask.holder.uid)
+            self.waiters.add(ask, offered, answer.reason, self._cluster.headroom_after_assumptions(ask))
+            if known is None or known.reason is not answer.reason:
+                self._cycle_due.set()
+        else:
+            return Waits(Reason.TOO_MANY_WAITERS, dict.fromkeys(offered, Reason.TOO_MANY_WAITERS))
+        return answer
+
+    def ranks(self, ask: Ask, offered: Sequence[str]) -> dict[str, int]:
+        """Of the nodes that fit, from 0 for the best. The request's own assumption is not in its way."""
+        own = self.rooms.assumptions.get(ask.holder.uid)
+        self.rooms.forget(ask.holder.uid)
+        ranks = self.rooms.ranks(ask, offered, self._cluster.headroom_after_assumptions(ask))
+        if own:
+            self.rooms.assume(ask, [own.seat], own.expires_at)
+        return ranks
 
     def enqueue(self, ask: Ask, offered: Sequence[str]) -> None:
         """Queues a request without answering it, as for those that were waiting before this process started."""
         if len(self.waiters) < self._cluster.settings.max_waiters:
-            self.waiters.add(ask, offered, Reason.SCHEDULING, Headroom(-math.inf), self._cluster.clock())
+            self.waiters.add(ask, offered, Reason.SCHEDULING, Headroom(-math.inf))
             self._room_changed()
 
     def forget(self, uid: str) -> None:
@@ -110,7 +103,7 @@ class Scheduler:
         # 2. In queue order, assume room for each waiter that fits now, and wake it.
         self._admit_waiters()
         # 3. Nominate room for those that may preempt, or that starve.
-        await self.nominator.nominate(list(self._in_order()))
+        await self.nominator.nominate(list(self.waiters.in_order()))
         # 4. Wake those that now wait for another reason than they were told.
         await self._wake_outdated()
 
@@ -155,63 +148,8 @@ class Scheduler:
             waiter.equivalents.lowest_budget_mib, waiter.equivalents.lowest_limit = -math.inf, ()
         self._room_changed()
 
-    def _in_order(self, without_room: Container[EquivalenceClass] = ()) -> Iterator[Waiter]:
-        """A team's rank changes as its waiters are served, so each turn is decided only when it comes."""
-        if not self._cluster.standings.active:
-            return iter(self.waiters)
-        lines: dict[object, list[Waiter]] = {}
-        for waiter in self.waiters:
-            uid = waiter.ask.holder.uid
-            lines.setdefault(uid if uid in self._cluster.nominations else waiter.equivalents, []).append(waiter)
-        ranks: dict[tuple[object, int], Ask] = {}
-
-        def key(waiter: Waiter) -> tuple[Any, ...]:
-            uid = waiter.ask.holder.uid
-            known = uid if uid in self._cluster.nominations else waiter.equivalents, len(self.rooms.assumptions)
-            if known not in ranks:
-                ranks[known] = self._ranked(waiter)
-            return *queue_key(ranks[known])[:-1], waiter.ask.created_at, waiter.arrival
-
-        return in_turn(lines.values(), key, lambda waiter: waiter.equivalents in without_room)
-
-    def _ranked(self, waiter: Waiter) -> Ask:
-        equivalents, now = waiter.equivalents, self._cluster.clock()
-        if now >= equivalents.costs[0]:
-            equivalents.costs = now + _COSTS_LAST, self.rooms.possible_costs(waiter.ask, equivalents.node_set.nodes)
-        return self._cluster.standings.ranked(waiter.ask, equivalents.costs[1])
-
-    def _assume_best(self, ask: Ask, rooms: list[Room], left: Headroom) -> str:
-        """Returns the node, or nothing. A nominee takes the room that was made for it, if it can."""
-        request, own = ask.request, self._cluster.nominations.get(ask.holder.uid)
-        room = placement.best(request, (room for room in rooms if room.node in own), left) if own else None
-        prefer = [share.uuid for share in own[room.node].devices] if own and room else []
-        if not (room := room or placement.best(request, rooms, left, ask.cpu_milli)):
-            return ""
-        devices = placement.choose(request, room, left, prefer)
-        self.rooms.assume(ask, room.node, devices, self._cluster.clock() + ASSUMPTION_TTL)
-        return room.node
-
-    def _refuse(self, ask: Ask, scan: Scan, left: Headroom) -> Placement:
-        if not self._make_queue_space(ask, scan.nodes):
-            reason = Reason.TOO_MANY_WAITERS
-            return Placement(refusals=dict.fromkeys(scan.nodes, reason), reason=reason)
-        refusals = self.rooms.refusals(ask, scan, left)
-        return Placement(refusals=refusals, reason=self._queue(ask, scan.nodes, nearest(set(refusals.values())), left))
-
-    def _place_gang(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> Placement:
-        if seated := self._gangs.assume(ask, left, self._cluster.clock() + ASSUMPTION_TTL):
-            self.waiters.remove(ask.holder.uid)
-            return Placement(seated=seated)
-        if not self._make_queue_space(ask, nodes):
-            return Placement(reason=Reason.TOO_MANY_WAITERS)
-        return Placement(reason=self._queue(ask, nodes, self._gangs.refusal(ask, left), left))
-
-    def _queue(self, ask: Ask, nodes: Sequence[str], reason: Reason, left: Headroom) -> Reason:
-        known = self.waiters.get(ask.holder.uid)
-        self.waiters.add(ask, nodes, reason, left, self._cluster.clock())
-        if known is None or known.reason is not reason:
-            self._cycle_due.set()
-        return reason
+    def _assume(self, fits: Fits) -> None:
+        self.rooms.assume(fits.ask, fits.seats, self._cluster.clock() + ASSUMPTION_TTL)
 
     def _make_queue_space(self, ask: Ask, nodes: Sequence[str]) -> bool:
         """A full queue gives up its last waiter for a request that comes before it."""
@@ -222,7 +160,7 @@ class Scheduler:
         last = self.waiters.last.ask
         if self._cluster.standings.active:
             ask = self._cluster.standings.ranked(ask, self.rooms.possible_costs(ask, nodes))
-            last = self._ranked(self.waiters.last)
+            last = self.waiters.ranked(self.waiters.last)
         if queue_key(last) <= queue_key(ask):
             return False
         self._wake_waiter(self.waiters.last)
@@ -243,16 +181,16 @@ class Scheduler:
             changed = list({*changed, *self.rooms.with_nominations})
         nodes_to_try: dict[EquivalenceClass, list[str]] = {}
         without_room: set[EquivalenceClass] = set()
-        for waiter in self._in_order(without_room):
+        for waiter in self.waiters.in_order(without_room):
             ask, equivalents = waiter.ask, waiter.equivalents
             is_nominee = ask.holder.uid in self._cluster.nominations
             if equivalents in without_room and not is_nominee:
                 continue
-            left = self.rooms.headroom(ask)
+            left = self._cluster.headroom_after_assumptions(ask)
             if equivalents not in nodes_to_try:
                 nodes_to_try[equivalents] = _worth_trying(waiter, changed, left)
             nodes = nodes_to_try[equivalents]
-            if is_nominee and left is not UNLIMITED:  # room in an account may be kept for it alone
+            if is_nominee and left.is_bounded:  # room in an account may be kept for it alone
                 nodes = equivalents.node_set.nodes
             if self._assume_if_fitting(ask, nodes, left):
                 self._wake_waiter(waiter)
@@ -261,11 +199,13 @@ class Scheduler:
                 without_room.add(equivalents)
 
     def _assume_if_fitting(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> bool:
-        if ask.members:
-            expires_at = self._cluster.clock() + ASSUMPTION_TTL
-            return self._gangs.could_use(ask, nodes, left) and bool(self._gangs.assume(ask, left, expires_at))
-        affordable = left.budget_mib >= (ask.request.memory_mib or 1)
-        return affordable and bool(self._assume_best(ask, self.rooms.shortlist(ask, nodes, left), left))
+        """`nodes` are those that may have changed in its favour. A gang that they help can use any others too."""
+        cluster = self._cluster
+        if ask.is_gang:
+            nodes = list(cluster.nodes.items) if any_member_fits(cluster, ask, nodes, left) else []
+        if fits := nodes and fit(cluster, ask, nodes, left):
+            self._assume(fits)
+        return bool(fits)
 
     async def _wake_outdated(self) -> None:
         if not self._reasons_stale:
@@ -277,8 +217,9 @@ class Scheduler:
             if now - waiter.refused_at < _REASON_AGE:
                 self._reasons_stale = True
                 continue
-            if ask.holder.uid in self._cluster.nominations:
-                continue  # it sees other rooms than its equivalents do
+            # A nominee sees other rooms than its equivalents do, and one that was offered no node was told nothing.
+            if ask.holder.uid in self._cluster.nominations or not equivalents.node_set.nodes:
+                continue
             if equivalents not in reasons:
                 reasons[equivalents] = self._reason_now(waiter)
                 await asyncio.sleep(0)  # filter calls must not queue behind a long list of waiters
@@ -286,10 +227,8 @@ class Scheduler:
                 self._wake_waiter(waiter)
 
     def _reason_now(self, waiter: Waiter) -> Reason:
-        if waiter.ask.members:
-            return self._gangs.refusal(waiter.ask, self.rooms.headroom(waiter.ask))
-        explain = explainer(waiter.ask.request, self.rooms.headroom(waiter.ask))
-        return nearest(set(map(explain, self.rooms.of(waiter.ask, waiter.equivalents.node_set.nodes))))
+        left = self._cluster.headroom_after_assumptions(waiter.ask)
+        return why_refused(self._cluster, waiter.ask, waiter.equivalents.node_set.nodes, left)[0]
 
     def _wake_waiter(self, waiter: Waiter) -> None:
         self.waiters.remove(waiter.ask.holder.uid)

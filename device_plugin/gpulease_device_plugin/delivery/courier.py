@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 from gpulease.model.names import Json
 from gpulease.wakeup import Wakeup
-from gpulease_device_plugin.adoption import needs_grant
 from gpulease_device_plugin.delivery.host import CannotDeliver
 from gpulease_device_plugin.delivery.store import Store
-from gpulease_device_plugin.gate import Gate, GateClosed
+from gpulease_device_plugin.grants.adoption import needs_grant
+from gpulease_device_plugin.grants.gate import Gate, GateClosed
 from gpulease_device_plugin.kubelet.service import is_capped
 from gpulease_device_plugin.kubelet.slot_owners import OwnerUnknown, SlotOwners
 from gpulease_device_plugin.watch import NodeWatch

@@ -22,13 +22,13 @@ from fractions import Fraction
 from io import FileIO
 from pathlib import Path
 
-from gpulease.model.ledger import Grant
+from gpulease.model.grant import Grant
 from gpulease.model.names import Json
 from gpulease.model.request import Part
 from gpulease.settings import Settings
-from gpulease_device_plugin import cap_files
-from gpulease_device_plugin.cap_files import LIBRARY, Flag
-from gpulease_device_plugin.capping import first_mode, limits_of
+from gpulease_device_plugin.capping import cap_files
+from gpulease_device_plugin.capping.cap_files import LIBRARY, Flag
+from gpulease_device_plugin.capping.limits import first_mode, limits_of
 from gpulease_device_plugin.delivery.host import CDI_KIND, CannotDeliver, Host
 from gpulease_device_plugin.machine import ProbeFailed
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pynvml
 from msgspec.structs import replace
 
-from gpulease.model.ledger import Health
+from gpulease.model.card import Health
 from gpulease.model.links import Link, links_from
 from gpulease.settings import Settings
 from gpulease_device_plugin import metrics

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from gpulease.model.ledger import Health, Instance, instance_index
+from gpulease.model.card import Health, Instance, instance_index
 from gpulease.settings import Settings
 from gpulease_device_plugin.hardware.nvml import CardFacts, GpuProcess
 from gpulease_device_plugin.hardware.xids import Fault

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from gpulease.model.ledger import Health
+from gpulease.model.card import Health
 from gpulease.settings import Settings
 from gpulease_device_plugin import metrics
 

@@ -10,7 +10,7 @@ import grpc
 
 from gpulease.model.names import Json
 from gpulease_device_plugin import metrics
-from gpulease_device_plugin.gate import GateClosed
+from gpulease_device_plugin.grants.gate import GateClosed
 from gpulease_device_plugin.kubelet import wire
 from gpulease_device_plugin.kubelet.slot_owners import OwnerUnknown
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from gpulease.wakeup import Wakeup
-from gpulease_device_plugin import cap_files
-from gpulease_device_plugin.cap_files import Flag
+from gpulease_device_plugin.capping import cap_files
+from gpulease_device_plugin.capping.cap_files import Flag
 from gpulease_device_plugin.machine import DriverRefused, Mode, ProbeFailed, ProcessState, Step, UnnamedProcess
 from gpulease_device_plugin.parking import ram
 from gpulease_device_plugin.parking.helpers import Helpers

@@ -6,7 +6,7 @@ Each starts from what the driver says of every process, so it can be run again a
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Sequence
 
-from gpulease.model.ledger import Grant
+from gpulease.model.grant import Grant
 from gpulease.settings import Settings
 from gpulease_device_plugin.machine import (
     SLACK_MIB,

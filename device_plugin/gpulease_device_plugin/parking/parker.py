@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from gpulease.decision_log import log_decision
-from gpulease.model.ledger import Grant, Ledger, ParkState
+from gpulease.model.grant import Grant, ParkState
+from gpulease.model.ledger import Ledger
 from gpulease.model.pod import Pod, same_pod
 from gpulease.model.times import Clock
 from gpulease.rules import parking
@@ -38,7 +39,7 @@ _LISTEN_AFRESH = 600.0
 
 
 @dataclass
-class _Ward:
+class _Watched:
     """One grant that is being looked after."""
 
     changed: Wakeup = field(default_factory=Wakeup)
@@ -64,28 +65,28 @@ class Parker:
         self._watch, self._node, self._checkpointer = watch, node, checkpointer
         self._settings, self._clock, self._on_report = settings, clock, on_report
         self._mover = Mover(checkpointer, machine, settings)
-        self._wards: dict[str, _Ward] = {}  # by grant id
+        self._watched: dict[str, _Watched] = {}  # by grant id
 
     def follow(self, ledger: Ledger, tasks: asyncio.TaskGroup) -> None:
         """Only a task whose own grant or pod has changed is woken, so that parked pods cost nothing."""
         grants = {grant.id: grant for grant in ledger.grants if grant.parking}
-        for grant_id in (grant_id for grant_id in grants if grant_id not in self._wards):
-            self._wards[grant_id] = _Ward()
+        for grant_id in (grant_id for grant_id in grants if grant_id not in self._watched):
+            self._watched[grant_id] = _Watched()
             tasks.create_task(self._look_after(grant_id))
-        for grant_id, ward in self._wards.items():
+        for grant_id, watched in self._watched.items():
             seen = (grant, self._pod_of(grant)) if (grant := grants.get(grant_id)) else None
-            if seen is None or seen != ward.seen:
-                ward.seen = seen
-                ward.changed.set()
+            if seen is None or seen != watched.seen:
+                watched.seen = seen
+                watched.changed.set()
 
     def reports(self) -> list[Report]:
-        return [ward.report for ward in self._wards.values() if ward.report]
+        return [watched.report for watched in self._watched.values() if watched.report]
 
     def written(self, reports: list[Report]) -> None:
-        for ward in self._wards.values():
-            if ward.report in reports:
-                ward.report = None
-                ward.changed.set()
+        for watched in self._watched.values():
+            if watched.report in reports:
+                watched.report = None
+                watched.changed.set()
 
     def as_found(self, grant: Grant) -> Grant:
         """For adoption. A pod's annotations do not say that it is parked. Raises ProbeFailed."""
@@ -93,35 +94,35 @@ class Parker:
         return parking.as_parked(grant, self._now()) if is_parked else grant
 
     async def _look_after(self, grant_id: str) -> None:
-        ward = self._wards[grant_id]
+        watched = self._watched[grant_id]
         while (ledger := self._watch.ledgers.get(self._node)) and (grant := ledger.grant(grant_id)):
             try:
-                await self._tend(ledger, grant, ward)
+                await self._tend(ledger, grant, watched)
             except ProbeFailed as error:
                 log.warning("%s: %s", grant.holder, error)
                 await asyncio.sleep(self._settings.probe_interval)
-        del self._wards[grant_id]
+        del self._watched[grant_id]
 
-    async def _tend(self, ledger: Ledger, grant: Grant, ward: _Ward) -> None:
+    async def _tend(self, ledger: Ledger, grant: Grant, watched: _Watched) -> None:
         """Does the next thing that is due, or waits for one."""
         mode, state = self._checkpointer.mode(grant.id), grant.park_state
         pod = self._pod_of(grant)
         if pod and pod.deleting and mode not in (None, Mode.AWAKE):
-            await self._end_when_stuck(grant, ward)
-        elif ward.report or state is ParkState.LOST or (pod and pod.leaving):
-            await ward.changed.wait(self._settings.probe_interval)
+            await self._end_when_stuck(grant, watched)
+        elif watched.report or state is ParkState.LOST or (pod and pod.leaving):
+            await watched.changed.wait(self._settings.probe_interval)
         elif state is ParkState.PARKING or (grant.vacated and mode not in (None, Mode.PARKED)):
-            await self._park(grant, ward)
+            await self._park(grant, watched)
         elif grant.vacated:
-            await self._listen(grant, ward)
+            await self._listen(grant, watched)
         elif state is ParkState.PARKED or mode not in (None, Mode.AWAKE):
-            await self._wake(grant, ward)
-        elif self._clock() >= ward.examine_at:
-            await self._examine(ledger, grant, ward)
+            await self._wake(grant, watched)
+        elif self._clock() >= watched.examine_at:
+            await self._examine(ledger, grant, watched)
         else:
-            await ward.changed.wait(ward.examine_at - self._clock())
+            await watched.changed.wait(watched.examine_at - self._clock())
 
-    async def _end_when_stuck(self, grant: Grant, ward: _Ward) -> None:
+    async def _end_when_stuck(self, grant: Grant, watched: _Watched) -> None:
         """Until a call of its waits, a parked pod that is being deleted may use its grace period as any other does."""
 
         async def kill_at_a_call() -> None:
@@ -131,22 +132,22 @@ class Parker:
                 self._checkpointer.kill(pid)
 
         async with running(kill_at_a_call()):
-            await ward.changed.wait(max(self._settings.probe_interval, 2 * _TIME_TO_STOP))
+            await watched.changed.wait(max(self._settings.probe_interval, 2 * _TIME_TO_STOP))
 
-    async def _examine(self, ledger: Ledger, grant: Grant, ward: _Ward) -> None:
-        ward.examine_at = self._clock() + self._settings.probe_interval
+    async def _examine(self, ledger: Ledger, grant: Grant, watched: _Watched) -> None:
+        watched.examine_at = self._clock() + self._settings.probe_interval
         obstacle = parking_obstacle(ledger, grant) or await self._mover.obstacle(grant)
         if grant.parking and obstacle != grant.parking.obstacle:
-            self._report(ward, partial(parking.examined, seen=grant, obstacle=obstacle))
+            self._report(watched, partial(parking.with_obstacle, seen=grant, obstacle=obstacle))
 
-    async def _park(self, grant: Grant, ward: _Ward) -> None:
-        began, ward.restore_by = self._clock(), math.inf
+    async def _park(self, grant: Grant, watched: _Watched) -> None:
+        began, watched.restore_by = self._clock(), math.inf
         try:
             await self._mover.park(grant)
         except MoveFailed as failure:
             self._record(grant, "park", began, str(failure))
             report = parking.lost if grant.vacated else parking.not_parked
-            self._report(ward, partial(report, seen=grant, failure=str(failure), now=self._now()))
+            self._report(watched, partial(report, seen=grant, failure=str(failure), now=self._now()))
             # Once the mode is PARKED, an earlier plugin's report of success may still be on its way, and free the room.
             if not grant.vacated and self._checkpointer.mode(grant.id) is not Mode.PARKED:
                 with contextlib.suppress(MoveFailed):  # `_wake` meets that again, and reports it
@@ -154,35 +155,35 @@ class Parker:
         else:
             self._record(grant, "park", began)
             if not grant.vacated:
-                self._report(ward, partial(parking.parked, seen=grant, now=self._now()))
+                self._report(watched, partial(parking.parked, seen=grant, now=self._now()))
 
-    async def _listen(self, grant: Grant, ward: _Ward) -> None:
+    async def _listen(self, grant: Grant, watched: _Watched) -> None:
         async def report_a_call() -> None:
             if not parking.is_stalled(grant):
                 await self._checkpointer.wait_for_call(grant.id)
-                self._report(ward, partial(parking.called, seen=grant, now=self._now()))
+                self._report(watched, partial(parking.wants_to_wake, seen=grant, now=self._now()))
 
         async with running(report_a_call()):
-            await ward.changed.wait(_LISTEN_AFRESH)
+            await watched.changed.wait(_LISTEN_AFRESH)
 
-    async def _wake(self, grant: Grant, ward: _Ward) -> None:
+    async def _wake(self, grant: Grant, watched: _Watched) -> None:
         began = self._clock()
-        ward.restore_by = min(ward.restore_by, began + self._settings.wake_deadline)
+        watched.restore_by = min(watched.restore_by, began + self._settings.wake_deadline)
         try:
             if not await self._mover.restore(grant, lambda: self._has_booking(grant.id)):
-                if self._clock() >= ward.restore_by:
+                if self._clock() >= watched.restore_by:
                     raise MoveFailed("its cards never really had the room to restore it")
                 await asyncio.sleep(_RETRY)
                 return
         except MoveFailed as failure:
             self._record(grant, "wake", began, str(failure))
-            self._report(ward, partial(parking.lost, seen=grant, failure=str(failure), now=self._now()))
+            self._report(watched, partial(parking.lost, seen=grant, failure=str(failure), now=self._now()))
             return
-        ward.restore_by = math.inf
+        watched.restore_by = math.inf
         self._record(grant, "wake", began)
         if grant.parking and grant.park_state is ParkState.PARKED:
             metrics.WAKE_SECONDS.observe(max(self._clock() - (grant.parking.wake_at or began), 0))
-            self._report(ward, partial(parking.woken, seen=grant, restore_began=began, now=self._now()))
+            self._report(watched, partial(parking.woken, seen=grant, restore_began=began, now=self._now()))
 
     def _pod_of(self, grant: Grant) -> Pod | None:
         return same_pod(self._watch.pods.get(grant.holder.name, grant.holder.namespace), grant.holder)
@@ -191,8 +192,8 @@ class Parker:
         ledger = self._watch.ledgers.get(self._node)
         return ledger is not None and (grant := ledger.grant(grant_id)) is not None and not grant.vacated
 
-    def _report(self, ward: _Ward, report: Report) -> None:
-        ward.report = report
+    def _report(self, watched: _Watched, report: Report) -> None:
+        watched.report = report
         self._on_report()
 
     def _record(self, grant: Grant, move: str, began: float, failure: str = "") -> None:

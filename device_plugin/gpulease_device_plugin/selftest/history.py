@@ -6,9 +6,9 @@ import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from gpulease.model.ledger import Card, SelfTest
-from gpulease.model.ledger_format import read_self_test, write_self_test
+from gpulease.model.card import Card, SelfTest
 from gpulease.model.names import CAP_FEATURE, PARK_FEATURE
+from gpulease.model.stored import decode, encode
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class SelfTestHistory:
     def _load(self, path: Path) -> None:
         try:
             stored = json.loads(path.read_bytes())
-            results = {result.model: result for result in map(read_self_test, stored["results"])}
+            results = {result.model: result for result in (decode(SelfTest, body) for body in stored["results"])}
             inherited = tuple(feature for feature in TESTED_FEATURES if feature in stored["inherited"])
         except FileNotFoundError:
             return
@@ -71,7 +71,7 @@ class SelfTestHistory:
     def _save(self) -> None:
         if self._path is None:
             return
-        stored = {"results": list(map(write_self_test, self._results.values())), "inherited": self._inherited or ()}
+        stored = {"results": list(map(encode, self._results.values())), "inherited": self._inherited or ()}
         draft = self._path.with_suffix(".draft")
         try:
             with draft.open("w") as file:

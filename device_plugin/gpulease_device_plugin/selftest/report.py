@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import click
 
-from gpulease.model.ledger import Health
+from gpulease.model.card import Health
 from gpulease_device_plugin.hardware.machine import NvmlMachine
 from gpulease_device_plugin.machine import CardReading, ProbeFailed
 from gpulease_device_plugin.selftest.schedule import BOOKING_MIB

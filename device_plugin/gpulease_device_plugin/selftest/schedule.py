@@ -12,13 +12,14 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from gpulease.model.ledger import SELF_TESTING, Card, Ledger, SelfTest
+from gpulease.model.card import SELF_TESTING, Card, SelfTest
+from gpulease.model.ledger import Ledger
 from gpulease.model.names import CAP_FEATURE, PARK_FEATURE
 from gpulease.model.times import Clock
 from gpulease.rules.room import room_of
 from gpulease_device_plugin.machine import CardReading, SelfTester
 from gpulease_device_plugin.selftest.history import SelfTestHistory, retry_time
-from gpulease_device_plugin.usage import Readings
+from gpulease_device_plugin.usage.accounting import Readings
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +136,7 @@ class SelfTestSchedule:
         kept += [share for grant in waking for share in grant.entitled]
         runs = []
         for room in sorted(room_of(ledger, kept).all_cards, reverse=True):  # the emptiest first
-            if (card := due.get(room.uuid)) and room.fits(mib := min(BOOKING_MIB, card.memory_mib), 0):
+            if (card := due.get(room.uuid)) and room.fits(mib := min(BOOKING_MIB, card.memory_mib), 0, seats=0):
                 booked = replace(card, unaccounted_mib=card.unaccounted_mib + mib, self_test_mib=mib)
                 runs.append(_Run(booked, is_first=self._current_result(readings[card.uuid]) is None))
         return max(runs, key=lambda run: run.is_first, default=None)

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpulease.model.ledger import POD, Grant, Holder, Share
+from gpulease.model.grant import Grant
+from gpulease.model.shares import POD, Holder, Share
 from gpulease.settings import Settings
-from gpulease_device_plugin import cap_files
-from gpulease_device_plugin.capping import TOLERANCE_MIB
+from gpulease_device_plugin.capping import cap_files
+from gpulease_device_plugin.capping.limits import TOLERANCE_MIB
 from gpulease_device_plugin.hardware.machine import NvmlMachine
 from gpulease_device_plugin.machine import CardReading, Checkpointer, PodUse
 from gpulease_device_plugin.parking.mover import MoveFailed, Mover

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from gpulease.settings import Settings
-from gpulease_device_plugin import cap_files
+from gpulease_device_plugin.capping import cap_files
 from gpulease_device_plugin.hardware.machine import NvmlMachine
 from gpulease_device_plugin.machine import SLACK_MIB, CardReading, ProbeFailed, SelfTestOutcome
 from gpulease_device_plugin.parking.checkpointer import CudaCheckpointer

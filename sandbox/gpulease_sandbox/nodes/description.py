@@ -10,7 +10,6 @@ from functools import cache
 
 from msgspec import Struct
 
-from gpulease.model.compatibility import to_stored
 from gpulease.model.labels import safe_label
 from gpulease.model.links import KINDS, Link
 from gpulease.model.names import ENABLED_LABEL, SLOT_RESOURCES, Json
@@ -45,7 +44,8 @@ class CardSpec(Struct, frozen=True):
 
     def to_json(self) -> Json:
         groups = {str(kind): getattr(self, str(kind)) for kind in KINDS}
-        return to_stored(model=self.model, memoryMiB=self.memory_mib, mig=list(self.mig) or None, **groups)
+        fields = {"model": self.model, "memoryMiB": self.memory_mib, "mig": list(self.mig) or None, **groups}
+        return {key: value for key, value in fields.items() if value is not None}
 
     def link_to(self, other: "CardSpec") -> Link:
         ours, theirs = self.to_json(), other.to_json()

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from gpulease.kube.api import Api
-from gpulease.model.ledger import Grant
+from gpulease.model.grant import Grant
 from gpulease.settings import Settings
 from gpulease_device_plugin.agent import NodeAgent
-from gpulease_device_plugin.gate import GateClosed
+from gpulease_device_plugin.grants.gate import GateClosed
 from gpulease_device_plugin.selftest.history import SelfTestHistory
 from gpulease_device_plugin.watch import NodeWatch
 from gpulease_sandbox.nodes.checkpointer import SimulatedCheckpointer

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from gpulease.model.ledger import Health, Instance, instance_index
+from gpulease.model.card import Health, Instance, instance_index
 from gpulease.model.links import links_from
 from gpulease.wakeup import Wakeup
-from gpulease_device_plugin.capping import NO_LIMIT_MIB
+from gpulease_device_plugin.capping.limits import NO_LIMIT_MIB
 from gpulease_device_plugin.machine import CardReading, Mode, PodUse, ProbeFailed, ProcessState
 from gpulease_sandbox.nodes.description import PROBE_FAILED, CardSpec, Description, card_uuid, profile_mib
 from gpulease_sandbox.nodes.workload import Workload

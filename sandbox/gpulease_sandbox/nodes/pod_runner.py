@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable
 
 from gpulease.kube.api import PODS
+from gpulease.model.grant import Grant
 from gpulease.model.grant_annotations import from_annotations
-from gpulease.model.ledger import Grant
 from gpulease.model.names import CAPPED_SLOT_RESOURCE, GRANT_DEVICES, GRANT_MEMORY_MIB, SLOT_RESOURCES, Json
 from gpulease.model.times import parse_time
-from gpulease_device_plugin.capping import first_mode, limits_of
-from gpulease_device_plugin.gate import GateClosed
+from gpulease_device_plugin.capping.limits import first_mode, limits_of
+from gpulease_device_plugin.grants.gate import GateClosed
 from gpulease_device_plugin.machine import Mode
 from gpulease_sandbox.nodes import pod_status
 from gpulease_sandbox.nodes.host import Host

@@ -2,7 +2,7 @@
 
 import time
 
-from gpulease.model.ledger import SelfTest
+from gpulease.model.card import SelfTest
 from gpulease_device_plugin.machine import CardReading, SelfTestOutcome
 from gpulease_device_plugin.selftest.history import SelfTestHistory
 from gpulease_sandbox.nodes.description import CAP_FAILS, PARK_FAILS

@@ -10,9 +10,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gpulease.model.ledger import POD, Grant, Holder, Parking, Share
+from gpulease.model.grant import Grant, Parking
+from gpulease.model.shares import POD, Holder, Share
 from gpulease.settings import Settings
-from gpulease_device_plugin import cap_files
+from gpulease_device_plugin.capping import cap_files
 from gpulease_device_plugin.machine import CardReading, PodUse
 from gpulease_device_plugin.parking.checkpointer import CudaCheckpointer
 from gpulease_device_plugin.parking.helpers import Helpers

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from gpulease_device_plugin import cap_files
-from gpulease_device_plugin.capping import NO_LIMIT_MIB
+from gpulease_device_plugin.capping import cap_files
+from gpulease_device_plugin.capping.limits import NO_LIMIT_MIB
 from tests.cap.cuda.node import LIMIT_MIB, OUT_OF_MEMORY, TENANT, UNKNOWN_ERROR, WAYS
 from tests.cap.rig import HERE, build_library
 

@@ -10,7 +10,7 @@ import tarfile
 import psutil
 import pytest
 
-from gpulease_device_plugin import cap_files
+from gpulease_device_plugin.capping import cap_files
 from gpulease_device_plugin.machine import Mode, ProcessState, Step
 from gpulease_device_plugin.parking.helpers import Helpers
 from gpulease_device_plugin.parking.mover import MoveFailed

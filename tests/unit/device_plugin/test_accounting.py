@@ -3,14 +3,16 @@
 import pytest
 from msgspec.structs import replace
 
-from gpulease.model.ledger import Health, Parking, Scope
+from gpulease.model.card import Health
+from gpulease.model.grant import Parking
+from gpulease.model.ledger import Scope
 from gpulease.rules.booking import fits_now
 from gpulease.settings import Settings
-from gpulease_device_plugin.adoption import Claims, with_adopted
-from gpulease_device_plugin.inventory import with_cards
+from gpulease_device_plugin.cards.inventory import with_cards
+from gpulease_device_plugin.grants.adoption import Claims, with_adopted
+from gpulease_device_plugin.grants.serial import LoadingOrder
 from gpulease_device_plugin.machine import CardReading, PodUse
-from gpulease_device_plugin.serial import LoadingOrder
-from gpulease_device_plugin.usage import with_figures, with_verdicts
+from gpulease_device_plugin.usage.accounting import with_figures, with_verdicts
 from tests.unit.builders import GI, ask, grant, holder, ledger, pod, reservation, shares
 
 

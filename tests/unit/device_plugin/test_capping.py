@@ -3,8 +3,8 @@
 import pytest
 from msgspec.structs import replace
 
-from gpulease.model.ledger import Amendment
-from gpulease_device_plugin.capping import Capping
+from gpulease.model.grant import Amendment
+from gpulease_device_plugin.capping.limits import Capping
 from gpulease_device_plugin.machine import CardReading, PodUse, ProbeFailed
 from tests.unit.builders import GI, grant, ledger
 

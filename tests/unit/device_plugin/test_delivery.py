@@ -12,11 +12,11 @@ import pytest
 import yaml
 from msgspec.structs import replace
 
-from gpulease.model.ledger import Library
+from gpulease.model.grant import Library
 from gpulease.model.request import Part
 from gpulease.settings import Settings
-from gpulease_device_plugin import cap_files
-from gpulease_device_plugin.capping import NO_LIMIT_MIB, Capping
+from gpulease_device_plugin.capping import cap_files
+from gpulease_device_plugin.capping.limits import NO_LIMIT_MIB, Capping
 from gpulease_device_plugin.delivery.courier import Courier
 from gpulease_device_plugin.delivery.host import CannotDeliver, Host
 from gpulease_device_plugin.delivery.store import Store

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gpulease.model.ledger import Health
+from gpulease.model.card import Health
 from gpulease.settings import Settings
 from gpulease_device_plugin.hardware.machine import NvmlMachine
 from tests.unit.device_plugin.stand_ins import POD_A

@@ -6,9 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from gpulease.model.backoff import Backoff, backoff_of
-from gpulease.model.ledger import Parking, ParkState
-from gpulease_device_plugin.idleness import Idleness
+from gpulease.model.grant import Parking, ParkState
 from gpulease_device_plugin.machine import CardReading, PodUse
+from gpulease_device_plugin.usage.idleness import Idleness
 from tests.unit.builders import GI, grant, ledger, pod, reservation
 
 NO_PROCESS = object()

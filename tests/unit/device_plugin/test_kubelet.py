@@ -9,7 +9,7 @@ import grpc
 import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
-from gpulease_device_plugin.gate import GateClosed
+from gpulease_device_plugin.grants.gate import GateClosed
 from gpulease_device_plugin.kubelet import wire
 from gpulease_device_plugin.kubelet.registration import Registration
 from gpulease_device_plugin.kubelet.slot_owners import SlotOwners

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gpulease.model.ledger import Health
+from gpulease.model.card import Health
 from gpulease.settings import Settings
 from gpulease_device_plugin.hardware.machine import NvmlMachine
 from gpulease_device_plugin.hardware.xids import QUIET_PERIOD

@@ -3,12 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
-from gpulease.model.ledger import Health, Ledger
-from gpulease.model.ledger_format import read_ledger, write_ledger
+from gpulease.model.card import Health
+from gpulease.model.ledger import Ledger
 from gpulease.settings import Settings
+from gpulease_device_plugin.cards.inventory import with_cards
 from gpulease_device_plugin.delivery.host import CannotDeliver
 from gpulease_device_plugin.hardware.machine import NvmlMachine
-from gpulease_device_plugin.inventory import with_cards
 from tests.support.nvml import Process
 from tests.unit.builders import grant
 
@@ -21,7 +21,7 @@ def machine(driver, proc):
 
 
 async def published(machine, ledger=None):
-    return read_ledger(write_ledger(with_cards(ledger or Ledger("node"), await machine.probe())))
+    return Ledger.from_json(Ledger.to_json(with_cards(ledger or Ledger("node"), await machine.probe())))
 
 
 def of_first_gpu(ledger):
@@ -37,7 +37,7 @@ async def test_links_are_published_by_their_closest_kind(machine, driver):
     with driver.changing():
         for card, place in zip(driver.cards, [(1, 1, 0), (1, 2, 0), (-1, 1, 0), (-1, 3, 1)], strict=True):
             card.place = place
-    status = write_ledger(await published(machine))["status"]
+    status = Ledger.to_json(await published(machine))["status"]
     assert [{key: each[key] for key in ("nvlink", "switch", "numa") if key in each} for each in status["gpus"]] == [
         {"nvlink": [1], "switch": [2]},
         {"nvlink": [0], "numa": [2]},
@@ -54,7 +54,7 @@ async def test_instances_are_cards_only_when_the_chart_says_so(machine, driver, 
     assert (parent.health, parent.memory_mib) == (EXCLUDED, 0)
     assert (large.index, large.memory_mib, large.health, small.index) == (100, 8092, OK, 101)
     assert (small.instance.parent, small.instance.profile, small.whole_mib) == (parent.uuid, "1g.4gb", 16384)
-    assert write_ledger(ledger)["status"]["requires"] == ["mig"]
+    assert Ledger.to_json(ledger)["status"]["requires"] == ["mig"]
     (alone,) = of_first_gpu(await published(NvmlMachine(Settings(), proc.path)))
     assert "mig.enabled" in alone.reason
     assert machine.device_nodes(driver.cards[2].uuid) == ["nvidia2"]

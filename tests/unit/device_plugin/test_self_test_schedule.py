@@ -5,14 +5,14 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
-from gpulease.model.ledger import SELF_TESTING, Health, Instance, Parking, ParkState
-from gpulease.model.ledger_format import read_ledger, write_ledger
-from gpulease.rules import victims
+from gpulease.model.card import SELF_TESTING, Health, Instance
+from gpulease.model.grant import Parking, ParkState
+from gpulease.model.ledger import Ledger
 from gpulease.rules.booking import fits_now
 from gpulease_device_plugin.machine import CardReading, SelfTestOutcome
 from gpulease_device_plugin.selftest.history import SelfTestHistory
 from gpulease_device_plugin.selftest.schedule import SelfTestSchedule
-from tests.unit.builders import GI, ask, grant, ledger, nomination
+from tests.unit.builders import GI, ask, cleared, grant, ledger, nomination
 
 CAP_FAILS, PARK_FAILS = SelfTestOutcome("it got past", "it got past"), SelfTestOutcome(park_failure="it was lost")
 BOTH = {"cap", "park"}
@@ -89,15 +89,15 @@ def test_where_the_test_books(books, booked, closes):
 def test_the_booking_keeps_grants_out_and_costs_no_victim():
     books = Plugin().edit(ledger([16], grant("low", 8)))
     assert (fits_now(ask(6.5), books), fits_now(ask(8), books)) == (True, False)
-    assert victims.plan(ask(8, priority=10), books, victims.Evictability()).victims == ()
+    assert cleared(ask(8, priority=10), books).victims == ()
 
 
 def test_the_booking_is_stored_where_an_older_plugin_takes_it_away():
-    stored = write_ledger(Plugin().edit(ledger([16])))
+    stored = Ledger.to_json(Plugin().edit(ledger([16])))
     (card,) = stored["status"]["gpus"]
-    assert (card["unaccountedMiB"], read_ledger(stored).cards[0].self_test_mib) == (1536, 1536)
+    assert (card["unaccountedMiB"], Ledger.from_json(stored).cards[0].self_test_mib) == (1536, 1536)
     card["unaccountedMiB"] = 0
-    assert read_ledger(stored).without_self_test_booking().cards[0].unaccounted_mib == 0
+    assert Ledger.from_json(stored).without_self_test_booking().cards[0].unaccounted_mib == 0
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_each_model_is_tested_once_and_the_worst_result_decides(outcome, feature
         ("T4", outcome.park_failure),
     ]
     assert not any(card.unaccounted_mib for card in books.cards)
-    assert read_ledger(write_ledger(books)).self_tests == books.self_tests
+    assert Ledger.from_json(Ledger.to_json(books)).self_tests == books.self_tests
     assert set(plugin.settle(with_card(books, 0, health=Health.UNKNOWN)).features) == features
 
 

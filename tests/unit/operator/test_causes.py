@@ -5,13 +5,15 @@ import math
 import pytest
 from msgspec.structs import replace
 
+from gpulease.model.card import Health
+from gpulease.model.grant import Library
 from gpulease.model.labels import lease_name, safe_label
-from gpulease.model.ledger import Health, Library, Scope
+from gpulease.model.ledger import Scope
 from gpulease.model.node import Node
 from gpulease.model.reasons import Reason, failure_text
 from gpulease.model.scheduler_message import explain_scheduler_message
 from gpulease.settings import Settings
-from gpulease_operator.decide.causes import Facts, judge
+from gpulease_operator.eviction.causes import CauseFacts, judge
 from tests.unit.builders import grant, ledger, nomination, reservation
 from tests.unit.operator.outline import preemptor
 
@@ -21,7 +23,7 @@ SETTINGS = Settings(eviction_grace=300, node_lost_after=120, overuse_grace=60)
 NODE = Node.from_json({"metadata": {"name": "node", "resourceVersion": "1"}})
 OWN = grant("own", 4)
 BOOKS = ledger([8, 8], OWN)
-CALM = Facts(OWN.holder, "node", replace(NODE, down_since=None), BOOKS, OWN, None, None, NOW, SETTINGS)
+CALM = CauseFacts(OWN.holder, "node", replace(NODE, down_since=None), BOOKS, OWN, None, None, NOW, SETTINGS)
 EVICTING = replace(SETTINGS, overuse_policy="evict")
 INNER = replace(OWN, reservation="r")
 

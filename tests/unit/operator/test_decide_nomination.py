@@ -3,11 +3,11 @@
 import pytest
 from msgspec.structs import replace
 
-from gpulease.model.ledger import NominationReason
-from gpulease.rules.quota import UNLIMITED, Headroom
-from gpulease.rules.victims import Evictability
+from gpulease.model.account import UNLIMITED, Headroom
+from gpulease.model.nomination import NominationReason
+from gpulease.planner.victims import Evictability
 from gpulease.settings import Settings
-from gpulease_operator.decide.nomination import Candidate, NominationFacts, choose
+from gpulease_operator.waiting.choice import Candidate, NominationFacts, choose
 from tests.unit.builders import GI, ask, grant, ledger, nomination
 
 NOW = 1000.0

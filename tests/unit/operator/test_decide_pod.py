@@ -9,12 +9,11 @@ from gpulease.model import lease_status
 from gpulease.model.ledger import Scope
 from gpulease.model.reasons import Reason, failure_text
 from gpulease.model.times import format_time
+from gpulease.rules.replacement import demand_at, yields_before
 from gpulease.settings import Settings
-from gpulease_operator.decide.assessment import GrantFacts
-from gpulease_operator.decide.decision import DropNomination
-from gpulease_operator.decide.nomination import Choice
-from gpulease_operator.decide.pod import PodFacts, decide
-from gpulease_operator.decide.replacement import demand_at, yields_before
+from gpulease_operator.leases.assessment import GrantFacts
+from gpulease_operator.pods.decide import PodFacts, decide_pod
+from gpulease_operator.waiting.choice import Choice, DropNomination
 from tests.unit.builders import grant, lease, ledger, node, nomination, pod
 from tests.unit.operator.outline import outline, preemptor
 
@@ -179,7 +178,7 @@ CASES = {
 
 @pytest.mark.parametrize(("changes", "status", "actions", "requeue_at"), CASES.values(), ids=CASES)
 def test_a_pod(changes, status, actions, requeue_at):
-    decision = decide(replace(RUNNING, **changes))
+    decision = decide_pod(replace(RUNNING, **changes))
     assert (*outline(decision), decision.requeue_at) == (status, actions, requeue_at)
 
 
@@ -191,19 +190,19 @@ def test_only_an_eviction_or_a_reprieve_needs_a_live_read(name):
     expected |= bool({"DeletePod", "FailPod", "ClearInterruption"} & set(CASES[name][2])) or (
         runs_on and facts.pod.revoked_at is not None
     )
-    assert decide(facts).needs_live_read == expected
+    assert decide_pod(facts).needs_live_read == expected
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_deciding_again_on_the_result_changes_no_status(name):
     facts = replace(RUNNING, **CASES[name][0])
-    if status := decide(facts).status:
-        assert decide(replace(facts, lease=replace(facts.lease, status=status))).status == status
+    if status := decide_pod(facts).status:
+        assert decide_pod(replace(facts, lease=replace(facts.lease, status=status))).status == status
 
 
 def test_a_blocked_eviction_says_what_blocks_it_and_until_when():
-    status = decide(replace(RUNNING, **EXPIRED | BLOCKED)).status
-    message = lease_status.condition(status, lease_status.EVICTION_BLOCKED)["message"]
+    status = decide_pod(replace(RUNNING, **EXPIRED | BLOCKED)).status
+    message = status.condition(lease_status.EVICTION_BLOCKED).message
     assert message == f"The budget allows none. The pod will be deleted at {format_time(NOW + 290)}."
 
 
@@ -235,5 +234,5 @@ def test_which_pod_replaces_one_that_yielded(created_at, siblings, follows):
 )
 def test_a_replacement_waits_twice_as_long_each_time_until_its_workload_has_settled(yields, held, wait):
     earlier = lease(status=revoking(Reason.YIELDED, NOW - 10).status, yieldWhenIdle="1m")
-    earlier = replace(earlier, yields=yields, status=earlier.status | {"grantedAt": format_time(NOW - 11 - held)})
+    earlier = replace(earlier, yields=yields, status=replace(earlier.status, granted_at=NOW - 11 - held))
     assert demand_at(REPLACEMENT, yields_before(REPLACEMENT, [earlier], bool)) == REPLACEMENT.created_at + wait

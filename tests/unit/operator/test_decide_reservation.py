@@ -6,13 +6,17 @@ import pytest
 from msgspec.structs import replace
 
 from gpulease.model import lease_status
-from gpulease.model.ledger import Health, Scope
+from gpulease.model.account import headroom_of
+from gpulease.model.card import Health
+from gpulease.model.demands import Demands
+from gpulease.model.ledger import Scope
 from gpulease.model.reasons import Reason
-from gpulease.rules.quota import headroom
+from gpulease.planner.seating import Seat
 from gpulease.settings import Settings
-from gpulease_operator.decide.assessment import GrantFacts
-from gpulease_operator.decide.head_start import goes_first
-from gpulease_operator.decide.reservation import ActiveFacts, PendingFacts, decide
+from gpulease_operator.leases.assessment import GrantFacts
+from gpulease_operator.reservations.decide import ReservationFacts, decide_reservation
+from gpulease_operator.waiting.head_start import goes_first
+from gpulease_operator.waiting.turn import Turn
 from tests.unit.builders import GI, ask, grant, lease, ledger, node, nomination, pod, quota, reservation
 from tests.unit.operator.outline import outline, preemptor
 
@@ -20,25 +24,40 @@ NOW, NEVER = 1000.0, math.inf
 NEW = lease("r", of_pod=False)
 TOLD = replace(NEW, status=lease_status.pending_status(NEW, Reason.WAITING_FOR_MEMORY, "", 0))
 PENDING = {
-    "it fits": ({"node": "node"}, None, ["GrantReservation"], NEVER),
-    "a pod goes first": ({"node": "node", "pod_goes_first": True}, None, [], NOW + 0.2),
-    "there is no room": ({"refusal": Reason.WAITING_FOR_MEMORY}, "Pending WaitingForMemory", [], NEVER),
-    "its class does not exist": ({"ask": None}, "Pending InvalidRequest", [], NEVER),
-    "the cluster has no GPUs": ({"refusal": Reason.NO_GPUS}, "Pending NoGPUs", [], NEVER),
+    "it fits": ({"turn": Turn(ask(4), [Seat(ask(4).members[0], "node")])}, None, ["GrantReservation"], NEVER),
+    "a pod goes first": ({"turn": Turn(ask(4))}, None, [], NOW + 0.2),
+    "there is no room": (
+        {"turn": Turn(ask(4), refusal=Reason.WAITING_FOR_MEMORY)},
+        "Pending WaitingForMemory",
+        [],
+        NEVER,
+    ),
+    "its class does not exist": ({"turn": None}, "Pending InvalidRequest", [], NEVER),
+    "the cluster has no GPUs": ({"turn": Turn(ask(4), refusal=Reason.NO_GPUS)}, "Pending NoGPUs", [], NEVER),
     "it selects no GPU node": (
-        {"refusal": Reason.NO_GPUS, "excludes_gpu_nodes": True},
+        {"turn": Turn(ask(4), refusal=Reason.NO_GPUS), "excludes_gpu_nodes": True},
         "Pending Unschedulable",
         [],
         NEVER,
     ),
-    "the queue is full": ({"refusal": Reason.TOO_MANY_WAITERS}, "Pending TooManyWaiters", [], NOW + 60),
-    "only our queue may be full": ({"refusal": Reason.TOO_MANY_WAITERS, "lease": TOLD}, None, [], NOW + 60),
+    "the queue is full": (
+        {"turn": Turn(ask(4), refusal=Reason.TOO_MANY_WAITERS)},
+        "Pending TooManyWaiters",
+        [],
+        NOW + 60,
+    ),
+    "only our queue may be full": (
+        {"turn": Turn(ask(4), refusal=Reason.TOO_MANY_WAITERS), "lease": TOLD},
+        None,
+        [],
+        NOW + 60,
+    ),
 }
 
 
 @pytest.mark.parametrize(("changes", "status", "actions", "requeue_at"), PENDING.values(), ids=PENDING)
 def test_a_pending_reservation(changes, status, actions, requeue_at):
-    decision = decide(replace(PendingFacts(NEW, ask(4), NOW), **changes))
+    decision = decide_reservation(replace(ReservationFacts(NEW, Settings(), NOW), **changes))
     assert (*outline(decision), decision.requeue_at) == (status, actions, requeue_at)
 
 
@@ -79,7 +98,7 @@ GRANTED = {
         "Revoking Drained",
         ["Close"],
     ),
-    "it has been removed": (revoking(Reason.EXPIRED), granted(), "Ended Expired", []),
+    "it has been removed": (revoking(Reason.EXPIRED), granted(), "Ended Expired", ["MarkLease"]),
     "it has been drained": (revoking(Reason.DRAINED), granted(), "Pending Drained", []),
     "it queues again after a failed card": (revoking(Reason.GPU_FAILED), granted(), "Pending GPUFailed", []),
     "its drain was cancelled": (
@@ -116,13 +135,13 @@ GRANTED = {
 @pytest.mark.parametrize("name", GRANTED)
 def test_a_granted_reservation(name):
     stored, facts, status, actions = GRANTED[name]
-    decision = decide(ActiveFacts(stored, facts, Settings(), NOW))
+    decision = decide_reservation(ReservationFacts(stored, Settings(), NOW, facts))
     assert (outline(decision), decision.needs_live_read) == ((status, actions), name != "all is well")
 
 
 def test_it_names_the_pods_that_cannot_be_evicted():
-    facts = ActiveFacts(ACTIVE, granted(OWN, INNER, books=DRAIN), Settings(), NOW, {"inner": "A budget."})
-    assert lease_status.condition(decide(facts).status, "EvictionBlocked")["message"] == "Pod inner: A budget."
+    facts = ReservationFacts(ACTIVE, Settings(), NOW, granted(OWN, INNER, books=DRAIN), {"inner": "A budget."})
+    assert decide_reservation(facts).status.condition("EvictionBlocked").message == "Pod inner: A budget."
 
 
 WAITER = replace(pod("waiter", node=""), created_at=1.0)
@@ -132,7 +151,7 @@ HEAD_STARTS = {
     "a younger pod of a higher priority": ({"created_at": 9.0, "priority": 1}, [], True),
     "a pod that is too large": ({"request": ask(9).request}, [], False),
     "a pod that waits for a reservation": ({"request": ask(1, lease="r").request}, [], False),
-    "a pod that selects other nodes": ({"node_selector": {"pool": "other"}}, [], False),
+    "a pod that selects other nodes": ({"demands": Demands(selector={"pool": "other"})}, [], False),
     "a pod whose quota is full": ({}, [quota(8, {"x": 8 * GI})], False),
     "whatever kube-scheduler's message says": ({"scheduler_message": "0/3 Knoten sind frei"}, [], True),
 }
@@ -142,4 +161,4 @@ HEAD_STARTS = {
 def test_whether_a_pod_goes_first(changes, quotas, expected):
     reserving = replace(ask(4), created_at=5.0)
     waiter = replace(WAITER, **changes)
-    assert goes_first(waiter, waiter.ask, headroom(quotas), reserving, node(), ledger([8])) == expected
+    assert goes_first(waiter.ask, headroom_of(quotas), reserving, node(), ledger([8])) == expected

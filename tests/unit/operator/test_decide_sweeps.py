@@ -6,11 +6,11 @@ import pytest
 from msgspec.structs import replace
 
 from gpulease.model import lease_status
-from gpulease_operator.decide import ledger, leftovers
-from gpulease_operator.decide.ledger import LedgerFacts
-from gpulease_operator.decide.leftovers import BookedGrant, LeftoverFacts
-from gpulease_operator.decide.quota import QuotaFacts, decide, needs_live_list
-from tests.unit.builders import grant, lease, nomination, pod, quota, reservation
+from gpulease.model.ask import Purpose
+from gpulease_operator.accounts.corrections import AccountFacts, decide_corrections, needs_live_list
+from gpulease_operator.leases.leftovers import BookedGrant, LeftoverFacts, decide_leftovers
+from gpulease_operator.nodes.retention import LedgerFacts, decide_retention
+from tests.unit.builders import ask, grant, lease, nomination, pod, quota, reservation
 from tests.unit.operator.outline import outline
 
 NOW, NEVER = 1000.0, math.inf
@@ -47,14 +47,17 @@ LEFTOVERS = {
 
 @pytest.mark.parametrize(("holder", "booked", "actions", "requeue_at"), LEFTOVERS.values(), ids=LEFTOVERS)
 def test_leftover_grants(holder, booked, actions, requeue_at):
-    decision = leftovers.decide(LeftoverFacts(holder, False, [booked], {}, 30, NOW))
+    decision = decide_leftovers(LeftoverFacts(holder, None, [booked], {}, 30, NOW))
     assert (*outline(decision), decision.requeue_at) == (None, actions, requeue_at)
 
 
-@pytest.mark.parametrize(("waiting", "actions"), [(True, []), (False, ["DropNomination"])])
+@pytest.mark.parametrize(
+    ("waiting", "actions"),
+    [(ask(4), []), (None, ["DropNomination"]), (replace(ask(4), purpose=Purpose.WAKE), ["DropNomination"])],
+)
 def test_only_a_waiter_keeps_its_nominations(waiting, actions):
     facts = LeftoverFacts(UNBOUND, waiting, [], {"node": nomination("p", 4)}, 30, NOW)
-    assert outline(leftovers.decide(facts)) == (None, actions)
+    assert outline(decide_leftovers(facts)) == (None, actions)
 
 
 CHARGED, EMPTY, NEW = quota(8, {"x": 4}), quota(8), quota(8, swept=False)
@@ -78,13 +81,13 @@ SWEEPS = {
 
 @pytest.mark.parametrize(("stored", "facts", "charges", "swept", "requeue_at"), SWEEPS.values(), ids=SWEEPS)
 def test_the_quota_sweep(stored, facts, charges, swept, requeue_at):
-    corrections = decide(replace(QuotaFacts([stored], {}, NOW, 30), **facts))
+    corrections = decide_corrections(replace(AccountFacts(stored, {}, NOW, 30), **facts))
     result = corrections.applied(stored, stored)
     assert (result.charges, result.swept, corrections.requeue_at) == (charges, swept, requeue_at)
 
 
 def test_a_quota_that_has_changed_since_gets_the_refunds_and_no_charge():
-    corrections = decide(QuotaFacts([CHARGED], {"x": 4, "y": 2}, NOW, 30, ended={"x"}, committed={"y"}))
+    corrections = decide_corrections(AccountFacts(CHARGED, {"x": 4, "y": 2}, NOW, 30, ended={"x"}, committed={"y"}))
     assert corrections.applied(CHARGED, CHARGED).charges == {"y": 2}
     assert corrections.applied(replace(CHARGED, version=9), CHARGED).charges == {}
 
@@ -94,7 +97,7 @@ def test_a_quota_that_has_changed_since_gets_the_refunds_and_no_charge():
     [(EMPTY, {}, False), (NEW, {}, True), (CHARGED, {}, False), (CHARGED, {"x": NOW}, True)],
 )
 def test_when_the_ledgers_are_listed_live(stored, orphans, expected):
-    assert needs_live_list(QuotaFacts([stored], {}, NOW, 30, orphans=orphans)) == expected
+    assert needs_live_list(AccountFacts(stored, {}, NOW, 30, orphans=orphans)) == expected
 
 
 @pytest.mark.parametrize(
@@ -108,4 +111,4 @@ def test_when_the_ledgers_are_listed_live(stored, orphans, expected):
     ],
 )
 def test_the_ledger_of_a_deleted_node_goes_after_its_retention(has_ledger, has_node, gone_since, expected):
-    assert ledger.decide(LedgerFacts(has_ledger, has_node, gone_since, 60, NOW)) == expected
+    assert decide_retention(LedgerFacts(has_ledger, has_node, gone_since, 60, NOW)) == expected

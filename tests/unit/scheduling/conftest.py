@@ -6,7 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from gpulease.kube.cluster import Cluster
-from gpulease.model.ledger_format import write_ledger
+from gpulease.model.ledger import Ledger
+from gpulease.planner.answers import Fits
 from gpulease.scheduling.scheduler import Scheduler
 from gpulease.settings import Settings
 from tests.unit.builders import ledger, node_body, pod_body
@@ -26,15 +27,20 @@ class Bench:
         self.cluster.nodes.observe(node_body(name, ready=ready, version=next(self._versions)))
         for grant in grants:
             self.cluster.pods.observe(self._pod(grant.holder.name, name))
-        self.cluster.ledgers.observe(self._store(write_ledger(replace(ledger(cards, *grants, **fields), name=name))))
+        self.cluster.ledgers.observe(self._store(Ledger.to_json(replace(ledger(cards, *grants, **fields), name=name))))
 
     def quota(self, memory, **charges):
         metadata = {"namespace": "team", "name": "quota", "uid": "uid", "resourceVersion": str(next(self._versions))}
         body = {"metadata": metadata, "spec": {"memory": memory}, "status": {"charges": charges, "swept": True}}
         self.cluster.quotas.observe(body)
 
-    def place(self, ask, **options):
-        return self.scheduler.place(ask, sorted(self.cluster.nodes.items), **options)
+    def answer(self, ask):
+        return self.scheduler.place(ask, sorted(self.cluster.nodes.items))
+
+    def place(self, ask):
+        """The request's node, or the reason why it has none."""
+        answer = self.answer(ask)
+        return answer.seats[0].node if isinstance(answer, Fits) else answer.reason
 
     @property
     def queue(self):

@@ -61,7 +61,7 @@ async def test_a_refund_admits_a_waiter_on_a_node_that_has_not_changed(bench, no
     await bench.scheduler.cycle()
     bench.quota("8Gi")
     await bench.scheduler.cycle()
-    assert (bench.woken, bench.scheduler.rooms.assumptions["uid-asker"].node) == (["asker"], f"n{nodes // 2}")
+    assert (bench.woken, bench.scheduler.rooms.assumptions["uid-asker"].seat.node) == (["asker"], f"n{nodes // 2}")
 
 
 HIGH = {"priority": 10}

@@ -13,15 +13,16 @@ CAP, BOTH = ("cap",), ("cap", "park")
 def test_nodes_with_the_same_cards_are_not_taken_for_one_kind(bench, order):
     for name in order:
         bench.node(name, [8], features=BOTH if name == "good" else CAP)
-    assert bench.place(ask(8, name="first", needs=BOTH), all_fitting=True).fitting == ["good"]
-    refusals = bench.place(ask(8, name="second", needs=BOTH)).refusals
+    assert list(bench.scheduler.ranks(ask(8, needs=BOTH), order)) == ["good"]
+    assert bench.place(ask(8, name="first", needs=BOTH)) == "good"
+    refusals = bench.answer(ask(8, name="second", needs=BOTH)).by_node
     assert refusals == {"failed": Reason.NOT_OFFERED, "good": Reason.WAITING_FOR_MEMORY}
-    assert bench.place(ask(8, name="third", needs=CAP)).node == "failed"
+    assert bench.place(ask(8, name="third", needs=CAP)) == "failed"
 
 
 async def test_a_waiter_is_woken_when_a_node_gains_the_feature(bench):
     bench.node("n", [8], features=CAP)
-    assert bench.place(ask(4, needs=BOTH)).reason is Reason.NOT_OFFERED
+    assert bench.place(ask(4, needs=BOTH)) is Reason.NOT_OFFERED
     await bench.scheduler.cycle()
     assert bench.woken == []
     bench.node("n", [8], features=BOTH)
@@ -31,11 +32,11 @@ async def test_a_waiter_is_woken_when_a_node_gains_the_feature(bench):
 
 async def test_a_waiter_is_told_when_its_last_hope_loses_the_feature(bench):
     bench.node("n", [8], grant("x", 8), features=CAP)
-    assert bench.place(ask(4, needs=CAP)).reason is Reason.WAITING_FOR_MEMORY
+    assert bench.place(ask(4, needs=CAP)) is Reason.WAITING_FOR_MEMORY
     bench.node("n", [8], grant("x", 8))
     bench.now = 5
     await bench.scheduler.cycle()
-    assert bench.woken == ["asker"] and bench.place(ask(4, needs=CAP)).reason is Reason.NOT_OFFERED
+    assert bench.woken == ["asker"] and bench.place(ask(4, needs=CAP)) is Reason.NOT_OFFERED
 
 
 @pytest.mark.parametrize(("priority", "nominated"), [(10, ("good", "Preemption", "y")), (0, ("good", "Starvation"))])

@@ -1,0 +1,262 @@
+"""Finds the seats that cost a request the fewest victims. It evicts nobody: that is the operator's job."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from gpulease.model.account import Headroom
+from gpulease.model.ask import Ask
+from gpulease.model.gang import Member
+from gpulease.model.ledger import Ledger
+from gpulease.model.reasons import Reason
+from gpulease.model.request import Request
+from gpulease.planner import victims
+from gpulease.planner.answers import FitsAfter, Steps
+from gpulease.planner.full_accounts import free_seats, has_displaceable_holders, make_room_in_accounts
+from gpulease.planner.options import Option, Options
+from gpulease.planner.seating import Seat, Seating, Site, by_node, cost_of_seats, hardest_first, seat_all
+from gpulease.planner.sites import Sites
+from gpulease.planner.snapshot import Snapshot
+from gpulease.planner.victims import Evictability, Shortage
+from gpulease.rules import placement
+from gpulease.rules.accounts import is_charged, refund_for
+from gpulease.rules.room import room_of
+
+_SHORT_IN_AN_ACCOUNT = (Reason.WAITING_FOR_QUOTA, Reason.WAITING_FOR_TEAM_LIMIT)
+# A full account counts too, since victims that are charged to it make room in it.
+_SHORT = (Reason.WAITING_FOR_MEMORY, Reason.WAITING_FOR_COMPUTE, *_SHORT_IN_AN_ACCOUNT)
+
+
+def make_room(snapshot: Snapshot, ask: Ask, offered: Sequence[str], refused: Reason) -> Steps[FitsAfter | None]:
+    """First on the cards, and then in its own accounts."""
+    left = snapshot.headroom_for_nominating(ask)
+    nodes = _nodes_to_search(snapshot, ask, offered, refused, left)
+    if made := (yield from _make_room_on(snapshot, ask, offered, nodes, left)):
+        return made
+    if refused not in _SHORT_IN_AN_ACCOUNT or ask.is_gang or not has_displaceable_holders(snapshot, ask):
+        return None
+    choices = free_seats(snapshot, ask, offered)
+    unbounded = Headroom(guarantee=left.guarantee)
+    if not choices and (made := (yield from _make_room_on(snapshot, ask, offered, offered, unbounded))):
+        choices = [made]
+    return make_room_in_accounts(snapshot, ask, choices)
+
+
+def _nodes_to_search(
+    snapshot: Snapshot, ask: Ask, offered: Sequence[str], refused: Reason, left: Headroom
+) -> list[str]:
+    """Those on which somebody could give way to it, the most promising first."""
+    promising = snapshot.holders.nodes_worth_searching(ask, may_reclaim=_may_reclaim(snapshot, ask, offered, left))
+    if ask.is_gang:
+        # Its other members may need free room on any node.
+        hopeful = promising and snapshot.loads.known and refused in (*_SHORT, Reason.UNSCHEDULABLE)
+        return list(offered) if hopeful else []
+    offered_set = set(offered) if promising else set()
+    nodes = [node for node in promising if node in offered_set] if refused in _SHORT else []
+    return nodes + _short_of_resources(snapshot, ask, [node for node in promising if node not in offered_set], offered)
+
+
+def _may_reclaim(snapshot: Snapshot, ask: Ask, offered: Sequence[str], left: Headroom) -> bool:
+    if left.guarantee is None or ask.after_yield:
+        return False
+    # The node that it needs may not be among the offered ones, and then the search itself checks the guarantee.
+    has_other_nodes = ask.members[0].demands.takes_resources and len(offered) < len(snapshot.ledgers.items)
+    return has_other_nodes or any(map(left.guarantees, snapshot.rooms.possible_costs(ask, offered)))
+
+
+def _short_of_resources(snapshot: Snapshot, ask: Ask, others: Sequence[str], offered: Sequence[str]) -> list[str]:
+    """Of the nodes that kube-scheduler has not offered for a pod, those that it refused only for lack of CPU or RAM.
+
+    Victims would die in vain on a node that it refuses for a reason which the planner does not know.
+    """
+    member = ask.members[0]
+    if not member.demands.takes_resources or member.demands.claims_devices:
+        return []
+    accepted = [node for node in others if (known := snapshot.nodes.get(node)) and member.demands.accept(known)]
+    if not accepted or not snapshot.loads.need():
+        return []
+    sites = Sites(snapshot, ask)
+    if not sites.volumes_are_ready(member):
+        return []
+
+    def is_allowed(site: Site) -> bool:
+        return not sites.neighbours or sites.neighbours.allow(member, site.node.name)
+
+    # With no node offered, one that would do by our books shows that those are behind or incomplete.
+    if not offered and any(site.takes(member) and is_allowed(site) for site in sites.now(snapshot.ledgers.items)):
+        return []
+    return [site.node.name for site in sites.now(accepted) if not site.takes(member) and is_allowed(site)]
+
+
+def _make_room_on(
+    snapshot: Snapshot, ask: Ask, offered: Sequence[str], nodes: Sequence[str], left: Headroom
+) -> Steps[FitsAfter | None]:
+    """Inside its team's guarantee a request may also reclaim, so it is tried at both ranks."""
+    ranks = [replace(ask, guaranteed=True), ask] if left.guarantee and not ask.after_yield else [ask]
+    found: list[tuple[tuple[object, ...], FitsAfter]] = []
+    for ranked in ranks if nodes else ():
+        search = _Search(snapshot, ranked, offered, nodes, left)
+        if made := (yield from search.run()):
+            found.append((search.cost(made), made))
+    return min(found, key=lambda pair: pair[0])[1] if found else None
+
+
+class _Search:
+    """One search at one rank. A victim that was chosen for one member counts as leaving for the next."""
+
+    def __init__(
+        self, snapshot: Snapshot, ask: Ask, offered: Sequence[str], nodes: Sequence[str], left: Headroom
+    ) -> None:
+        self._snapshot, self._ask, self._nodes, self._left = snapshot, ask, nodes, left
+        self._sites = Sites(snapshot, ask, offered)
+        self._options = Options(nodes, self._find, self._is_affordable, self._sites.neighbours, sample=not ask.is_gang)
+        self._rules: dict[str, Evictability] = {}  # by node
+        self._victims: list[str] = []  # their `Grant.unit`, in the order of their choice
+        self._spent = Counter[str]()  # evictions, by disruption budget
+
+    def run(self) -> Steps[FitsAfter | None]:
+        for member in hardest_first(self._ask.members, self._sites.accepting(self._nodes)):
+            if (option := (yield from self._options.take_cheapest(member))) is None:
+                return None
+            self._note_victims(option)
+        # It will be seated as any request is, so that must find the room before anybody is stopped for it.
+        used = by_node(self._options.seats)
+        sites = [self._sites.without(node, self._gone(node)) for node in used]
+        left = self._refunded(used, self._victims)
+        budget = left.within_guarantee if self._ask.guaranteed else left
+        if not (seats := seat_all(self._ask.members, sites, budget, neighbours=self._sites.neighbours)):
+            return None
+        self._spare_needless_victims(seats)
+        return self._answer(seats)
+
+    def cost(self, made: FitsAfter) -> tuple[object, ...]:
+        chosen = [grant for grants in made.victims.values() for grant in grants]
+        return victims.joined(self._rules[node] for node in made.victims).cost(chosen)
+
+    def _find(self, member: Member, node: str) -> Iterator[Option]:
+        if member.kind not in self._sites.kinds_on(node):
+            return
+        taken, ledger = self._options.taken_on(node), self._sites.ledger(node)
+        site = self._sites.without(node, self._gone(node)).less(taken)
+        if member.request is None or ledger is None:
+            if site.takes(member):
+                yield Option((0, []), Seat(member, node))
+            return
+        rules = self._rules_now(ledger)
+        shortages = list(self._resource_shortages(member, site, ledger))
+        for request in self._choices_of_cards(member.request, ledger):
+            ask = self._ask.with_request(request)
+            if cleared := victims.clear_cards(ask, ledger, site.room, rules, shortages):
+                yield Option(rules.cost(cleared.victims), Seat.on(site.room, member, cleared.devices), cleared.victims)
+
+    def _resource_shortages(self, member: Member, site: Site, ledger: Ledger) -> Iterator[Shortage]:
+        for name, need in member.demands.amounts:
+            if need > site.free[name]:
+                freed_by = Counter[str]()
+                for grant in ledger.outer_grants:
+                    freed_by[grant.unit] += self._sites.freed_by(ledger, grant, name)
+                yield Shortage(need - site.free[name], freed_by)
+
+    def _choices_of_cards(self, request: Request, ledger: Ledger) -> Iterator[Request]:
+        """The request, and then the same on fewer cards, in case its accounts refuse it the first that it finds."""
+        left = self._left
+        if self._ask.guaranteed:
+            # A wake's cards are given, and may each take another amount.
+            count = 1 if self._ask.grows else request.gpus or 1
+            cards = room_of(ledger).all_cards
+            request = _avoiding(
+                request,
+                (card.uuid for card in cards if not left.guarantees(placement.cost_of(request, [card] * count))),
+            )
+        yield request
+        if left.budget_mib < math.inf and not request.memory_mib:
+            for size in sorted({card.memory_mib for card in ledger.cards}, reverse=True)[1:]:
+                yield _avoiding(request, (card.uuid for card in ledger.cards if card.memory_mib > size))
+        if left.limit and len(models := sorted({card.model for card in ledger.cards})) > 1:
+            for model in models:
+                yield _avoiding(request, (card.uuid for card in ledger.cards if card.model != model))
+
+    def _rules_at_start(self, ledger: Ledger) -> Evictability:
+        if ledger.name not in self._rules:
+            self._rules[ledger.name] = self._snapshot.holders.evictability(ledger, self._ask)
+        return self._rules[ledger.name]
+
+    def _rules_now(self, ledger: Ledger) -> Evictability:
+        rules = self._rules_at_start(ledger)
+        allowed = {budget: count - self._spent[budget] for budget, count in rules.allowed.items()}
+        return replace(rules, leaving=self._gone(ledger.name), allowed=allowed)
+
+    def _gone(self, node: str) -> set[str]:
+        """The ids of the grants that are leaving, or that have been chosen."""
+        if (ledger := self._sites.ledger(node)) is None:
+            return set()
+        chosen = (grant.id for grant in ledger.outer_grants if grant.unit in self._victims)
+        return {*self._rules_at_start(ledger).leaving, *chosen}
+
+    def _note_victims(self, option: Option) -> None:
+        for grant in option.victims:
+            if grant.unit not in self._victims:
+                self._victims.append(grant.unit)
+                self._spent.update(spends := self._rules[option.seat.node].spends.get(grant.id, ()))
+                if spends or grant.gang:  # either changes what other nodes offer
+                    self._options.forget_all()
+
+    def _is_affordable(self, option: Option) -> bool:
+        return self._admits(
+            [*self._options.seats, option.seat], [*self._victims, *(grant.unit for grant in option.victims)]
+        )
+
+    def _admits(self, seats: Seating, chosen: Sequence[str]) -> bool:
+        left, cost = self._refunded({seat.node for seat in seats}, chosen), cost_of_seats(seats)
+        return left.refusal(cost) is None and (not self._ask.guaranteed or left.guarantees(cost.cards))
+
+    def _refunded(self, nodes: Iterable[str], chosen: Sequence[str]) -> Headroom:
+        """What its accounts admit once the chosen victims and the leaving holders of these nodes have gone."""
+        left, namespace = self._left, self._ask.holder.namespace
+        for ledger in filter(None, map(self._sites.ledger, nodes)) if left.is_bounded else ():
+            leaving = self._rules_at_start(ledger).leaving
+            for grant in filter(is_charged, ledger.outer_grants):
+                # The charge of a pod that has finished is refunded already, so its end frees no more.
+                if self._snapshot.is_in_accounts(grant) if grant.id in leaving else grant.unit in chosen:
+                    left = left.less_of(-refund_for(grant, ledger), grant.holder.namespace, namespace)
+        return left
+
+    def _spare_needless_victims(self, seats: Seating) -> None:
+        """Starting with the last, it takes back each victim without whom the seats are still there."""
+        for unit in reversed(self._victims.copy()):
+            needed = self._victims
+            self._victims = [other for other in needed if other != unit]
+            still_fit = (self._sites.without(node, self._gone(node)).holds(own) for node, own in by_node(seats).items())
+            if not (all(still_fit) and self._admits(seats, self._victims)):
+                self._victims = needed
+
+    def _answer(self, seats: Seating) -> FitsAfter | None:
+        on_node = {node: own for node, own in by_node(seats).items() if any(seat.devices for seat in own)}
+        named = {}
+        for ledger in filter(None, map(self._sites.ledger, on_node)):
+            staying = (grant for grant in ledger.outer_grants if grant.id not in self._rules[ledger.name].leaving)
+            named[ledger.name] = tuple(grant for grant in staying if grant.unit in self._victims)
+        # A victim on a node without a nomination would never be told to stop.
+        if set(self._victims) - {grant.unit for grants in named.values() for grant in grants}:
+            return None
+        # A wake passes the nominations of a lower rank only with a nomination of its own.
+        unnominated = Sites(
+            self._snapshot,
+            replace(self._ask, guaranteed=self._ask.guaranteed and not self._ask.grows),
+            self._sites.offered,
+        )
+        now = {site.node.name: site for site in unnominated.now(on_node)}
+        if now.keys() != on_node.keys() or not (self._victims or self._frees_room(now, on_node)):
+            return None
+        short = frozenset(node for node, own in on_node.items() if not now[node].has_resources_for(own))
+        return FitsAfter(self._ask, seats, named, short)
+
+    def _frees_room(self, now: dict[str, Site], on_node: dict[str, list[Seat]]) -> bool:
+        """Without victims, a nomination is of use only for room that is not there yet."""
+        return not all(now[node].holds(own) for node, own in on_node.items())
+
+
+def _avoiding(request: Request, uuids: Iterable[str]) -> Request:
+    return replace(request, exclude_uuids=(*request.exclude_uuids, *uuids))

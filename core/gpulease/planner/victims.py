@@ -1,0 +1,246 @@
+"""Who may displace whom, and the fewest victims that cover what a request lacks.
+
+One search serves for a card's memory and compute, a node's CPU and RAM, and the room in an account.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from gpulease.model.ask import Ask
+from gpulease.model.grant import Grant
+from gpulease.model.ledger import Ledger
+from gpulease.model.reasons import Reason
+from gpulease.model.request import Request
+from gpulease.model.shares import Share, Shares, seats_for
+from gpulease.rules import placement
+from gpulease.rules.booking import room_for
+from gpulease.rules.room import CardRoom, Room
+
+
+class Standing(Enum):
+    """What a grant is to a request."""
+
+    OWN = auto()  # of the same team; without GPUTeams, every grant is
+    BORROWED = auto()
+    GUARANTEED = auto()
+
+
+class Evictability(Struct, frozen=True):
+    """Which of a node's grants could be ended, and at what cost to disruption budgets. All keys are grant ids."""
+
+    leaving: Collection[str] = ()  # they are ending already, so their memory comes back anyway
+    unevictable: Collection[str] = ()  # no eviction would free them
+    spends: Mapping[str, Sequence[str]] = {}  # a disruption budget for each pod to evict
+    allowed: Mapping[str, int] = {}  # evictions left, by budget
+
+    standings: Mapping[str, Standing] = {}  # of other teams' grants
+
+    def standing(self, grant: Grant) -> Standing:
+        return self.standings.get(grant.id, Standing.OWN)
+
+    def can_end(self, ask: Ask, grant: Grant) -> bool:
+        reason = displacement_reason(ask, grant, self.standing(grant))
+        return ask.may_preempt and grant.id not in self.unevictable and reason is not None
+
+    def order(self, grant: Grant) -> tuple[float, ...]:
+        """Who goes first: borrowers; the lowest priority; the idle; those that park, by what there is to copy; then the
+        longest idle, and then the newest.
+        """
+        used = (each.memory_mib if each.used_mib is None else each.used_mib for each in grant.devices)
+        to_copy, idle_since = sum(used) if grant.parks else math.inf, grant.idle_since
+        spared = self.standing(grant) is not Standing.BORROWED
+        return spared, grant.priority, idle_since is None, to_copy, idle_since or 0, -grant.granted_at
+
+    def cost(self, victims: Collection[Grant]) -> tuple[Any, ...]:
+        """Fewer victims cost less. Sets of one size are compared by the victim that `order` would take last."""
+        return headcount(victims), sorted(map(self.order, victims), reverse=True)
+
+    def within_budgets(self, victims: Iterable[Grant]) -> bool:
+        spent = Counter(budget for grant in victims for budget in self.spends.get(grant.id, ()))
+        return all(times <= self.allowed[budget] for budget, times in spent.items())
+
+
+def joined(of_nodes: Iterable[Evictability]) -> Evictability:
+    parts = list(of_nodes)
+    return Evictability(
+        {grant_id for part in parts for grant_id in part.leaving},
+        {grant_id for part in parts for grant_id in part.unevictable},
+        {grant_id: budgets for part in parts for grant_id, budgets in part.spends.items()},
+        {budget: count for part in parts for budget, count in part.allowed.items()},
+        {grant_id: standing for part in parts for grant_id, standing in part.standings.items()},
+    )
+
+
+class Shortage(NamedTuple):
+    """How much a request lacks of one thing, and how much of it each holder would free."""
+
+    amount: float
+    freed_by: Mapping[str, int]  # by `Grant.unit`
+
+    def left_after(self, victims: Iterable[Grant]) -> float:
+        return self.amount - sum(self.freed_by.get(grant.unit, 0) for grant in victims)
+
+
+class Cleared(NamedTuple):
+    """The shares that a request would get on a node, and who must give way for them. One place stands for a gang."""
+
+    devices: Shares
+    victims: tuple[Grant, ...]
+
+
+def headcount(victims: Iterable[Grant]) -> int:
+    """A gang goes whole, so any of its places costs all of its members."""
+    return sum({grant.unit: grant.gang or 1 for grant in victims}.values())
+
+
+def priority_to_displace(grant: Grant, after_yield: bool = False) -> int:
+    """A higher priority may displace it, and an equal one once the holder has yielded.
+
+    At first nobody yields to the replacement of a pod that has yielded, or two idle workloads would never rest.
+    """
+    return grant.priority + (not grant.has_yielded or after_yield)
+
+
+def displacement_reason(ask: Ask, grant: Grant, standing: Standing = Standing.OWN) -> Reason | None:
+    """The one rule for who may displace whom: why the grant would end for this request, or None if it need not."""
+    if standing is Standing.BORROWED and ask.guaranteed:
+        return Reason.RECLAIMED
+    if ask.priority < priority_to_displace(grant, ask.after_yield):
+        return None
+    if standing is Standing.GUARANTEED:
+        return Reason.YIELDED if grant.has_yielded and not ask.after_yield else None
+    return Reason.PREEMPTED if ask.priority > grant.priority else Reason.YIELDED
+
+
+def room_without(ask: Ask, ledger: Ledger, gone: Collection[str], assumed: Collection[Share] = ()) -> Room:
+    staying = tuple(grant for grant in ledger.grants if grant.id not in gone and grant.reservation not in gone)
+    # A self-test gives its room back by itself, and an excess gives way to any request, so neither takes a victim.
+    return room_for(ask, replace(ledger.without_self_test_booking().without_excess(), grants=staying), assumed)
+
+
+def clear_cards(
+    ask: Ask, ledger: Ledger, room: Room, rules: Evictability, also: Sequence[Shortage] = ()
+) -> Cleared | None:
+    """The fewest victims on one node, whose `room` is already without those that are leaving. They cover `also` too.
+
+    For memory on one card, that is exactly the fewest. Several cards are chosen greedily, from each first card.
+    """
+    request = ask.request
+    count = placement.card_count(request, room)
+    if room.full or not (groups := placement.suitable_groups(request, room.cards, count)):
+        return None
+    pool = [grant for grant in ledger.outer_grants if grant.id not in rules.leaving and rules.can_end(ask, grant)]
+    shortages = {card.uuid: _card_shortages(request, card, pool) for cards in groups for card in cards}
+
+    def clear(cards: list[CardRoom], first: CardRoom | None) -> Cleared | None:
+        chosen, victims = list[CardRoom](), list[Grant]()
+        while len(chosen) < count:
+            choices = [first] if first and not chosen else [card for card in cards if card not in chosen]
+            found = ((fewest([*shortages[card.uuid], *also], pool, rules, victims), card) for card in choices)
+            if not (options := [(more, card) for more, card in found if more is not None]):
+                return None
+            more, card = min(options, key=lambda option: rules.cost(option[0]))
+            chosen.append(card)
+            victims += more
+        lacking = [*(shortage for card in chosen for shortage in shortages[card.uuid]), *also]
+        return Cleared(placement.shares_on(request, chosen), tuple(_without_needless(lacking, victims, rules)))
+
+    spanning = count > 1 and any(len(grant.devices) > 1 or grant.gang for grant in pool)
+    found = (clear(cards, first) for cards in groups for first in (cards if spanning else [None]))
+    return min(filter(None, found), key=lambda cleared: rules.cost(cleared.victims), default=None)
+
+
+def _card_shortages(request: Request, card: CardRoom, pool: Sequence[Grant]) -> list[Shortage]:
+    memory, compute, seats = Counter[str](), Counter[str](), Counter[str]()
+    for grant in pool:
+        for share in (share for share in grant.devices if share.uuid == card.uuid):
+            memory[grant.unit] += share.memory_mib
+            compute[grant.unit] += share.compute
+            seats[grant.unit] += seats_for(share.compute)
+    lacking = zip(placement.shortfall(request, card), (memory, compute, seats), strict=True)
+    return [Shortage(amount, freed_by) for amount, freed_by in lacking if amount]
+
+
+def fewest(
+    shortages: Sequence[Shortage], pool: Iterable[Grant], rules: Evictability, taken: Sequence[Grant] = ()
+) -> list[Grant] | None:
+    """The victims that cover the shortages beyond those already `taken`, within the disruption budgets."""
+    excluded = {grant.unit for grant in taken}
+    useful = (
+        grant
+        for grant in pool
+        if grant.unit not in excluded and any(short.freed_by.get(grant.unit) for short in shortages)
+    )
+    candidates = sorted({grant.unit: grant for grant in useful}.values(), key=rules.order)
+    # One place may free the most and still cost more than several pods, so the larger gangs are left out in turn.
+    sizes = sorted({0, *(grant.gang for grant in candidates)})
+    pools = ([grant for grant in candidates if grant.gang <= most] for most in sizes)
+    options = (_within_budgets(shortages, some, rules, taken) for some in pools)
+    return min((option for option in options if option is not None), key=rules.cost, default=None)
+
+
+def _within_budgets(
+    shortages: Sequence[Shortage], pool: list[Grant], rules: Evictability, taken: Sequence[Grant]
+) -> list[Grant] | None:
+    chosen = _cover_all(shortages, pool, rules, taken)
+    if chosen is None or rules.within_budgets([*taken, *chosen]):
+        return chosen
+    # A budget allows fewer evictions than that, so it is spent on those that free the most.
+    spending = [*taken]
+    for grant in sorted(pool, key=lambda grant: [-shortage.freed_by.get(grant.unit, 0) for shortage in shortages]):
+        if grant.id in rules.spends and rules.within_budgets([*spending, grant]):
+            spending.append(grant)
+    affordable = {grant.id for grant in spending}
+    return _cover_all(
+        shortages, [grant for grant in pool if grant.id in affordable or grant.id not in rules.spends], rules, taken
+    )
+
+
+def _cover_all(
+    shortages: Sequence[Shortage], pool: list[Grant], rules: Evictability, taken: Sequence[Grant]
+) -> list[Grant] | None:
+    chosen: list[Grant] = []
+    for shortage in shortages:
+        others = [(grant, shortage.freed_by.get(grant.unit, 0)) for grant in pool if grant not in chosen]
+        if (more := _cover(shortage.left_after([*taken, *chosen]), [pair for pair in others if pair[1]])) is None:
+            return None
+        chosen += more
+    return _without_needless(shortages, chosen, rules, taken) if len(shortages) > 1 else chosen
+
+
+def _without_needless(
+    shortages: Sequence[Shortage], victims: list[Grant], rules: Evictability, taken: Sequence[Grant] = ()
+) -> list[Grant]:
+    """Takes back each victim that is not needed after all, starting with the one that would be taken last."""
+    for spared in sorted(victims, key=rules.order, reverse=True):
+        rest = [grant for grant in victims if grant is not spared]
+        if all(shortage.left_after([*taken, *rest]) <= 0 for shortage in shortages):
+            victims = rest
+    return victims
+
+
+def _cover(short: float, pool: list[tuple[Grant, int]]) -> list[Grant] | None:
+    """The fewest of `pool` whose amounts add up to `short`. Among such sets, it prefers those early in `pool`."""
+    count, total = 0, 0
+    for amount in sorted((amount for _, amount in pool), reverse=True):
+        if total >= short:
+            break
+        count, total = count + 1, total + amount
+    if total < short:
+        return None
+    chosen = []
+    for left in range(count, 0, -1):
+        largest: list[int] = []
+        for position, (grant, amount) in enumerate(pool):
+            largest = sorted([*largest, amount], reverse=True)[:left]
+            if sum(largest) >= short:
+                chosen.append(grant)
+                pool, short = pool[:position], short - amount
+                break
+    return chosen

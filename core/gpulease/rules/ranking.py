@@ -1,0 +1,59 @@
+"""Which of two requests is ahead, in the queue and among the nominations of one node."""
+
+from gpulease.model.ask import Ask
+from gpulease.model.ledger import Ledger
+from gpulease.model.nomination import Nomination, NominationReason
+from gpulease.model.shares import Share
+
+
+def queue_key(ask: Ask) -> tuple[bool, int, float, float]:
+    """Lower goes first: the guaranteed, then by priority, then the team that borrows least, then by age."""
+    return not ask.guaranteed, -ask.priority, ask.borrowing, ask.created_at
+
+
+def is_served(nomination: Nomination, ledger: Ledger) -> bool:
+    """Whether its holder has booked the room. A wake's nomination is instead removed by its booking."""
+    return nomination.nominee.uid in ledger.holder_uids
+
+
+def nominations_ahead(ledger: Ledger, ask: Ask) -> list[Nomination]:
+    """The nominations whose room a request must leave alone. A nominee has the rank that its own was written with.
+
+    Among equal ranks, a nominee gives way only to earlier nominations; otherwise two could block each other.
+    """
+    uid, ahead, passed_own = ask.holder.uid, [], False
+    for_room = [kept for kept in ledger.nominations if kept.reason is not NominationReason.QUOTA]
+    guaranteed = ask.guaranteed or any(kept.guaranteed for kept in for_room if kept.holder.uid == uid)
+    for kept in for_room:
+        if kept.holder.uid == uid:
+            passed_own = True
+        elif not is_served(kept, ledger) and (kept.guaranteed, kept.priority) >= (
+            guaranteed,
+            ask.priority + passed_own,
+        ):
+            ahead.append(kept)
+    return ahead
+
+
+def nominated_ahead(ledger: Ledger, ask: Ask) -> list[Share]:
+    """The room that is kept against this request.
+
+    No ledger books CPU or RAM, so a nomination that needs those keeps every card from pods that would start.
+    """
+    if not ledger.nominations:
+        return []
+    ahead = nominations_ahead(ledger, ask)
+    if not ask.grows and any(kept.keeps_node for kept in ahead):
+        return [Share(card.uuid, card.memory_mib) for card in ledger.cards]
+    return [share for kept in ahead for share in kept.devices]
+
+
+def without_starving_behind(ledger: Ledger, ask: Ask) -> tuple[Nomination, ...]:
+    """The nominations that stay if this request starves here. It replaces those that starve behind it in the queue."""
+    own_place = not ask.guaranteed, -ask.priority, ask.created_at
+    return tuple(
+        kept
+        for kept in ledger.nominations
+        if kept.reason is not NominationReason.STARVATION
+        or (not kept.guaranteed, -kept.priority, kept.waiting_since or kept.created_at) <= own_place
+    )

@@ -1,0 +1,1 @@
+"""Which cards the node offers."""

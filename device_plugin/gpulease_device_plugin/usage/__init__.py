@@ -1,0 +1,1 @@
+"""What holders do with their grants: how much they use, and whether they are idle."""

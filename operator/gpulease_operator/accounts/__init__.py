@@ -1,0 +1,1 @@
+"""Keeping quotas and teams in step with the grants."""

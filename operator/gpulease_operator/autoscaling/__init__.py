@@ -1,0 +1,1 @@
+"""Asking an autoscaler for nodes, and keeping those that are in use."""

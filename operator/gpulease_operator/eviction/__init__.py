@@ -1,0 +1,1 @@
+"""Why a holder must stop, and how its pods are stopped."""

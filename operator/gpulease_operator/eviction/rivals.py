@@ -1,0 +1,97 @@
+"""Who needs the room that a holder has: the request that may displace it, or that its excess keeps out."""
+
+import contextlib
+
+from gpulease.kube.errors import SetAside
+from gpulease.model.account import UNLIMITED, Headroom
+from gpulease.model.ask import Ask
+from gpulease.model.grant import Grant, ParkState
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import Phase
+from gpulease.model.ledger import Ledger
+from gpulease.model.nomination import Nomination, NominationReason
+from gpulease.model.shares import POD, Share
+from gpulease.planner.nominations import as_nominee, is_still_offered, nominee_fits
+from gpulease.rules.amending import further_shares, growth_ask, refusal, wanted_sizes
+from gpulease.rules.overuse import Offence, offences
+from gpulease_operator.cluster import OperatorCluster
+from gpulease_operator.eviction.causes import Preemptor
+
+
+def preemptor_of(cluster: OperatorCluster, ledger: Ledger, grant: Grant) -> Preemptor | None:
+    for nomination in ledger.nominations:
+        if grant.id in nomination.victims and (ask := _nominee_in_need(cluster, ledger, nomination)):
+            return Preemptor(nomination, ask, cluster.standings.standing(grant, ask.holder.namespace))
+    return None
+
+
+def offences_on(cluster: OperatorCluster, ledger: Ledger) -> dict[str, Offence]:
+    """A waiter counts once room is kept for it here, since only its scheduler knows that it can use the node."""
+    if not ledger.has_excess:
+        return {}
+    nominations = [
+        nomination
+        for nomination in ledger.nominations
+        if nomination.reason is NominationReason.PREEMPTION and _nominee_in_need(cluster, ledger, nomination)
+    ]
+    victims = {victim for nomination in nominations for victim in nomination.victims}
+    going = {
+        each.holder.uid
+        for grant in ledger.grants
+        if grant.id in victims or _is_going(cluster, grant)
+        for each in (grant, *ledger.inside(grant.id))
+    }
+    kept = [share for nomination in nominations for share in nomination.devices]
+    return offences(ledger, kept or _growth_kept_out(cluster, ledger), going)
+
+
+async def read_nominee(cluster: OperatorCluster, nomination: Nomination) -> None:
+    with contextlib.suppress(SetAside):  # then it evicts nobody, and other causes still count
+        await cluster.read_lease(nominee := nomination.holder)
+        if nominee.kind == POD:
+            await cluster.read_pod(nominee)
+
+
+def _is_going(cluster: OperatorCluster, grant: Grant) -> bool:
+    if grant.holder.kind != POD:
+        return False
+    pod = cluster.pod(grant.holder)
+    return pod is None or pod.leaving or grant.park_state is ParkState.PARKING
+
+
+def _growth_kept_out(cluster: OperatorCluster, ledger: Ledger) -> list[Share]:
+    """No room is kept for a resize, so this finds one that waits only for the excess of other pods."""
+    offenders = {excess.holder.uid for card in ledger.cards for excess in card.excess}
+    for grant in (grant for grant in ledger.outer_grants if grant.park_state is ParkState.AWAKE):
+        lease = cluster.lease(grant.holder)
+        if (
+            lease
+            and lease.spec.resize_time
+            and lease.phase is Phase.ACTIVE
+            and offenders.isdisjoint(each.holder.uid for each in ledger.pod_grants(grant))
+        ):
+            target, left = wanted_sizes(lease, ledger, grant), growth_headroom(cluster, lease, ledger, grant)
+            if refusal(ledger, grant, target, left) and not refusal(ledger.without_excess(), grant, target, left):
+                return further_shares(grant, target)
+    return []
+
+
+def growth_headroom(cluster: OperatorCluster, lease: Lease, ledger: Ledger, grant: Grant) -> Headroom:
+    ask = (
+        growth_ask(ledger, grant, wanted_sizes(lease, ledger, grant), 0)
+        if lease.spec.resize_time or grant.vacated
+        else None
+    )
+    return cluster.headroom(ask) if ask else UNLIMITED
+
+
+def _nominee_in_need(cluster: OperatorCluster, ledger: Ledger, nomination: Nomination) -> Ask | None:
+    """Only the one nomination that its request's lease names may evict, and only while it is needed."""
+    ask, lease = cluster.nominee_ask(nomination), cluster.lease(nomination.holder)
+    parts = [part for part in cluster.nominations[nomination.holder.uid].values() if part.id == nomination.id]
+    pin = lease.status.nomination if lease else None
+    if not (ask and pin) or pin.id != nomination.id or len(parts) < nomination.parts or cluster.is_being_granted(ask):
+        return None
+    ask, target = as_nominee(ask, nomination), cluster.ledgers.get(nomination.target)
+    has_room = nominee_fits(nomination, ask, ledger, target, cluster.headroom(ask))
+    return ask if not has_room and is_still_offered(nomination, ask, target or ledger) else None

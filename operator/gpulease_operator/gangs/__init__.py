@@ -1,0 +1,1 @@
+"""The lease that holds the places of a gang's members."""

@@ -1,0 +1,75 @@
+"""What is known of one gang, and what can be done for it."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from gpulease.model.ask import Ask
+from gpulease.model.gang import GangRecord, Place
+from gpulease.model.grant import Grant
+from gpulease.model.lease import Lease
+from gpulease.model.lease_fields import LeaseStatus
+from gpulease.model.pod import Pod
+from gpulease.settings import Settings
+from gpulease_operator.decision import Action
+from gpulease_operator.leases.assessment import GrantFacts
+from gpulease_operator.waiting.turn import Turn
+
+
+class GrantGang(Action, frozen=True):
+    """Run the grant protocol for all of a gang's places. `status` commits them."""
+
+    ask: Ask
+    places: Mapping[str, Sequence[Grant]]  # by node
+    status: LeaseStatus
+
+
+class TellMember(Action, frozen=True):
+    """Write a member's place on its pod and lift its gate. With no place, fence it instead."""
+
+    pod: Pod
+    place: str
+    node: str = ""  # to pin it to, since it will not reach the extender
+    note: str = ""  # why it is let go to run alone
+
+
+class Findings(Struct, frozen=True):
+    """What the objects that its members name say of a gang."""
+
+    size: int = 0
+    of_job: bool = False
+    remaining: int | None = None  # of a Job's completions, once some have succeeded
+    leader_first: bool = False
+    bound_leader_first: bool = False
+
+    unknown_owner: bool = False  # of a kind that another scheduler may know the size of
+
+
+class GangFacts(Struct, frozen=True):
+    """One gang. A pod that a place names and that is not among `pods` is known to be gone."""
+
+    lease: Lease  # a stand-in, if it has none yet
+    pods: Sequence[Pod]
+    settings: Settings
+    now: float
+
+    # These are read while it holds nothing.
+    findings: Findings = Findings()
+    turn: Turn | None = None  # once it is complete
+    attempt_id: str = ""
+
+    # These are read while it has its places.
+    granted: Mapping[str, GrantFacts] = {}  # by place id
+    deadlines: Mapping[str, float] = {}  # of its members' ttls, by UID
+    protected: bool = False  # disruption budgets forbid evicting all of its members
+
+    @property
+    def record(self) -> GangRecord:
+        return self.lease.gang or GangRecord()
+
+
+def strays(pods: Sequence[Pod], places: Sequence[Place] = ()) -> list[Pod]:
+    """Members without a GPU that are through their gate and have no place. No ledger stops those."""
+    seated = {(place.pod_uid, place.id) for place in places}
+    loose = (pod for pod in pods if pod.in_gang and not (pod.request or pod.in_gang.gated or pod.leaving))
+    return [pod for pod in loose if pod.in_gang and (pod.uid, pod.in_gang.place) not in seated]

@@ -1,0 +1,114 @@
+"""A gang that has its places: sending members to them, replacing members, and what can take it down."""
+
+import math
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from gpulease.model.gang import ALONE, GangRecord, Place
+from gpulease.model.pod import Pod
+from gpulease.model.quantities import format_duration
+from gpulease.model.reasons import Reason
+from gpulease.model.scheduler_message import scheduler_verdict
+from gpulease.model.times import format_time
+from gpulease.rules.asks import waiting_members
+from gpulease_operator.decision import Action
+from gpulease_operator.eviction import causes
+from gpulease_operator.eviction.actions import DeletePod, Evict, grace_of
+from gpulease_operator.eviction.causes import Cause, CauseFacts
+from gpulease_operator.gangs.facts import GangFacts, TellMember
+from gpulease_operator.leases.actions import Close, Strand
+
+
+def reseated(facts: GangFacts) -> GangRecord:
+    """A member that has succeeded gives its place up. Any other that leaves keeps it for its replacement."""
+    record, pods = facts.record, {pod.uid: pod for pod in facts.pods}
+    places = []
+    for place in record.places:
+        pod = pods.get(place.pod_uid)
+        if pod is None or pod.phase != "Succeeded" or pod.deleting:
+            places.append(place if pod and pod.in_gang and not pod.leaving else replace(place, pod_uid=""))
+    seated = {place.pod_uid for place in places}
+    heirs = [each for pod, each in waiting_members(facts.pods) if pod.uid not in seated and not each.other_gates]
+    for same_role in (True, False):
+        for at, place in ((at, place) for at, place in enumerate(places) if not place.pod_uid):
+            node = facts.granted[place.id].node
+            fitting = (each for each in heirs if each.shape == place.shape and node and each.demands.accept(node))
+            if heir := next((each for each in fitting if each.role == place.role or not same_role), None):
+                heirs.remove(heir)
+                places[at] = replace(place, pod=heir.holder.name, pod_uid=heir.holder.uid, role=heir.role)
+    # Where the size is only a minimum, the pods beyond it may keep the gang whole.
+    beyond = sum(pod.in_gang is None and bool(pod.node) and not pod.leaving for pod in facts.pods)
+    occupied = [place for place in places if place.pod_uid]
+    record = replace(record, places=tuple(occupied if len(occupied) + beyond >= record.size else places))
+    if unbound_places(facts, record):
+        return replace(record, start_by=record.start_by or facts.now + facts.settings.gang_start_deadline)
+    return replace(record, start_by=None, failures=0, last_failure="", avoid=())
+
+
+def unbound_places(facts: GangFacts, record: GangRecord) -> list[Place]:
+    bound = {(pod.uid, pod.in_gang.place) for pod in facts.pods if pod.node and pod.in_gang}
+    return [place for place in record.places if (place.pod_uid, place.id) not in bound]
+
+
+def telling_places(facts: GangFacts, record: GangRecord) -> Iterator[TellMember]:
+    """While a place is empty, a pod that cannot take it stays gated: it may belong to the gang that comes next."""
+    places = {place.pod_uid: place for place in record.places}
+    for pod, member in waiting_members(facts.pods):
+        if (place := places.get(pod.uid)) and (member.place != place.id or member.gated):
+            yield TellMember(pod, place.id, "" if member.request else place.node)
+        elif place is None and "" not in places:
+            yield TellMember(pod, ALONE, note=f"Its gang of {record.size} runs already.")
+
+
+def causes_against(facts: GangFacts, record: GangRecord) -> Iterator[Cause]:
+    lease, settings = facts.lease, facts.settings
+    for place in record.places:
+        each = facts.granted[place.id]
+        about = CauseFacts(
+            lease.holder, place.node, each.node, each.ledger, each.grant, None, each.preemptor, facts.now, settings
+        )
+        yield from causes.all_causes(
+            replace(about, lease_deleted=lease.deleting, tolerated_outage=each.tolerated_outage)
+        )
+        if place.devices and (each.grant.closing if each.grant else each.ledger and each.ledger.cards):
+            yield Cause(Reason.GRANT_LOST, f"The ledger of {place.node} no longer holds the place of {place.pod}.")
+        if deadline := facts.deadlines.get(place.pod_uid):
+            yield Cause(Reason.EXPIRED, f"The ttl of {place.pod} ran out at {format_time(deadline)}.", deadline)
+    if record.places and not any(place.pod_uid for place in record.places):
+        yield Cause(Reason.RELEASED, "All of its members have left.", force_at=-math.inf)
+    if record.start_by:
+        yield Cause(
+            Reason.START_DEADLINE, _failure(facts, unbound_places(facts, record)), record.start_by, record.start_by
+        )
+
+
+def _failure(facts: GangFacts, unbound: list[Place]) -> str:
+    place, waited = unbound[0], format_duration(facts.settings.gang_start_deadline)
+    others = f" Nor were {len(unbound) - 1} more." if len(unbound) > 1 else ""
+    if (pod := next((each for each in facts.pods if each.uid == place.pod_uid), None)) is None:
+        return f"{place.pod} left, and was not replaced within {waited} by a pod that fits its place.{others}"
+    said = scheduler_verdict(pod.scheduler_message) if pod.refused else "kube-scheduler never tried it."
+    return f"{place.pod} was not bound to {place.node} within {waited}.{others} {said}"
+
+
+def closing_places(facts: GangFacts, reason: Reason) -> Iterator[Action]:
+    for each in facts.granted.values():
+        if each.ledger and each.grant and not (each.grant.closing and each.ledger.inside(each.grant.id)):
+            yield Close(each.node_name, each.grant, reason)
+        elif each.grant and each.abandoned and not each.grant.stranded:
+            yield Strand(each.node_name, each.grant)
+
+
+def stopping_pods(facts: GangFacts, pods: list[Pod], reason: Reason) -> list[Action]:
+    force_at = (facts.lease.status.revoked_at or math.inf) + facts.settings.eviction_grace
+    stop = DeletePod if facts.now >= force_at else Evict
+    return [stop(pod, reason, grace_of(pod, facts.settings)) for pod in pods]
+
+
+def is_back(facts: GangFacts, place: Place) -> bool:
+    """A ledger that is being rebuilt will adopt the place, unless its node is down."""
+    each = facts.granted[place.id]
+    if each.grant:
+        return each.grant.stranded
+    return not place.devices or bool(each.ledger and each.ledger.cards) or each.node is None or not each.node.ready

@@ -1,0 +1,1 @@
+"""What all leases share, whether they stand for a pod, a reservation or a gang."""

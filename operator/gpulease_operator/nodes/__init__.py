@@ -1,0 +1,1 @@
+"""What becomes of a deleted node's ledger."""

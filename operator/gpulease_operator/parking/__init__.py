@@ -1,0 +1,1 @@
+"""Parking a pod instead of evicting it, and waking it."""

@@ -1,0 +1,1 @@
+"""The lease that records a pod's request."""

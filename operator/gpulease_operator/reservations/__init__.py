@@ -1,0 +1,1 @@
+"""The lease that a user makes to hold room."""
