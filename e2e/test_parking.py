@@ -118,7 +118,7 @@ def test_parked_pods_outlast_the_plugin_and_helm_neither_loses_one_nor_leaves_it
     assert container_ids(*team.pods().values()) == container_ids(*pods.values())
 
     assert cluster.gpulease("park", "first", "--hold", "-n", team.name).returncode == 0
-    with pytest.raises(RuntimeError, match="gpulease-uninstall"):
+    with pytest.raises(AssertionError, match="gpulease-uninstall"):
         cluster.install(QUICK_PROBES, "--set=parking.enabled=false")  # there is room for only one of them
     assert container_ids(*team.pods().values()) == container_ids(*pods.values())
 

@@ -48,8 +48,9 @@ def test_thirty_pods_at_once_each_see_their_own_grant(cluster, team, figure):
             visible, devices, memory, fraction = team.report_of(name, container)
             assert visible == devices == ",".join(grant_of(running[name]))
             assert set(memory.split(",")) == {str(size)}
-            # Under the cap the card seems as large as the grant.
-            usable = (size - min(CONTEXT_MIB, size // 2)) / size
+            # Under the cap the card seems as large as the grant. An ordinary init container sees the whole card.
+            seen_mib = TOTAL_MIB if name.startswith("init") and container == "extra" else size
+            usable = (size - min(CONTEXT_MIB, size // 2)) / seen_mib
             assert usable - 0.001 < float(fraction) <= usable
     assert not any(uuid in "".join(team.report_of("bystander", "extra")) for uuid in UUIDS)
     reasons = {event["reason"] for event in team.get("events")["items"]}

@@ -135,3 +135,18 @@ def test_a_selector_that_is_invalid_or_that_no_node_meets_holds_up_nobody(cluste
         scene.reservation("80Gi", nodeSelector={"disk": disk})
     scene.pod("80Gi", spec={"nodeSelector": {}})
     eventually_equal(lambda: sorted(len(each["spec"]["nodeSelector"]) for each in placeholders(scene)), [1, 2])
+
+
+@pytest.mark.chart_values(
+    "autoscaling.autoscaler=cluster-autoscaler",
+    *(f"autoscaling.nodeShapes[0].{value}" for value in SHAPE),
+    "queue.starvationAfter=1s",
+    of=("operator", "webhook"),
+)
+@pytest.mark.parametrize("kind", ["cluster-autoscaler"])
+def test_the_room_that_is_kept_for_a_starving_gang_counts_as_its_own(scene, pool):
+    free, taken = (scene.node("80Gi") for _ in range(2))
+    scene.running_pod(gpus=1, on=taken)
+    scene.gang(2, gpus=1)
+    eventually(lambda: free.nominations and taken.nominations)
+    settles_at(pool, 1)

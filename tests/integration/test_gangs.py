@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpulease.kube.api import LEASES, PODS, Resource
+from gpulease.kube.api import EVENTS, LEASES, PODS, Resource
 from gpulease.kube.errors import ApiError
 from gpulease.model.names import API_VERSION
 from tests.support.cli import Cli
@@ -318,3 +318,32 @@ def test_a_size_on_the_owner_counts_and_one_that_cannot_be_learned_is_warned_of(
     body = scene.pod_body("1Gi", spec={"schedulerName": "kai-scheduler"})
     body["metadata"]["ownerReferences"] = [owner]
     assert "kind of controller" in scene.create(PODS, body).wait_running().wait_event("RunsAlone")["message"]
+
+
+def test_a_gang_with_a_required_spread_starts_at_its_first_try(scene):
+    zone = "topology.kubernetes.io/zone"
+    east, west = scene.node(*["8Gi"] * 4, labels={zone: "east"}), scene.node("8Gi", "8Gi", labels={zone: "west"})
+    selector = {"matchLabels": {"app": "spread"}}
+    rule = {"maxSkew": 1, "topologyKey": zone, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": selector}
+    pods = running(scene.gang(4, gpus=1, labels={"app": "spread"}, spec={"topologySpreadConstraints": [rule]}))
+    assert sorted(pod.node for pod in pods) == [east.name] * 2 + [west.name] * 2
+    assert "StartDeadline" not in {event["reason"] for event in scene.api.items(EVENTS, scene.namespace)}
+
+
+def test_why_and_top_give_a_gang_the_place_that_the_scheduler_does(scene, tmp_path):
+    """The team is guaranteed one card, so its gang of two borrows, and comes after a younger request that does not."""
+    scene.node("8Gi", "8Gi")
+    scene.team({"guaranteed": 1}, namespaces=[scene.namespace])
+    other = scene.team({"guaranteed": 1})
+    never = {"priority": scene.priority_class(0, "Never")}
+    holder = scene.running_pod(gpus=2, namespace=scene.new_namespace())
+    member, _ = scene.gang(2, gpus=1, **never)
+    member.gang.wait_pending("WaitingForMemory")
+    younger = scene.pod(gpus=1, namespace=other.home, **never).wait_pending("WaitingForMemory")
+
+    cli = Cli(scene, tmp_path)
+    assert [waiter["name"] for waiter in cli.data("top", "-A")["queue"]] == [younger.name, member.gang.name]
+    assert "number 2 of 2 in the queue" in " ".join(cli("why", member.name).split())
+    holder.delete()
+    younger.wait_running()
+    assert not member.node

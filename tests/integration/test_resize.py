@@ -152,3 +152,13 @@ def test_a_pod_that_gets_round_its_cap_is_named_and_the_overuse_policy_applies(s
     )
     sly.lease.wait_phase("Ended", "OverBudget")
     consistently(lambda: not honest.lease.condition("CapBypassed"), 1)
+
+
+def test_a_gangs_member_that_was_shrunk_grows_back(scene):
+    scene.node("16Gi")
+    member, _ = (pod.wait_running() for pod in scene.gang(2, "8Gi", uses="1Gi"))
+    wait_resizing(resize(member.lease.wait_active(), "4Gi"), "Resized")
+    assert list(member.devices.values()) == [4 * GI]
+    wait_resizing(resize(member.lease, "8Gi"), "Resized")
+    assert list(member.devices.values()) == [8 * GI]
+    wait_resizing(resize(member.lease, "9Gi"), "ExceedsReservation")

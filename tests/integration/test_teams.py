@@ -206,3 +206,11 @@ def test_a_reclaim_takes_the_smaller_card_where_the_quota_refuses_the_larger(sce
     scene.quota("8Gi", namespace=home)
     assert list(scene.running_pod(gpus=1, namespace=home).devices.values()) == [8192]
     assert borrower.lease.reason == "Reclaimed"
+
+
+def test_an_owner_reclaims_a_card_and_the_cpus_that_it_needs(scene):
+    scene.node("8Gi", cpu=64)
+    owner = scene.team({"guaranteed": 1})
+    borrower = scene.running_pod(gpus=1, cpu=60)
+    scene.running_pod(gpus=1, cpu=8, namespace=owner.home)
+    borrower.lease.wait_phase("Ended", "Reclaimed")

@@ -2,8 +2,10 @@
 
 from string import ascii_lowercase
 
-from gpulease.model.ask import Ask
+from gpulease.model.ask import Ask, Purpose
 from gpulease.model.card import Card
+from gpulease.model.demands import Demands
+from gpulease.model.gang import Member
 from gpulease.model.grant import Grant
 from gpulease.model.lease import Lease
 from gpulease.model.lease_fields import LeaseStatus
@@ -21,6 +23,8 @@ from gpulease.planner.victims import Evictability, clear_cards, room_without
 from gpulease.settings import Settings
 
 GI = 1024
+ZONE = "topology.kubernetes.io/zone"
+HOST = "kubernetes.io/hostname"
 
 
 def holder(name, kind=POD, namespace="team"):
@@ -48,8 +52,18 @@ def ledger(cards_gib, *grants, **fields):
     return Ledger("node", "uid-node", 1, **{"cards": cards, "grants": grants} | fields)
 
 
-def ask(gib=None, *, name="asker", priority=0, **request):
-    return Ask.of(holder(name), Request(memory_mib=gib and int(gib * GI), **request), priority)
+def ask(gib=None, *, name="asker", priority=0, namespace="team", at=0.0, cpus=0, **request):
+    asker, demands = holder(name, namespace=namespace), Demands((("cpu", cpus * 1000),) if cpus else ())
+    return Ask(asker, (Member(asker, Request(memory_mib=gib and int(gib * GI), **request), demands),), priority, at)
+
+
+def gang(size, gib=None, *, name="gang", priority=0, namespace="team", at=0.0, spec=None, **request):
+    """Its members have the label `app: NAME`. `spec` is that of their pods."""
+    labels, wanted = {"app": name}, Request(memory_mib=gib and int(gib * GI), **request)
+    demands = Demands.from_json({"metadata": {"namespace": namespace, "labels": labels}, "spec": spec or {}})
+    pods = (holder(f"{name}-{number}", namespace=namespace) for number in range(size))
+    members = tuple(Member(member, wanted, demands, labels) for member in pods)
+    return Ask(holder(name, LEASE, namespace), members, priority, at, purpose=Purpose.START_GANG)
 
 
 def pod_body(name, *, annotations=None, labels=None, phase="Running", ready=True, version=1, node="node"):

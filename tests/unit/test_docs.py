@@ -11,6 +11,7 @@ from gpulease.model.reasons import Reason
 from gpulease.model.request import InvalidRequest
 from gpulease_webhook import dialects
 from gpulease_webhook.containers import VARIABLES
+from tools.render_crds import CRDS, render_crds
 from tools.render_reference import REFERENCE, ROOT, render_reference
 
 PUBLIC_NAMES = [value for value in vars(names).values() if isinstance(value, str)]
@@ -80,3 +81,7 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         assert target.exists(), path
         headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else ()
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def test_the_crds_are_what_the_structs_declare():
+    assert {path.name: path.read_text() for path in CRDS.iterdir()} == render_crds(), "run `make manifests`"

@@ -19,9 +19,9 @@ from gpulease.planner.seating import Site
 from gpulease.rules.room import room_of
 from gpulease.settings import Settings
 from gpulease_operator.autoscaling.placeholders import keep_annotations, placeholders
-from tests.unit.builders import GI, ask, grant, holder, ledger, node
+from tests.unit.builders import GI, ZONE, ask, grant, holder, ledger, node
 
-ZONE, KEEP = "topology.kubernetes.io/zone", "karpenter.sh/do-not-disrupt"
+KEEP = "karpenter.sh/do-not-disrupt"
 NO_SCALE_DOWN = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 BOTH_KEPT = {NO_SCALE_DOWN: "true", KEEP: "true", KEPT_ANNOTATION: f"{NO_SCALE_DOWN},{KEEP}"}
 TAINT = {"key": "big", "effect": "NoSchedule"}

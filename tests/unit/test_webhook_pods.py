@@ -163,6 +163,10 @@ def hami(name, mib, make=container):
             limited({"nvidia.com/gpu": "2", "nvidia.com/gpumem": "3k", "nvidia.com/gpucores": "30"}),
             {"memory": "3000Mi", "gpus": "2", "compute": "30"},
         ),
+        (
+            limited({"nvidia.com/gpumem": "4Ki", "nvidia.com/gpucores": "100"}),
+            {"memory": "4Gi", "gpus": "1", "compute": "100"},
+        ),
         (limited({"nvidia.com/gpumem": "4Ki"}), {"memory": "4Gi", "gpus": "1"}),
         (limited({"nvidia.com/gpumem": "3e3"}), {"memory": "3000Mi", "gpus": "1"}),
         (limited({"nvidia.com/gpumem-percentage": "50"}), {"memory": "50%", "gpus": "1"}),

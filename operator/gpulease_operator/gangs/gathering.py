@@ -29,7 +29,8 @@ _WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 _REFUSALS = {
     Reason.NEVER_FITS: "Its members would not all fit, even if every node that they may use were empty.",
     Reason.NOT_OFFERED: "Its members ask for the cap, which too few of the GPUs that would fit them offer.",
-    Reason.UNSCHEDULABLE: "There are GPUs for all of its members, and their nodes lack CPU, RAM or another resource.",
+    Reason.UNSCHEDULABLE: "There are GPUs for all of its members, but their nodes lack CPU, RAM or another resource, "
+    "or the members' spread or pod affinity rules them out.",
     Reason.WAITING_FOR_MEMORY: "Waiting for GPU room for all of its members at once.",
 }
 

@@ -200,6 +200,11 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *id, Handle *handle) {
     return nvmlDeviceGetHandleByIndex_v2(strtoul(strchr(id, ':') + 1, NULL, 16) - 1, handle);
 }
 int nvmlDeviceGetGpuFabricInfoV(Handle handle, void *info) { return OK; }
+/* PyTorch looks these up together with those that it calls. */
+int nvmlDeviceGetNvLinkRemoteDeviceType(Handle handle, unsigned link, void *type) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Handle handle, unsigned link, void *pci) { return NOT_SUPPORTED; }
+int nvmlDeviceGetComputeRunningProcesses(Handle handle, unsigned *count, void *out) { return NOT_SUPPORTED; }
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { return NOT_SUPPORTED; }
 int nvmlDeviceGetUUID(Handle h, char *out, unsigned size) {
     CARD(h);
     snprintf(out, size, "%s", card->uuid);
