@@ -87,7 +87,7 @@ def _single_pods(contenders: list[Contender], count: int) -> dict[Contender, lis
     """They take turns pod by pod, since the machine's speed drifts."""
     latencies: dict[Contender, list[float]] = {contender: [] for contender in contenders}
     with ExitStack() as stack:
-        bound = {rig: stack.enter_context(timing.bindings(rig)) for rig in {each.rig for each in contenders}}
+        bound = {rig: stack.enter_context(timing.bindings(rig)) for rig in {contender.rig for contender in contenders}}
         for _ in range(count):
             for contender in contenders:
                 latencies[contender].append(_time_one_pod(contender, bound[contender.rig]))
@@ -161,7 +161,7 @@ def _report_costs(results: dict[Contender, Results], pods: int) -> None:
     click.echo("\nFor each pod of a burst:")
     for contender, result in results.items():
         calls = (f"{call} {count / pods:.2f}" for call, count in result.requests.most_common() if count > pods / 50)
-        during, after = (1000 * each.total() / pods for each in (result.cpu, result.trailing_cpu))
+        during, after = (1000 * usage.total() / pods for usage in (result.cpu, result.trailing_cpu))
         click.echo(f"  {contender.name}, {during:.1f} ms of CPU until the last bind: {_by_part(result.cpu, pods)}")
         click.echo(f"  {contender.name}, {after:.1f} ms more until all is quiet: {_by_part(result.trailing_cpu, pods)}")
         click.echo(f"  {contender.name}, calls: {', '.join(calls)}")

@@ -69,7 +69,7 @@ def main(nodes: int, grants_per_node: int, calls: int, holders: bool, preferring
 def _report(layout: str, scheduler: "_Scheduler") -> None:
     click.echo(f"\n{layout}\n{'ms':42}{'calls':>6}{'p50':>8}{'p99':>8}{'max':>8}")
     rows = dict(sorted(scheduler.latencies.items()))
-    rows["all filter calls"] = [each for latencies in rows.values() for each in latencies]
+    rows["all filter calls"] = [latency for latencies in rows.values() for latency in latencies]
     if scheduler.prioritizing:
         rows["prioritize, where several nodes passed"] = scheduler.prioritizing
     for kind, latencies in rows.items():

@@ -35,8 +35,8 @@ def main(nodes: int, members: int, gpus: int, trials: int) -> None:
                 seconds.setdefault(kind, []).append(bound.last_of(timing.create_all(rig, pods)) - start)
         click.echo(f"\n{rig.describe()}")
         click.echo(f"{members} pods of {gpus} x 80Gi on {nodes} simulated nodes, with {gpulease.summary}.")
-        for kind, each in seconds.items():
-            click.echo(f"{kind}: median {median(each):.2f} s, of {', '.join(f'{one:.2f}' for one in each)}")
+        for kind, samples in seconds.items():
+            click.echo(f"{kind}: median {median(samples):.2f} s, of {', '.join(f'{one:.2f}' for one in samples)}")
         click.echo(f"ratio of the medians: {median(seconds['one gang']) / median(seconds['separate pods']):.2f}")
 
 

@@ -37,7 +37,7 @@ def main(pods: int, seconds: int) -> None:
 
 
 def _idle(rig: Rig) -> int:
-    return sum(bool(idle_since(Lease.from_json(each))) for each in rig.api.items(LEASES, NAMESPACE))
+    return sum(bool(idle_since(Lease.from_json(lease))) for lease in rig.api.items(LEASES, NAMESPACE))
 
 
 def _writes(rig: Rig) -> int:

@@ -133,7 +133,7 @@ def replay(pods: Sequence[TracePod], sizes: Sequence[TraceNode], seed: int, samp
             placed.append(pod)
     frees = [free for node in nodes.values() for free in node.room.frees]
     cards = gpus - sum(frees) / CARD_MIB, frees.count(CARD_MIB), unfillable_milli(placed, arrived) / 1000
-    return Outcome(*(100 * each / gpus for each in cards))
+    return Outcome(*(100 * card / gpus for card in cards))
 
 
 def _rows(path: Path, columns: Sequence[str]) -> list[list[int]]:

@@ -130,10 +130,10 @@ class Day:
 
     def _swap(self, pod: Pod, card: str, leaving: list[Pod]) -> float:
         """Returns how long it takes. Each grant is taken to be full, and the copies go one after another."""
-        seconds = sum(_FIXED_COPY_SECONDS + _PARK_SECONDS_A_GIB * each.mib / GIB for each in leaving)
-        for each in leaving:
-            each.on_card = False
-        self.parked_mib += sum(each.mib for each in leaving)
+        seconds = sum(_FIXED_COPY_SECONDS + _PARK_SECONDS_A_GIB * server.mib / GIB for server in leaving)
+        for server in leaving:
+            server.on_card = False
+        self.parked_mib += sum(server.mib for server in leaving)
         self.most_parked_mib = max(self.most_parked_mib, self.parked_mib)
         if pod.card:
             self.parked_mib -= pod.mib
@@ -157,7 +157,7 @@ def _ask(pod: Pod) -> Ask:
 
 
 def _row(title: str, cards: int, day: Day) -> str:
-    waited = [each for each in day.waits if each]
+    waited = [wait for wait in day.waits if wait]
     percentiles = quantiles(waited, n=100, method="inclusive") if len(waited) > 1 else [max(day.waits)] * 99
     figures = f"{len(waited) / len(day.waits):.1%} | {percentiles[49]:,.0f} s | {percentiles[94]:,.0f} s"
     return f"| {title} | {cards} | {figures} | {day.evictions} | {day.most_parked_mib // GIB:,} GiB |"

@@ -58,7 +58,7 @@ def _wait(rig: Rig, bound: timing.Sightings, with_room: Iterable[str]) -> float:
     rig.api.create(PODS, pod)
     while name not in bound.times and time.perf_counter() < start + _PATIENCE:
         pod = rig.api.get(PODS, name, NAMESPACE)
-        refused = any(each["status"] == "False" for each in pod["status"].get("conditions", ()))
+        refused = any(condition["status"] == "False" for condition in pod["status"].get("conditions", ()))
         # kube-scheduler clears the field with each refusal.
         if node and refused and not pod["spec"].get("nodeName") and not pod["status"].get("nominatedNodeName"):
             metadata = {"resourceVersion": pod["metadata"]["resourceVersion"], "annotations": {GRANT_WAKE: node}}

@@ -156,11 +156,14 @@ class Replay:
 @click.option("--days", type=click.IntRange(1, 30), default=4)
 @click.option("--seed", default=1)
 def main(trace: Path, count: int, days: int, seed: int) -> None:
-    shapes, end, names, each = read_shapes(trace), days * 24 * HOUR, [f"team{n}" for n in range(count)], 16
-    jobs = [job for name in names for job in jobs_of(name, each, shapes, end, seed)]
-    click.echo(f"{len(jobs):,} jobs on {each * count} cards, in {days} days\n")
+    shapes, end, names, cards = read_shapes(trace), days * 24 * HOUR, [f"team{n}" for n in range(count)], 16
+    jobs = [job for name in names for job in jobs_of(name, cards, shapes, end, seed)]
+    click.echo(f"{len(jobs):,} jobs on {cards * count} cards, in {days} days\n")
     click.echo("| | Cards allocated | Mean wait | p95 wait | Evictions | Card-hours lost |\n" + "| --- " * 6 + "|")
-    for title, entry in (("Hard limits", Entry((), each * CARD, each * CARD)), ("Borrowing", Entry((), each * CARD))):
+    for title, entry in (
+        ("Hard limits", Entry((), cards * CARD, cards * CARD)),
+        ("Borrowing", Entry((), cards * CARD)),
+    ):
         teams = [Team(name, name, namespaces=(name,), entries=(entry,)) for name in names]
         played = Replay(teams, 2 * count, jobs, end).play()
         waits = list(played.waits.values())

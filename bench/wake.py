@@ -24,9 +24,11 @@ from gpulease_sandbox.plan import Plan
 def _woken(body: Json) -> str | None:
     """Names the latest wake on this node."""
     awake = (
-        each.parking for each in Ledger.from_json(body).grants if each.parking and each.park_state is ParkState.AWAKE
+        grant.parking
+        for grant in Ledger.from_json(body).grants
+        if grant.parking and grant.park_state is ParkState.AWAKE
     )
-    return max(((each.since or 0, each.id) for each in awake), default=(0, ""))[1] or None
+    return max(((parking.since or 0, parking.id) for parking in awake), default=(0, ""))[1] or None
 
 
 class Notebooks:

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from e2e.harness.cards import UUIDS
+from e2e.harness.cards import TOTAL_MIB, UUIDS
 from e2e.harness.cluster import eventually, throughout
 from e2e.harness.pods import grant_of, has_started
 

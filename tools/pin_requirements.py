@@ -11,8 +11,10 @@ REQUIREMENTS = ROOT / "requirements.txt"
 
 def pins() -> list[str]:
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--dry-run", "--ignore-installed", "--report=-", ROOT]
-    chosen = (each["metadata"] for each in json.loads(subprocess.check_output(command))["install"])
-    return sorted(f"{each['name'].lower()}=={each['version']}" for each in chosen if each["name"] != "gpulease")
+    chosen = (package["metadata"] for package in json.loads(subprocess.check_output(command))["install"])
+    return sorted(
+        f"{package['name'].lower()}=={package['version']}" for package in chosen if package["name"] != "gpulease"
+    )
 
 
 if __name__ == "__main__":

@@ -57,10 +57,10 @@ def measure(preamble: str, include: Sequence[Path] = ()) -> dict[str, int]:
         for field in fields.split()
     ]
     expressions += re.findall(r"(\w+) = (?:0x)?[0-9a-f]+\b", OUR_HEADER.read_text())
-    prints = "".join(f'printf("%ld ", (long)({each}));' for each in expressions)
+    prints = "".join(f'printf("%ld ", (long)({expression}));' for expression in expressions)
     source = f"#include <stddef.h>\n#include <stdio.h>\n{preamble}\nint main(void) {{ {prints} }}"
     with tempfile.TemporaryDirectory() as folder:
-        command = ["cc", *(f"-I{each}" for each in include), "-xc", "-", "-o", f"{folder}/measure"]
+        command = ["cc", *(f"-I{header}" for header in include), "-xc", "-", "-o", f"{folder}/measure"]
         subprocess.run(command, input=source, text=True, check=True)
         return dict(zip(expressions, map(int, subprocess.check_output(f"{folder}/measure").split()), strict=True))
 
@@ -74,11 +74,13 @@ def command(clone: str, tags: tuple[str, ...]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             archive = subprocess.check_output(["git", "-C", clone, "archive", tag, *_FOLDERS])
             subprocess.run(["tar", "-xC", folder], input=archive, check=True)
-            present = [name for name in _HEADERS if any(Path(folder, each, name).exists() for each in _FOLDERS)]
+            present = [
+                name for name in _HEADERS if any(Path(folder, subfolder, name).exists() for subfolder in _FOLDERS)
+            ]
             preamble = "".join(f'#include "{name}"\n' for name in present)
             for name in ("LOCATION", "COHERENCY"):
                 preamble += f"#define ATTR_{name}_SHIFT DRF_SHIFT(NVOS32_ATTR_{name})\n"
-            layout = measure(preamble, [Path(folder, each) for each in _FOLDERS])
+            layout = measure(preamble, [Path(folder, subfolder) for subfolder in _FOLDERS])
         versions.setdefault(json.dumps(layout), []).append(tag)
     groups = [{"versions": same, "layout": json.loads(layout)} for layout, same in versions.items()]
     LAYOUTS.write_text(json.dumps(groups, indent=1) + "\n")

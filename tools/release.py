@@ -94,8 +94,8 @@ def publish(release: Release, arch: tuple[str, ...]) -> None:
         raise click.ClickException(f"{chart} is missing; run `make dist` first")
     subprocess.run(["buildah", "manifest", "rm", release.image], capture_output=True)  # that of a failed run
     run("buildah", "manifest", "create", release.image)
-    for each in arch:
-        run("buildah", "manifest", "add", release.tls_option, release.image, f"docker://{release.image}-{each}")
+    for name in arch:
+        run("buildah", "manifest", "add", release.tls_option, release.image, f"docker://{release.image}-{name}")
     run("buildah", "manifest", "push", "--all", "--rm", release.tls_option, release.image, f"docker://{release.image}")
     run(_helm(), "push", f"--plain-http={release.plain_http}", chart, f"oci://{release.registry}/charts")
 

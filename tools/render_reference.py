@@ -89,7 +89,7 @@ def _default(value: Any) -> str:
 def _metrics() -> str:
     collected = operator_metrics.ClusterCollector(Mock()).describe()
     exporters = {
-        "The operator, the same from every replica": [_metric(each, each._labelnames) for each in collected],
+        "The operator, the same from every replica": [_metric(metric, metric._labelnames) for metric in collected],
         "The extender and the operator, each process its own share": _declared(scheduling_metrics),
         "The webhook": _declared(webhook_metrics),
         "The device plugin": _declared(plugin_metrics),
@@ -99,8 +99,8 @@ def _metrics() -> str:
 
 
 def _declared(module: ModuleType) -> list[Row]:
-    declared = (each for each in vars(module).values() if isinstance(each, MetricWrapperBase))
-    return [_metric(family, each._labelnames) for each in declared for family in each.describe()]
+    declared = (value for value in vars(module).values() if isinstance(value, MetricWrapperBase))
+    return [_metric(family, metric._labelnames) for metric in declared for family in metric.describe()]
 
 
 def _metric(family: Any, labels: Iterable[str]) -> Row:

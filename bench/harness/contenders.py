@@ -95,7 +95,7 @@ class Dra(Contender):
 
     def booked_gib(self) -> float:
         allocations = (claim["status"].get("allocation") for claim in self.rig.api.items(_CLAIMS, NAMESPACE))
-        results = (result for each in allocations if each for result in each["devices"]["results"])
+        results = (result for allocation in allocations if allocation for result in allocation["devices"]["results"])
         return sum(int(result["consumedCapacity"]["memory"].removesuffix("Gi")) for result in results)
 
     def _clear_records(self) -> None:

@@ -22,8 +22,8 @@ def amount(request: Request) -> str:
     count = request.gpus or 1
     if request.whole:
         return "all" if request.lease and request.gpus is None else counted(count, "whole GPU")
-    each = format_mib(request.memory_mib) if request.memory_mib else f"{request.memory_percent:g}%"
-    return each if count == 1 else f"{each} on each of {count} GPUs"
+    per_card = format_mib(request.memory_mib) if request.memory_mib else f"{request.memory_percent:g}%"
+    return per_card if count == 1 else f"{per_card} on each of {count} GPUs"
 
 
 def wish(request: Request) -> str:

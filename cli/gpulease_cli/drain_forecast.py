@@ -36,12 +36,12 @@ async def forecast(session: Session, ledger: Ledger, scope: Scope, grants: Seque
         session.terminal.warn("you may not read all pods, leases, budgets and nodes, so nothing is foreseen")
         return notes
     bodies, evicted = {body["metadata"]["uid"]: body for body in listing.items}, list[Pod]()
-    books = {each.name: each for each in (await load(api, LEDGERS, Ledger.from_json)).values()}
+    books = {books.name: books for books in (await load(api, LEDGERS, Ledger.from_json)).values()}
     down = [grant for book in books.values() for grant in book.grants if is_stalled(grant)]
     covered = {budget.namespace for budget in budgets.values()} & {grant.holder.namespace for grant in grants}
     stalled = await pods_under(session, [grant for grant in down if grant.holder.namespace in covered])
     books[ledger.name] = replace(ledger, drain=widened(ledger.drain, scope))
-    for grant in sorted(grants, key=lambda each: -each.memory_mib):
+    for grant in sorted(grants, key=lambda grant: -grant.memory_mib):
         body, lease = bodies.get(grant.holder.uid), leases.get(grant.holder.name, grant.holder.namespace)
         pod = Pod.from_json(body) if body else None
         if pod and (blocker := objection(pod, budgets.values(), stalled, evicted)):

@@ -40,7 +40,7 @@ async def drain(
             refuse_bare_pods(await pods_under(session, holders_in(seen, scope)))
 
     if not dry_run:
-        ledger = await change_spec(session, ledger, lambda each: replace(each, drain=widened(each.drain, scope)), check)
+        ledger = await change_spec(session, ledger, lambda live: replace(live, drain=widened(live.drain, scope)), check)
     grants = holders_in(ledger, scope)
     notes = await forecast(session, ledger, scope, grants) if dry_run else {}
     budgets = "" if deadline is None else f" Disruption budgets count for {span(deadline)}."
@@ -52,9 +52,9 @@ async def drain(
             say(f"  {holder_name(grant.holder)} ({size(grant.memory_mib)})", (foreseen, "yellow"))
     else:
         ledger = await _follow(session, ledger, scope, timeout)
-        undo = session.hint(f"uncordon {ledger.name}" + "".join(f" --gpu {each}" for each in gpus))
+        undo = session.hint(f"uncordon {ledger.name}" + "".join(f" --gpu {gpu}" for gpu in gpus))
         say(("Drained.", "bold green"), f" It stays closed until `{undo}`.")
-    found = {"foreseen": [{"holder": each.holder, "notes": notes[each.id]} for each in grants]} if dry_run else {}
+    found = {"foreseen": [{"holder": grant.holder, "notes": notes[grant.id]} for grant in grants]} if dry_run else {}
     session.terminal.result(state_of(ledger) | {"holders": [grant.holder for grant in grants]} | found)
 
 
@@ -77,7 +77,7 @@ async def _follow(session: Session, ledger: Ledger, scope: Scope, timeout: int) 
         if any(not holders_in(replace(ledger, grants=(grant,)), ledger.drain) for grant in left.values()):
             raise Failure(f"somebody has cancelled the drain of {node}")
         records = {lease.holder: lease for lease in leases.values() if node in lease.nodes} if leases else {}
-        down = nodes is not None and not any(each.ready for each in nodes.values())
+        down = nodes is not None and not any(node.ready for node in nodes.values())
         for holder in told:
             if (state := _state(records.get(holder), down=down)) not in ("", told[holder]):
                 told[holder] = state

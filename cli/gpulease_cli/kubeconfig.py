@@ -33,8 +33,8 @@ def read_contexts(invocation: Invocation) -> Contexts:
         try:
             written = yaml.safe_load(path.read_bytes()) or {}
             current = current or written.get("current-context") or ""
-            for each in written.get("contexts") or ():
-                namespaces.setdefault(each["name"], each["context"].get("namespace") or "default")
+            for context in written.get("contexts") or ():
+                namespaces.setdefault(context["name"], context["context"].get("namespace") or "default")
         except (OSError, yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
             raise NoCredentials(f"cannot read {path} as a kubeconfig; check it with `kubectl config view`") from error
     return Contexts(namespaces, current)

@@ -33,7 +33,9 @@ def checked_name(name: str) -> str:
 
 
 def did_you_mean(name: str, known: list[str]) -> str:
-    close = sorted(each for each in known if each.startswith(name)) or difflib.get_close_matches(name, known, n=1)
+    close = sorted(candidate for candidate in known if candidate.startswith(name)) or difflib.get_close_matches(
+        name, known, n=1
+    )
     return f"did you mean {listed(close, last='or')}?" if close else ""
 
 
@@ -67,7 +69,7 @@ async def _by_pod(session: Session, name: str, namespace: str) -> Subject | None
     pod = await if_allowed(find(session.api, PODS, name, namespace))
     leases = await load(session.api, LEASES, Lease.from_json, namespace, labels=f"{POD_LABEL}={safe_label(name)}")
     check_readable(leases)
-    its = [each for each in leases.values() if pod is None or each.holder.uid == pod["metadata"]["uid"]]
+    its = [lease for lease in leases.values() if pod is None or lease.holder.uid == pod["metadata"]["uid"]]
     subject = Subject(pod, max(its, key=lambda lease: (lease.created_at, lease.version), default=None))
     return subject if any(subject) else None
 

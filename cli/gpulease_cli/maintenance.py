@@ -31,7 +31,7 @@ def scope_of(ledger: Ledger, typed: Sequence[str]) -> Scope:
     known = {name.lower(): card.uuid for card in ledger.cards for name in (str(card.index), card.uuid)}
     # A card that was taken out while cordoned must still be possible to name.
     known |= {uuid.lower(): uuid for uuid in ledger.cordon.gpus + ledger.drain.gpus}
-    names = [name.strip() for each in typed for name in each.split(",")]
+    names = [name.strip() for text in typed for name in text.split(",")]
     for name in names:
         if name.lower() not in known:
             indexes = listed([str(card.index) for card in ledger.cards], 16) or "none"
@@ -120,7 +120,7 @@ async def uncordon(session: Session, node: str, gpus: Sequence[str]) -> None:
     scope = scope_of(before, gpus)
 
     def reopened(ledger: Ledger) -> Ledger:
-        cordon, drain = (narrowed(each, scope, ledger) for each in (ledger.cordon, ledger.drain))
+        cordon, drain = (narrowed(present, scope, ledger) for present in (ledger.cordon, ledger.drain))
         return replace(ledger, cordon=cordon, drain=drain)
 
     after = await change_spec(session, before, reopened)

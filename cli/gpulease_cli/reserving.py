@@ -41,7 +41,7 @@ def spec_from_options(
         Terminal(None).warn(warning.replace("spec.", "--", 1))
     spec = {field: NO_LIMIT for field in ("ttl", "yieldWhenIdle") if field in written} | spec
     placing = {
-        "nodeSelector": dict(_label(each) for selector in selectors for each in selector.split(",")),
+        "nodeSelector": dict(_label(pair) for selector in selectors for pair in selector.split(",")),
         "tolerations": [_toleration(taint) for taint in taints],
         "priorityClassName": priority_class,
     }

@@ -31,11 +31,11 @@ def suggest(kind: str, ctx: click.Context) -> list[str]:
 
 
 async def _names(session: Session, resource: Resource) -> list[str]:
-    return [each["metadata"]["name"] for each in (await session.api.list(resource)).items]
+    return [body["metadata"]["name"] for body in (await session.api.list(resource)).items]
 
 
 async def _holders(session: Session, _: click.Context) -> list[str]:
-    return [Lease.from_json(each).holder.name for each in (await session.api.list(LEASES, session.namespace)).items]
+    return [Lease.from_json(body).holder.name for body in (await session.api.list(LEASES, session.namespace)).items]
 
 
 async def _cards(session: Session, ctx: click.Context) -> list[str]:

@@ -48,8 +48,8 @@ def table(rows: Sequence[Sequence[Part]], right: Collection[int] = ()) -> list[T
         for column, cell in enumerate(row):
             (cell.pad_left if column in right else cell.pad_right)(max(0, widths.get(column, 0) - cell.cell_len))
     lines = [Text("  ").join(row) for row in cells]
-    for each in lines:
-        each.rstrip()
+    for wrapped in lines:
+        wrapped.rstrip()
     return lines
 
 
@@ -74,7 +74,7 @@ class Terminal:
         elif self.output == "yaml":
             print(yaml.safe_dump(plain(data), sort_keys=False), end="", flush=True)
         elif not self.console.is_terminal:
-            print("".join(f"{each.plain}\n" for each in lines), end="", flush=True)  # far quicker on a large cluster
+            print("".join(f"{line.plain}\n" for line in lines), end="", flush=True)  # far quicker on a large cluster
         elif shown := list(lines):
             self.console.print(Text("\n").join(shown))
 

@@ -105,7 +105,7 @@ class Settings(Struct, frozen=True):
     def load(cls, path: Path | None) -> "Settings":
         if path is None:
             return cls()
-        known, written = {_camel_case(each.name): each.name for each in fields(cls)}, _read(path)
+        known, written = {_camel_case(setting.name): setting.name for setting in fields(cls)}, _read(path)
         if unknown := sorted(written.keys() - known.keys()):
             raise InvalidSettings(f"{path}: unknown setting {unknown[0]!r}; use a chart and an image of one version")
         defaults = cls()

@@ -163,7 +163,7 @@ async def _serve(
         courier = Courier(store, owners, agent.gate, watch, node_name, machine.device_nodes)
 
         def registered() -> bool:
-            return all(each.ready for each in registrations)
+            return all(registration.ready for registration in registrations)
 
         registrations = [
             Registration(kubelet_dir, slot, settings.slots, courier, lambda: agent.set_registered(registered()))
@@ -171,7 +171,7 @@ async def _serve(
         ]
         health = serve_health(*health_address, lambda: registered() and agent.ready and watch.current)
         # Registering waits for nothing: until then, a restarted kubelet fails pods or starts them ungated.
-        async with health, running(*(each.run() for each in registrations), watch.run(), courier.run()):
+        async with health, running(*(registration.run() for registration in registrations), watch.run(), courier.run()):
             async with running(agent.run()):
                 await stop.wait()
             await _close_ledger(agent)

@@ -54,9 +54,9 @@ class NodeWatch:
         self._slice_fields = f"spec.driver={DRA_DRIVER}" + (f",spec.nodeName={node}" if node else "")
         self._slices_on: Index[_Slice] | None = None
         self.listeners: dict[str, Callable[[], None]] = {}  # by node
-        self.nodes.listen(lambda old, new: self._notify(*(each.name for each in (old, new) if each)))
-        self.ledgers.listen(lambda old, new: self._notify(*(each.name for each in (old, new) if each)))
-        self.pods.listen(lambda old, new: self._notify(*(each.node for each in (old, new) if each)))
+        self.nodes.listen(lambda old, new: self._notify(*(version.name for version in (old, new) if version)))
+        self.ledgers.listen(lambda old, new: self._notify(*(version.name for version in (old, new) if version)))
+        self.pods.listen(lambda old, new: self._notify(*(version.node for version in (old, new) if version)))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -85,8 +85,8 @@ class NodeWatch:
             for version in _SLICE_VERSIONS:
                 resource = Resource("resource.k8s.io", version, "resourceslices", False)
                 slices = Cache(self.api, resource, _Slice.from_json, fields=self._slice_fields)
-                self._slices_on = Index(slices, lambda each: each.node, lambda each: each.name)
-                slices.listen(lambda old, new: self._notify(*(each.node for each in (old, new) if each)))
+                self._slices_on = Index(slices, lambda version: version.node, lambda version: version.name)
+                slices.listen(lambda old, new: self._notify(*(version.node for version in (old, new) if version)))
                 async with running(when_listed(slices)):
                     await slices.run(optional=True)
             self.dra_known.set()

@@ -100,7 +100,7 @@ class Extender:
         ask, proposed = wire.pod_in(args).ask, wire.victims_in(args)
         if ask is None or not self.ready or self.scheduler.nominator.preempts_for(ask.holder.uid):
             return {"NodeNameToMetaVictims": {}}
-        helpful = {node: each for node, each in proposed.items() if self._would_fit(ask, node, each["Pods"])}
+        helpful = {node: victims for node, victims in proposed.items() if self._would_fit(ask, node, victims["Pods"])}
         if helpful:
             self.scheduler.nominator.defer(ask.holder, _LEFT_TO_KUBE_SCHEDULER)
         return {"NodeNameToMetaVictims": helpful}

@@ -50,16 +50,18 @@ def victims_in(args: Json) -> dict[str, Json]:
     """By node, in the form of the reply."""
     try:
         if (proposed := args.get("NodeNameToMetaVictims")) is not None:
-            uids = {node: [pod["UID"] for pod in each["Pods"] or ()] for node, each in proposed.items()}
+            uids = {node: [pod["UID"] for pod in victims["Pods"] or ()] for node, victims in proposed.items()}
         else:
             proposed = args["NodeNameToVictims"]
-            uids = {node: [pod["metadata"]["uid"] for pod in each["Pods"] or ()] for node, each in proposed.items()}
+            uids = {
+                node: [pod["metadata"]["uid"] for pod in victims["Pods"] or ()] for node, victims in proposed.items()
+            }
         return {
             node: {
                 "Pods": [{"UID": str(uid)} for uid in uids[node]],
-                "NumPDBViolations": int(each.get("NumPDBViolations") or 0),
+                "NumPDBViolations": int(victims.get("NumPDBViolations") or 0),
             }
-            for node, each in proposed.items()
+            for node, victims in proposed.items()
         }
     except (KeyError, TypeError, AttributeError, ValueError):
         raise Malformed("send NodeNameToMetaVictims or NodeNameToVictims, with Pods for each node") from None

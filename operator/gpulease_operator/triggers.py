@@ -173,7 +173,7 @@ class Triggers:
 
     def _enqueue_victims_of_gangs(self, ledger: Ledger) -> None:
         """Nobody stops for a gang until its last part is seen, so that part concerns the victims of all."""
-        for part in (each for each in ledger.nominations if each.parts):
+        for part in (nomination for nomination in ledger.nominations if nomination.parts):
             if len(nodes := self._cluster.nominations[part.holder.uid]) >= part.parts:
                 for other in map(self._cluster.ledgers.items.__getitem__, nodes):
                     self._enqueue_victims(other, other)
@@ -219,8 +219,8 @@ class Triggers:
         self._enqueue(holder for holder, nodes in self._gangs.items() if node in nodes)
         ledger = self._cluster.ledgers.get(node)
         if ledger and ledger.cards:
-            self._enqueue(each.holder for each in ledger.grants)
-            self._enqueue(each.holder for each in ledger.nominations)
+            self._enqueue(grant.holder for grant in ledger.grants)
+            self._enqueue(nomination.holder for nomination in ledger.nominations)
         else:  # its holders are in no ledger
             self._enqueue(pod.holder for pod in self._cluster.pods.values() if pod.node == node)
             self._enqueue(

@@ -46,7 +46,7 @@ class Chart:
         if result.returncode:
             raise SandboxError(f"the chart refuses these values: {result.stderr.strip().removeprefix('Error: ')}")
         loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-        self._objects: list[Json] = [each for each in yaml.load_all(result.stdout, loader) if each]
+        self._objects: list[Json] = [manifest for manifest in yaml.load_all(result.stdout, loader) if manifest]
 
     @property
     def settings(self) -> dict[str, str]:
@@ -67,17 +67,21 @@ class Chart:
 
     def objects(self, webhook_url: str) -> Iterator[Json]:
         yield {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}}
-        for each in copy.deepcopy(self._objects):
-            if each["kind"] not in _KINDS_THAT_NEED_NO_PODS:
+        for manifest in copy.deepcopy(self._objects):
+            if manifest["kind"] not in _KINDS_THAT_NEED_NO_PODS:
                 continue
-            for hook in each.get("webhooks", ()):
+            for hook in manifest.get("webhooks", ()):
                 hook["clientConfig"] = {"url": webhook_url + hook["clientConfig"]["service"]["path"]}
-            if each["kind"] in _BINDINGS and any(subject["name"] == _PLUGIN_ACCOUNT for subject in each["subjects"]):
-                each["subjects"].append({"apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": AGENT_USER})
-            yield each
+            if manifest["kind"] in _BINDINGS and any(
+                subject["name"] == _PLUGIN_ACCOUNT for subject in manifest["subjects"]
+            ):
+                manifest["subjects"].append(
+                    {"apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": AGENT_USER}
+                )
+            yield manifest
 
     def _files(self, config_map: str) -> dict[str, str]:
-        for each in self._objects:
-            if each["kind"] == "ConfigMap" and each["metadata"]["name"] == config_map:
-                return dict(each["data"])
+        for manifest in self._objects:
+            if manifest["kind"] == "ConfigMap" and manifest["metadata"]["name"] == config_map:
+                return dict(manifest["data"])
         raise SandboxError(f"with these values the chart has no ConfigMap {config_map}, which the sandbox needs")

@@ -51,7 +51,7 @@ class Follower:
 
     def _list(self) -> None:
         listing = self._api.request("GET", path_of(self._resource, labelSelector=self._labels)).body
-        listed = {each["metadata"]["uid"]: each for each in listing["items"]}
+        listed = {body["metadata"]["uid"]: body for body in listing["items"]}
         for uid in [*self.objects.keys() - listed.keys(), *listed]:
             self._store(uid, listed.get(uid))
         self.version = int(listing["metadata"]["resourceVersion"])

@@ -144,7 +144,7 @@ class Sandbox:
 
     def metric(self, part: str, name: str, **labels: str) -> float:
         """The sum of the samples that have these labels."""
-        return sum(each.value for each in self.samples(part, name) if labels.items() <= each.labels.items())
+        return sum(sample.value for sample in self.samples(part, name) if labels.items() <= sample.labels.items())
 
     def down(self) -> bool:
         """Stop every part and remove all but the logs. Return whether anything was running."""

@@ -45,7 +45,7 @@ class Tour:
     def _cap(self) -> None:
         _heading("4. A capped pod is granted 8Gi and tries to take 20Gi. It gets 8Gi, and its neighbours keep theirs.")
         self._apply("capped.yaml")
-        self._sandbox.wait(lambda: any(each.peak_mib for each in self._leases("greedy")), "no use was seen", "nodes")
+        self._sandbox.wait(lambda: any(lease.peak_mib for lease in self._leases("greedy")), "no use was seen", "nodes")
         columns = "custom-columns=POD:.spec.podRef.name,GRANTED:.status.memory,USED_MIB:.status.usedMiB"
         self._kubectl("get", "gpuleases", "-l", "gpulease.io/pod=greedy", "-o", columns)
 
@@ -72,7 +72,7 @@ class Tour:
         _heading("7. A team owns the card and leaves it idle, so another's pod borrows it.")
         self._apply("borrowing.yaml")
         self._sandbox.wait(
-            lambda: any(each.status.borrowed for each in self._leases("borrower")), "none borrowed", "operator"
+            lambda: any(lease.status.borrowed for lease in self._leases("borrower")), "none borrowed", "operator"
         )
         self._kubectl("get", "gpuleases")
 
@@ -87,7 +87,7 @@ class Tour:
 
         def forgotten() -> bool:
             leases = list(map(Lease.from_json, self._sandbox.api.items(LEASES)))
-            if all(each.phase is Phase.ENDED for each in leases):
+            if all(lease.phase is Phase.ENDED for lease in leases):
                 self._sandbox.api.delete_all(LEASES, "default")
             return not leases
 
@@ -105,10 +105,10 @@ class Tour:
         click.echo(result.stdout, nl=False)
 
     def _leases(self, *pods: str) -> list[Lease]:
-        return [each for each in map(Lease.from_json, self._sandbox.api.items(LEASES)) if each.holder.name in pods]
+        return [lease for lease in map(Lease.from_json, self._sandbox.api.items(LEASES)) if lease.holder.name in pods]
 
     def _notebook(self, phase: Phase) -> str:
-        return next((each.holder.name for each in self._leases("first", "second") if each.phase is phase), "")
+        return next((lease.holder.name for lease in self._leases("first", "second") if lease.phase is phase), "")
 
     def _wait(self, pod: str, phase: Phase, reason: Reason | None = None) -> None:
         def reached() -> bool:

@@ -25,7 +25,7 @@ def advise(body: Json, settings: Settings, around: Surroundings) -> list[str]:
         return [*_misspelt(body["metadata"]), *_unknown_models(body, around)][:_MOST_WARNINGS]
     outer, pod = template_holders(body), pod_of(body)
     warnings = list(_misspelt(pod["metadata"]))
-    for metadata in (each.get("metadata") or {} for each in outer):
+    for metadata in (container.get("metadata") or {} for container in outer):
         warnings += _misplaced(metadata, pod["metadata"], "spec.jobTemplate." * (len(outer) - 1))
     try:
         warnings += try_admission(pod, settings, around)

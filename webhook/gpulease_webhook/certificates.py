@@ -79,16 +79,16 @@ def _general_name(name: str) -> x509.GeneralName:
 
 def renewed(stored: list[Identity], serving: Identity | None, names: frozenset[str], now: datetime) -> list[Identity]:
     """What the Secret should hold now, newest first."""
-    valid = [each for each in stored if each.expires > now]
+    valid = [identity for identity in stored if identity.expires > now]
     if valid and names <= valid[0].names and valid[0].expires - now > RENEW_BEFORE:
         return valid if now - valid[0].made < OVERLAP else valid[:1]
     outgoing = [serving] if serving and serving.expires > now else valid[:1]
     # The old names stay, or replicas with different flags would replace each other's certificate for ever.
-    return [make_identity(names.union(*(each.names for each in valid)), now), *outgoing]
+    return [make_identity(names.union(*(identity.names for identity in valid)), now), *outgoing]
 
 
 def ca_bundle(identities: list[Identity]) -> str:
-    return base64.b64encode(b"".join(each.certificate for each in identities)).decode()
+    return base64.b64encode(b"".join(identity.certificate for identity in identities)).decode()
 
 
 def to_secret_data(identities: list[Identity]) -> dict[str, str]:

@@ -66,7 +66,7 @@ def equip_containers(
     by_runtime: bool,
 ) -> None:
     """`authored` are the containers that were there before any webhook ran, if that is known."""
-    split = [each.container for each in request.split]
+    split = [part.container for part in request.split]
     named = (*request.containers, *split)
     if not spec.get("containers"):
         raise InvalidRequest("the pod has no containers; add one under spec.containers")
@@ -77,7 +77,9 @@ def equip_containers(
     # A finished init container that holds a slot can fail its whole pod when the kubelet restarts.
     lasting = [*filter(is_sidecar, spec.get("initContainers", ())), *spec["containers"]]
     # Without a slot somewhere, kube-scheduler would not call the extender.
-    with_slot = chosen & {each["name"] for each in lasting} or {_default_container(spec, annotations, authored)}
+    with_slot = chosen & {container["name"] for container in lasting} or {
+        _default_container(spec, annotations, authored)
+    }
     if not by_runtime and (slotless := chosen - with_slot):
         raise InvalidRequest(
             f"the init container {quoted(min(slotless))} cannot be given a GPU on this cluster; do its GPU work in "
@@ -89,7 +91,10 @@ def equip_containers(
         )
     slot = names.CAPPED_SLOT_RESOURCE if capped else names.SLOT_RESOURCE
     for container in all_containers(spec):
-        name, own = container["name"], [each for each in container.get("env", ()) if each["name"] not in VARIABLES]
+        name, own = (
+            container["name"],
+            [variable for variable in container.get("env", ()) if variable["name"] not in VARIABLES],
+        )
         suffix = part_suffix(request.split, name)
         ours = (
             _gpu_variables(by_runtime, capped and name in with_slot, suffix)
@@ -105,7 +110,7 @@ def equip_containers(
 
 def hide_cards(container: Json) -> None:
     """Unless its manifest says which cards it sees."""
-    if all(each["name"] != _NO_RUNTIME_DELIVERY["name"] for each in container.get("env", ())):
+    if all(variable["name"] != _NO_RUNTIME_DELIVERY["name"] for variable in container.get("env", ())):
         container["env"] = [_NO_RUNTIME_DELIVERY, *container.get("env", ())]
 
 

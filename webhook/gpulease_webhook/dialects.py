@@ -135,7 +135,7 @@ def read_request(written: dict[str, str], settings: Settings) -> ForeignRequest 
 
 
 def _mig_request(key: str, numbers: dict[str, Fraction]) -> ForeignRequest:
-    if other := next((each for each, number in numbers.items() if number and each != key), None):
+    if other := next((name for name, number in numbers.items() if number and name != key), None):
         raise InvalidRequest(f"{quoted(key)} asks for whole MIG instances of one profile; remove {quoted(other)}")
     if not (match := re.fullmatch(r"((?:[0-9]+c\.)?[0-9]+g\.[0-9]+gb)([.-][a-z.]+)?", key.removeprefix(_MIG))):
         raise InvalidRequest(f"{quoted(key)} names no MIG profile; write one such as {_MIG}1g.10gb")
@@ -172,14 +172,14 @@ def counts_mib(quantity: str) -> bool:
 
 def read_policy(key: str, written: str) -> tuple[str, list[str]]:
     """The nearest of our policies, and the warnings. HAMi takes a chain of its own, such as `mutex,binpack`."""
-    chain = [each.strip().lower() for each in written.split(",")]
+    chain = [item.strip().lower() for item in written.split(",")]
     if unknown := [
-        each for each in chain if each not in ("binpack", "pack", "spread", *_ALWAYS_ON, *_POLICIES_WE_LACK)
+        link for link in chain if link not in ("binpack", "pack", "spread", *_ALWAYS_ON, *_POLICIES_WE_LACK)
     ]:
         raise InvalidRequest(f"{key}: {quoted(unknown[0])} is not one of HAMi's policies; write binpack or spread")
-    first = next((each for each in chain if each not in (*_ALWAYS_ON, *_POLICIES_WE_LACK)), "")
+    first = next((link for link in chain if link not in (*_ALWAYS_ON, *_POLICIES_WE_LACK)), "")
     warnings = [
-        f"{key}: {each} {_POLICIES_WE_LACK[each]}" for each in dict.fromkeys(chain) if each in _POLICIES_WE_LACK
+        f"{key}: {link} {_POLICIES_WE_LACK[link]}" for link in dict.fromkeys(chain) if link in _POLICIES_WE_LACK
     ]
     return "spread" if first == "spread" or "mutex" in chain else "pack", warnings
 

@@ -20,10 +20,10 @@ _MIB = 1 << 20
 def check_parking(spec: Json, request: Request) -> None:
     if request.cap is False:
         raise InvalidRequest(f"{PARK} needs the cap; remove {names.REQUEST_PREFIX}cap, or do not park the pod")
-    for each in spec.get("initContainers", ()):
-        if each["name"] in request.containers and not is_sidecar(each):
+    for container in spec.get("initContainers", ()):
+        if container["name"] in request.containers and not is_sidecar(container):
             raise InvalidRequest(
-                f"the init container {quoted(each['name'])} runs without the cap, so {PARK} could not stop it; "
+                f"the init container {quoted(container['name'])} runs without the cap, so {PARK} could not stop it; "
                 "do its GPU work in the app's container, or do not park the pod"
             )
 
@@ -40,7 +40,7 @@ def add_parking_ram(spec: Json, request: Request, settings: Settings) -> list[st
         ]
     mib, added = request.memory_mib * (request.gpus or 1), []
     for container in all_containers(spec):
-        is_new = all(each["name"] != RAM_ADDED for each in container.get("env", ()))
+        is_new = all(variable["name"] != RAM_ADDED for variable in container.get("env", ()))
         if is_new and names.CAPPED_SLOT_RESOURCE in resources_of(container):
             _raise_memory(container["resources"], mib, always_request=True)
             container["env"].append({"name": RAM_ADDED, "value": str(mib)})
@@ -53,12 +53,12 @@ def keep_parking_ram(spec: Json, old_spec: Json) -> None:
     """For a manifest that is applied again, and so has the amounts from before `add_parking_ram`."""
     pairs, total = [], 0
     for container, stored in zip(all_containers(spec), all_containers(old_spec), strict=False):
-        mib = next((int(each["value"]) for each in stored.get("env", ()) if each["name"] == RAM_ADDED), 0)
+        mib = next((int(variable["value"]) for variable in stored.get("env", ()) if variable["name"] == RAM_ADDED), 0)
         pairs.append((container, stored, mib))
         total += mib
     for owner, stored, mib in (*pairs, (spec, old_spec, total)):
         for side in ("requests", "limits") if mib else ():
-            sent, kept = ((each.get("resources") or {}).get(side, {}).get("memory") for each in (owner, stored))
+            sent, kept = ((source.get("resources") or {}).get(side, {}).get("memory") for source in (owner, stored))
             if sent and kept and parse_quantity(sent) + mib * _MIB == parse_quantity(kept):
                 owner["resources"][side]["memory"] = kept
 

@@ -29,7 +29,7 @@ def admit_foreign_pod(
 ) -> list[str]:
     """For namespaces that have opted in to translation."""
     spec = pod["spec"]
-    limited = [each for each in all_containers(spec) if any(map(is_foreign, resources_of(each)))]
+    limited = [container for container in all_containers(spec) if any(map(is_foreign, resources_of(container)))]
     warnings = translate(pod, settings, around) + admit_pod(pod, settings, around, authored, translates=True)
     if has_request(pod["metadata"].get("annotations", {})):
         return warnings
@@ -130,7 +130,12 @@ def _manage(pod: Json, settings: Settings) -> None:
 
 def _refuse_whole_cards(spec: Json) -> None:
     """For a member that asks gpulease for no GPU."""
-    taken = (name for each in all_containers(spec) for name, count in resources_of(each).items() if str(count) != "0")
+    taken = (
+        name
+        for container in all_containers(spec)
+        for name, count in resources_of(container).items()
+        if str(count) != "0"
+    )
     if foreign := next(filter(is_foreign, taken), None):
         raise InvalidRequest(
             f"the pod is in a gang and asks for {foreign}, which gpulease does not grant; add the annotation "
@@ -145,7 +150,12 @@ def _refuse_labels(metadata: Json, keys: Set[str]) -> None:
 
 def _refuse_bare_slot(spec: Json) -> None:
     """It could never start, and would keep GPU pods off its node outside any GPUQuota."""
-    taken = (name for each in all_containers(spec) for name, count in resources_of(each).items() if str(count) != "0")
+    taken = (
+        name
+        for container in all_containers(spec)
+        for name, count in resources_of(container).items()
+        if str(count) != "0"
+    )
     if slot := next((name for name in taken if name in names.SLOT_RESOURCES), None):
         raise InvalidRequest(
             f"the pod takes a {slot} and asks for no GPU; remove that limit, and ask with "

@@ -18,24 +18,28 @@ from gpulease_webhook.translation import absorb_limits, absorb_whole_cards, tran
 
 def admit_again(pod: Json, old: Json, settings: Settings, around: Surroundings, *, translates: bool) -> list[str]:
     spec, old_spec = pod["spec"], old["spec"]
-    before = {each["name"]: each for each in all_containers(old_spec)}
+    before = {container["name"]: container for container in all_containers(old_spec)}
     if spec.get("schedulerName") in dialects.SCHEDULERS or old_spec.get("schedulerName") == settings.scheduler_name:
         spec["schedulerName"] = old_spec["schedulerName"]
     if names.MANAGED_LABEL not in (old["metadata"].get("labels") or {}):
-        for container in (each for each in all_containers(spec) if translates and each["name"] in before):
+        for container in (
+            container for container in all_containers(spec) if translates and container["name"] in before
+        ):
             for name in resources_of(container).keys() - resources_of(before[container["name"]]).keys():
                 if dialects.is_foreign(name):  # a size beside a count of zero
                     remove_resource(container, name)
         return []
     if has_request(old["metadata"].get("annotations") or {}):
         _translate_again(pod, old, settings, around, translates=translates)
-    add_tolerations(spec, [each for each in old_spec.get("tolerations") or () if _is_ours(each, settings)])
-    for container in (each for each in all_containers(spec) if each["name"] in before):
+    add_tolerations(
+        spec, [toleration for toleration in old_spec.get("tolerations") or () if _is_ours(toleration, settings)]
+    )
+    for container in (container for container in all_containers(spec) if container["name"] in before):
         stored = before[container["name"]]
         if _own_variables(container) == _own_variables(stored) and "env" in stored:
             container["env"] = stored["env"]
         for side, amounts in (stored.get("resources") or {}).items():
-            for name in (each for each in amounts if side != "claims" and dialects.is_foreign(each)):
+            for name in (amount for amount in amounts if side != "claims" and dialects.is_foreign(amount)):
                 container.setdefault("resources", {}).setdefault(side, {}).setdefault(name, amounts[name])
     keep_parking_ram(spec, old_spec)
     _keep_pin(pod, old)
@@ -55,11 +59,11 @@ def _translate_again(pod: Json, old: Json, settings: Settings, around: Surroundi
 
 
 def _is_ours(toleration: Json, settings: Settings) -> bool:
-    return any(each.get("key", "") == toleration.get("key", "") for each in settings.tolerations)
+    return any(added.get("key", "") == toleration.get("key", "") for added in settings.tolerations)
 
 
 def _own_variables(container: Json) -> list[Json]:
-    return [each for each in container.get("env") or () if each["name"] not in (*VARIABLES, RAM_ADDED)]
+    return [variable for variable in container.get("env") or () if variable["name"] not in (*VARIABLES, RAM_ADDED)]
 
 
 def _keep_pin(pod: Json, old: Json) -> None:

@@ -32,8 +32,10 @@ class BoundedConnection(H11Protocol):
         self._cut_off_in(web.KEEP_ALIVE)
         connections = cast(set[BoundedConnection], self.connections)
         if len(connections) > MAX_CONNECTIONS:
-            per_host = Counter(each._host for each in connections)
-            oldest_of_the_busiest = min(connections, key=lambda each: (-per_host[each._host], each._opened_at))
+            per_host = Counter(connection._host for connection in connections)
+            oldest_of_the_busiest = min(
+                connections, key=lambda connection: (-per_host[connection._host], connection._opened_at)
+            )
             connections.discard(oldest_of_the_busiest)
             oldest_of_the_busiest.transport.abort()
 

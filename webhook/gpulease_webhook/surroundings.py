@@ -85,7 +85,9 @@ class SurroundingsWatch:
     def __init__(self, api: Api, clock: Clock) -> None:
         self._api, self._clock, self._teams = api, clock, TeamWatch(api)
         self._limit_ranges = Cache(api, _LIMIT_RANGES, _LimitRange.from_json)
-        self._ranges_in = Index(self._limit_ranges, lambda each: each.namespace, lambda each: each.name)
+        self._ranges_in = Index(
+            self._limit_ranges, lambda limit_range: limit_range.namespace, lambda limit_range: limit_range.name
+        )
         self._runtime_classes = Cache(api, RUNTIME_CLASSES, _RuntimeClass.from_json)
         self._models, self._list_at = frozenset[str](), -math.inf
         self._listing: asyncio.Task[None] | None = None
@@ -110,7 +112,7 @@ class SurroundingsWatch:
                 await self._teams.namespaces.read(namespace)
         team, known = await self._teams.team_of(namespace), self._teams.namespaces.get(namespace)
         translates = known is not None and known.labels.get(TRANSLATE_LABEL) == "true"
-        maxima = [maximum for each in self._ranges_in[namespace] for maximum in each.maxima]
+        maxima = [maximum for limit_range in self._ranges_in[namespace] for maximum in limit_range.maxima]
         sandboxed = [runtime.name for runtime in self._runtime_classes.values() if runtime.is_sandboxed]
         return Surroundings(team, translates, maxima, await self._current_models() if thorough else (), sandboxed)
 
@@ -125,6 +127,6 @@ class SurroundingsWatch:
         started, found = self._clock(), set[str]()
         with contextlib.suppress(ApiError):
             async for page in pages(self._api, LEDGERS):
-                found |= {card["model"] for each in page.items for card in each.get("status", {}).get("gpus", ())}
+                found |= {card["model"] for body in page.items for card in body.get("status", {}).get("gpus", ())}
             self._models = frozenset(found)
         self._list_at = self._clock() + _REST_FACTOR * (self._clock() - started)

@@ -4,8 +4,8 @@ from gpulease.model.names import Json
 
 
 def add_tolerations(spec: Json, wanted: list[Json]) -> None:
-    present = [_without_blanks(each) for each in spec.get("tolerations", ())]
-    if missing := [each for each in map(_without_blanks, wanted) if each not in present]:
+    present = [_without_blanks(toleration) for toleration in spec.get("tolerations", ())]
+    if missing := [toleration for toleration in map(_without_blanks, wanted) if toleration not in present]:
         spec["tolerations"] = [*spec.get("tolerations", ()), *missing]
 
 

@@ -78,20 +78,24 @@ def absorb_limits(pod: Json) -> list[str]:
     """Writes a request that is spelt as limits into the annotations. The limits stay, for Kueue and ResourceQuotas."""
     spec, annotations = pod["spec"], pod["metadata"].get("annotations", {})
     written = {
-        each["name"]: {
-            name: str(value) for name, value in resources_of(each).items() if name.startswith(REQUEST_PREFIX)
+        container["name"]: {
+            name: str(value) for name, value in resources_of(container).items() if name.startswith(REQUEST_PREFIX)
         }
-        for each in all_containers(spec)
+        for container in all_containers(spec)
     }
     asks = {name: ask for name, own in written.items() if own and (ask := dialects.read_limits(own))}
-    for container in (each for each in all_containers(spec) if each["name"] not in asks):
+    for container in (container for container in all_containers(spec) if container["name"] not in asks):
         for side in (container.get("resources") or {}).values() if written[container["name"]] else ():
             if MEMORY_RESOURCE in side:  # beside a count of zero
                 side[MEMORY_RESOURCE] = "0"
     if not asks:
         return []
-    apps = {each["name"]: asks[each["name"]] for each in spec.get("containers") or () if each["name"] in asks}
-    for container in (each for each in spec.get("initContainers", ()) if each["name"] in asks):
+    apps = {
+        container["name"]: asks[container["name"]]
+        for container in spec.get("containers") or ()
+        if container["name"] in asks
+    }
+    for container in (container for container in spec.get("initContainers", ()) if container["name"] in asks):
         _share_with_init_container(container, asks[container["name"]], list(apps.values()))
     keys = _container_keys(spec, apps, annotations) | {"containers": ",".join(asks)}
     if not any(GPUS_RESOURCE in written[name] for name in apps) and "split" not in keys:
@@ -122,7 +126,7 @@ def _take_resources(
     A LimitRange demands a limit on each resource that it bounds, so such a one stays, at zero, and is checked here.
     """
     sources: set[str] = set()
-    asks, bounded = {}, {each.resource for each in maxima}
+    asks, bounded = {}, {maximum.resource for maximum in maxima}
     for maximum in maxima:
         _check_maximum(spec, maximum)
     for container in all_containers(spec):
@@ -166,10 +170,10 @@ def _container_keys(spec: Json, asks: dict[str, ForeignRequest], annotations: Js
         profile=next(iter(asks.values())).profile,
     )
     # Containers share the whole grant where the pod's own annotations size it, or give it to more of them.
-    named = {each.strip() for each in annotations.get(f"{REQUEST_PREFIX}containers", "").split(",")} - {""}
+    named = {name.strip() for name in annotations.get(f"{REQUEST_PREFIX}containers", "").split(",")} - {""}
     sized = peak.kind is Kind.WHOLE and bool(annotations.keys() & {f"{REQUEST_PREFIX}memory", f"{REQUEST_PREFIX}lease"})
     splits = named <= asks.keys() and not sized
-    passing = {each["name"] for each in spec.get("initContainers", ()) if not is_sidecar(each)}
+    passing = {container["name"] for container in spec.get("initContainers", ()) if not is_sidecar(container)}
     lasting = {name: _keys(ask) for name, ask in asks.items() if name not in passing}
     parts = [
         f"{name}={own['gpus']}" + (f"x{own['memory']}" if "memory" in own else "") for name, own in lasting.items()
@@ -188,7 +192,7 @@ def _stages(spec: Json, asks: dict[str, ForeignRequest]) -> Iterator[list[Foreig
                 staying.append(ask)
             else:
                 yield [*staying, ask]
-    yield staying + [asks[each["name"]] for each in spec.get("containers") or () if each["name"] in asks]
+    yield staying + [asks[container["name"]] for container in spec.get("containers") or () if container["name"] in asks]
 
 
 def _together(asks: list[ForeignRequest]) -> ForeignRequest:

@@ -87,7 +87,7 @@ class TrustKeeper:
         configuration = await self._api.get(CONFIGURATIONS, self._installation.configuration)
         identities = await self._stored_identities()
         clients = [webhook["clientConfig"] for webhook in configuration.get("webhooks", ())]
-        known = [each for each in identities if all(_trusts(client, each) for client in clients)]
+        known = [identity for identity in identities if all(_trusts(client, identity) for client in clients)]
         self._serve(self._choice(identities, known))
         self.trusted = self.serving in known
         bundle = ca_bundle(identities)

@@ -96,10 +96,10 @@ def report(
         return
     if not since or not prometheus:
         raise click.UsageError("give a time and a server, such as --since 7d --prometheus http://localhost:9090")
-    pairs = [re.fullmatch(r"""\s*([A-Za-z_][A-Za-z0-9_]*)\s*=\s*(["']?)(.*?)\2\s*""", each) for each in match]
+    pairs = [re.fullmatch(r"""\s*([A-Za-z_][A-Za-z0-9_]*)\s*=\s*(["']?)(.*?)\2\s*""", group) for group in match]
     if None in pairs:
         raise click.UsageError("write each --match like cluster=prod")
-    labels, namespace = {each[1]: each[3] for each in pairs if each}, None if all_namespaces else invocation.namespace
+    labels, namespace = {pair[1]: pair[3] for pair in pairs if pair}, None if all_namespaces else invocation.namespace
     question = Question(prometheus, since, by or "namespace", labels, namespace)
     asyncio.run(show_usage(Terminal(invocation.output), question))
 

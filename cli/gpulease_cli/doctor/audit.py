@@ -44,12 +44,12 @@ async def check(session: Session, *, patience: float) -> AsyncIterator[Finding]:
     give_up = time.monotonic() + patience
     books = await _read(session.api)
     lasting = list(mismatches(books))
-    while any(each.status is Status.FAULT for each in lasting) and time.monotonic() < give_up:
+    while any(finding.status is Status.FAULT for finding in lasting) and time.monotonic() < give_up:
         await asyncio.sleep(_LOOK_SECONDS)
         books = await _read(session.api)
         seen = set(lasting)
-        lasting = [each for each in mismatches(books) if each in seen]
-    if not any(each.status is Status.FAULT for each in lasting):
+        lasting = [mismatch for mismatch in mismatches(books) if mismatch in seen]
+    if not any(finding.status is Status.FAULT for finding in lasting):
         grants = counted(sum(len(ledger.grants) for ledger in books.ledgers), "grant")
         yield Finding("books", Status.OK, f"{grants} and {counted(len(books.quotas), 'quota')} match their holders")
     for finding in lasting:
@@ -59,14 +59,14 @@ async def check(session: Session, *, patience: float) -> AsyncIterator[Finding]:
 async def _read(api: Api) -> Books:
     ledgers, quotas = await load(api, LEDGERS, Ledger.from_json), await load(api, QUOTAS, Quota.from_json)
     pods, leases = await load(api, PODS, Pod.from_json, labels=MANAGED_PODS), await load(api, LEASES, Lease.from_json)
-    set_aside = [each for cache in (ledgers, quotas, pods, leases) for each in cache.set_aside.by_key.values()]
+    set_aside = [entry for cache in (ledgers, quotas, pods, leases) for entry in cache.set_aside.by_key.values()]
     return Books(ledgers.items.values(), quotas.items.values(), pods.items.values(), leases.items.values(), set_aside)
 
 
 def mismatches(books: Books) -> Iterator[Finding]:
     if books.set_aside:  # what they hold is not known, so any mismatch could be a false one
         fix = "finish the upgrade, of this command too; an older gpulease grants and frees nothing there"
-        yield from (_fault(each.message, fix) for each in books.set_aside)
+        yield from (_fault(entry.message, fix) for entry in books.set_aside)
         return
     holders: dict[Holder, Pod | Lease] = {pod.holder: pod for pod in books.pods if not pod.finished}
     holders |= {lease.holder: lease for lease in books.leases if lease.is_reservation}
@@ -74,8 +74,8 @@ def mismatches(books: Books) -> Iterator[Finding]:
         yield from _overbooking(ledger)
         yield from _leaks(ledger, holders)
     booked = {(ledger.name, grant.id, grant.holder) for ledger in books.ledgers for grant in ledger.grants}
-    for holder, each in holders.items():
-        for node in sorted({node for node, grant_id in _held(each) if (node, grant_id, holder) not in booked}):
+    for holder, held in holders.items():
+        for node in sorted({node for node, grant_id in _held(held) if (node, grant_id, holder) not in booked}):
             fix = "the node's plugin adopts it if it fits; otherwise the operator evicts it"
             yield _fault(f"{holder_name(holder)} is on {node}, whose ledger has no grant for it", fix)
     grants: dict[str, list[Grant]] = {}
@@ -91,7 +91,9 @@ def _held(holder: Pod | Lease) -> list[tuple[str, str]]:
         needs_none = holder.deleting or (holder.member is not None and holder.request is None)
         return [(holder.node, holder.grant_id)] if holder.node and not needs_none else []
     if holder.gang:
-        return [(each.node, each.id) for each in holder.gang.places if each.devices and holder.phase is Phase.ACTIVE]
+        return [
+            (place.node, place.id) for place in holder.gang.places if place.devices and holder.phase is Phase.ACTIVE
+        ]
     return [(holder.node, holder.grant_id)] if holder.has_grant else []
 
 

@@ -25,15 +25,15 @@ _RUNTIME_CLASSES = Resource("node.k8s.io", "v1", "runtimeclasses", False)
 
 async def resources(session: Session) -> AsyncIterator[Finding]:
     version = (await session.api.call("GET", "/version"))["gitVersion"]
-    served = {each["name"] for each in (await session.api.call("GET", f"/apis/{API_VERSION}"))["resources"]}
-    if missing := [each.plural for each in (LEASES, LEDGERS, QUOTAS) if each.plural not in served]:
+    served = {resource["name"] for resource in (await session.api.call("GET", f"/apis/{API_VERSION}"))["resources"]}
+    if missing := [resource.plural for resource in (LEASES, LEDGERS, QUOTAS) if resource.plural not in served]:
         yield Finding("resources", Status.FAULT, f"the cluster has no CRD for {listed(missing)}", _REINSTALL)
     else:
         yield Finding("resources", Status.OK, f"Kubernetes {version} serves {API_VERSION}")
 
 
 async def policies(session: Session) -> AsyncIterator[Finding]:
-    present = [{each["metadata"]["name"] for each in (await session.api.list(kind)).items} for kind in _POLICY_KINDS]
+    present = [{body["metadata"]["name"] for body in (await session.api.list(kind)).items} for kind in _POLICY_KINDS]
     if missing := [name for name in _POLICIES if not all(name in names for names in present)]:
         message = f"the admission policy {listed(missing)} is not in force, so grants can be forged"
         yield Finding("policies", Status.FAULT, message, _REINSTALL)
@@ -44,10 +44,14 @@ async def policies(session: Session) -> AsyncIterator[Finding]:
 async def workloads(session: Session) -> AsyncIterator[Finding]:
     deployments = (await session.api.list(_DEPLOYMENTS, labels=_CHART)).items
     daemon_sets = (await session.api.list(_DAEMON_SETS, labels=_CHART)).items
-    for each in deployments:
-        yield _readiness(each, "deployment", each["status"].get("readyReplicas", 0), each["spec"]["replicas"])
-    for each in daemon_sets:
-        yield _readiness(each, "daemonset", each["status"]["numberReady"], each["status"]["desiredNumberScheduled"])
+    for deployment in deployments:
+        yield _readiness(
+            deployment, "deployment", deployment["status"].get("readyReplicas", 0), deployment["spec"]["replicas"]
+        )
+    for daemon_set in daemon_sets:
+        yield _readiness(
+            daemon_set, "daemonset", daemon_set["status"]["numberReady"], daemon_set["status"]["desiredNumberScheduled"]
+        )
     if not deployments and not daemon_sets:
         yield Finding("workloads", Status.SKIPPED, "none is from the chart, as in a sandbox")
 

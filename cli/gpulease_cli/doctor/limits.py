@@ -23,9 +23,9 @@ _MIB = {"nvidia.com/gpumem": 1, "volcano.sh/vgpu-memory": 1, "volcano.sh/gpu-mem
 
 async def check(session: Session) -> AsyncIterator[Finding]:
     api = session.api
-    if not (found := [(each, hard) for each in (await api.list(RESOURCE_QUOTAS)).items if (hard := _on_gpus(each))]):
+    if not (found := [(quota, hard) for quota in (await api.list(RESOURCE_QUOTAS)).items if (hard := _on_gpus(quota))]):
         return
-    bounded = {each["metadata"]["namespace"] for each in (await api.list(QUOTAS)).items}
+    bounded = {quota["metadata"]["namespace"] for quota in (await api.list(QUOTAS)).items}
     namespaces, teams = await load(api, NAMESPACES, Namespace.from_json), await load_teams(api)
     ledgers = await load(api, LEDGERS, Ledger.from_json)
     card_mib = max((card.memory_mib for ledger in ledgers.values() for card in ledger.cards), default=80 << 10)

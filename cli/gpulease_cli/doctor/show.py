@@ -42,7 +42,7 @@ async def show(session: Session, *, read_only: bool, patience: float, trial: Tri
         if trial:
             await run("run", functools.partial(check_trial, trial=trial))
         await run("books", functools.partial(audit.check, patience=patience))
-    faults, warnings, skipped = (_count(findings, each) for each in (Status.FAULT, Status.WARNING, Status.SKIPPED))
+    faults, warnings, skipped = (_count(findings, status) for status in (Status.FAULT, Status.WARNING, Status.SKIPPED))
     if not session.terminal.output:
         verdict = (counted(faults, "fault"), "bold red") if faults else ("No fault found", "bold green")
         rest = (f", {counted(warnings, 'warning')}" if warnings else "", f", {skipped} skipped" if skipped else "")

@@ -36,7 +36,7 @@ async def check(session: Session, trial: Trial) -> AsyncIterator[Finding]:
     pod = Pod.from_json(await session.api.create(PODS, _trial_pod(session.namespace, trial.node, plugin)))
     try:
         pods = await load(session.api, PODS, Pod.from_json, pod.namespace, fields=named(pod.name))
-        await until(lambda: all(each.finished for each in pods.values()), pods, timeout=_PATIENCE)
+        await until(lambda: all(pod.finished for pod in pods.values()), pods, timeout=_PATIENCE)
         body = await session.api.get(PODS, pod.name, pod.namespace)
     finally:
         await remove(session, pod)

@@ -86,8 +86,8 @@ def usage_of(runs: Mapping[float, Sequence[Reading]], start: float, end: float, 
     for series, amount in seconds.items():
         if amount > 0:
             hours[series.group][series] = amount / 3600
-    rows = sorted((_row(*each, prices) for each in hours.items()), key=lambda row: (-row.granted, row.name))
-    models = {series.model for each in hours.values() for series in each}
+    rows = sorted((_row(*entry, prices) for entry in hours.items()), key=lambda row: (-row.granted, row.name))
+    models = {series.model for figures in hours.values() for series in figures}
     return UsageReport(
         by=by,
         start=format_time(int(start)),

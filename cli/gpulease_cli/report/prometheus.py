@@ -63,7 +63,7 @@ async def ask(question: Question, now: float) -> UsageReport:
 
         # The inner `max` is for servers that keep the copies of two Prometheus replicas.
         counted = f"max by (started, state, team, namespace, model) ({latest(CARD_SECONDS, own)})"
-        check_one_cluster([each["metric"] for each in await series_of(latest(METERED_UNTIL, question.labels))])
+        check_one_cluster([series["metric"] for series in await series_of(latest(METERED_UNTIL, question.labels))])
         clocks = await series_of(f"max by (started) ({latest(METERED_UNTIL, question.labels)})")
         counters = await series_of(f"sum by (started, state, model, {by}) ({counted})")
         prices = await series_of(f"max by (models, currency) ({latest(CARD_PRICE, question.labels)})")
@@ -115,21 +115,21 @@ async def _call(http: aiohttp.ClientSession, url: URL, form: Mapping[str, str]) 
 
 def _runs(clocks: list[Json], counters: list[Json], by: str) -> dict[float, list[Reading]]:
     values = defaultdict[tuple[str, float], dict[Series, float]](dict)
-    for each in counters:
-        labels = each["metric"]
+    for counter in counters:
+        labels = counter["metric"]
         series = Series(labels["state"], labels.get(by, ""), labels.get("model", ""))
-        for step, value in each["values"]:
+        for step, value in counter["values"]:
             values[labels["started"], step][series] = float(value)
     return {
-        float(started): [Reading(float(until), values[started, step]) for step, until in each["values"]]
-        for each in clocks
-        for started in [each["metric"]["started"]]
+        float(started): [Reading(float(until), values[started, step]) for step, until in series["values"]]
+        for series in clocks
+        for started in [series["metric"]["started"]]
     }
 
 
 def _newest(prices: list[Json]) -> Prices:
     """Today's prices count for the whole time."""
-    last = max((each["values"][-1][0] for each in prices), default=0)
-    current = [each for each in prices if each["values"][-1][0] == last]
-    by_name = {each["metric"]["models"]: float(each["values"][-1][1]) for each in current}
+    last = max((series["values"][-1][0] for series in prices), default=0)
+    current = [series for series in prices if series["values"][-1][0] == last]
+    by_name = {series["metric"]["models"]: float(series["values"][-1][1]) for series in current}
     return Prices(by_name, current[0]["metric"].get("currency", "") if current else "")

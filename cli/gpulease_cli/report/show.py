@@ -53,13 +53,15 @@ def _waste_lines(report: WasteReport, now: float, min_age: int) -> Iterator[Text
     scope = f" in {report.namespace}" if report.namespace else ""
     yield line((f"{size(report.spare_mib)} of the {size(report.held_mib)} held{scope} could be given back.", "bold"))
     rows = [heading("WORKLOAD", "SPARE", "HOLDS", "PER CARD", "PEAK", "IDLE")]
-    for each in report.workloads:
-        idle = span(now - parse_time(each.idle_since)) if each.idle_since else "-"
-        some = f" ({each.idle_holders} of {each.holders})" if each.idle_since and each.holders > 1 else ""
-        name = line((f"{each.namespace}/", "dim"), each.workload)
-        sizes = size(each.held_mib), size(each.each_mib), size(each.peak_mib) if each.peak_mib else "-"
-        rows.append([name, (size(each.spare_mib), "bold yellow"), *sizes, idle + some])
-        rows += ([line("  ", (advice, "cyan"))] for advice in each.advice)
+    for workload in report.workloads:
+        idle = span(now - parse_time(workload.idle_since)) if workload.idle_since else "-"
+        some = (
+            f" ({workload.idle_holders} of {workload.holders})" if workload.idle_since and workload.holders > 1 else ""
+        )
+        name = line((f"{workload.namespace}/", "dim"), workload.workload)
+        sizes = size(workload.held_mib), size(workload.each_mib), size(workload.peak_mib) if workload.peak_mib else "-"
+        rows.append([name, (size(workload.spare_mib), "bold yellow"), *sizes, idle + some])
+        rows += ([line("  ", (advice, "cyan"))] for advice in workload.advice)
     if report.workloads:
         yield from (line(), *table(rows, right=(1, 2, 3, 4)))
     if report.unjudged:
@@ -73,12 +75,12 @@ def _usage_lines(report: UsageReport) -> Iterator[Text]:
     rows: list[Sequence[Part]] = [heading(report.by.upper(), "GRANTED", "USED", "IDLE", "PARKED", "BORROWED", *costs)]
     for row in report.rows:
         figures = row.granted, row.used, row.idle, row.parked, row.borrowed, *(row.cost, row.idle_cost)[: len(costs)]
-        rows.append([row.name or "(none)", *("-" if each is None else f"{each:,.2f}" for each in figures)])
+        rows.append([row.name or "(none)", *("-" if figure is None else f"{figure:,.2f}" for figure in figures)])
     yield from (line(), *table(rows, right=range(1, len(rows[0]))))
 
 
 def _write_csv(kind: type, rows: Sequence[Any], **in_every_row: object) -> None:
-    names, writer = [each.name for each in fields(kind)], csv.writer(sys.stdout)
+    names, writer = [column.name for column in fields(kind)], csv.writer(sys.stdout)
     writer.writerow(map(camel_case, [*names, *in_every_row]))
     for row in rows:
         values = {name: getattr(row, name) for name in names} | in_every_row

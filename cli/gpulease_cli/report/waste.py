@@ -61,8 +61,8 @@ def waste_of(view: View, hint: Hint, now: float, min_age: float) -> WasteReport:
         else:
             unjudged += 1
     found = filter(None, (_waste(workload, mib, leases, hint) for (_, workload, mib), leases in groups.items()))
-    rows = sorted(found, key=lambda each: (-each.spare_mib, each.namespace, each.workload))
-    return WasteReport(view.namespace, held_mib, sum(each.spare_mib for each in rows), unjudged, rows)
+    rows = sorted(found, key=lambda row: (-row.spare_mib, row.namespace, row.workload))
+    return WasteReport(view.namespace, held_mib, sum(row.spare_mib for row in rows), unjudged, rows)
 
 
 def _sizes(lease: Lease) -> list[int]:

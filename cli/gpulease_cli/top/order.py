@@ -10,7 +10,7 @@ _NOT_IDLE = "~"  # sorts after any time
 
 
 def _longest_idle(card: CardPicture) -> str:
-    return min((each.idle_since or _NOT_IDLE for each in card.holders), default=_NOT_IDLE)
+    return min((holder.idle_since or _NOT_IDLE for holder in card.holders), default=_NOT_IDLE)
 
 
 # What of a card is added up over its node, and what of a holder. Most comes first.

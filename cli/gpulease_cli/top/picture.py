@@ -148,7 +148,7 @@ def picture_of(view: View, only_nodes: Collection[str] = (), drawn: Drawn | None
         whole_cards=view.ledgers is not None,
         nodes=sorted((node for node in nodes if not only_nodes or node.name in only_nodes), key=_natural_order),
         quotas=[_quota(quota) for quota in quotas],
-        queue=[_waiter(each) for each in view.queue()],
+        queue=[_waiter(queued) for queued in view.queue()],
         teams=_teams(view, nodes),
     )
 
@@ -157,9 +157,9 @@ def _teams(view: View, nodes: Iterable[NodePicture]) -> list[TeamPicture]:
     if not (view.teams and view.teams.items):
         return []
     holders: dict[str | None, dict[tuple[str, str], HolderPicture]] = {}
-    for each in (holder for node in nodes for card in node.gpus for holder in card.holders if not holder.reservation):
-        known = holders.setdefault(each.team, {}).get(key := (each.namespace, each.name))
-        holders[each.team][key] = replace(each, memory_mib=each.memory_mib + known.memory_mib) if known else each
+    for outer in (holder for node in nodes for card in node.gpus for holder in card.holders if not holder.reservation):
+        known = holders.setdefault(outer.team, {}).get(key := (outer.namespace, outer.name))
+        holders[outer.team][key] = replace(outer, memory_mib=outer.memory_mib + known.memory_mib) if known else outer
     return [
         TeamPicture(
             name,
@@ -167,7 +167,7 @@ def _teams(view: View, nodes: Iterable[NodePicture]) -> list[TeamPicture]:
             team.status.used,
             team.status.borrowed,
             team.status.waiting or 0,
-            [each for _, each in sorted(holders.get(name, {}).items())],
+            [held for _, held in sorted(holders.get(name, {}).items())],
             list(map(encode, team.status.gpus)),
             next((condition.message or None for condition in team.status.conditions), None),
         )
@@ -184,7 +184,7 @@ def _nodes(ledgers: Iterable[Ledger], view: View, leases: Mapping[str, Lease], d
     drawn.clear()
     for ledger in ledgers:
         sources = ledger, (view.node_map or {}).get(ledger.name), *(leases.get(g.holder.uid) for g in ledger.grants)
-        versions, known = [each.version if each else 0 for each in sources], before.get(ledger.name)
+        versions, known = [source.version if source else 0 for source in sources], before.get(ledger.name)
         drawn[ledger.name] = known if known and known[0] == versions else (versions, _node(ledger, view, leases))
     return [picture for _, picture in drawn.values()]
 
@@ -195,7 +195,7 @@ def _node(ledger: Ledger, view: View, leases: Mapping[str, Lease]) -> NodePictur
     plain = {card.uuid: card.free_mib for room in [room_of(ledger)] for card in room.all_cards}
     nominated = per_card(nominated_ahead(ledger, _LAST_IN_LINE))
     shown = [grant for grant in ledger.outer_grants if view.namespace in (None, grant.holder.namespace)]
-    grants = [each for outer in shown for each in (outer, *ledger.inside(outer.id))]
+    grants = [grant for outer in shown for grant in (outer, *ledger.inside(outer.id))]
 
     def card_picture(card: Card) -> CardPicture:
         free = max(0, plain[card.uuid])
@@ -247,7 +247,7 @@ def _holder(grant: Grant, share: Share, ledger: Ledger, lease: Lease | None) -> 
     return replace(
         picture,
         parked_at=format_optional(grant.parking.since),
-        parked_mib=next(each.memory_mib for each in grant.entitled if each.uuid == share.uuid),
+        parked_mib=next(own.memory_mib for own in grant.entitled if own.uuid == share.uuid),
         waits_for=reason if grant.parking.wake_at else None,
     )
 

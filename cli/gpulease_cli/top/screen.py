@@ -91,7 +91,7 @@ class Screen:
             _UNACCOUNTED: card.unaccounted_mib,
             _NOMINATED: card.nominated_mib,
         }
-        notes: list[Part] = [card.model or ""] if len({each.model for each in node.gpus}) > 1 else []
+        notes: list[Part] = [card.model or ""] if len({card.model for card in node.gpus}) > 1 else []
         if card.closed:
             notes.append((card.closed, "red" if card.closed.startswith("failed") else "yellow"))
         if card.unaccounted_mib:
@@ -149,9 +149,9 @@ class Screen:
         rows = [heading("TEAM / HOLDER", "GUARANTEED", "USED", "BORROWED", "WAITING")]
         for team in picture.teams:
             rows.append([(team.name, "bold"), team.guaranteed, team.used, team.borrowed, str(team.waiting)])
-            for each in team.holders if with_holders else ():
-                name, held = line("  ", (f"{each.namespace}/", "dim"), each.name), size(each.memory_mib)
-                rows.append([name, "", held, held if each.borrowed else "", ""])
+            for holder in team.holders if with_holders else ():
+                name, held = line("  ", (f"{holder.namespace}/", "dim"), holder.name), size(holder.memory_mib)
+                rows.append([name, "", held, held if holder.borrowed else "", ""])
         return [line(), *table(rows, right=(1, 2, 3, 4))] if picture.teams else []
 
     def _quotas(self, picture: Picture) -> list[Text]:

@@ -21,9 +21,9 @@ Tab = Literal["cards", "queue", "teams", "waste"]
 _PER_PAGE = {"cards": 24, "queue": 50, "teams": 24, "waste": 50}
 _STATES: dict[str, Callable[[NodePicture, CardPicture], object]] = {
     "free": lambda node, card: card.free_mib,
-    "idle": lambda node, card: any(each.idle_since for each in card.holders),
-    "parked": lambda node, card: any(each.parked_at for each in card.holders),
-    "borrowed": lambda node, card: any(each.borrowed for each in card.holders),
+    "idle": lambda node, card: any(holder.idle_since for holder in card.holders),
+    "parked": lambda node, card: any(holder.parked_at for holder in card.holders),
+    "borrowed": lambda node, card: any(holder.borrowed for holder in card.holders),
     "closed": lambda node, card: node.closed or card.closed,
 }
 
@@ -78,9 +78,9 @@ class Pages:
             "spareMiB": self.waste.spare_mib,
             "unjudged": self.waste.unjudged,
             "waiting": len(picture.queue),
-            "parked": len({(each.namespace, each.name) for each in holders if each.parked_at}),
-            "namespaces": _choices(each.namespace for part in (holders, picture.queue) for each in part),
-            "teams": _choices([*(each.name for each in picture.teams), *(each.team for each in holders)]),
+            "parked": len({(holder.namespace, holder.name) for holder in holders if holder.parked_at}),
+            "namespaces": _choices(row.namespace for part in (holders, picture.queue) for row in part),
+            "teams": _choices([*(team.name for team in picture.teams), *(holder.team for holder in holders)]),
             "models": _choices(card.model for card in cards),
         }
 
@@ -90,7 +90,7 @@ class Pages:
         pages = max(math.ceil(len(found) / size), 1)
         page = min(max(query.page, 1), pages)
         items = plain(found[(page - 1) * size : page * size])
-        quotas = [each for each in self.picture.quotas if tab == "teams" and self._shows(each.namespace, query)]
+        quotas = [quota for quota in self.picture.quotas if tab == "teams" and self._shows(quota.namespace, query)]
         paging = {"total": len(found), "page": page, "pages": pages}
         return {"overview": self.overview, "items": items, "quotas": plain(quotas)} | paging
 
@@ -102,7 +102,8 @@ class Pages:
             if not (query.namespace or query.team) and query.finds(*own):
                 return True
             return any(
-                query.owns(each.namespace, each.team) and query.finds(*own, _name(each)) for each in card.holders
+                query.owns(holder.namespace, holder.team) and query.finds(*own, _name(holder))
+                for holder in card.holders
             )
 
         narrowed = ((node, [card for card in node.gpus if shows(node, card)]) for node in self.picture.nodes)
@@ -117,25 +118,26 @@ class Pages:
 
     def _queue(self, query: Query) -> Sequence[Any]:
         return [
-            {"place": place, "waiter": each}
-            for place, each in enumerate(self.picture.queue, 1)
-            if query.owns(each.namespace, self._team_of(each.namespace))
-            and query.finds(f"{each.namespace}/{each.name}", each.reason, each.request)
+            {"place": place, "waiter": waiter}
+            for place, waiter in enumerate(self.picture.queue, 1)
+            if query.owns(waiter.namespace, self._team_of(waiter.namespace))
+            and query.finds(f"{waiter.namespace}/{waiter.name}", waiter.reason, waiter.request)
         ]
 
     def _teams(self, query: Query) -> Sequence[Any]:
         own = self._team_of(query.namespace) if query.namespace else None
         return [
-            {"team": replace(each, holders=[]), "holders": len(each.holders)}
-            for each in self.picture.teams
-            if query.team in ("", each.name) and (not query.namespace or own == each.name) and query.finds(each.name)
+            {"team": replace(team, holders=[]), "holders": len(team.holders)}
+            for team in self.picture.teams
+            if query.team in ("", team.name) and (not query.namespace or own == team.name) and query.finds(team.name)
         ]
 
     def _waste(self, query: Query) -> Sequence[Any]:
         return [
-            each
-            for each in self.waste.workloads
-            if query.owns(each.namespace, each.team) and query.finds(f"{each.namespace}/{each.workload}", each.team)
+            workload
+            for workload in self.waste.workloads
+            if query.owns(workload.namespace, workload.team)
+            and query.finds(f"{workload.namespace}/{workload.workload}", workload.team)
         ]
 
     def _shows(self, namespace: str, query: Query) -> bool:

@@ -84,9 +84,9 @@ def make_app(live: Live, access: Access) -> FastAPI:
     @app.get("/api/why/{namespace}/{kind}/{name}")
     async def why(namespace: str, kind: str, name: str) -> Response:
         view, wanted = live.view, (kind, namespace, name)
-        holders = (each.holder for cache in (view.unbound_pods, view.leases) if cache for each in cache.values())
-        holder = next((each for each in holders if (each.kind, each.namespace, each.name) == wanted), None)
-        lease = next((each for each in view.leases.values() if each.holder == holder), None)
+        holders = (item.holder for cache in (view.unbound_pods, view.leases) if cache for item in cache.values())
+        holder = next((holder for holder in holders if (holder.kind, holder.namespace, holder.name) == wanted), None)
+        lease = next((lease for lease in view.leases.values() if lease.holder == holder), None)
         try:
             if holder is None or not any(subject := Subject(await pod_of(live.session, holder), lease)):
                 raise HTTPException(404, "It is gone.")

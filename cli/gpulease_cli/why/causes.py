@@ -34,7 +34,7 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
     request, namespace = case.ask.request, case.ask.holder.namespace
     sizes = (placement.smallest_mib(request, verdict.room) for verdict in case.survey.verdicts)
     need = min(filter(None, sizes), default=(request.memory_mib or 0) * (request.gpus or 1))
-    for quota in (each for each in case.view.snapshot.accounts(case.ask) if isinstance(each, Quota)):
+    for quota in (account for account in case.view.snapshot.accounts(case.ask) if isinstance(account, Quota)):
         name, left = f"The GPUQuota {quota.name}", quota.headroom
         if not quota.swept:
             answer.details.append(f"{name} is new, and admits nothing until the operator has counted what is held.")
@@ -53,8 +53,10 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
             answer.fixes.append(f"Have an admin set spec.preemptWithin on {quota.name}, {gain}.")
     budget = case.survey.left.budget_mib
     if (request.gpus or 1) <= budget < math.inf:
-        each = format_mib(int(budget) // (request.gpus or 1))
-        answer.fixes.insert(0, f"Ask for {each} or less{' per GPU' if request.gpus else ''}: the quota has that left.")
+        per_card = format_mib(int(budget) // (request.gpus or 1))
+        answer.fixes.insert(
+            0, f"Ask for {per_card} or less{' per GPU' if request.gpus else ''}: the quota has that left."
+        )
     charged = [
         lease
         for lease in case.view.leases.values()
@@ -71,8 +73,10 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
 
 def _outranks_own(case: Case) -> bool:
     """A user who may not read ledgers cannot tell which holders are idle now, only which have offered to yield."""
-    own = (each for each in case.view.leases.values() if each.namespace == case.ask.holder.namespace and each.has_grant)
-    return any(each.status.priority + (not each.spec.yield_when_idle) <= case.ask.priority for each in own)
+    own = (
+        lease for lease in case.view.leases.values() if lease.namespace == case.ask.holder.namespace and lease.has_grant
+    )
+    return any(lease.status.priority + (not lease.spec.yield_when_idle) <= case.ask.priority for lease in own)
 
 
 def _team_limit(answer: Explanation, reason: Reason, case: Case) -> None:
@@ -85,7 +89,7 @@ def _team_limit(answer: Explanation, reason: Reason, case: Case) -> None:
     if not team.swept:
         answer.details.append(f"The limit of {team.name} is new, and admits nothing until the operator has counted.")
     for at, (entry, held) in enumerate(zip(team.entries, team.used, strict=True)):
-        if (need := min((each[at] for each in needs if each[at]), default=0)) and held + need > entry.limit:
+        if (need := min((need[at] for need in needs if need[at]), default=0)) and held + need > entry.limit:
             most, has, wants = map(format_cards, (entry.limit, held, need))
             answer.details.append(
                 f"{team.name} may have {most} cards ({entry.title}) and has {has}; this needs {wants}."
@@ -121,7 +125,7 @@ def _never_fits(answer: Explanation, reason: Reason, case: Case) -> None:
     if request.link and any(placement.possible_costs(unlinked, verdict.room) for verdict in case.survey.verdicts):
         answer.details.append(f"No node has {count} such cards of which each pair has the link {request.link}.")
         answer.fixes.append("Remove gpulease.io/link, and it gets the best-connected cards that are free.")
-    elif largest := max((each[count - 1] for each in sizes if len(each) >= count), default=0):
+    elif largest := max((mib[count - 1] for mib in sizes if len(mib) >= count), default=0):
         cards = "The largest card has" if count == 1 else f"On the best node, {count} cards have"
         answer.details.append(f"{cards} {format_mib(largest)} to grant.")
         answer.fixes.append(f"Ask for {format_mib(largest)} or less. The memory is per GPU, so more needs more gpus.")

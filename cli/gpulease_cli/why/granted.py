@@ -60,9 +60,9 @@ def _active(session: Session, lease: Lease, view: View, now: float) -> Explanati
         answer.details.append(f"It is inside the guarantee of the GPUTeam {team}.")
     if lease.is_reservation:
         pods = [
-            each.holder.name
-            for each in view.leases.values()
-            if each.has_grant and (each.namespace, each.status.reservation) == (lease.namespace, lease.name)
+            other.holder.name
+            for other in view.leases.values()
+            if other.has_grant and (other.namespace, other.status.reservation) == (lease.namespace, lease.name)
         ]
         answer.details.append(f"Inside it: {listed(sorted(pods), 8) or 'no pod'}.")
     if lease.deadline is not None and lease.deadline > now:

@@ -30,10 +30,10 @@ class Line(Struct, frozen=True):
     def place_of(self, holder: Holder) -> str:
         """Empty for a request that is not in the queue."""
         contenders = self._contenders(holder)
-        if (own := next((each for each in contenders if each.holder == holder), None)) is None:
+        if (own := next((rival for rival in contenders if rival.holder == holder), None)) is None:
             return ""
         ahead = contenders[: contenders.index(own)]
-        grounds = Counter(_ground(each, own) for each in ahead)
+        grounds = Counter(_ground(rival, own) for rival in ahead)
         scope = f" among the requests of {self.only_in}" if self.only_in else ""
         why = listed([f"{grounds[ground]} {ground}" for ground in _GROUNDS if grounds[ground]], len(_GROUNDS))
         place = f"It is number {len(ahead) + 1} of {len(contenders)} in the queue{scope}."
@@ -41,9 +41,12 @@ class Line(Struct, frozen=True):
 
     def estimate(self, ask: Ask, ledgers: Iterable[Ledger], now: float) -> tuple[float, Holder] | None:
         """When it fits, and after whom, if holders leave only at their deadlines and those ahead are served first."""
-        books, contenders = {each.name: replace(each, nominations=()) for each in ledgers}, self._contenders(ask.holder)
-        place = next((at for at, each in enumerate(contenders) if each.holder == ask.holder), 0)
-        line, ends = [*(each for each in contenders[:place] if not each.is_gang), ask], []
+        books, contenders = (
+            {ledger.name: replace(ledger, nominations=()) for ledger in ledgers},
+            self._contenders(ask.holder),
+        )
+        place = next((at for at, rival in enumerate(contenders) if rival.holder == ask.holder), 0)
+        line, ends = [*(rival for rival in contenders[:place] if not rival.is_gang), ask], []
         for name, ledger in books.items():
             for grant in ledger.grants:
                 if end := min(filter(None, (grant.expires_at, self.deadlines.get(grant.holder.uid))), default=0):
@@ -53,23 +56,23 @@ class Line(Struct, frozen=True):
             at, name, grant_id = heapq.heappop(ends)
             if (last := books[name].grant(grant_id)) is None:
                 continue
-            rest = tuple(each for each in books[name].grants if grant_id not in (each.id, each.reservation))
+            rest = tuple(grant for grant in books[name].grants if grant_id not in (grant.id, grant.reservation))
             books[name] = replace(books[name], grants=rest)
-            for each in list(line):
-                if booking.fits_now(each, books[name]):
-                    if each is ask:
+            for waiting in list(line):
+                if booking.fits_now(waiting, books[name]):
+                    if waiting is ask:
                         return at, last.holder
-                    books[name] = booking.book(books[name], each, each.holder.uid, at)
-                    line.remove(each)
-                    if each.request.ttl:
-                        heapq.heappush(ends, (at + each.request.ttl, name, each.holder.uid))
+                    books[name] = booking.book(books[name], waiting, waiting.holder.uid, at)
+                    line.remove(waiting)
+                    if waiting.request.ttl:
+                        heapq.heappush(ends, (at + waiting.request.ttl, name, waiting.holder.uid))
         return None
 
     def _contenders(self, holder: Holder) -> list[Ask]:
         """Those that can never run stand in nobody's way, and a reservation's pods have a queue of their own."""
-        hopeful = [each.ask for each in self.queue if each.ask and each.reason not in HOPELESS]
-        inside = next((each.request.lease for each in hopeful if each.holder == holder), None)
-        return [each for each in hopeful if each.request.lease == inside]
+        hopeful = [queued.ask for queued in self.queue if queued.ask and queued.reason not in HOPELESS]
+        inside = next((rival.request.lease for rival in hopeful if rival.holder == holder), None)
+        return [rival for rival in hopeful if rival.request.lease == inside]
 
 
 def _ground(rival: Ask, own: Ask) -> str:

@@ -44,16 +44,16 @@ def explain_shortage(answer: Explanation, reason: Reason, case: Case) -> None:
     if len(candidates) > MOST_NODES:
         answer.details.append(f"It is no nearer on {counted(len(candidates) - MOST_NODES, 'other node')}.")
     if reason is Reason.WAITING_FOR_COMPUTE:
-        most = max(min(card.free_compute for card in each.cards) for each in candidates)
+        most = max(min(card.free_compute for card in candidate.cards) for candidate in candidates)
         answer.fixes.append(f"Ask for {most}% compute or less." if most > 0 else "Ask for no compute.")
-    elif (most := max(_largest_fit(each.verdict, case) for each in candidates)) > 0:
+    elif (most := max(_largest_fit(candidate.verdict, case) for candidate in candidates)) > 0:
         answer.fixes.append(f"Ask for {format_mib(most)} or less{' per GPU' if request.gpus else ''}: that fits now.")
-    if soonest := case.line.estimate(case.ask, (each.verdict.ledger for each in candidates), case.now):
+    if soonest := case.line.estimate(case.ask, (candidate.verdict.ledger for candidate in candidates), case.now):
         wait, last = span(soonest[0] - case.now), holder_name(soonest[1])
         answer.fixes.append(f"Wait {wait}: it fits once {last} expires, unless renewed.")
     if not request.lease:
         answer.fixes += _priority_fix(candidates, case)
-    closed = [each.ledger.name for each in case.survey.verdicts if _fits_if_uncordoned(each, case)]
+    closed = [verdict.ledger.name for verdict in case.survey.verdicts if _fits_if_uncordoned(verdict, case)]
     if closed:
         answer.fixes.append(f"Have an admin uncordon {listed(closed)}, where it would fit.")
     answer.fixes.append(DO_NOTHING)
@@ -89,7 +89,7 @@ def _card_lines(verdict: Verdict, card: CardRoom, case: Case) -> Iterator[str]:
     else:
         yield f"{place}: {max(0, card.free_compute)}% of its compute is free, and {request.compute}% is needed."
     shares = [(share, grant) for grant in _rivals(verdict) for share in grant.devices if share.uuid == card.uuid]
-    shares.sort(key=lambda each: -each[0].memory_mib)
+    shares.sort(key=lambda candidate: -candidate[0].memory_mib)
     if holders := [f"{holder_name(grant.holder)} ({format_mib(share.memory_mib)})" for share, grant in shares]:
         yield f"  Held by {listed(holders)}."
     if request.lease:

@@ -65,8 +65,8 @@ async def line_of(session: Session, view: View) -> Line:
 
 async def _show_queue(session: Session, view: View) -> None:
     waiting = [
-        _Entry(each.holder, (each.request, each.priority, each.reason, each.gang and each.holder))
-        for each in view.queue()
+        _Entry(queued.holder, (queued.request, queued.priority, queued.reason, queued.gang and queued.holder))
+        for queued in view.queue()
     ]
     nothing = f"Nothing waits for a GPU{f' in the namespace {view.namespace}' if view.namespace else ''}."
     await _show_many(session, view, await workloads.refusals(session, view.namespace), waiting, nothing)
@@ -103,9 +103,9 @@ async def _show_many(
             explanations.append(answer := await explain_fully(session, subject, view, known))
             if others:
                 answer.details.append(
-                    f"The same goes for {len(others)} more: {listed([each.name for each in others])}."
+                    f"The same goes for {len(others)} more: {listed([other.name for other in others])}."
                 )
-    lines = [each for explanation in explanations for each in (line(), *explanation.lines())][1:]
+    lines = [part for explanation in explanations for part in (line(), *explanation.lines())][1:]
     if hidden := len(entries) - sum(map(len, shown)):
         lines += [line(), line(f"{hidden} more wait; `{session.hint('top')}` lists them.")]
     session.terminal.result(explanations, lines or [line(nothing)])

@@ -43,7 +43,7 @@ def explain_wait(session: Session, wait: Wait, view: View, line: Line, now: floa
         if answer.reason not in (*HOPELESS, Reason.UNSCHEDULABLE, Reason.WAITING_FOR_PREEMPTION):
             answer.details += filter(None, [_standing(case), line.place_of(wait.holder)])
         if (parts := wait.ask.request.split) and not wait.ask.request.whole and answer.reason in _OF_SIZE:
-            names = listed([each.container for each in parts], 8)
+            names = listed([part.container for part in parts], 8)
             answer.details.append(f"That is the sum of its containers {names}, which must fit on one card together.")
             answer.fixes.append("Put those containers in pods of their own, so that they can use different cards.")
         if wait.ask.after_yield:
@@ -58,7 +58,7 @@ def _standing(case: Case) -> str:
         return ""
     if not team.uid:
         return "Its namespace is in no GPUTeam, so it can only borrow what teams leave free."
-    costs = (c for each in case.survey.verdicts for c in placement.possible_costs(case.ask.request, each.room))
+    costs = (c for verdict in case.survey.verdicts for c in placement.possible_costs(case.ask.request, verdict.room))
     if any(map(case.survey.left.guarantees, costs)):
         return f"It is inside the guarantee of the GPUTeam {team.name}, so it may reclaim what other teams borrow."
     return f"It is beyond the guarantee of the GPUTeam {team.name}, so it would borrow."
@@ -76,7 +76,9 @@ def _from_records(answer: Explanation, wait: Wait, case: Case) -> None:
 def _from_ledgers(answer: Explanation, wait: Wait, case: Case) -> None:
     found, reason = case.survey, case.survey.reason
     if reason is None:
-        answer.details.append(f"There is GPU room on {listed([each.ledger.name for each in found.refused_for(None)])}.")
+        answer.details.append(
+            f"There is GPU room on {listed([verdict.ledger.name for verdict in found.refused_for(None)])}."
+        )
         _not_about_gpus(answer, wait, case.session)
         return
     if found.verdicts or not found.ruled_out:
@@ -111,8 +113,8 @@ def _not_about_gpus(answer: Explanation, wait: Wait, session: Session) -> None:
 
 def _add_ruled_out(answer: Explanation, found: Survey) -> None:
     for cause, verdicts in found.ruled_out.items():
-        answer.details.append(f"Not on {listed([each.ledger.name for each in verdicts])}: {cause}.")
-        if roomy := [each.ledger.name for each in verdicts if each.reason is None]:
+        answer.details.append(f"Not on {listed([verdict.ledger.name for verdict in verdicts])}: {cause}.")
+        if roomy := [verdict.ledger.name for verdict in verdicts if verdict.reason is None]:
             answer.fixes.append(f"Let it use {listed(roomy)}, where it fits now but {cause}.")
 
 
@@ -120,7 +122,7 @@ def _nominated(answer: Explanation, ask: Ask, view: View) -> bool:
     """Adds the room that is kept for it. True if a preemption is the whole story."""
     leases = {lease.holder: lease for lease in view.leases.values()}
     for ledger in view.ledgers.values() if view.ledgers else ():
-        for nomination in (each for each in ledger.nominations if each.holder.uid == ask.holder.uid):
+        for nomination in (nomination for nomination in ledger.nominations if nomination.holder.uid == ask.holder.uid):
             room = f"{format_mib(total_mib(nomination.devices))} on {ledger.name}"
             if nomination.reason is NominationReason.STARVATION:
                 answer.details.append(f"It has waited long, so {room} is kept for it as it comes free.")

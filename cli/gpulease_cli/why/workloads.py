@@ -48,7 +48,7 @@ def kind_named(typed: str) -> Kind | None:
     """As kubectl spells it: `deploy`, `deployments` or `deployment.apps`."""
     word = typed.lower().partition(".")[0]
     return next(
-        (each for each in KINDS if word and word in (each.name.lower(), each.resource.plural, each.short)), None
+        (kind for kind in KINDS if word and word in (kind.name.lower(), kind.resource.plural, kind.short)), None
     )
 
 
@@ -60,7 +60,7 @@ async def pods_of(session: Session, kind: Kind, name: str) -> tuple[list[Json], 
     owners = {body["metadata"]["uid"]}
     if below := {"Deployment": "ReplicaSet", "CronJob": "Job"}.get(kind.name):
         made = (await api.list(_BY_NAME[below].resource, namespace)).items
-        owners |= {each["metadata"]["uid"] for each in made if _controller(each).get("uid") in owners}
+        owners |= {body["metadata"]["uid"] for body in made if _controller(body).get("uid") in owners}
     return [pod for pod in (await api.list(PODS, namespace)).items if _controller(pod).get("uid") in owners], owners
 
 
@@ -102,14 +102,12 @@ async def add_rollout(session: Session, answer: Explanation, pod: Json | None) -
         return
     spec, pods = deployment["spec"], await if_allowed(session.api.list(PODS, namespace, fields="spec.nodeName!="))
     own = [
-        each["metadata"]
-        for each in (pods.items if pods else ())
-        if selects(spec["selector"], each["metadata"].get("labels", {}))
+        pod["metadata"]
+        for pod in (pods.items if pods else ())
+        if selects(spec["selector"], pod["metadata"].get("labels", {}))
     ]
-    old = [each for each in own if each["labels"].get("pod-template-hash") != version]
-    holding = [
-        each["name"] for each in old if any(key.startswith(REQUEST_PREFIX) for key in each.get("annotations", ()))
-    ]
+    old = [pod for pod in own if pod["labels"].get("pod-template-hash") != version]
+    holding = [pod["name"] for pod in old if any(key.startswith(REQUEST_PREFIX) for key in pod.get("annotations", ()))]
     written = str(rolling.get("maxUnavailable", 0))
     may_lack = math.floor(spec["replicas"] * int(written[:-1]) / 100) if written.endswith("%") else int(written)
     stuck = deployment["status"].get("availableReplicas", 0) <= spec["replicas"] - may_lack
@@ -117,7 +115,7 @@ async def add_rollout(session: Session, answer: Explanation, pod: Json | None) -
         holding
         and stuck
         and len(own) <= spec["replicas"] - may_lack
-        and not any("deletionTimestamp" in each for each in old)
+        and not any("deletionTimestamp" in pod for pod in old)
     ):
         answer.details.append(
             f"The rolling update of {name} is in a deadlock: it stops {min(holding)} only once this pod is Ready, "
@@ -126,19 +124,19 @@ async def add_rollout(session: Session, answer: Explanation, pod: Json | None) -
         fix = (
             f"Have {name} stop an old pod first: set maxSurge: 0 and maxUnavailable: 1 in spec.strategy.rollingUpdate."
         )
-        answer.fixes = [fix, *(each for each in answer.fixes if each != DO_NOTHING)]
+        answer.fixes = [fix, *(fix for fix in answer.fixes if fix != DO_NOTHING)]
 
 
 def _controller(body: Json) -> Json:
-    return next((each for each in body.get("metadata", {}).get("ownerReferences", ()) if each.get("controller")), {})
+    return next((owner for owner in body.get("metadata", {}).get("ownerReferences", ()) if owner.get("controller")), {})
 
 
 def _lacks_pods(body: Json) -> bool:
     spec, status = body["spec"], body.get("status", {})
     if body["kind"] == "Job":
-        over = any(each["type"] in ("Complete", "Failed") for each in status.get("conditions", ())) or spec.get(
-            "suspend"
-        )
+        over = any(
+            condition["type"] in ("Complete", "Failed") for condition in status.get("conditions", ())
+        ) or spec.get("suspend")
         left = spec.get("completions", math.inf) - status.get("succeeded", 0)
         return not over and status.get("active", 0) < min(spec["parallelism"], left)
     wanted = spec.get("replicas", status.get("desiredNumberScheduled", 0))

@@ -149,7 +149,7 @@ class HttpApi:
 
     async def credentials(self) -> dict[str, str]:
         """As headers. Ask before each call, since tokens are rotated."""
-        return {each["key"]: each["value"] for each in (await self.configuration.auth_settings()).values()}
+        return {header["key"]: header["value"] for header in (await self.configuration.auth_settings()).values()}
 
     async def _call_once(self, method: str, path: str, body: object, query: Json, media_type: str) -> Json:
         await self._rate.wait()

@@ -67,7 +67,7 @@ class SetAsideObjects:
         return key in self.by_key
 
     def messages(self) -> Iterator[str]:
-        return (each.message for each in self.by_key.values())
+        return (entry.message for entry in self.by_key.values())
 
     def put(self, key: str, new: SetAsideObject) -> None:
         old = self._pop(key)

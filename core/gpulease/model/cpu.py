@@ -17,7 +17,9 @@ def milli(quantity: str | None) -> int:
 
 def requested_milli(pod_spec: Json) -> int:
     """What a pod asks for while it runs: its own figure, else that of its containers and sidecars."""
-    sidecars = (each for each in pod_spec.get("initContainers") or () if each.get("restartPolicy") == "Always")
+    sidecars = (
+        container for container in pod_spec.get("initContainers") or () if container.get("restartPolicy") == "Always"
+    )
     return _requested(pod_spec) or sum(map(_requested, (*(pod_spec.get("containers") or ()), *sidecars)))
 
 

@@ -172,14 +172,16 @@ class Grant(Stored, frozen=True):
         """What its holder has while it is awake."""
         if self.parking is None or not self.vacated:
             return self.allowed
-        return tuple(replace(each, compute=self.parking.compute) for each in resized(self.devices, self.parking.sizes))
+        return tuple(
+            replace(share, compute=self.parking.compute) for share in resized(self.devices, self.parking.sizes)
+        )
 
     def booking(self, sizes: Iterable[int]) -> Shares:
         """Its devices at these sizes. A parked grant books its compute together with its memory."""
         devices = resized(self.devices, sizes)
         if self.parking is None or self.parking.state is ParkState.AWAKE:
             return devices
-        return tuple(replace(each, compute=self.parking.compute if each.memory_mib else 0) for each in devices)
+        return tuple(replace(share, compute=self.parking.compute if share.memory_mib else 0) for share in devices)
 
     @property
     def orphaned(self) -> bool:

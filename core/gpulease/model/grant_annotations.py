@@ -66,12 +66,12 @@ def size_annotations(grant: Grant, ledger: Ledger, context_mib: int, capped: boo
 
 def part_suffix(split: Sequence[Part], container: str) -> str:
     """A container with a part of its own has its own annotations. Their keys are too short for its name."""
-    return next((f".{number}" for number, each in enumerate(split) if each.container == container), "")
+    return next((f".{number}" for number, part in enumerate(split) if part.container == container), "")
 
 
 def _sizes(grant: Grant, split: Sequence[Part]) -> list[tuple[str, dict[str, int]]]:
     whole = {share.uuid: share.memory_mib for share in grant.allowed}
-    return [("", whole), *((part_suffix(split, each.container), each.of(whole)) for each in split)]
+    return [("", whole), *((part_suffix(split, part.container), part.of(whole)) for part in split)]
 
 
 def fence_annotations(fence: str) -> Json:

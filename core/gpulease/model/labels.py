@@ -58,6 +58,6 @@ def _matches_expression(expression: Json, labels: Mapping[str, str]) -> bool:
         return (key in labels) == (operator == "Exists")
     if operator in ("Gt", "Lt"):  # only a node selector has these
         have, bound = labels.get(key, ""), expression["values"][0]
-        numbers = all(re.fullmatch(r"[+-]?[0-9]{1,19}", each) for each in (have, bound))
+        numbers = all(re.fullmatch(r"[+-]?[0-9]{1,19}", figure) for figure in (have, bound))
         return numbers and (int(have) > int(bound) if operator == "Gt" else int(have) < int(bound))
     return (labels.get(key) in (expression.get("values") or ())) == (operator == "In")

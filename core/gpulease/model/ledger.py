@@ -171,7 +171,7 @@ class Ledger(Stored, frozen=True, dict=True):
         return self._grants_by_id.get(grant_id)
 
     def nomination(self, nomination_id: str) -> Nomination | None:
-        return next((each for each in self.nominations if each.id == nomination_id), None)
+        return next((kept for kept in self.nominations if kept.id == nomination_id), None)
 
     def is_victim(self, grant: Grant) -> bool:
         return any(grant.id in nomination.victims for nomination in self.nominations)
@@ -223,7 +223,7 @@ class Ledger(Stored, frozen=True, dict=True):
         return replace(self, cards=tuple(map(cleared, self.cards))) if self.has_excess else self
 
     def without_nomination(self, nomination_id: str) -> "Ledger":
-        return replace(self, nominations=tuple(each for each in self.nominations if each.id != nomination_id))
+        return replace(self, nominations=tuple(kept for kept in self.nominations if kept.id != nomination_id))
 
 
 Ledger.KIND = Kind(

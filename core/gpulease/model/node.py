@@ -38,7 +38,9 @@ class Node(Struct, frozen=True):
     def from_json(cls, body: Json) -> "Node":
         metadata, spec, status = body["metadata"], body.get("spec") or {}, body.get("status") or {}
         allocatable = status.get("allocatable") or {}
-        ready: Json = next((each for each in status.get("conditions") or () if each["type"] == "Ready"), {})
+        ready: Json = next(
+            (condition for condition in status.get("conditions") or () if condition["type"] == "Ready"), {}
+        )
         changed_at = optional_time(ready.get("lastTransitionTime") or metadata.get("creationTimestamp")) or 0.0
         rivals = frozenset(name for name in allocatable if name.startswith(names.RIVAL_RESOURCES))
         return cls(
@@ -104,8 +106,8 @@ class Node(Struct, frozen=True):
 
 def outage_tolerations(tolerations: Sequence[Json]) -> tuple[Json, ...]:
     """Those of a pod's that its author wrote, and that could keep it on a node which is down."""
-    evicting = (each for each in tolerations if each.get("effect", "NoExecute") == "NoExecute")
-    return tuple(each for each in evicting if each.get("tolerationSeconds") != _USUAL_TOLERATION)
+    evicting = (toleration for toleration in tolerations if toleration.get("effect", "NoExecute") == "NoExecute")
+    return tuple(toleration for toleration in evicting if toleration.get("tolerationSeconds") != _USUAL_TOLERATION)
 
 
 def _tolerates(toleration: Json, taint: Json) -> bool:

@@ -107,11 +107,11 @@ def _parts(written: list[tuple[str, int, Memory | None]], request: Request) -> t
         if bool(own) != bool(total) or bool(size and size.mib) != bool(request.memory_mib):
             raise InvalidRequest(f"{REQUEST_PREFIX}split: give the part of {name} in the same unit as the pod's memory")
         share = Fraction(str(own)) / Fraction(str(total)) if own else Fraction(1)
-        parts.append(Part(name, 0 if own else sum(each.cards for each in parts), cards, share))
-    beyond = any(each.first_card + each.cards > (request.gpus or 1) for each in parts)
-    if beyond or sum(each.share for each in parts if not each.first_card) > 1:
+        parts.append(Part(name, 0 if own else sum(part.cards for part in parts), cards, share))
+    beyond = any(part.first_card + part.cards > (request.gpus or 1) for part in parts)
+    if beyond or sum(part.share for part in parts if not part.first_card) > 1:
         raise InvalidRequest(f"{REQUEST_PREFIX}split: the parts add up to more than the pod asks for; ask for more")
-    if len({each.container for each in parts}) < len(parts):
+    if len({part.container for part in parts}) < len(parts):
         raise InvalidRequest(f"{REQUEST_PREFIX}split names a container twice; give each one part")
     return tuple(parts)
 
@@ -124,7 +124,7 @@ def _policy(text: str) -> Policy:
 
 
 def _link(text: str) -> Link:
-    if kind := next((each for each in KINDS if str(each) == text.lower()), None):
+    if kind := next((link for link in KINDS if str(link) == text.lower()), None):
         return kind
     raise InvalidRequest(f"{quoted(text)} is not a link; write nvlink, switch (PCIe) or numa")
 

@@ -220,8 +220,8 @@ def _parse_request(
 
 
 def _latest(status: Json, state: str, field: str) -> float | None:
-    states = (each.get("state", {}).get(state) for each in status.get("containerStatuses") or ())
-    return optional_time(max((each.get(field) or "" for each in states if each), default=""))
+    states = (container.get("state", {}).get(state) for container in status.get("containerStatuses") or ())
+    return optional_time(max((found.get(field) or "" for found in states if found), default=""))
 
 
 def _active_deadline(spec: Json, status: Json) -> float | None:
@@ -234,7 +234,7 @@ def _controller(metadata: Json) -> str:
 
 
 def _workload(metadata: Json) -> str:
-    for owner in (each for each in metadata["ownerReferences"] or () if each.get("controller")):
+    for owner in (owner for owner in metadata["ownerReferences"] or () if owner.get("controller")):
         version = (metadata.get("labels") or {}).get("pod-template-hash")
         if owner.get("kind") == "ReplicaSet" and version:
             return intern(f"Deployment/{owner.get('name', '').removesuffix(f'-{version}')}")

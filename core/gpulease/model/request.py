@@ -77,5 +77,5 @@ def _words(text: str) -> str:
 @lru_cache(maxsize=4096)
 def names_model(wanted: tuple[str, ...], model: str) -> bool:
     """HAMi prints a model with the vendor before it, as in `NVIDIA-Tesla T4`."""
-    spellings = (name for each in wanted for name in (each, re.sub(r"(?i)^nvidia-(?=.*\w)", "", each)))
-    return any(_words(each) in _words(model) for each in spellings)
+    spellings = (name for spelling in wanted for name in (spelling, re.sub(r"(?i)^nvidia-(?=.*\w)", "", spelling)))
+    return any(_words(spelling) in _words(model) for spelling in spellings)

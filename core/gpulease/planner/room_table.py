@@ -120,7 +120,7 @@ class RoomTable:
         else:
             chosen = frees[(frees < need).sum(axis=0) + np.arange(count)[:, None], np.arange(len(fitting_at))]
         left_mib = chosen.sum(axis=0) - need * count
-        cpu_wanted = np.array([cpu.per_gib(cpu_milli, each * count) for each in needs])[kinds[fitting_at]]
+        cpu_wanted = np.array([cpu.per_gib(cpu_milli, need * count) for need in needs])[kinds[fitting_at]]
         merits = list(by_kind[1:, kinds[fitting_at]])
         keys = placement.rank(
             request, merits, left_mib, free_mib[fitting_at], fullness[fitting_at], cpu_per_gib[fitting_at], cpu_wanted

@@ -150,10 +150,12 @@ class Rooms:
     def _costs_of_gang(self, ask: Ask, nodes: list[str]) -> set[Cards]:
         """For each model, with all those members on it that can use it."""
         counts = Counter(member.request for member in ask.members if member.request)
-        costs = {each: sorted(self.possible_costs(ask.with_request(each), nodes)) for each in counts}
+        costs = {request: sorted(self.possible_costs(ask.with_request(request), nodes)) for request in counts}
         models = {cards[0][0] for options in costs.values() for cards in options} if all(costs.values()) else ()
         return {
-            added(min(costs[each], key=lambda cards: cards[0][0] != model) * count for each, count in counts.items())
+            added(
+                min(costs[request], key=lambda cards: cards[0][0] != model) * count for request, count in counts.items()
+            )
             for model in models
         }
 

@@ -91,7 +91,7 @@ class ScalingPlan:
     def add(self, members: Sequence[Member], left: Headroom) -> bool:
         """One waiter, or a whole gang. `left` is what its accounts admit today. Returns whether it has room."""
         namespace, team = members[0].holder.namespace, min(left.members, default="")
-        if (likeness := (namespace, *sorted(each.kind for each in members))) in self._unserved:
+        if (likeness := (namespace, *sorted(member.kind for member in members))) in self._unserved:
             return False
         mib, leases = self._in_namespace.get(namespace, (0, 0))
         left = left.less(Cost(mib, leases, self._in_team.get(team, ())))
@@ -103,10 +103,10 @@ class ScalingPlan:
             self._sites[name] = self._sites[name].less(on_node)
             self.counted_on.add(name)
             if name in self.new_nodes:
-                self.new_nodes[name].members += (each.member for each in on_node)
-        with_gpus = [each.devices for each in seats if each.devices]
+                self.new_nodes[name].members += (seat.member for seat in on_node)
+        with_gpus = [seat.devices for seat in seats if seat.devices]
         self._in_namespace[namespace] = mib + sum(map(total_mib, with_gpus)), leases + len(with_gpus)
-        self._in_team[team] = added([self._in_team.get(team, ()), *(each.cards for each in seats)])
+        self._in_team[team] = added([self._in_team.get(team, ()), *(seat.cards for seat in seats)])
         return True
 
     def _first_fit(self, member: Member, left: Headroom) -> Seating:
@@ -123,27 +123,27 @@ class ScalingPlan:
         """Of the first shape that will do. A gang whose members differ may need several."""
         is_gang = len(members) > 1
         others = self._names if is_gang else []
-        for shapes in (*([each] for each in self._shapes), *[self._shapes] * is_gang):
-            offered = [each for shape in shapes for each in self._offers(shape, members)]
+        for shapes in (*([shape] for shape in self._shapes), *[self._shapes] * is_gang):
+            offered = [offer for shape in shapes for offer in self._offers(shape, members)]
             if not (seats := self._seat(members, others, offered, left)):
                 continue
             # Seating takes the fewest nodes, and so may pass over room that there is for a node that there is not.
-            used = {each.node for each in seats}
-            needed = [each for each in offered if each.site.node.name in used]
+            used = {seat.node for seat in seats}
+            needed = [offer for offer in offered if offer.site.node.name in used]
             while needed[1:] and (on_fewer := self._seat(members, others, needed[:-1], left)):
                 needed, seats = needed[:-1], on_fewer
-            for each in needed:
-                name = each.site.node.name
-                self.new_nodes[name], self._sites[name] = each, each.site
+            for new in needed:
+                name = new.site.node.name
+                self.new_nodes[name], self._sites[name] = new, new.site
                 self._names.append(name)
-                self._added[each.shape.name] += 1
+                self._added[new.shape.name] += 1
             return seats
         return []
 
     def _offers(self, shape: Shape, members: Sequence[Member]) -> Iterator[NewNode]:
         """One for each member that could run on it."""
         sample, allowed = shape.new_node("new"), min(shape.max_nodes - self._added[shape.name], len(members))
-        wishing = (wishes for each in members if (wishes := self._wishes(each.demands, sample)))
+        wishing = (wishes for member in members if (wishes := self._wishes(member.demands, sample)))
         credible = (
             wishes for wishes in wishing if self._allows_doubtful or wishes.are_met_by(self._nodes_of[shape.name])
         )
@@ -152,15 +152,15 @@ class ScalingPlan:
             yield NewNode(shape, wishes, empty_site(shape, node, self._resources))
 
     def _seat(self, members: Sequence[Member], names: Iterable[str], new: Iterable[NewNode], left: Headroom) -> Seating:
-        samples = {each.kind: each for each in members}.values()
+        samples = {member.kind: member for member in members}.values()
         sites = [self._site_for(samples, self._sites[name], self.new_nodes.get(name)) for name in names]
-        return seat_all(members, sites + [self._site_for(samples, each.site, each) for each in new], left)
+        return seat_all(members, sites + [self._site_for(samples, offer.site, offer) for offer in new], left)
 
     def _site_for(self, members: Iterable[Member], site: Site, new: NewNode | None) -> Site:
         def accepts(demands: Demands) -> bool:
             return self._wishes(demands, site.node) == new.wishes if new else demands.accept(site.node)
 
-        return replace(site, kinds=frozenset(each.kind for each in members if accepts(each.demands)))
+        return replace(site, kinds=frozenset(member.kind for member in members if accepts(member.demands)))
 
     def _wishes(self, demands: Demands, node: Node) -> Wishes | None:
         """None if what is known of the node rules it out."""
@@ -172,10 +172,15 @@ class ScalingPlan:
         terms = []
         for term in filter(None, demands.terms):
             expressions = term.get("matchExpressions") or ()
-            judged = {**term, "matchExpressions": [each for each in expressions if each["key"] in known]}
+            judged = {
+                **term,
+                "matchExpressions": [expression for expression in expressions if expression["key"] in known],
+            }
             if not any(judged.values()) or node.meets(judged):
-                terms.append({"matchExpressions": [each for each in expressions if each["key"] not in known]})
+                terms.append(
+                    {"matchExpressions": [expression for expression in expressions if expression["key"] not in known]}
+                )
         if demands.terms and not terms:
             return None
         selector = {key: value for key, value in demands.selector.items() if key not in known}
-        return Wishes(selector, terms if all(each["matchExpressions"] for each in terms) else [])
+        return Wishes(selector, terms if all(term["matchExpressions"] for term in terms) else [])

@@ -80,8 +80,8 @@ def cost_of_seats(seats: Iterable[Seat]) -> Cost:
 def by_node(seats: Iterable[Seat]) -> dict[str, list[Seat]]:
     """In the order of the nodes' names."""
     found: dict[str, list[Seat]] = {}
-    for each in sorted(seats, key=lambda each: each.node):
-        found.setdefault(each.node, []).append(each)
+    for seat in sorted(seats, key=lambda seat: seat.node):
+        found.setdefault(seat.node, []).append(seat)
     return found
 
 

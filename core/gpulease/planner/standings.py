@@ -63,7 +63,7 @@ class Standings:
     def members(self, team: Team) -> list[str]:
         if team.name not in self._members:
             named = {*team.namespaces, *(self._namespaces if team.selector is not None else ())}
-            own = (each for each in named if (found := self.team_of(each)) and found.name == team.name)
+            own = (namespace for namespace in named if (found := self.team_of(namespace)) and found.name == team.name)
             self._members[team.name] = sorted(own)
         return self._members[team.name]
 
@@ -72,7 +72,7 @@ class Standings:
             self._held = {}
             for ledger in self._ledgers.values():
                 self.ledger_changed(None, ledger)
-        return [each for namespace in namespaces for each in self._held.get(namespace, {}).values()]
+        return [holding for namespace in namespaces for holding in self._held.get(namespace, {}).values()]
 
     def position(self, team: Team) -> Position:
         """It outlasts the versions of the team that only change its charges, and so has none."""
@@ -95,7 +95,7 @@ class Standings:
         self.held_in(())
         teams = {team.name: team for team in map(self.team_of, self._held or ()) if team}
         teams.pop(own.name if (own := self.team_of(namespace)) else "", None)
-        return {each.node for team in teams.values() for each in self.position(team).borrowed}
+        return {holding.node for team in teams.values() for holding in self.position(team).borrowed}
 
     def spare(self, ask: Ask) -> CardBudget | None:
         """What of its team's guarantee is left for it. None where there is none."""
@@ -130,8 +130,8 @@ class Standings:
         _put(self._assumed, ask.holder.namespace, key, None)
 
     def assumed_by(self, team: Team) -> Cards:
-        assumed = (each for namespace in self.members(team) for each in self._assumed.get(namespace, {}).values())
-        return tuple(part for each in assumed for part in each.cards)
+        assumed = (holding for namespace in self.members(team) for holding in self._assumed.get(namespace, {}).values())
+        return tuple(part for holding in assumed for part in holding.cards)
 
     def membership_changed(self) -> None:
         """Call it when a namespace's labels have changed, or a team's spec."""
@@ -148,17 +148,17 @@ class Standings:
                 _put(self._held, namespace, key, holding)
                 self._positions.pop(team.name if (team := self.team_of(namespace)) else "", None)
         for ledger, present in ((old, False), (new, True)):
-            for each in ledger.nominations if ledger else ():
-                holding = _nominated(each, ledger) if ledger and present else None
-                _put(self._nominated, each.holder.namespace, f"{each.id}/{ledger and ledger.name}", holding)
+            for nomination in ledger.nominations if ledger else ():
+                holding = _nominated(nomination, ledger) if ledger and present else None
+                _put(self._nominated, nomination.holder.namespace, f"{nomination.id}/{ledger and ledger.name}", holding)
 
     def _expected(self, team: Team, except_uid: str) -> list[Holding]:
         """Nominations and assumptions count as use, once for each request and only until it has its grant."""
         served, found = self.position(team).holder_uids, dict[str, list[Holding]]()
         for index in (self._nominated, self._assumed):
             latest: dict[str, list[Holding]] = {}
-            for each in (each for namespace in self.members(team) for each in index.get(namespace, {}).values()):
-                latest[each.uid] = [*latest.get(each.uid, ()), each] if each.gang else [each]
+            for part in (holding for namespace in self.members(team) for holding in index.get(namespace, {}).values()):
+                latest[part.uid] = [*latest.get(part.uid, ()), part] if part.gang else [part]
             found |= latest
         others = (holding for uid, parts in found.items() if uid != except_uid for holding in parts)
         return [holding for holding in others if holding.wakes or holding.uid not in served]
@@ -183,23 +183,23 @@ def following(teams: Store[Team], namespaces: Store[Namespace], ledgers: Store[L
 
 
 def _holdings(ledger: Ledger) -> Iterator[tuple[tuple[str, str], Holding]]:
-    for each in filter(is_charged, ledger.grants):
-        cards = cards_of(ledger, each.devices)
+    for grant in filter(is_charged, ledger.grants):
+        cards = cards_of(ledger, grant.devices)
         holding = Holding(
-            -each.priority, each.granted_at, each.id, each.holder.uid, ledger.name, cards, bool(each.gang)
+            -grant.priority, grant.granted_at, grant.id, grant.holder.uid, ledger.name, cards, bool(grant.gang)
         )
-        yield (each.holder.namespace, each.id), holding
+        yield (grant.holder.namespace, grant.id), holding
 
 
-def _nominated(each: Nomination, ledger: Ledger) -> Holding | None:
-    if each.reason is NominationReason.QUOTA:
+def _nominated(kept: Nomination, ledger: Ledger) -> Holding | None:
+    if kept.reason is NominationReason.QUOTA:
         return None  # it only takes the place of its team's own grants
     holding = Holding(
-        -each.priority, each.created_at, each.id, each.holder.uid, ledger.name, cards_of(ledger, each.devices)
+        -kept.priority, kept.created_at, kept.id, kept.holder.uid, ledger.name, cards_of(ledger, kept.devices)
     )
-    preempts = each.reason is NominationReason.PREEMPTION and not each.guaranteed
-    borrows = each.reason is NominationReason.STARVATION and not each.guaranteed
-    return holding._replace(gang=bool(each.parts), preempts=preempts, wakes=each.wakes, borrows=borrows)
+    preempts = kept.reason is NominationReason.PREEMPTION and not kept.guaranteed
+    borrows = kept.reason is NominationReason.STARVATION and not kept.guaranteed
+    return holding._replace(gang=bool(kept.parts), preempts=preempts, wakes=kept.wakes, borrows=borrows)
 
 
 def _put(index: _ByNamespace, namespace: str, key: str, holding: Holding | None) -> None:

@@ -52,7 +52,7 @@ class Evictability(Struct, frozen=True):
         """Who goes first: borrowers; the lowest priority; the idle; those that park, by what there is to copy; then the
         longest idle, and then the newest.
         """
-        used = (each.memory_mib if each.used_mib is None else each.used_mib for each in grant.devices)
+        used = (share.memory_mib if share.used_mib is None else share.used_mib for share in grant.devices)
         to_copy, idle_since = sum(used) if grant.parks else math.inf, grant.idle_since
         spared = self.standing(grant) is not Standing.BORROWED
         return spared, grant.priority, idle_since is None, to_copy, idle_since or 0, -grant.granted_at

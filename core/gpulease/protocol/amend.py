@@ -51,7 +51,7 @@ async def amend(cluster: Cluster, holder: HolderState, node: str, seen: Grant, t
 async def settle_amendment(cluster: Cluster, node: str, grant: Grant, holder: HolderState) -> None:
     """Decides an amendment from a live read of its holder. An ApiError means that nothing is known."""
     amendment_id = grant.amendment.id if grant.amendment else ""
-    live = await fenced(holder, lambda each: each.committed_to == grant.id and each.amended_to != amendment_id)
+    live = await fenced(holder, lambda seen: seen.committed_to == grant.id and seen.amended_to != amendment_id)
     committed = live is not None and live.amended_to == amendment_id
     await _decide(cluster, node, grant, amendment_id, None if committed else Conflict(409, "it was not committed"))
 

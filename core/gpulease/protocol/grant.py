@@ -60,7 +60,7 @@ async def attempt(
 async def attempt_gang(cluster: Cluster, holder: HolderState, ask: Ask, places: Mapping[str, Sequence[Grant]]) -> None:
     """The same steps, for a gang's places by node. Its one commit lists them all."""
     bookings = {
-        node: _Booking([each.id for each in grants], partial(book_places, ask=ask, places=grants))
+        node: _Booking([grant.id for grant in grants], partial(book_places, ask=ask, places=grants))
         for node, grants in places.items()
     }
     await _attempt(cluster, holder, ask, bookings, lambda: None)
@@ -160,7 +160,7 @@ async def _after_refusal(
     if live is None:
         await _is_committed(cluster, booked, holder)
         raise refusal
-    if not any(live.holds(each.id) for each, _ in booked):
+    if not any(live.holds(grant.id) for grant, _ in booked):
         await roll_back(refusal)
         await _wipe(live, grant)
         raise HolderChanged(refusal.status, refusal.message) from refusal

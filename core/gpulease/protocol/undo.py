@@ -42,7 +42,7 @@ async def roll_back(
     reason = cause.reason if isinstance(cause, Refused) else type(cause).__name__
     for node, ids in grant_ids.items():
         log_decision("rollback", holder, node, reason, id=",".join(ids), message=str(cause))
-    await _refund(cluster, {each for ids in grant_ids.values() for each in ids}, charged)
+    await _refund(cluster, {grant_id for ids in grant_ids.values() for grant_id in ids}, charged)
 
     async def remove(node: str, grant_id: str) -> None:
         try:
@@ -50,7 +50,7 @@ async def roll_back(
         except ApiError as error:
             log.warning("grant %s stays on %s until it is settled: %s", grant_id, node, error)
 
-    await asyncio.gather(*(remove(node, each) for node, ids in grant_ids.items() for each in ids))
+    await asyncio.gather(*(remove(node, grant_id) for node, ids in grant_ids.items() for grant_id in ids))
 
 
 async def settle(cluster: Cluster, node: str, grant: Grant, holder: HolderState, has_heir: bool = False) -> Settled:
@@ -58,7 +58,7 @@ async def settle(cluster: Cluster, node: str, grant: Grant, holder: HolderState,
 
     `has_heir` says that a new reservation waits under the name of this one's lease.
     """
-    live = await fenced(holder, lambda each: each.committed_to is None)
+    live = await fenced(holder, lambda seen: seen.committed_to is None)
     if live is None and grant.holder.kind == POD:
         return Settled.LEFT_TO_NODE
     if live is not None and live.holds(grant.id):

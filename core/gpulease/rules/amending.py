@@ -145,7 +145,7 @@ def lowered(ledger: Ledger, measured: Grant, used_mib: Mapping[str, int]) -> Led
         return ledger
     if grant.amendment.id != measured.amendment.id or not is_shrinking(measured):
         return ledger
-    inside = per_card(share for each in ledger.inside(grant.id) for share in each.devices)
+    inside = per_card(share for inner in ledger.inside(grant.id) for share in inner.devices)
     needed = (max(used_mib.get(share.uuid, 0), inside.get(share.uuid, (0, 0))[0]) for share in grant.devices)
     booked = tuple(min(now, max(size, mib)) for now, size, mib in zip(grant.booked, grant.sizes, needed, strict=True))
     amendment = None if booked == grant.sizes else replace(grant.amendment, in_use=True)

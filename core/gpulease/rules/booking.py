@@ -88,7 +88,9 @@ def book_places(ledger: Ledger, ask: Ask, places: Sequence[Grant]) -> Ledger:
     if len(ledger.grants) + 2 * len(places) > MAX_GRANTS:  # each will have a pod's grant inside it
         raise Refused(Reason.TOO_MANY_GRANTS)
     # Of two attempts for one gang, the second stops at the first node that they share.
-    if ask.holder.uid in ledger.holder_uids or not has_room(ask, ledger, [s for each in places for s in each.devices]):
+    if ask.holder.uid in ledger.holder_uids or not has_room(
+        ask, ledger, [s for place in places for s in place.devices]
+    ):
         raise Refused(Reason.WAITING_FOR_MEMORY)
     return replace(ledger, grants=(*ledger.grants, *places))
 
@@ -118,7 +120,7 @@ def parking_obstacle(ledger: Ledger, grant: Grant) -> str:
         return why_node_lacks(ledger, PARK_FEATURE)
     if grant.uncapped:
         return f"it was started without the cap, because {grant.uncapped}"
-    if any(card and card.health is Health.EXCLUDED for card in (ledger.card(each.uuid) for each in grant.devices)):
+    if any(card and card.health is Health.EXCLUDED for card in (ledger.card(share.uuid) for share in grant.devices)):
         return "its card is in MIG mode, or is not shared for another reason"
     if any((card := ledger.card(share.uuid)) and card.memory_mib < share.memory_mib for share in grant.entitled):
         return "its card can now grant less than it holds, so it could not wake"
@@ -144,9 +146,11 @@ def _taken_over(ledger: Ledger, ask: Ask, grant_id: str, now: float, left: Headr
     orphan, inner = ledger.grant(ask.replaces), ledger.inside(ask.replaces)
     if orphan is None or not orphan.orphaned:
         raise Refused(Reason.WAITING_FOR_MEMORY)
-    others = replace(ledger, grants=tuple(each for each in ledger.grants if each is not orphan and each not in inner))
-    taken = [share for each in inner for share in each.devices]
+    others = replace(
+        ledger, grants=tuple(grant for grant in ledger.grants if grant is not orphan and grant not in inner)
+    )
+    taken = [share for pod_grant in inner for share in pod_grant.devices]
     booked = book(others, replace(ask, replaces=""), grant_id, now, left, tuple(taken))
     if misfit(room_inside(booked, booked.grants[-1]).cards, taken, already_there=True):
         raise Refused(Reason.WAITING_FOR_MEMORY)
-    return replace(booked, grants=(*booked.grants, *(replace(each, reservation=grant_id) for each in inner)))
+    return replace(booked, grants=(*booked.grants, *(replace(grant, reservation=grant_id) for grant in inner)))

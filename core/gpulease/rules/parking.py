@@ -151,7 +151,7 @@ def _same(ledger: Ledger, seen: Grant) -> Grant | None:
     grant = ledger.grant(seen.id)
     if grant is None or grant.parking is None or seen.parking is None:
         return None
-    now, then = ((each.state, each.id) for each in (grant.parking, seen.parking))
+    now, then = ((version.state, version.id) for version in (grant.parking, seen.parking))
     return grant if now == then and grant.vacated == seen.vacated else None
 
 

@@ -61,7 +61,7 @@ def without_needs(request: Request) -> Request:
 
 def _takes_instance(request: Request, profile: str) -> bool:
     """Whole cards, percentages and compute would come to less there than was meant, and CUDA uses only one instance."""
-    if request.lease or request.uuids or any(names_model((profile,), each) for each in request.models):
+    if request.lease or request.uuids or any(names_model((profile,), model) for model in request.models):
         return True
     return request.memory_mib is not None and not request.compute and (request.gpus or 1) == 1
 
@@ -149,19 +149,19 @@ def _pick(request: Request, room: Room, left: Headroom, prefer: Collection[str] 
     if len(fitting) < count:
         return []
     if request.policy is Policy.SPREAD:
-        fitting.sort(key=lambda each: (-each[0], each[1].index))
+        fitting.sort(key=lambda pick: (-pick[0], pick[1].index))
     else:
         fitting.sort()
     if not room.kind:
-        fitting.sort(key=lambda each: merit(request, [each[1]] * count, left))
+        fitting.sort(key=lambda pick: merit(request, [pick[1]] * count, left))
     if prefer:
-        fitting.sort(key=lambda each: each[1].uuid not in prefer)
+        fitting.sort(key=lambda pick: pick[1].uuid not in prefer)
     if not room.even and sum(card.uuid in prefer for _, card in fitting) < count:
         fitting = _linked_first(request, room, fitting, count, left)
     picks = _within_limit(request, fitting, count, left.limit)
     if left.budget_mib < math.inf and _needed_mib(picks) > left.budget_mib:
         # On unequal cards, a percentage of a smaller one may still be within the quota.
-        fitting.sort(key=lambda each: each[1].free_mib - each[0])
+        fitting.sort(key=lambda pick: pick[1].free_mib - pick[0])
         picks = _within_limit(request, fitting, count, left.limit)
     if request.link and count > 1 and topology.weakest([card for _, card in picks]) < request.link:
         return []
@@ -179,7 +179,7 @@ def _linked_first(
         cards = own if topology.groups(own, request.link, count) else cards
     empty = [card for card in room.cards if card.free_mib >= card.size_mib]
     chosen = {cards[at].uuid for at in topology.best_set(cards, count, empty)}
-    return sorted(fitting, key=lambda each: each[1].uuid not in chosen)
+    return sorted(fitting, key=lambda pick: pick[1].uuid not in chosen)
 
 
 def _within_limit(
@@ -188,9 +188,9 @@ def _within_limit(
     if limit is None:
         return fitting[:count]
     picks: list[tuple[int, CardRoom]] = []
-    for each in fitting:
-        if len(picks) < count and limit.admits(cost_of(request, (card for _, card in (*picks, each)))):
-            picks.append(each)
+    for pick in fitting:
+        if len(picks) < count and limit.admits(cost_of(request, (card for _, card in (*picks, pick)))):
+            picks.append(pick)
     return picks if len(picks) == count else []
 
 
@@ -259,7 +259,7 @@ def score(request: Request, room: Room, left: Headroom = UNLIMITED, cpu_milli: i
 def best(request: Request, rooms: Iterable[Room], left: Headroom = UNLIMITED, cpu_milli: int = 0) -> Room | None:
     """The first of those with the lowest score."""
     scored = [(value, room) for room in rooms if (value := score(request, room, left, cpu_milli))]
-    return min(scored, key=lambda each: each[0])[1] if scored else None
+    return min(scored, key=lambda pick: pick[0])[1] if scored else None
 
 
 def smallest_mib(request: Request, room: Room) -> int | None:

@@ -52,33 +52,37 @@ class Position(Struct, frozen=True, dict=True):
     def guaranteed(self) -> dict[str, Holding]:
         """By grant id. Taken by priority and then age, they are those that fit whole."""
         held = sorted(self.held) if self.team.has_guarantee else []
-        fitting = {each.key for each in self._fitting(self._whole_guarantee, _gangs_whole(held))[1]}
-        return {each.id: each for each in held if each.key in fitting}
+        fitting = {holding.key for holding in self._fitting(self._whole_guarantee, _gangs_whole(held))[1]}
+        return {holding.id: holding for holding in held if holding.key in fitting}
 
     @cached_property
     def borrowed(self) -> list[Holding]:
         """A parked grant takes nothing, and so borrows nothing."""
-        return [each for each in self.held if each.id not in self.guaranteed and any(n for _, n in each.cards)]
+        return [
+            holding for holding in self.held if holding.id not in self.guaranteed and any(n for _, n in holding.cards)
+        ]
 
     @cached_property
     def holder_uids(self) -> frozenset[str]:
-        return frozenset(each.uid for each in self.held)
+        return frozenset(holding.uid for holding in self.held)
 
     @cached_property
     def used(self) -> list[int]:
         return self.by_entry(self.held)
 
     def by_entry(self, holdings: Iterable[Holding]) -> list[int]:
-        return self.team.by_entry(part for each in holdings for part in each.cards)
+        return self.team.by_entry(part for holding in holdings for part in holding.cards)
 
     def spare(self, priority: int, expected: Sequence[Holding]) -> CardBudget:
         """What a new request of this priority can have and be guaranteed. Lower priorities would then borrow.
 
         Nothing, while a higher priority of the team preempts: its victim's replacement would take the room back.
         """
-        if any(each.preempts and each.rank < -priority for each in expected):
+        if any(holding.preempts and holding.rank < -priority for holding in expected):
             return CardBudget(self.team.entries, (0,) * len(self.team.entries))
-        left = self._whole_guarantee.less(_joined(each for each in self.guaranteed.values() if each.rank <= -priority))
+        left = self._whole_guarantee.less(
+            _joined(holding for holding in self.guaranteed.values() if holding.rank <= -priority)
+        )
         return self._fitting(
             left, _gangs_whole(sorted(kept for kept in expected if kept.rank <= -priority and not kept.borrows))
         )[0]
@@ -92,12 +96,12 @@ class Position(Struct, frozen=True, dict=True):
         """What is then left, and those that fit. A team's many grants come in few sizes, so each is worked out once."""
         left, found = budget.left, []
         amounts: dict[Cards, list[int]] = {}
-        for each in in_order:
-            if each.cards not in amounts:
-                amounts[each.cards] = self.team.by_entry(each.cards)
-            if all(map(operator.le, amounts[each.cards], left)):
-                left = tuple(map(operator.sub, left, amounts[each.cards]))
-                found.append(each)
+        for holding in in_order:
+            if holding.cards not in amounts:
+                amounts[holding.cards] = self.team.by_entry(holding.cards)
+            if all(map(operator.le, amounts[holding.cards], left)):
+                left = tuple(map(operator.sub, left, amounts[holding.cards]))
+                found.append(holding)
         return CardBudget(self.team.entries, left), found
 
     @property
@@ -107,11 +111,11 @@ class Position(Struct, frozen=True, dict=True):
 
 def _gangs_whole(in_order: list[Holding]) -> Iterable[Holding]:
     whole: dict[str, Holding] = {}
-    for each in in_order:
-        if (first := whole.setdefault(each.key, each)) is not each:
-            whole[each.key] = first._replace(cards=added([first.cards, each.cards]))
+    for holding in in_order:
+        if (first := whole.setdefault(holding.key, holding)) is not holding:
+            whole[holding.key] = first._replace(cards=added([first.cards, holding.cards]))
     return whole.values()
 
 
 def _joined(holdings: Iterable[Holding]) -> Cards:
-    return tuple(part for each in holdings for part in each.cards)
+    return tuple(part for holding in holdings for part in holding.cards)

@@ -23,7 +23,7 @@ def groups(cards: Sequence[CardRoom], link: Link, count: int) -> list[list[CardR
     if not link or count < 2:
         return [list(cards)] if len(cards) >= count else []
     found = _cliques(tuple(sorted(_wiring(cards))), link)
-    return [[card for card in cards if card.index in each] for each in found if len(each) >= count]
+    return [[card for card in cards if card.index in group] for group in found if len(group) >= count]
 
 
 def best_set(cards: Sequence[CardRoom], count: int, empty: Sequence[CardRoom]) -> tuple[int, ...]:

@@ -84,8 +84,8 @@ class Capping:
         after, suspected = self.count(), {}
         self._shrinks = []
         for grant in self._on_cards():
-            seen, counts = _seen(grant, readings), [each.get(grant.id, {}) for each in (before, after)]
-            counted = {uuid: max((each or {}).get(uuid, 0) for each in counts) for uuid in limits_of(grant)}
+            seen, counts = _seen(grant, readings), [counts.get(grant.id, {}) for counts in (before, after)]
+            counted = {uuid: max((count or {}).get(uuid, 0) for count in counts) for uuid in limits_of(grant)}
             if grant.id in after and seen is not None:
                 suspected[grant.id] = _bypass(seen, counted, readings)
             if is_shrinking(grant) and None not in counts and (seen is not None or grant.id in after):

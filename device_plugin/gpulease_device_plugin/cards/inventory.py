@@ -24,7 +24,7 @@ def with_cards(ledger: Ledger, readings: Sequence[CardReading]) -> Ledger:
     for card in cards.values():
         known = ledger.card(card.uuid)
         is_new = known is None or known.health is not Health.HEALTHY or known.instance != card.instance
-        if is_new and card.health is Health.HEALTHY and any(each.physical == card.physical for each in gone):
+        if is_new and card.health is Health.HEALTHY and any(missing.physical == card.physical for missing in gone):
             cards[card.uuid] = replace(card, health=Health.UNKNOWN, reason=_OLD_LAYOUT_HELD)
     for card in gone:
         cards[card.uuid] = replace(

@@ -50,7 +50,7 @@ class Courier:
         grant = await self._gate.admit(namespace, name, in_turn=in_turn)
         if (pod := self._watch.pods.get(name, namespace)) is None:
             raise GateClosed("the pod is gone")
-        part = next((each for each in pod.split if each.container == container), None)
+        part = next((part for part in pod.split if part.container == container), None)
         # Nothing is awaited from here on, so the limit is never older than one that the agent has set.
         try:
             self._store.furnish(slots[0], grant, self._device_nodes, capped=is_capped(slots[0]), part=part)
@@ -87,7 +87,7 @@ class Courier:
         certain = unowned & self._were_unowned if caught_up else set()
         self._were_unowned = unowned
         for slot in self._store.unfurnished():
-            if any(pods[each].started_at for each in owners.get(slot, set()) & pods.keys()):
+            if any(pods[uid].started_at for uid in owners.get(slot, set()) & pods.keys()):
                 try:
                     await self.admit([slot], in_turn=False)
                 except GateClosed as closed:

@@ -33,8 +33,8 @@ class Host:
         minors = dict(map(str.split, (self._root / "proc/driver/nvidia-caps/mig-minors").read_text().splitlines()))
         instance = f"gpu{minor}/gi{gpu_instance}"
         return [
-            f"nvidia-caps/nvidia-cap{minors[f'{each}/access']}"
-            for each in (instance, f"{instance}/ci{compute_instance}")
+            f"nvidia-caps/nvidia-cap{minors[f'{name}/access']}"
+            for name in (instance, f"{instance}/ci{compute_instance}")
         ]
 
     def copy_device_nodes(self, folder: Path, cards: Sequence[str]) -> None:
@@ -58,7 +58,10 @@ class Host:
         for part in (spec.get("containerEdits") or {}, *(_edits_of_card(spec, nodes) for nodes in cards)):
             for kind, entries in part.items():
                 if isinstance(entries, list):
-                    edits[kind] = [*edits.get(kind, ()), *(each for each in entries if each not in edits.get(kind, ()))]
+                    edits[kind] = [
+                        *edits.get(kind, ()),
+                        *(entry for entry in entries if entry not in edits.get(kind, ())),
+                    ]
         version = max(spec["cdiVersion"], _OLDEST_CDI, key=lambda text: [int(part) for part in text.split(".")])
         content = orjson.dumps(
             {"cdiVersion": version, "kind": CDI_KIND, "devices": [{"name": name, "containerEdits": edits}]}
@@ -79,9 +82,9 @@ class Host:
             found = sorted((self._root / driver_dir.lstrip("/") / "lib64").glob(f"{name}.*"))
         else:
             mounts = (self._nvidia_spec().get("containerEdits") or {}).get("mounts") or ()
-            found = [self._root / each["hostPath"].lstrip("/") for each in mounts if f"/{name}." in each["hostPath"]]
+            found = [self._root / mount["hostPath"].lstrip("/") for mount in mounts if f"/{name}." in mount["hostPath"]]
         # An absolute link would lead out of the host's files and into our own.
-        if (library := next((each for each in found if each.is_file() and not each.is_symlink()), None)) is None:
+        if (library := next((path for path in found if path.is_file() and not path.is_symlink()), None)) is None:
             raise CannotDeliver(f"there is no {name} in {driver_dir + '/lib64' if driver_dir else 'the CDI spec'}")
         return library
 
@@ -90,14 +93,14 @@ class Host:
 
     def _nvidia_spec(self) -> Json:
         """GPU Operator writes only one for management, whose one device is all cards."""
-        if (spec := min(self._nvidia_specs(), key=lambda each: each["kind"] != "nvidia.com/gpu", default=None)) is None:
+        if (spec := min(self._nvidia_specs(), key=lambda spec: spec["kind"] != "nvidia.com/gpu", default=None)) is None:
             raise CannotDeliver("the node has no CDI spec of NVIDIA's; run `nvidia-ctk cdi generate` on it")
         return spec
 
     def _nvidia_specs(self) -> Iterator[Json]:
         paths = (path for folder in _SPEC_FOLDERS for path in sorted((self._root / folder).glob("*")))
         for path in (
-            each for each in paths if each.suffix in (".json", ".yaml") and not each.name.startswith("gpulease-")
+            path for path in paths if path.suffix in (".json", ".yaml") and not path.name.startswith("gpulease-")
         ):
             try:
                 spec = yaml.load(path.read_bytes(), yaml.CSafeLoader)
@@ -116,7 +119,7 @@ def _edits_of_card(spec: Json, own_nodes: Sequence[str]) -> Json:
     own = {f"/dev/{name}" for name in own_nodes}
     candidates = (device.get("containerEdits") or {} for device in spec.get("devices") or ())
     having = (edits for edits in candidates if own <= {node["path"] for node in nodes(edits)})
-    if (edits := min(having, key=lambda each: len(nodes(each)), default=None)) is None:
+    if (edits := min(having, key=lambda device: len(nodes(device)), default=None)) is None:
         raise CannotDeliver(
             f"NVIDIA's CDI spec has no {max(own, key=len)}; run `nvidia-ctk cdi generate` on the node again"
         )

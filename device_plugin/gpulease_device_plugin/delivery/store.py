@@ -47,8 +47,8 @@ class Store:
         self.available = library is not None
         self._folder, self._host, self._settings = folder, host, settings
         self._slots, self._containers, self._grants = (folder / name for name in ("slots", "containers", "grants"))
-        for each in (self._slots, self._containers, self._grants):
-            each.mkdir(parents=True, exist_ok=True)
+        for subfolder in (self._slots, self._containers, self._grants):
+            subfolder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o700)
         self._pipes: dict[str, dict[Path, FileIO]] = {}  # by grant id
         for pipe in self._grants.rglob(cap_files.REFUSALS):
@@ -77,8 +77,8 @@ class Store:
             reply["devices"] = [{"container_path": "/dev", "host_path": str(folder / "dev"), "permissions": "rw"}]
             mounts[_DRIVER_MOUNT] = Path(self._settings.driver_dir)
         (self._slots / slot).symlink_to(name)
-        for each in (folder, self._containers, self._slots):
-            _sync(each)
+        for parent in (folder, self._containers, self._slots):
+            _sync(parent)
         listed = [{"container_path": at, "host_path": str(path), "read_only": True} for at, path in mounts.items()]
         return reply | {"mounts": listed}
 
@@ -148,7 +148,7 @@ class Store:
     def cap_folders(self, grant_id: str) -> list[Path]:
         """None until a capped container has been through the gate."""
         folder = self._grants / grant_id
-        return [each for each in (folder, *sorted(folder.glob("*.part"))) if cap_files.is_whole(each)]
+        return [path for path in (folder, *sorted(folder.glob("*.part"))) if cap_files.is_whole(path)]
 
     def set_limits(self, grant_id: str, limits: Mapping[str, int]) -> None:
         try:
@@ -163,10 +163,10 @@ class Store:
             counts = list(map(cap_files.counted_mib, self.cap_folders(grant_id)))
         except OSError as error:
             raise ProbeFailed(str(error)) from error
-        for each in counts:
-            if each is None:
+        for count in counts:
+            if count is None:
                 raise ProbeFailed(f"the count of grant {grant_id} has locks that are not the cap's")
-            total.update(each)
+            total.update(count)
         return dict(total) if counts else None
 
     def refusals(self, grant_id: str) -> int:

@@ -80,7 +80,7 @@ def with_adopted(ledger: Ledger, claims: Claims, now: float) -> Ledger:
             else:
                 ledger = housed.with_grant(grant)
     stored = {refusal.holder: refusal for refusal in ledger.refusals}
-    kept = (replace(stored.get(each.holder, each), message=each.message) for each in refusals)
+    kept = (replace(stored.get(refusal.holder, refusal), message=refusal.message) for refusal in refusals)
     return replace(ledger, refusals=tuple(kept))
 
 
@@ -103,11 +103,13 @@ def _housed(ledger: Ledger, grant: Grant, name: str, now: float) -> tuple[Ledger
         return ledger, grant
     if outer is None:
         namesakes = (
-            each for each in ledger.reservations if (each.holder.namespace, each.holder.name) == (namespace, name)
+            reservation
+            for reservation in ledger.reservations
+            if (reservation.holder.namespace, reservation.holder.name) == (namespace, name)
         )
         nobody = Holder(LEASE, namespace, name, f"lost-{grant.reservation}")
         new = Grant(grant.reservation, nobody, (), round(now, 3), grant.priority, closing=Reason.GRANT_LOST.value)
-        outer = next((each for each in namesakes if each.orphaned), new)
+        outer = next((reservation for reservation in namesakes if reservation.orphaned), new)
         ledger = ledger.with_grant(new) if outer is new else ledger
     devices = tuple(Share(uuid, *amounts) for uuid, amounts in per_card([*outer.devices, *grant.devices]).items())
     return ledger.changed(outer.id, devices=devices), replace(grant, reservation=outer.id)

@@ -53,7 +53,7 @@ class Gate:
             if pod.uid not in self._pods:
                 raise GateClosed("the pod is gone")
         # The ledger may have been deleted since it was read, and be waiting for its adoptions.
-        return next(filter(None, (each.grant(pod.grant_id) for each in (self._latest(ledger), ledger))))
+        return next(filter(None, (version.grant(pod.grant_id) for version in (self._latest(ledger), ledger))))
 
     def _latest(self, read: Ledger) -> Ledger:
         return self._watch.ledgers.get(self._node) or read
@@ -79,7 +79,7 @@ class Gate:
             return pod, ledger
         if ledger and ledger.grant(pod.grant_id):
             raise GateClosed("the grant that the pod names belongs to another holder; create the pod again without it")
-        refusals = (each.message for each in (ledger.refusals if ledger else ()) if each.holder.uid == pod.uid)
+        refusals = (refusal.message for refusal in (ledger.refusals if ledger else ()) if refusal.holder.uid == pod.uid)
         cause = next(refusals, "the node's ledger does not hold the grant that it names")
         raise GateClosed(f"the pod has no grant: {cause}")
 

@@ -134,7 +134,9 @@ class NvmlMachine:
 
     async def _read_links(self, answers: list[CardFacts | Fault]) -> None:
         """Only when the cards have changed. If it fails, what was known stays and the next probe tries again."""
-        cards = {at: each.uuid for at, each in enumerate(answers) if isinstance(each, CardFacts) and not each.mig}
+        cards = {
+            at: answer.uuid for at, answer in enumerate(answers) if isinstance(answer, CardFacts) and not answer.mig
+        }
         if cards and cards != self._linked:
             with suppress(Hung, pynvml.NVMLError):
                 self._links = await self._link_worker.call(partial(self._driver.links, list(cards)))
@@ -169,7 +171,9 @@ class NvmlMachine:
                 fault = self._xids.fault(answer.uuid)
                 card = reading_of(index, answer, owners, fault, self._settings, self._host_mib)
                 cards[answer.uuid] = replace(card, links=links_from(self._links.get(index, {})))
-                cards |= {each.uuid: each for each in instances_of(index, answer, owners, fault, self._settings)}
+                cards |= {
+                    instance.uuid: instance for instance in instances_of(index, answer, owners, fault, self._settings)
+                }
             else:
                 faults[index] = answer
         # While some card cannot say its name, a missing one may be that card under a new index.

@@ -156,7 +156,9 @@ class Driver:
                 return None
             samples = []
         self._sampled_until[uuid] = started
-        return frozenset(each.pid for each in samples if each.smUtil or each.memUtil or each.encUtil or each.decUtil)
+        return frozenset(
+            sample.pid for sample in samples if sample.smUtil or sample.memUtil or sample.encUtil or sample.decUtil
+        )
 
 
 def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
@@ -197,8 +199,8 @@ def _instances(parent: Any) -> tuple[CardFacts, ...]:
         ids = pynvml.nvmlDeviceGetGpuInstanceId(handle), pynvml.nvmlDeviceGetComputeInstanceId(handle)
         uuid, model = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
         found.append(CardFacts(uuid, model, memory=_memory(handle), processes=_processes(handle), instance_ids=ids))
-    sharers = Counter(each.instance_ids[0] for each in found)
-    return tuple(_own_part(each, sharers[each.instance_ids[0]]) for each in found)
+    sharers = Counter(process.instance_ids[0] for process in found)
+    return tuple(_own_part(process, sharers[process.instance_ids[0]]) for process in found)
 
 
 def _own_part(instance: CardFacts, sharers: int) -> CardFacts:
@@ -206,7 +208,7 @@ def _own_part(instance: CardFacts, sharers: int) -> CardFacts:
     if sharers == 1 or (memory := instance.memory) is None:
         return instance
     others_mib = memory.total_mib - (memory.total_mib - memory.reserved_mib) // sharers
-    used_mib = sum(each.memory_mib or 0 for each in instance.processes or ())
+    used_mib = sum(process.memory_mib or 0 for process in instance.processes or ())
     return replace(instance, memory=MemoryInfo(memory.total_mib, others_mib, used_mib))
 
 
@@ -237,9 +239,9 @@ def _processes(handle: Any) -> tuple[GpuProcess, ...] | None:
         through_mps = _optional(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or []
     except pynvml.NVMLError:
         return None
-    mps_pids = {each.pid for each in through_mps}
+    mps_pids = {process.pid for process in through_mps}
     # A process that both computes and draws is listed twice, each time with all of its memory.
-    sizes = {each.pid: each.usedGpuMemory for each in direct + through_mps}
+    sizes = {process.pid: process.usedGpuMemory for process in direct + through_mps}
     return tuple(
         GpuProcess(pid, None if size is None else _mib_up(size), pid in mps_pids) for pid, size in sizes.items()
     )

@@ -86,7 +86,7 @@ def _pods(facts: CardFacts, owners: Owners | None) -> dict[str, PodUse] | None:
     if facts.processes is None or owners is None:
         return None
     busy_pids = facts.busy_pids or frozenset()
-    if any(pid not in owners for pid in busy_pids | {each.pid for each in facts.processes}):
+    if any(pid not in owners for pid in busy_pids | {process.pid for process in facts.processes}):
         return None  # it could be any pod's, and a pod that is left out would pass for idle
     by_pod: defaultdict[str | None, list[GpuProcess]] = defaultdict(list)
     for process in facts.processes:
@@ -101,9 +101,9 @@ def _pods(facts: CardFacts, owners: Owners | None) -> dict[str, PodUse] | None:
 
 def _quiet(facts: CardFacts, processes: list[GpuProcess]) -> bool | None:
     """What `busy` is for a pod without samples: False only if its work would have shown up."""
-    return None if facts.busy_pids is None or any(each.through_mps for each in processes) else False
+    return None if facts.busy_pids is None or any(process.through_mps for process in processes) else False
 
 
 def _memory_of(processes: list[GpuProcess]) -> int | None:
-    sizes = [each.memory_mib for each in processes if each.memory_mib is not None]
+    sizes = [process.memory_mib for process in processes if process.memory_mib is not None]
     return sum(sizes) if len(sizes) == len(processes) else None

@@ -69,7 +69,11 @@ class SlotService:
 
     async def _allocate(self, request: Any, context: Any) -> Json:
         """An error here would fail the pod for good, and a wait would stall the whole node."""
-        return {"container_responses": [self._slots.allocate(each.devices_ids) for each in request.container_requests]}
+        return {
+            "container_responses": [
+                self._slots.allocate(container.devices_ids) for container in request.container_requests
+            ]
+        }
 
     async def _pre_start(self, request: Any, context: Any) -> Json:
         """The kubelet puts a refusal's text in the pod's event, and tries again later."""

@@ -77,9 +77,9 @@ class SlotOwners:
 def _owners_in(listing: Any) -> tuple[_Owners, dict[str, str]]:
     owners: _Owners = defaultdict(set)
     containers = {}
-    for pod, container in ((one, each) for one in listing.pod_resources for each in one.containers):
-        ours = (each for each in container.devices if each.resource_name in SLOT_RESOURCES)
-        for slot in (slot for each in ours for slot in each.device_ids):
+    for pod, container in ((one, container) for one in listing.pod_resources for container in one.containers):
+        ours = (devices for devices in container.devices if devices.resource_name in SLOT_RESOURCES)
+        for slot in (slot for devices in ours for slot in devices.device_ids):
             owners[slot].add((pod.namespace, pod.name))
             containers[slot] = container.name
     return owners, containers

@@ -60,7 +60,7 @@ class CudaCheckpointer:
             found = list(map(cap_files.mib_by_pid, self._cap_folders(grant_id)))
         if None in found:
             raise ProbeFailed("its count has locks that are not the cap's")
-        return {pid: mib for each in found for pid, mib in (each or {}).items()}
+        return {pid: mib for reply in found for pid, mib in (reply or {}).items()}
 
     async def wait_for_call(self, grant_id: str) -> None:
         """The pipes only say when to look. The sign itself is a lock, which stays for as long as the call waits."""

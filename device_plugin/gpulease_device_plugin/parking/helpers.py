@@ -48,7 +48,7 @@ class Helpers:
 
     @contextlib.asynccontextmanager
     async def _one(self) -> AsyncIterator[Process]:
-        self._idle = [each for each in self._idle if each.returncode is None]
+        self._idle = [helper for helper in self._idle if helper.returncode is None]
         process = self._idle.pop() if self._idle else await self._start()
         try:
             yield process
@@ -67,7 +67,7 @@ class Helpers:
             process = await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE)
         except OSError as error:
             raise ProbeFailed(f"the device plugin cannot start its helper: {error}") from error
-        self._started = [process, *(each for each in self._started if each.returncode is None)]
+        self._started = [process, *(helper for helper in self._started if helper.returncode is None)]
         try:
             async with asyncio.timeout(_START_TIMEOUT):
                 if complaint := await _line(process):

@@ -12,7 +12,9 @@ def observe() -> dict[str, object]:
     try:
         pynvml.nvmlInit()
         handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        cards = {pynvml.nvmlDeviceGetUUID(each): pynvml.nvmlDeviceGetMemoryInfo(each).total >> 20 for each in handles}
+        cards = {
+            pynvml.nvmlDeviceGetUUID(handle): pynvml.nvmlDeviceGetMemoryInfo(handle).total >> 20 for handle in handles
+        }
     except pynvml.NVMLError as error:
         return seen | {"error": str(error)}
     return seen | {"cards": cards}

@@ -24,7 +24,7 @@ Readings = Mapping[str, CardReading]  # by UUID
 
 def pods_of(ledger: Ledger, grant: Grant) -> list[str]:
     """The UIDs of the pods that work under a grant."""
-    return [each.holder.uid for each in ledger.pod_grants(grant)]
+    return [inner.holder.uid for inner in ledger.pod_grants(grant)]
 
 
 def answerable_pods(ledger: Ledger, pods: Iterable[Pod], settings: Settings) -> list[Holder]:
@@ -128,7 +128,9 @@ def _with_overuse(grant: Grant, readings: Readings, now: float) -> Grant:
         return grant
     allowed = {share.uuid: share.memory_mib for share in grant.devices}
     uid = grant.holder.uid
-    used = {uuid: each.pods[uid].memory_mib for uuid, each in readings.items() if each.pods and uid in each.pods}
+    used = {
+        uuid: reading.pods[uid].memory_mib for uuid, reading in readings.items() if reading.pods and uid in reading.pods
+    }
     over = any((mib or 0) > allowed.get(uuid, 0) for uuid, mib in used.items())
     if over == (grant.over_since is not None):
         return grant

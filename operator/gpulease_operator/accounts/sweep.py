@@ -91,7 +91,12 @@ class AccountSweep:
         return [bookings[key].grant for key in grant_ids if key in bookings]
 
     def _grants(self, namespaces: Collection[str]) -> list[Grant]:
-        return [grant for each in namespaces for _, grant in self._cluster.bookings_in(each) if not grant.reservation]
+        return [
+            grant
+            for namespace in namespaces
+            for _, grant in self._cluster.bookings_in(namespace)
+            if not grant.reservation
+        ]
 
     async def _has_ended(self, grant: Grant) -> bool:
         if grant.stranded or grant.holder.kind != POD:
@@ -113,9 +118,9 @@ class AccountSweep:
         """Grants that live holders are committed to, which will be adopted, or that something set aside mentions."""
         cluster = self._cluster
         pods = (pod for pod in cluster.pods.values() if pod.namespace in namespaces and pod.node and not pod.leaving)
-        leases = (each for each in cluster.leases.values() if each.namespace in namespaces and each.is_reservation)
+        leases = (lease for lease in cluster.leases.values() if lease.namespace in namespaces and lease.is_reservation)
         mentioned = {*cluster.ledgers.set_aside.mentioned, *cluster.leases.mentioned_by_set_aside}
-        return {*(pod.grant_id for pod in pods), *(key for each in leases for key in each.grant_ids), *mentioned}
+        return {*(pod.grant_id for pod in pods), *(key for lease in leases for key in lease.grant_ids), *mentioned}
 
     async def _is_committed_live(self, grant: Grant, account: Account) -> bool:
         """Reads the account, the holder and the ledger, in that order, and stops as soon as the answer is no."""

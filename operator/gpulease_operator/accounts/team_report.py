@@ -96,7 +96,9 @@ def _oversubscribed(facts: TeamFacts) -> tuple[str, str] | None:
     def models_of(team: Team, at: int) -> set[str]:
         return {model for model in facts.cards if entry_of(team.entries, model) == at}
 
-    promises = [(models_of(team, at), each.guaranteed) for team in facts.teams for at, each in enumerate(team.entries)]
+    promises = [
+        (models_of(team, at), entry.guaranteed) for team in facts.teams for at, entry in enumerate(team.entries)
+    ]
     for at, entry in enumerate(own.entries):
         for models in (models_of(own, at), set(facts.cards)) if entry.guaranteed and models_of(own, at) else ():
             promised = sum(amount for theirs, amount in promises if theirs and theirs <= models)

@@ -53,7 +53,7 @@ class TeamReports:
                 await asyncio.sleep(_SHORTEST_REST)
 
     def _lease_changed(self, old: Lease | None, new: Lease | None) -> None:
-        if any(each and each.phase is Phase.PENDING for each in (old, new)):
+        if any(lease and lease.phase is Phase.PENDING for lease in (old, new)):
             self._due.set()
 
     def _reconcile_stale_leases(self) -> None:
@@ -80,7 +80,7 @@ class TeamReports:
             {card.physical: card.model for card in every_card if card.health is not Health.EXCLUDED}.values()
         )
         lost: dict[str, dict[str, str]] = {team.name: {} for team in teams}
-        for namespace in {*cluster.namespaces.items, *(each for team in teams for each in team.namespaces)}:
+        for namespace in {*cluster.namespaces.items, *(namespace for team in teams for namespace in team.namespaces)}:
             claimants = standings.claimants(namespace)
             for loser in claimants[1:]:
                 lost[loser.name][namespace] = claimants[0].name

@@ -41,11 +41,11 @@ def placeholders(needed: Iterable[NewNode], nodes: Sequence[Node], settings: Set
     """By name. A name follows from the spec, so every replica wants the same pods, also after a restart."""
     found: dict[str, Json] = {}
     alike = Counter[str]()
-    for each in list(needed)[:MAX_PLACEHOLDERS]:
-        spec = _spec(each, nodes, settings)
-        stem = f"gpulease-{each.shape.name}-{digest(orjson.dumps(spec, option=orjson.OPT_SORT_KEYS).decode(), 8)}"
+    for new_node in list(needed)[:MAX_PLACEHOLDERS]:
+        spec = _spec(new_node, nodes, settings)
+        stem = f"gpulease-{new_node.shape.name}-{digest(orjson.dumps(spec, option=orjson.OPT_SORT_KEYS).decode(), 8)}"
         alike[stem] += 1
-        name, labels = f"{stem}-{alike[stem]}", {names.PLACEHOLDER_LABEL: each.shape.name}
+        name, labels = f"{stem}-{alike[stem]}", {names.PLACEHOLDER_LABEL: new_node.shape.name}
         metadata = {"name": name, "namespace": settings.own_namespace, "labels": labels}
         found[name] = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
     return found
@@ -54,7 +54,7 @@ def placeholders(needed: Iterable[NewNode], nodes: Sequence[Node], settings: Set
 def _spec(needed: NewNode, nodes: Sequence[Node], settings: Settings) -> Json:
     shape, wishes = needed.shape, needed.wishes
     only_new = _only_new(shape, nodes, settings)
-    terms = [{"matchExpressions": [*each.get("matchExpressions", ()), *only_new]} for each in wishes.terms or [{}]]
+    terms = [{"matchExpressions": [*term.get("matchExpressions", ()), *only_new]} for term in wishes.terms or [{}]]
     apart = {
         "labelSelector": {"matchExpressions": [{"key": names.PLACEHOLDER_LABEL, "operator": "Exists"}]},
         "topologyKey": names.HOSTNAME_LABEL,
@@ -62,12 +62,12 @@ def _spec(needed: NewNode, nodes: Sequence[Node], settings: Settings) -> Json:
     affinity: Json = {"podAntiAffinity": {_REQUIRED: [apart]}}
     if only_new or wishes.terms:
         affinity["nodeAffinity"] = {_REQUIRED: {"nodeSelectorTerms": terms}}
-    first, *others = (each.demands.tolerations for each in needed.members)
-    common = [each for each in first if all(each in other for other in others)]
+    first, *others = (member.demands.tolerations for member in needed.members)
+    common = [first_node for first_node in first if all(first_node in other for other in others)]
     return {
         "schedulerName": "gpulease-placeholder",
         "nodeSelector": {**shape.labels, **wishes.selector},
-        "tolerations": [{"key": each["key"], "operator": "Exists"} for each in shape.taints] + common,
+        "tolerations": [{"key": taint["key"], "operator": "Exists"} for taint in shape.taints] + common,
         "affinity": affinity,
         "automountServiceAccountToken": False,
         "containers": [_CONTAINER],

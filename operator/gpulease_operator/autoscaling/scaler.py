@@ -57,7 +57,7 @@ class Scaling:
     def __init__(self, cluster: OperatorCluster, marks: NodeMarks) -> None:
         self._marks = marks
         self._cluster, self._api, self._settings = cluster, cluster.api, cluster.settings
-        self._shapes = [Shape.from_json(each) for each in cluster.settings.node_shapes]
+        self._shapes = [Shape.from_json(written) for written in cluster.settings.node_shapes]
         own = f"metadata.namespace={cluster.settings.own_namespace}"
         self._placeholders = Cache(
             cluster.api, PODS, _Placeholder.from_json, labels=names.PLACEHOLDER_LABEL, fields=own
@@ -110,7 +110,7 @@ class Scaling:
         nodes = list(self._cluster.nodes.values())
         plan = await self._plan(nodes)
         wanted = placeholders(plan.new_nodes.values(), nodes, self._settings)
-        for stale in [each for each in self._placeholders.values() if each.name not in wanted]:
+        for stale in [placeholder for placeholder in self._placeholders.values() if placeholder.name not in wanted]:
             with contextlib.suppress(NotFound, Conflict):
                 await self._api.delete(PODS, stale.name, self._settings.own_namespace, uid=stale.uid)
         of_shapes = [node for node in nodes if any(shape.has(node) for shape in self._shapes)]
@@ -147,7 +147,7 @@ class Scaling:
 
     async def _plan(self, nodes: Sequence[Node]) -> ScalingPlan:
         asks = sorted(self._waiting(), key=lambda ask: (queue_key(ask), ask.holder.uid))[: self._settings.max_waiters]
-        resources = {name for ask in asks for each in ask.members for name, _ in each.demands.amounts}
+        resources = {name for ask in asks for member in ask.members for name, _ in member.demands.amounts}
         shapes = [self._as_it_is(shape, nodes) for shape in self._shapes] if asks else []
         planned = {ask.holder.uid for ask in asks}
         sites = [self._site(node, shapes, resources, planned) for node in nodes] if asks else []
@@ -187,7 +187,7 @@ class Scaling:
         """A live node's cards replace what the admin wrote, or a wrong size would call for one node after another."""
         own = [node for node in nodes if shape.has(node)]
         ledgers = (self._cluster.ledgers.get(node.name) for node in sorted(own, key=lambda node: -node.created_at))
-        seen = ([card for card in each.cards if card.health is not Health.EXCLUDED] for each in ledgers if each)
+        seen = ([card for card in ledger.cards if card.health is not Health.EXCLUDED] for ledger in ledgers if ledger)
         live = next((cards for cards in seen if len(cards) >= len(shape.cards)), shape.cards)
         cards = (replace(card, uuid=f"new-{card.index}", unaccounted_mib=0, health=Health.HEALTHY) for card in live)
         features = self._features_of_new_node(shape, own)
@@ -213,7 +213,11 @@ class Scaling:
         ledger = cluster.ledgers.get(node.name) or Ledger(node.name)
         is_starting = self._is_starting(node, ledger)
         shut = node.cordoned or ledger.cordon.node or ledger.drain.node
-        if is_starting and not shut and (shape := next((each for each in shapes if each.has(node)), None)):
+        if (
+            is_starting
+            and not shut
+            and (shape := next((candidate for candidate in shapes if candidate.has(node)), None))
+        ):
             return empty_site(shape, shape.new_node(node.name, node.labels), resources)
         if ledger.closed == SELF_TESTING:  # it opens in a moment, so its waiters call for no other node
             ledger = replace(ledger, closed="", features=(names.CAP_FEATURE, names.PARK_FEATURE))

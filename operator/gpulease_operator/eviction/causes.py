@@ -132,7 +132,7 @@ def _reservation_closing(facts: CauseFacts) -> Iterator[Cause]:
     outer = facts.ledger.grant(facts.grant.reservation) if facts.ledger and facts.grant else None
     if facts.ledger is None or outer is None or not outer.closing:
         return
-    reason = next((each for each in Reason if each == outer.closing), Reason.RELEASED)
+    reason = next((reason for reason in Reason if reason == outer.closing), Reason.RELEASED)
     message = f"Its reservation {outer.holder.name} is ending ({reason})."
     if outer.gang:
         yield _with_grace(facts, reason, f"Its gang {outer.holder.name} is being taken down ({reason}).")

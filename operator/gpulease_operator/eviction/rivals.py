@@ -36,10 +36,10 @@ def offences_on(cluster: OperatorCluster, ledger: Ledger) -> dict[str, Offence]:
     ]
     victims = {victim for nomination in nominations for victim in nomination.victims}
     going = {
-        each.holder.uid
+        inner.holder.uid
         for grant in ledger.grants
         if grant.id in victims or _is_going(cluster, grant)
-        for each in (grant, *ledger.inside(grant.id))
+        for inner in (grant, *ledger.inside(grant.id))
     }
     kept = [share for nomination in nominations for share in nomination.devices]
     return offences(ledger, kept or _growth_kept_out(cluster, ledger), going)
@@ -68,7 +68,7 @@ def _growth_kept_out(cluster: OperatorCluster, ledger: Ledger) -> list[Share]:
             lease
             and lease.spec.resize_time
             and lease.phase is Phase.ACTIVE
-            and offenders.isdisjoint(each.holder.uid for each in ledger.pod_grants(grant))
+            and offenders.isdisjoint(inner.holder.uid for inner in ledger.pod_grants(grant))
         ):
             target, left = wanted_sizes(lease, ledger, grant), growth_headroom(cluster, lease, ledger, grant)
             if refusal(ledger, grant, target, left) and not refusal(ledger.without_excess(), grant, target, left):

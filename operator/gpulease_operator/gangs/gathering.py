@@ -110,7 +110,7 @@ def _why_it_waits(facts: GangFacts, size: int) -> tuple[Reason, str, float]:
     age = now - waiting[0][0].created_at
     look_at = now + min(max(age / 4, _RETRY), _LONGEST_LOOK) if needs_findings(facts.pods) else math.inf
     if len(sizes := {member.size: pod.name for pod, member in reversed(waiting) if member.size}) > 1:
-        said = " and ".join(f"{each} on {name}" for each, name in sorted(sizes.items())[:4])
+        said = " and ".join(f"{claimed} on {name}" for claimed, name in sorted(sizes.items())[:4])
         return (
             Reason.INVALID_REQUEST,
             f"Its members disagree on its size: {said}. Delete those that are wrong.",
@@ -155,7 +155,7 @@ def _granting(facts: GangFacts, ask: Ask, seats: Seating) -> Decision:
     record = replace(lease.gang or GangRecord(), size=len(places), places=places, start_by=start_by, retry_at=None)
     granted = {"grant_id": facts.attempt_id, "granted_at": now, "priority": ask.priority}
     status, grants = active_status(lease, record, now, **granted), dict[str, list[Grant]]()
-    for place in (each for each in places if each.devices):
+    for place in (place for place in places if place.devices):
         grants.setdefault(place.node, []).append(replace(ask.grant(place.id, place.devices, now), gang=len(places)))
     return Decision(actions=(GrantGang(ask, grants, status),)) if grants else Decision(status)
 

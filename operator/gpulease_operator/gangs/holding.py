@@ -29,12 +29,14 @@ def reseated(facts: GangFacts) -> GangRecord:
         if pod is None or pod.phase != "Succeeded" or pod.deleting:
             places.append(place if pod and pod.in_gang and not pod.leaving else replace(place, pod_uid=""))
     seated = {place.pod_uid for place in places}
-    heirs = [each for pod, each in waiting_members(facts.pods) if pod.uid not in seated and not each.other_gates]
+    heirs = [member for pod, member in waiting_members(facts.pods) if pod.uid not in seated and not member.other_gates]
     for same_role in (True, False):
         for at, place in ((at, place) for at, place in enumerate(places) if not place.pod_uid):
             node = facts.granted[place.id].node
-            fitting = (each for each in heirs if each.shape == place.shape and node and each.demands.accept(node))
-            if heir := next((each for each in fitting if each.role == place.role or not same_role), None):
+            fitting = (
+                member for member in heirs if member.shape == place.shape and node and member.demands.accept(node)
+            )
+            if heir := next((member for member in fitting if member.role == place.role or not same_role), None):
                 heirs.remove(heir)
                 places[at] = replace(place, pod=heir.holder.name, pod_uid=heir.holder.uid, role=heir.role)
     # Where the size is only a minimum, the pods beyond it may keep the gang whole.
@@ -64,14 +66,22 @@ def telling_places(facts: GangFacts, record: GangRecord) -> Iterator[TellMember]
 def causes_against(facts: GangFacts, record: GangRecord) -> Iterator[Cause]:
     lease, settings = facts.lease, facts.settings
     for place in record.places:
-        each = facts.granted[place.id]
+        granted = facts.granted[place.id]
         about = CauseFacts(
-            lease.holder, place.node, each.node, each.ledger, each.grant, None, each.preemptor, facts.now, settings
+            lease.holder,
+            place.node,
+            granted.node,
+            granted.ledger,
+            granted.grant,
+            None,
+            granted.preemptor,
+            facts.now,
+            settings,
         )
         yield from causes.all_causes(
-            replace(about, lease_deleted=lease.deleting, tolerated_outage=each.tolerated_outage)
+            replace(about, lease_deleted=lease.deleting, tolerated_outage=granted.tolerated_outage)
         )
-        if place.devices and (each.grant.closing if each.grant else each.ledger and each.ledger.cards):
+        if place.devices and (granted.grant.closing if granted.grant else granted.ledger and granted.ledger.cards):
             yield Cause(Reason.GRANT_LOST, f"The ledger of {place.node} no longer holds the place of {place.pod}.")
         if deadline := facts.deadlines.get(place.pod_uid):
             yield Cause(Reason.EXPIRED, f"The ttl of {place.pod} ran out at {format_time(deadline)}.", deadline)
@@ -86,18 +96,18 @@ def causes_against(facts: GangFacts, record: GangRecord) -> Iterator[Cause]:
 def _failure(facts: GangFacts, unbound: list[Place]) -> str:
     place, waited = unbound[0], format_duration(facts.settings.gang_start_deadline)
     others = f" Nor were {len(unbound) - 1} more." if len(unbound) > 1 else ""
-    if (pod := next((each for each in facts.pods if each.uid == place.pod_uid), None)) is None:
+    if (pod := next((pod for pod in facts.pods if pod.uid == place.pod_uid), None)) is None:
         return f"{place.pod} left, and was not replaced within {waited} by a pod that fits its place.{others}"
     said = scheduler_verdict(pod.scheduler_message) if pod.refused else "kube-scheduler never tried it."
     return f"{place.pod} was not bound to {place.node} within {waited}.{others} {said}"
 
 
 def closing_places(facts: GangFacts, reason: Reason) -> Iterator[Action]:
-    for each in facts.granted.values():
-        if each.ledger and each.grant and not (each.grant.closing and each.ledger.inside(each.grant.id)):
-            yield Close(each.node_name, each.grant, reason)
-        elif each.grant and each.abandoned and not each.grant.stranded:
-            yield Strand(each.node_name, each.grant)
+    for granted in facts.granted.values():
+        if granted.ledger and granted.grant and not (granted.grant.closing and granted.ledger.inside(granted.grant.id)):
+            yield Close(granted.node_name, granted.grant, reason)
+        elif granted.grant and granted.abandoned and not granted.grant.stranded:
+            yield Strand(granted.node_name, granted.grant)
 
 
 def stopping_pods(facts: GangFacts, pods: list[Pod], reason: Reason) -> list[Action]:
@@ -108,7 +118,12 @@ def stopping_pods(facts: GangFacts, pods: list[Pod], reason: Reason) -> list[Act
 
 def is_back(facts: GangFacts, place: Place) -> bool:
     """A ledger that is being rebuilt will adopt the place, unless its node is down."""
-    each = facts.granted[place.id]
-    if each.grant:
-        return each.grant.stranded
-    return not place.devices or bool(each.ledger and each.ledger.cards) or each.node is None or not each.node.ready
+    granted = facts.granted[place.id]
+    if granted.grant:
+        return granted.grant.stranded
+    return (
+        not place.devices
+        or bool(granted.ledger and granted.ledger.cards)
+        or granted.node is None
+        or not granted.node.ready
+    )

@@ -79,7 +79,7 @@ class GangSources:
 
     async def findings(self, namespace: str, sources: Iterable[str]) -> Findings:
         now, found = self._clock(), dict[str, Any]()
-        self._recent = {key: each for key, each in self._recent.items() if now < each[0] + _FRESH}
+        self._recent = {key: entry for key, entry in self._recent.items() if now < entry[0] + _FRESH}
         for source in sources:
             recent = self._recent.get((namespace, source)) or (now, await self._read(namespace, source))
             self._recent[namespace, source] = recent

@@ -75,5 +75,5 @@ async def read_live(cluster: OperatorCluster, facts: GrantFacts) -> None:
 def _is_abandoned(cluster: OperatorCluster, ledger: Ledger, grant: Grant) -> bool:
     if not cluster.is_down(ledger.name):
         return False
-    pods = (cluster.pod(each.holder) for each in ledger.pod_grants(grant))
+    pods = (cluster.pod(inner.holder) for inner in ledger.pod_grants(grant))
     return all(pod is None or pod.leaving for pod in pods)

@@ -86,7 +86,7 @@ class ClusterCollector(Collector):
         yield METERED_UNTIL, (started,), meter.read_at
         for (use, team), seconds in meter.card_seconds.items():
             yield CARD_SECONDS, (use.state.value, team, use.namespace, use.model, started), seconds
-        yield from ((_BYTE_SECONDS, (namespace,), each * _MIB) for namespace, each in meter.mib_seconds.items())
+        yield from ((_BYTE_SECONDS, (namespace,), amounts * _MIB) for namespace, amounts in meter.mib_seconds.items())
         yield from ((CARD_PRICE, (name, settings.currency), float(price)) for name, price in settings.prices.items())
 
     def _cards(self) -> Iterator[Sample]:
@@ -122,7 +122,7 @@ class ClusterCollector(Collector):
             yield "gpulease_team_waiters", (team.name,), waiting[team.name]
             amounts = list(zip(team.entries, position.used, position.by_entry(position.borrowed), strict=True))
             # An entry that repeats an earlier one counts nothing, and would repeat its series.
-            for entry, used, borrowed in {each[0].title: each for each in reversed(amounts)}.values():
+            for entry, used, borrowed in {amount[0].title: amount for amount in reversed(amounts)}.values():
                 labels = team.name, entry.title
                 yield "gpulease_team_guaranteed_cards", labels, entry.guaranteed / CARD
                 yield "gpulease_team_used_cards", labels, used / CARD
@@ -139,7 +139,7 @@ class ClusterCollector(Collector):
                     leases[namespace, str(waking).lower()] += parked and waking == (grant.parking.wake_at is not None)
                 mib[namespace] += sum(grant.parking.sizes) if grant.vacated else 0
         yield from (("gpulease_parked_leases", labels, count) for labels, count in leases.items())
-        yield from (("gpulease_parked_bytes", (namespace,), each * _MIB) for namespace, each in mib.items())
+        yield from (("gpulease_parked_bytes", (namespace,), amounts * _MIB) for namespace, amounts in mib.items())
 
     def _namespaces(self) -> Iterator[Sample]:
         cluster, now = self._cluster, self._cluster.clock()

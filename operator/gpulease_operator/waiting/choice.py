@@ -105,20 +105,20 @@ def choose(facts: NominationFacts) -> Choice:
     """The first that can succeed: one with victims before one that only keeps room; the pinned; the oldest."""
 
     def preference(candidate: Candidate) -> tuple[bool, bool, bool, float, str]:
-        each = candidate.nomination
-        starves, spent = each.reason is NominationReason.STARVATION, is_spent(each, candidate.ledger)
-        return starves, spent, each.id != facts.pinned_id, each.created_at, each.id
+        kept = candidate.nomination
+        starves, spent = kept.reason is NominationReason.STARVATION, is_spent(kept, candidate.ledger)
+        return starves, spent, kept.id != facts.pinned_id, kept.created_at, kept.id
 
     choice, drops = Choice(), list[Action]()
-    for _, group in groupby(sorted(facts.candidates, key=preference), lambda each: each.nomination.id):
-        parts = sorted(group, key=lambda each: each.ledger.name)
+    for _, group in groupby(sorted(facts.candidates, key=preference), lambda candidate: candidate.nomination.id):
+        parts = sorted(group, key=lambda part: part.ledger.name)
         verdict = "Superseded" if choice.nomination else _judge(parts, facts)
         if isinstance(verdict, Choice):
             choice = replace(verdict, nodes=len(parts))
             if _is_beyond_guarantee(parts):
                 drops += (DemoteNomination(part.ledger.name, part.nomination) for part in parts)
         else:
-            drops += (DropNomination(each.ledger.name, each.nomination, verdict) for each in parts)
+            drops += (DropNomination(part.ledger.name, part.nomination, verdict) for part in parts)
     return replace(choice, drops=tuple(drops))
 
 

@@ -37,12 +37,12 @@ class Nominations:
 
     async def choose(self, ask: Ask, lease: Lease) -> Choice:
         cluster, uid, pin = self._cluster, ask.holder.uid, lease.status.nomination
-        if pin and all(each.id != pin.id for each in cluster.nominations.get(uid, {}).values()):
+        if pin and all(nomination.id != pin.id for nomination in cluster.nominations.get(uid, {}).values()):
             await cluster.ledgers.read(pin.node)  # another replica may have pinned one that we have not seen
         own = {node: kept for node, kept in cluster.nominations.get(uid, {}).items() if is_for(kept, ask)}
         if not own or not lease.is_stored:  # without a lease to pin it in, a nomination could never evict
             self.forget(uid)
-            return Choice(drops=tuple(DropNomination(node, each, "NoLease") for node, each in own.items()))
+            return Choice(drops=tuple(DropNomination(node, nomination, "NoLease") for node, nomination in own.items()))
         facts = NominationFacts(
             ask=ask,
             candidates=[self._candidate(ask, node, nomination) for node, nomination in own.items()],
@@ -56,7 +56,7 @@ class Nominations:
         choice = choose(facts)
         # Evicting some victims is pointless if another cannot be evicted, so a new pin is tried out first.
         while (chosen := choice.nomination) and choice.pinned and chosen.id != facts.pinned_id:
-            parts = [each for each in facts.candidates if each.nomination.id == chosen.id]
+            parts = [candidate for candidate in facts.candidates if candidate.nomination.id == chosen.id]
             if not await self._is_blocked(parts):
                 break
             facts = replace(facts, blocked=(*facts.blocked, chosen.id))
@@ -82,7 +82,7 @@ class Nominations:
             if (ledger := self._cluster.ledgers.get(part.ledger.name)) is None:
                 return True
             for grant in filter(None, map(ledger.grant, part.nomination.victims)):
-                if any(self._cluster.is_set_aside(each.holder) for each in (grant, *ledger.inside(grant.id))):
+                if any(self._cluster.is_set_aside(inner.holder) for inner in (grant, *ledger.inside(grant.id))):
                     return True
                 pods |= {pod.uid: pod for pod in self._cluster.holders.pods_under(ledger, grant) if disrupts(grant)}
         for pod in pods.values():

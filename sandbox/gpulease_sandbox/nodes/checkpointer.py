@@ -55,6 +55,6 @@ class SimulatedCheckpointer:
         self._find(pid).on_kill()
 
     def _find(self, pid: int) -> Processes:
-        if pod := next((each for each in self._machine.processes.values() if each.pid == pid), None):
+        if pod := next((process for process in self._machine.processes.values() if process.pid == pid), None):
             return pod
         raise DriverRefused("there is no such process")

@@ -97,7 +97,8 @@ class Kubelet:
         before, status = self._node["status"], {}
         ready = ready_condition(online=self._host.online.is_set())
         if not any(
-            each["type"] == "Ready" and each["status"] == ready["status"] for each in before.get("conditions", ())
+            condition["type"] == "Ready" and condition["status"] == ready["status"]
+            for condition in before.get("conditions", ())
         ):
             status = {"conditions": [ready]}
         if SLOT_RESOURCE not in before.get("allocatable", ()):

@@ -103,7 +103,7 @@ class SimulatedMachine:
         return pod.works and not pod.workload.bypasses_cap
 
     def capped_under(self, grant_id: str) -> Processes | None:
-        return next((each for each in self.processes.values() if each.capped_under == grant_id), None)
+        return next((process for process in self.processes.values() if process.capped_under == grant_id), None)
 
     def _read_all(self) -> Sequence[CardReading]:
         return [reading for index, card in enumerate(self.description.cards) for reading in self._read_gpu(index, card)]

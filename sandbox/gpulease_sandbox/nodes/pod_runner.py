@@ -220,7 +220,10 @@ def _version(pod: Json) -> int:
 def _slots_of(pod: Json) -> set[str]:
     containers = [*pod["spec"]["containers"], *pod["spec"].get("initContainers", ())]
     return {
-        name for each in containers for name in each.get("resources", {}).get("limits", ()) if name in SLOT_RESOURCES
+        name
+        for container in containers
+        for name in container.get("resources", {}).get("limits", ())
+        if name in SLOT_RESOURCES
     }
 
 
