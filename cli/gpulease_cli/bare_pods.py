@@ -18,7 +18,7 @@ def refuse_bare_pods(pods: Iterable[Pod]) -> None:
 
 
 async def pods_under(session: Session, grants: Collection[Grant]) -> list[Pod]:
-    """Those that would stop if these grants ended. A gang goes whole, with its members on other nodes."""
+    """Returns the pods that would stop if these grants ended. A gang goes whole, with its members on other nodes."""
     holders = {grant.holder.uid for grant in grants}
     gangs = {(grant.holder.namespace, grant.holder.name) for grant in grants if grant.gang}
     found: list[Pod] = []

@@ -47,7 +47,7 @@ async def load(
 
 
 def check_readable(cache: Cache[Any] | None) -> None:
-    """For a command that would take an object that is set aside for one that is gone."""
+    """Fails a command that would take an object that is set aside for one that is gone."""
     for message in cache.set_aside.messages() if cache else ():
         raise Failure(f"{message}; {UPGRADE}")
 
@@ -109,7 +109,7 @@ class Contact:
 
     @property
     def outage(self) -> str:
-        """Empty while all is current."""
+        """Describes what is out of date, or nothing while all is current."""
         behind = [cache.resource.plural for cache in self._caches if not cache.current]
         return self._error or (f"the watch of {listed(behind)} has broken off" if behind else "")
 

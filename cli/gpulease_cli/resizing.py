@@ -34,7 +34,7 @@ class Change(NamedTuple):
 
 
 def parse_change(typed: str) -> Change | None:
-    """None if it has no sign."""
+    """Parses a change such as +2Gi, or returns None if it has no sign."""
     sign, amount = typed.strip()[:1], typed.strip()[1:]
     try:
         return Change(int(f"{sign}1"), parse_memory(amount).checked()) if sign in ("+", "-") else None

@@ -99,6 +99,6 @@ def explained(error: ApiError) -> str:
 
 
 def is_unknown_resource(error: ApiError) -> bool:
-    """As opposed to a missing object."""
+    """Whether the whole resource is missing, as opposed to one object."""
     texts = ("404 page not found", "the server could not find the requested resource")
     return isinstance(error, NotFound) and error.message.startswith(texts)

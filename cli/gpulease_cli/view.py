@@ -117,7 +117,7 @@ class View:
         return snapshot
 
     def queue(self) -> list[Queued]:
-        """In the order of the scheduler's own queue, taking each to be served before the next."""
+        """Returns the waiters in the order of the scheduler's own queue, taking each to be served before the next."""
         snapshot = self._new_snapshot()
         queue, offered = Queue(snapshot), dict[str, frozenset[str]]()
         waiting = {queued.holder: queued for queued in sorted(self._waiting(), key=lambda queued: queued.holder.name)}
@@ -173,7 +173,7 @@ def _recorded(lease: Lease) -> tuple[str, str]:
 
 
 async def widest_view(session: Session, *, everywhere: bool) -> View:
-    """Of all namespaces if the user may read them and has named none."""
+    """Loads a view of all namespaces if the user may read them and has named none."""
     if everywhere:
         return await View.load(session.api, None)
     view = None if session.namespace_given else await if_allowed(View.load(session.api, None))

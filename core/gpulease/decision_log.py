@@ -12,7 +12,7 @@ _BARE = re.compile(r"[\w./:,-]+", re.ASCII)
 
 
 def log_decision(decision: str, holder: Holder, node: str, reason: str, **details: object) -> None:
-    """In logfmt. Empty details are left out."""
+    """Logs one decision in logfmt. Empty details are left out."""
     fields = {"decision": decision, "holder": holder, "node": node, "reason": reason}
     fields |= {key: value for key, value in details.items() if value}
     log.info("%s", " ".join(f"{key}={_quoted(str(value))}" for key, value in fields.items()))

@@ -31,7 +31,7 @@ class BodyBudget:
         self._free, self._left = free, shared
 
     def take(self, before: int, after: int) -> None:
-        """For a body that grows from one size to the other, or shrinks."""
+        """Accounts for a body that grows from one size to the other, or shrinks."""
         more = max(after - self._free, 0) - max(before - self._free, 0)
         if more > self._left:
             raise HTTPException(503, "too many large bodies are on their way; try again")

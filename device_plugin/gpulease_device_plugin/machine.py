@@ -61,10 +61,13 @@ class Caps(Protocol):
     def available(self) -> bool: ...
 
     def set_limits(self, grant_id: str, limits: Mapping[str, int]) -> None:
-        """In force when it returns. Does nothing for a grant that no capped container has been started under."""
+        """Sets a grant's limits, which are in force when this returns.
+
+        Does nothing for a grant that no capped container has been started under.
+        """
 
     def counted(self, grant_id: str) -> Mapping[str, int] | None:
-        """None for such a grant. Raises ProbeFailed."""
+        """Returns what the library has counted, or None for a grant without the library. Raises ProbeFailed."""
 
     def refusals(self, grant_id: str) -> int:
         """How many allocations were refused since the last call."""
@@ -122,7 +125,7 @@ class Mode(IntEnum):
 
 
 class ProcessState(IntEnum):
-    """Those of CUDA's CUprocessState in which a process rests between two steps."""
+    """The values of CUDA's CUprocessState in which a process rests between two steps."""
 
     RUNNING = 0
     LOCKED = 1
@@ -146,7 +149,7 @@ class Checkpointer(Protocol):
         """It outlasts the plugin. None for a grant that no capped container has been started under."""
 
     def set_mode(self, grant_id: str, mode: Mode) -> None:
-        """In force when it returns. Does nothing for such a grant."""
+        """Sets the library's mode, which is in force when this returns. Does nothing for such a grant."""
 
     def processes(self, grant_id: str) -> Mapping[int, int]:
         """The MiB that each holds now, by pid, of the pod's processes that have ever held any. See UnnamedProcess."""

@@ -47,7 +47,7 @@ def binding_in(args: Json) -> tuple[Holder, str]:
 
 
 def victims_in(args: Json) -> dict[str, Json]:
-    """By node, in the form of the reply."""
+    """Returns kube-scheduler's proposed victims by node, in the form of the reply."""
     try:
         if (proposed := args.get("NodeNameToMetaVictims")) is not None:
             uids = {node: [pod["UID"] for pod in victims["Pods"] or ()] for node, victims in proposed.items()}

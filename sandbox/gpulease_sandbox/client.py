@@ -65,7 +65,7 @@ class Client:
         return self.request("DELETE", path_of(resource, namespace, name), {"gracePeriodSeconds": grace}).body
 
     def delete_all(self, resource: Resource, namespace: str | None = None, labels: str = "") -> None:
-        """At once, with no grace period."""
+        """Deletes them at once, with no grace period."""
         self.request("DELETE", path_of(resource, namespace, labelSelector=labels), {"gracePeriodSeconds": 0})
 
     def watch(self, resource: Resource, version: str, labels: str = "", seconds: int = 0) -> Iterator[tuple[str, Json]]:

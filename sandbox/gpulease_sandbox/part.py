@@ -36,7 +36,7 @@ class Part(Struct, frozen=True):
 
 
 def free_port() -> int:
-    """From below the kernel's range for outgoing connections, so that none takes it while its owner restarts."""
+    """Picks a port below the kernel's range for outgoing connections, so that none takes it during a restart."""
     for port in random.SystemRandom().sample(range(10000, 30000), 200):
         # An abstract socket, open while this process lives, tells sandboxes that start side by side who has which port.
         claim = socket.socket(socket.AF_UNIX)

@@ -109,7 +109,7 @@ def equip_containers(
 
 
 def hide_cards(container: Json) -> None:
-    """Unless its manifest says which cards it sees."""
+    """Hides the node's cards from a container, unless its manifest says which it sees."""
     if all(variable["name"] != _NO_RUNTIME_DELIVERY["name"] for variable in container.get("env", ())):
         container["env"] = [_NO_RUNTIME_DELIVERY, *container.get("env", ())]
 

@@ -97,7 +97,7 @@ def is_foreign(resource: str) -> bool:
 
 
 def read_request(written: dict[str, str], settings: Settings) -> ForeignRequest | None:
-    """None where it asks for no GPU, as charts do with a limit of 0."""
+    """Translates a request, or returns None where it asks for no GPU, as charts do with a limit of 0."""
     mib_per_unit = {
         "nvidia.com/gpumem": settings.hami_memory_unit_mib,
         "volcano.sh/vgpu-memory": settings.volcano_memory_unit_mib,

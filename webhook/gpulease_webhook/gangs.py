@@ -121,7 +121,7 @@ def _by_owner(pod: Json, earlier: dict[str, str]) -> _Gang | None:
 
 
 def _source(kind: str, name: str) -> str:
-    """Empty for a name that no object can have."""
+    """Names an object that says more of a gang, or nothing for a name that no object can have."""
     return f"{kind}/{name}" if kind.isalnum() and re.fullmatch(r"[a-z0-9][a-z0-9.-]{0,252}", name) else ""
 
 

@@ -35,7 +35,7 @@ def admit_job(job: Json, old: Json | None, settings: Settings, around: Surroundi
 
 
 def backoff_warnings(spec: Json) -> list[str]:
-    """For a Job with GPU pods that cannot be given the policy."""
+    """Warns of a Job with GPU pods that cannot be given the failure policy."""
     if not _allows_policy(spec):
         return [f"{_COUNTS}, since Kubernetes allows a podFailurePolicy only with restartPolicy: Never; write that"]
     rules = spec.get("podFailurePolicy", POLICY).get("rules") or ()

@@ -50,7 +50,7 @@ def add_parking_ram(spec: Json, request: Request, settings: Settings) -> list[st
 
 
 def keep_parking_ram(spec: Json, old_spec: Json) -> None:
-    """For a manifest that is applied again, and so has the amounts from before `add_parking_ram`."""
+    """Keeps the raised RAM when a manifest is applied again with the amounts from before `add_parking_ram`."""
     pairs, total = [], 0
     for container, stored in zip(all_containers(spec), all_containers(old_spec), strict=False):
         mib = next((int(variable["value"]) for variable in stored.get("env", ()) if variable["name"] == RAM_ADDED), 0)

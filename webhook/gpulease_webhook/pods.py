@@ -27,7 +27,7 @@ _KEYS = frozenset({names.GANG, names.GANG_SIZE, *(key.annotation for key in KEYS
 def admit_foreign_pod(
     pod: Json, settings: Settings, around: Surroundings = _NOWHERE, authored: Collection[str] = ()
 ) -> list[str]:
-    """For namespaces that have opted in to translation."""
+    """Admits a pod of a namespace that has opted in to translation."""
     spec = pod["spec"]
     limited = [container for container in all_containers(spec) if any(map(is_foreign, resources_of(container)))]
     warnings = translate(pod, settings, around) + admit_pod(pod, settings, around, authored, translates=True)
@@ -129,7 +129,7 @@ def _manage(pod: Json, settings: Settings) -> None:
 
 
 def _refuse_whole_cards(spec: Json) -> None:
-    """For a member that asks gpulease for no GPU."""
+    """Refuses another plugin's cards to a gang's member that asks gpulease for no GPU."""
     taken = (
         name
         for container in all_containers(spec)

@@ -32,7 +32,7 @@ Handler = Callable[[Admission], list[str]]
 
 
 def namespace_in(review: Any) -> str:
-    """Empty if the review is malformed, which `answer` then says."""
+    """Returns the review's namespace, or nothing if the review is malformed, which `answer` then says."""
     try:
         namespace = review["request"]["namespace"]
     except (LookupError, TypeError):
@@ -41,7 +41,7 @@ def namespace_in(review: Any) -> str:
 
 
 def runtime_class_in(review: Any) -> str:
-    """Empty unless the review is of a pod that names one."""
+    """Returns the RuntimeClass that the reviewed pod names, if any."""
     try:
         name = review["request"]["object"]["spec"]["runtimeClassName"]
     except (LookupError, TypeError):

@@ -39,7 +39,7 @@ class Maximum(NamedTuple):
 
 
 class Surroundings(Struct, frozen=True):
-    """Those of one review."""
+    """What admission knows of the cluster while it reviews one object."""
 
     team: Team | None = None
     translates: bool = False

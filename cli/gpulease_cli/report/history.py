@@ -35,7 +35,7 @@ class Reading(NamedTuple):
 
 
 class Prices(NamedTuple):
-    """For an hour, by the model names of the chart."""
+    """The price of a card for an hour, by the model names of the chart."""
 
     by_name: Mapping[str, float]
     currency: str
@@ -54,7 +54,7 @@ class Gap(Struct, frozen=True):
 
 
 class UsageRow(Struct, frozen=True):
-    """In card-hours. `-o json` prints it as it is, so the names are public."""
+    """One row of the usage report, in card-hours. `-o json` prints it as it is, so the names are public."""
 
     name: str
     granted: float

@@ -53,7 +53,10 @@ async def ask(question: Question, now: float) -> UsageReport:
     async with aiohttp.ClientSession(timeout=_TIMEOUT, headers=headers, trust_env=True) as http:
 
         def latest(name: str, labels: Mapping[str, str]) -> str:
-            """Within the step, or the usual five minutes. Without it, a replica's last figures would be missed."""
+            """Selects a metric's latest value within the step, or the usual five minutes.
+
+            Without it, a replica's last figures would be missed.
+            """
             matchers = ",".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in labels.items())
             return f"last_over_time({name}{{{matchers}}}[{max(step, 300)}s])"
 

@@ -48,7 +48,7 @@ def _print(session: Session, picture: Picture) -> None:
 
 
 async def _stream(session: Session, view: View, draw: Callable[[], Picture]) -> None:
-    """For a pipe: one more picture after each change."""
+    """Writes one more picture after each change, for a pipe."""
     shown = None
     async with changes(*view.caches) as changed:
         while True:

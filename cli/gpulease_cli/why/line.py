@@ -28,7 +28,7 @@ class Line(Struct, frozen=True):
     deadlines: Mapping[str, float]  # by UID, of pods with activeDeadlineSeconds
 
     def place_of(self, holder: Holder) -> str:
-        """Empty for a request that is not in the queue."""
+        """Says where a request stands in the queue, or nothing if it is not in it."""
         contenders = self._contenders(holder)
         if (own := next((rival for rival in contenders if rival.holder == holder), None)) is None:
             return ""

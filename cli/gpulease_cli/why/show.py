@@ -54,7 +54,7 @@ async def _load(session: Session, namespace: str | None) -> View:
 
 
 async def line_of(session: Session, view: View) -> Line:
-    """From every namespace, if the user may see them all."""
+    """Reads the queue, from every namespace if the user may see them all."""
     if not view.queue():
         return Line((), None, {})
     whole = (await if_allowed(View.load(session.api, None)) if view.namespace else None) or view
@@ -88,7 +88,7 @@ async def _show_workload(session: Session, kind: workloads.Kind, name: str) -> N
 async def _show_many(
     session: Session, view: View, first: list[Explanation], entries: list[_Entry], nothing: str
 ) -> None:
-    """As text, one of each group stands for the rest. As data, each has its own."""
+    """Prints several explanations. As text, one of each group stands for the rest. As data, each has its own."""
     groups: dict[object, list[Holder]] = {}
     for holder, likeness in entries:
         groups.setdefault(holder if session.terminal.output else (holder.namespace, likeness), []).append(holder)

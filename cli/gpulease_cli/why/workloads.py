@@ -45,7 +45,7 @@ _GPU_WORDS = re.compile(r"gpulease\.io|gpu-(memory|fraction)|(nvidia\.com|volcan
 
 
 def kind_named(typed: str) -> Kind | None:
-    """As kubectl spells it: `deploy`, `deployments` or `deployment.apps`."""
+    """Finds a kind as kubectl spells it: `deploy`, `deployments` or `deployment.apps`."""
     word = typed.lower().partition(".")[0]
     return next(
         (kind for kind in KINDS if word and word in (kind.name.lower(), kind.resource.plural, kind.short)), None
@@ -65,7 +65,7 @@ async def pods_of(session: Session, kind: Kind, name: str) -> tuple[list[Json], 
 
 
 async def refusals(session: Session, namespace: str | None, only: set[str] | None = None) -> list[Explanation]:
-    """Of the controllers that want GPUs and still lack pods. Such a pod never exists, so only an Event tells."""
+    """Explains the controllers that want GPUs and still lack pods. Such a pod never exists, so only an Event tells."""
     listing = await if_allowed(session.api.list(EVENTS, namespace, fields="reason=FailedCreate"))
     events = sorted(listing.items if listing else (), key=lambda event: event.get("lastTimestamp") or "")
     found = []

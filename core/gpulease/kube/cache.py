@@ -160,7 +160,10 @@ class Cache(Store[T]):
             self._position = version
 
     def remove_if_still(self, key: str, entry: T | SetAsideObject | None) -> None:
-        """After a 404, for what was known before that read. Anything that has come since is a new object."""
+        """Forgets an object after a 404, unless the cache has seen it change since before that read.
+
+        Anything that has come since is a new object.
+        """
         if self.entry(key) is entry:
             self._store(key, None)
 

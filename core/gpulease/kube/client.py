@@ -148,7 +148,7 @@ class HttpApi:
         return await self._call_once(method, path, body, query or {}, media_type)
 
     async def credentials(self) -> dict[str, str]:
-        """As headers. Ask before each call, since tokens are rotated."""
+        """Returns the credentials as HTTP headers. Ask before each call, since tokens are rotated."""
         return {header["key"]: header["value"] for header in (await self.configuration.auth_settings()).values()}
 
     async def _call_once(self, method: str, path: str, body: object, query: Json, media_type: str) -> Json:

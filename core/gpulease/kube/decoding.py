@@ -22,7 +22,7 @@ def decode(content: bytes) -> Any:
 
 
 def pruned(content: bytes) -> bytes:
-    """With null in the place of each object or list that lies deeper than `MAX_DEPTH`."""
+    """Returns the JSON with null in the place of each object or list that lies deeper than `MAX_DEPTH`."""
     if content.count(b"{") + content.count(b"[") <= MAX_DEPTH:
         return content
     kept, keep_from, position, depth = [], 0, 0, 0

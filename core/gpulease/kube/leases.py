@@ -29,7 +29,7 @@ class LeaseCache(Store[Lease]):
             part.listen(self._part_changed)
 
     def observe(self, body: Json) -> Lease:
-        """As `Cache.observe`."""
+        """Takes in a lease that a call has returned, as `Cache.observe` does."""
         return (self.of_pods if POD_LABEL in (body["metadata"].get("labels") or {}) else self.others).observe(body)
 
     async def read(self, name: str, namespace: str) -> Lease | None:

@@ -55,7 +55,10 @@ class SetAsideObject(Struct, frozen=True):
 
 
 class SetAsideObjects:
-    """Those of one cache, by its keys. Each is logged once, and counted in a metric."""
+    """Keeps track of the objects in one cache that this version cannot read.
+
+    Each is logged once, and counted in a metric.
+    """
 
     def __init__(self, resource: Resource) -> None:
         self.by_key: dict[str, SetAsideObject] = {}

@@ -63,7 +63,7 @@ class Headroom(Struct, frozen=True):
 
     @property
     def is_bounded(self) -> bool:
-        """False if no account could refuse anything, which spares the work of counting."""
+        """Whether any account could refuse anything. If none could, nothing need be counted."""
         return self.memory_mib < math.inf or self.leases < math.inf or self.limit is not None
 
     @property

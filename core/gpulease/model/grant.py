@@ -185,7 +185,7 @@ class Grant(Stored, frozen=True):
 
     @property
     def orphaned(self) -> bool:
-        """Then `granted_at` says since when."""
+        """Whether it is a reservation that has lost its lease. `granted_at` then says since when."""
         return self.closing == Reason.GRANT_LOST and not self.gang
 
     @property

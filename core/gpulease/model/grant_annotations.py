@@ -49,7 +49,7 @@ def to_annotations(
 
 
 def size_annotations(grant: Grant, ledger: Ledger, context_mib: int, capped: bool, split: Sequence[Part] = ()) -> Json:
-    """Those that a resize changes.
+    """Returns the annotations that a resize changes.
 
     A pod with a capped slot has both fractions, since its init containers see the whole card.
     """
@@ -101,7 +101,10 @@ def from_annotations(body: Json) -> Grant | None:
 
 
 def _fraction(sizes: Sequence[int], seen: Sequence[int], context_mib: int) -> str:
-    """Of the size that a program sees. One number serves all the cards, so it is the smallest, rounded down."""
+    """Returns the usable part of the card's size as a program sees it.
+
+    One number serves all the cards, so it is the smallest, rounded down.
+    """
     usable = (size - min(context_mib, size // 2) for size in sizes)
     parts = min(mib * 10_000 // whole for mib, whole in zip(usable, seen, strict=True))
     return f"{parts / 10_000:.4f}".rstrip("0").removesuffix(".") if parts < 10_000 else "1.0"

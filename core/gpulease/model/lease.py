@@ -103,7 +103,7 @@ class Lease(Struct, frozen=True):
 
     @property
     def is_stored(self) -> bool:
-        """False for a stand-in, such as the lease of a pod in a namespace where none may be created."""
+        """Returns False for a stand-in, such as the lease of a pod in a namespace where none may be created."""
         return bool(self.version)
 
     @property

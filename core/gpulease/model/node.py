@@ -74,7 +74,7 @@ class Node(Struct, frozen=True):
 
     @property
     def cordoned(self) -> bool:
-        """By `kubectl cordon` or `kubectl drain`."""
+        """Whether `kubectl cordon` or `kubectl drain` has closed the node."""
         return _CORDON_TAINT in self.taints
 
     def is_cordoned_for(self, tolerations: Sequence[Json]) -> bool:
@@ -105,7 +105,7 @@ class Node(Struct, frozen=True):
 
 
 def outage_tolerations(tolerations: Sequence[Json]) -> tuple[Json, ...]:
-    """Those of a pod's that its author wrote, and that could keep it on a node which is down."""
+    """Returns the tolerations that a pod's author wrote, and that could keep it on a node which is down."""
     evicting = (toleration for toleration in tolerations if toleration.get("effect", "NoExecute") == "NoExecute")
     return tuple(toleration for toleration in evicting if toleration.get("tolerationSeconds") != _USUAL_TOLERATION)
 

@@ -191,7 +191,7 @@ _DEFAULTS = Request()
 
 
 def has_request(annotations: Mapping[str, str]) -> bool:
-    """True for a misspelt key too, so that it is refused instead of ignored."""
+    """Whether the pod asks for a GPU. A misspelt key counts, so that it is refused instead of ignored."""
     return any(map(is_request_key, annotations))
 
 
@@ -219,7 +219,7 @@ def request_from_annotations(annotations: Mapping[str, str]) -> Request:
 
 
 def defaulted_keys(annotations: Mapping[str, str]) -> list[str]:
-    """Those of `cap` and `park` that admission has set to "true", where the pod's author had said nothing."""
+    """Returns which of `cap` and `park` admission has set to "true" because the pod's author said nothing."""
     listed = annotations.get(GRANT_DEFAULTS, "").split(",")
     return [key for key in ("cap", "park") if key in listed and annotations.get(REQUEST_PREFIX + key) == "true"]
 
@@ -259,7 +259,10 @@ def spec_of(request: Request) -> Json:
 
 
 def check_new_annotations(annotations: Mapping[str, str]) -> list[str]:
-    """For a request that has parsed, and that is not stored yet. Returns the warnings, or raises InvalidRequest."""
+    """Makes the further checks of a request that has parsed and is not stored yet.
+
+    Returns the warnings, or raises InvalidRequest.
+    """
     memory, split = REQUEST_PREFIX + "memory", REQUEST_PREFIX + "split"
     for _, _, size in _split(annotations[split].strip()) if split in annotations else ():
         if size and size.objection:

@@ -10,7 +10,9 @@ _ABOUT_NODES = list(REFUSALS)[list(REFUSALS).index(Reason.NOT_OFFERED) :]
 
 
 def scheduler_verdict(message: str) -> str:
-    """Without the part on kube-scheduler's own preemption, which can never help with GPU memory."""
+    """Returns kube-scheduler's message without the part on kube-scheduler's own preemption, which can never help with
+    GPU memory.
+    """
     return re.split(r" (?:no new claims to deallocate, )?preemption: ", message)[0]
 
 

@@ -30,7 +30,7 @@ class Store(Generic[T]):
         self._listeners.append(listener)
 
     def put(self, key: str, new: T | None) -> None:
-        """None removes the object."""
+        """Stores an object and tells the listeners. None removes the object."""
         old = self.items.get(key)
         if new is not None:
             self.items[key] = new

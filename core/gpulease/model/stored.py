@@ -208,7 +208,7 @@ def _with_unknown_gathered(kind: type[Stored], stored: Any) -> Any:
 
 @cache
 def _encoders(kind: type[Stored]) -> list[tuple[str, str, Any, Callable[[Any], Any] | None]]:
-    """For each field: its attribute, its key, the value at which it is left out, and what converts it to JSON."""
+    """Lists each field's attribute, its key, the value at which it is left out, and what converts it to JSON."""
     encoders = [
         (field.attribute, field.key, None if ALWAYS_WRITTEN in field.schemas else field.default, _encoder(field.type))
         for field in stored_fields(kind)

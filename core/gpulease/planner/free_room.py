@@ -51,7 +51,7 @@ def _fit_one(snapshot: Snapshot, ask: Ask, offered: Sequence[str], left: Headroo
 
 
 def _fit_all(snapshot: Snapshot, ask: Ask, offered: Sequence[str], left: Headroom) -> Fits | None:
-    """Within its team's guarantee if it can be, and away from the nodes where it last failed to start."""
+    """Seats a gang, within its team's guarantee if possible, and away from the nodes where it last failed to start."""
     if not snapshot.loads.known:
         return None
     guaranteed = [(replace(ask, guaranteed=True), left.within_guarantee)] if left.guarantee else []

@@ -95,7 +95,7 @@ def _victims_for(
 
 
 def _shortages(account: Account, own: Cost, total: Cost, staying: _Held) -> Iterator[Shortage]:
-    """By how much each limit that the request needs would be passed, and what each holder would free of it."""
+    """Yields by how much each limit that the request needs would be passed, and what each holder would free of it."""
     refunds = [(grant.unit, account.measure(refund_for(grant, ledger))) for ledger, grant in staying]
     amounts = zip(account.limits, account.measure(own), account.measure(total), strict=True)
     for measure, (limit, needed, taken) in enumerate(amounts):

@@ -30,7 +30,7 @@ _SHORT = (Reason.WAITING_FOR_MEMORY, Reason.WAITING_FOR_COMPUTE, *_SHORT_IN_AN_A
 
 
 def make_room(snapshot: Snapshot, ask: Ask, offered: Sequence[str], refused: Reason) -> Steps[FitsAfter | None]:
-    """First on the cards, and then in its own accounts."""
+    """Looks for victims on the cards first, and then in the request's own accounts."""
     left = snapshot.headroom_for_nominating(ask)
     nodes = _nodes_to_search(snapshot, ask, offered, refused, left)
     if made := (yield from _make_room_on(snapshot, ask, offered, nodes, left)):
@@ -47,7 +47,7 @@ def make_room(snapshot: Snapshot, ask: Ask, offered: Sequence[str], refused: Rea
 def _nodes_to_search(
     snapshot: Snapshot, ask: Ask, offered: Sequence[str], refused: Reason, left: Headroom
 ) -> list[str]:
-    """Those on which somebody could give way to it, the most promising first."""
+    """Returns the nodes on which somebody could give way to the request, the most promising first."""
     promising = snapshot.holders.nodes_worth_searching(ask, may_reclaim=_may_reclaim(snapshot, ask, offered, left))
     if ask.is_gang:
         # Its other members may need free room on any node.
@@ -67,7 +67,7 @@ def _may_reclaim(snapshot: Snapshot, ask: Ask, offered: Sequence[str], left: Hea
 
 
 def _short_of_resources(snapshot: Snapshot, ask: Ask, others: Sequence[str], offered: Sequence[str]) -> list[str]:
-    """Of the nodes that kube-scheduler has not offered for a pod, those that it refused only for lack of CPU or RAM.
+    """Returns the nodes that kube-scheduler has refused a pod only for lack of CPU or RAM.
 
     Victims would die in vain on a node that it refuses for a reason which the planner does not know.
     """

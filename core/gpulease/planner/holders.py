@@ -56,7 +56,7 @@ class Holders:
         return bool(cheapest) and (cheapest[0][0] <= ask.priority or self._standings.active)
 
     def nodes_worth_searching(self, ask: Ask, *, may_reclaim: bool) -> list[str]:
-        """Those on which somebody could give way to the request, with the lowest priorities first."""
+        """Returns the nodes on which somebody could give way to the request, with the lowest priorities first."""
         cheapest = self._cheapest_nodes() if ask.may_preempt else []
         lent = self._standings.nodes_lent(ask.holder.namespace) if may_reclaim and cheapest else set()
         nodes = [node for priority, node in cheapest if priority <= ask.priority or node in lent]

@@ -67,7 +67,7 @@ class Loads:
         return dict(load.amounts).get(resource, 0) if (load := self._by_uid.get(uid)) else 0
 
     def free(self, node: Node, names: Collection[str], more: Iterable[Load], gone: Iterable[str]) -> dict[str, int]:
-        """Of the named resources, with the loads in `more`, and without the pods whose UIDs are in `gone`."""
+        """Returns what is free of the named resources, with the loads in `more` and without the pods in `gone`."""
         used = self._used.get(node.name) or Counter()
         free = {name: capacity(node, name) - used[name] for name in names}
         for loads, sign in ((more, -1), (filter(None, map(self._by_uid.get, gone)), 1)):

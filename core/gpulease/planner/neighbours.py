@@ -47,7 +47,7 @@ class Neighbours:
             self._count(load)
 
     def __bool__(self) -> bool:
-        """False if there is no rule to follow."""
+        """Whether there is any rule to follow."""
         return bool(self._tallies or self._shunning)
 
     def copy(self) -> "Neighbours":

@@ -21,7 +21,10 @@ from gpulease.rules.room import misfit, room_of
 
 
 def nominations_for(answer: Fits | FitsAfter, nomination_id: str, now: float) -> dict[str, Nomination]:
-    """By node. A `Fits` is the room to keep for a request that starves."""
+    """Returns the nominations that record an answer, by node.
+
+    A `Fits` is the room to keep for a request that starves.
+    """
     ask = answer.ask
     rooms = {
         node: tuple(share for seat in seats for share in seat.devices) for node, seats in by_node(answer.seats).items()

@@ -35,7 +35,7 @@ class Scan(Struct, frozen=True):
 
     @property
     def best(self) -> str:
-        """Empty if none fits."""
+        """Returns the best node, or nothing if none fits."""
         if not len(self.fitting_at):
             return ""
         tied = np.arange(len(self.fitting_at))
@@ -54,7 +54,10 @@ class Scan(Struct, frozen=True):
         return list(map(self.nodes.__getitem__, self.fitting_at.tolist()))
 
     def ranks(self, others: Mapping[str, placement.Score]) -> dict[str, int]:
-        """Of the nodes that fit, the slow path's `others` among them. The best have 0, and equals have the same."""
+        """Ranks the nodes that fit, with the slow path's `others` among them.
+
+        The best have 0, and equals have the same.
+        """
         parts = [np.array(part) for part in (self.keys, list(zip(*others.values(), strict=True))) if part]
         if not parts:
             return {}

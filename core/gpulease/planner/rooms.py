@@ -90,7 +90,7 @@ class Rooms:
         return self.of(ask, self.table.scan(ask.request, nodes, left, ask.cpu_milli).shortlist)
 
     def refusals(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> dict[str, Reason]:
-        """By node, for a request that fits on none of them."""
+        """Returns each node's reason, for a request that fits on none of them."""
         explain = explainer(ask.request, left)
         if self.table is None or len(nodes) <= _FEW_NODES:
             return {room.node: explain(room) for room in self.of(ask, nodes)}
@@ -103,7 +103,7 @@ class Rooms:
         return refusals
 
     def ranks(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> dict[str, int]:
-        """Of the nodes that fit, from 0 for the best. It needs the table."""
+        """Ranks the nodes that fit, from 0 for the best. It needs the table."""
         assert self.table is not None
         self.refresh()
         scan = self.table.scan(ask.request, nodes, left, ask.cpu_milli)
@@ -148,7 +148,7 @@ class Rooms:
         return {cards for room in samples.values() for cards in placement.possible_costs(ask.request, room)}
 
     def _costs_of_gang(self, ask: Ask, nodes: list[str]) -> set[Cards]:
-        """For each model, with all those members on it that can use it."""
+        """Returns one cost for each model, with all those members on it that can use it."""
         counts = Counter(member.request for member in ask.members if member.request)
         costs = {request: sorted(self.possible_costs(ask.with_request(request), nodes)) for request in counts}
         models = {cards[0][0] for options in costs.values() for cards in options} if all(costs.values()) else ()

@@ -51,7 +51,10 @@ def empty_site(shape: Shape, node: Node, resources: Iterable[str]) -> Site:
 
 
 def turn_of_doubtful(ask: Ask, patience: float, now: float) -> tuple[bool, str]:
-    """Those that have not had their `patience` yet go first. The others take turns, each for that long."""
+    """Orders the doubtful waiters: those that have not had their `patience` yet go first.
+
+    The others take turns, each for that long.
+    """
     if now < ask.created_at + patience:
         return False, ""
     wishes = sorted(repr((member.demands.selector, member.demands.terms)) for member in ask.members)
@@ -120,7 +123,10 @@ class ScalingPlan:
         return []
 
     def _with_new_nodes(self, members: Sequence[Member], left: Headroom) -> Seating:
-        """Of the first shape that will do. A gang whose members differ may need several."""
+        """Seats the members with new nodes of the first shape that will do.
+
+        A gang whose members differ may need several.
+        """
         is_gang = len(members) > 1
         others = self._names if is_gang else []
         for shapes in (*([shape] for shape in self._shapes), *[self._shapes] * is_gang):
@@ -163,7 +169,7 @@ class ScalingPlan:
         return replace(site, kinds=frozenset(member.kind for member in members if accepts(member.demands)))
 
     def _wishes(self, demands: Demands, node: Node) -> Wishes | None:
-        """None if what is known of the node rules it out."""
+        """Returns what only the autoscaler can judge, or None if what is known of the node rules it out."""
         known = self._known_labels
         if not node.admits(
             {key: value for key, value in demands.selector.items() if key in known}, demands.tolerations

@@ -78,7 +78,7 @@ def cost_of_seats(seats: Iterable[Seat]) -> Cost:
 
 
 def by_node(seats: Iterable[Seat]) -> dict[str, list[Seat]]:
-    """In the order of the nodes' names."""
+    """Groups the seats by node, in the order of the nodes' names."""
     found: dict[str, list[Seat]] = {}
     for seat in sorted(seats, key=lambda seat: seat.node):
         found.setdefault(seat.node, []).append(seat)
@@ -86,7 +86,7 @@ def by_node(seats: Iterable[Seat]) -> dict[str, list[Seat]]:
 
 
 def hardest_first(members: Sequence[Member], accepted: Iterable[frozenset[str]]) -> list[Member]:
-    """Those with a GPU, then those that accept the fewest nodes, then the largest.
+    """Orders the members: those with a GPU, then those that accept the fewest nodes, then the largest.
 
     `accepted` has the kinds that accept each node. A member with a pod affinity comes after those that it may need.
     """

@@ -33,7 +33,7 @@ class Sites:
 
     @cached_property
     def neighbours(self) -> Neighbours | None:
-        """None if no rule about other pods need be followed."""
+        """The rules about other pods, or None if none need be followed."""
         snapshot, members = self._snapshot, self._ask.members
         if self._checked:
             return None
@@ -42,7 +42,7 @@ class Sites:
         return Neighbours(members, loads, snapshot.nodes.items, snapshot.namespaces.items) or None
 
     def ledger(self, name: str) -> Ledger | None:
-        """None if the node cannot run GPU pods."""
+        """Returns the node's ledger, or None if the node cannot run GPU pods."""
         return self._see(name)[1]
 
     def kinds_on(self, name: str) -> frozenset[str]:
@@ -72,7 +72,7 @@ class Sites:
         )
 
     def empty(self, names: Iterable[str]) -> list[Site]:
-        """With no pod on them at all, and every card open."""
+        """Returns the nodes with no pod on them at all, and every card open."""
         sites = []
         for node, ledger, kinds in map(self._see, names):
             if node and kinds:

@@ -83,7 +83,10 @@ class Snapshot:
         return [*quotas, team] if team and team.has_limit else [*quotas]
 
     def accounts(self, ask: Ask) -> list[Account]:
-        """Those that the request is charged to. The charge of a grant that it takes over counts as its own."""
+        """Returns the accounts that the request is charged to.
+
+        The charge of a grant that it takes over counts as its own.
+        """
         accounts = self.accounts_of(ask.holder.namespace) if is_chargeable(ask) else []
         return [account.refunded({ask.replaces}) for account in accounts]
 

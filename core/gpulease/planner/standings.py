@@ -45,7 +45,7 @@ class Standings:
         return bool(self._teams)
 
     def team_of(self, namespace: str) -> Team | None:
-        """None only while there is no GPUTeam at all."""
+        """Returns the namespace's team, which is None only while there is no GPUTeam at all."""
         if not self._teams:
             return None
         if namespace not in self._team_names:
@@ -57,7 +57,7 @@ class Standings:
         return claimants(namespace, known.labels if known else None, self._teams.values())
 
     def is_known(self, namespace: str) -> bool:
-        """False if a selector might take it, and its labels have not been seen yet."""
+        """Whether its team is known. It is not while a selector might take it and its labels have not been seen."""
         return namespace in self._namespaces or all(team.selector is None for team in self._teams.values())
 
     def members(self, team: Team) -> list[str]:
@@ -91,7 +91,7 @@ class Standings:
         return Standing.GUARANTEED if grant.id in self.position(own).guaranteed else Standing.BORROWED
 
     def nodes_lent(self, namespace: str) -> set[str]:
-        """Those on which another team borrows."""
+        """Returns the nodes on which another team borrows."""
         self.held_in(())
         teams = {team.name: team for team in map(self.team_of, self._held or ()) if team}
         teams.pop(own.name if (own := self.team_of(namespace)) else "", None)
@@ -105,7 +105,7 @@ class Standings:
         return self.position(team).spare(ask.priority, self._expected(team, ask.holder.uid))
 
     def ranked(self, ask: Ask, costs: Collection[Cards]) -> Ask:
-        """With its rank among teams. `costs` are what it could come to on the nodes that it may use."""
+        """Returns the ask with its rank among teams. `costs` are what it could come to on the nodes that it may use."""
         if (team := self.team_of(ask.holder.namespace)) is None:
             return ask
         spare, borrowing = self.spare(ask), self.position(team).borrowing(self._expected(team, ask.holder.uid))
@@ -113,7 +113,9 @@ class Standings:
         return replace(ask, guaranteed=guaranteed, borrowing=borrowing)
 
     def ranked_on(self, ask: Ask, ledger: Ledger) -> Ask:
-        """For passing the nominations of one node. A growth has a rank there only through a nomination of its own.
+        """Returns the ask with the rank at which it passes the nominations of one node.
+
+        A growth has a rank there only through a nomination of its own.
 
         A gang is ranked whole, by whoever seats it.
         """

@@ -37,7 +37,10 @@ async def roll_back(
     charged: Iterable[Account],
     cause: Refused | ApiError,
 ) -> None:
-    """Only for grants, by node, whose commit was never sent or was refused. What fails is left to the sweeps."""
+    """Removes grants and their charges.
+
+    Their commit must never have been sent, or must have been refused. What fails is left to the sweeps.
+    """
     metrics.ROLLBACKS.inc()
     reason = cause.reason if isinstance(cause, Refused) else type(cause).__name__
     for node, ids in grant_ids.items():

@@ -20,7 +20,10 @@ _NO_CLASS = PriorityClass(version=0, value=0, default=True, may_preempt=True)
 
 
 def reservation_ask(lease: Lease, classes: Mapping[str, PriorityClass]) -> Ask | None:
-    """None if its spec is invalid or its class does not exist. Without a class it gets the default, as a pod would."""
+    """Returns a reservation's ask, or None if its spec is invalid or its class does not exist.
+
+    Without a class it gets the default, as a pod would.
+    """
     name = _class_name(lease, classes)
     chosen = classes.get(name) if name else _NO_CLASS
     if chosen is None or lease.request is None:
@@ -63,7 +66,10 @@ def waiting_members(pods: Sequence[Pod]) -> list[tuple[Pod, Member]]:
 
 
 def gang_ask(lease: Lease, pods: Sequence[Pod], now: float) -> Ask | None:
-    """None until the gang is complete. It ranks as the least of its members, and has waited as long as the oldest."""
+    """Returns a gang's ask, or None until the gang is complete.
+
+    It ranks as the least of its members, and has waited as long as the oldest.
+    """
     record, waiting = lease.gang or GangRecord(), waiting_members(pods)
     sizes = {member.size for _, member in waiting if member.size} or {record.size}
     chosen = [(pod, member) for pod, member in waiting if not member.other_gates][: min(sizes)]
@@ -102,5 +108,8 @@ def may_have_room_made(ask: Ask) -> bool:
 
 
 def nodes_for(ask: Ask, nodes: Iterable[Node]) -> list[str]:
-    """Those to offer a request that kube-scheduler has not filtered. The planner checks a gang's members itself."""
+    """Returns the nodes to offer a request that kube-scheduler has not filtered.
+
+    The planner checks a gang's members itself.
+    """
     return [node.name for node in nodes if ask.is_gang or ask.members[0].demands.accept(node)]

@@ -100,7 +100,7 @@ def has_room(ask: Ask, ledger: Ledger, devices: Collection[Share]) -> bool:
 
 
 def cards_for(ask: Ask, cards: Iterable[CardRoom]) -> list[CardRoom]:
-    """Those that offer what it needs, for checking shares that were chosen before a node could lose a feature.
+    """Returns the cards that offer what it needs, since a node can lose a feature after shares were chosen.
 
     A gang's shares do not say whose they are, so there a card must do for one of the members.
     """

@@ -44,7 +44,7 @@ def offences(ledger: Ledger, wanted: Iterable[Share] = (), going: Collection[str
 
 
 def _booked_mib(ledger: Ledger, card: Card, gone: Collection[str]) -> dict[str, int]:
-    """By the holder's UID."""
+    """Returns what is booked on the card, by the holder's UID."""
     booked: dict[str, int] = {}
     for grant in (grant for grant in ledger.outer_grants if grant.holder.uid not in gone):
         own_mib = sum(share.memory_mib for share in grant.devices if share.uuid == card.uuid)

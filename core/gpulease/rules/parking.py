@@ -128,7 +128,10 @@ def lost(ledger: Ledger, seen: Grant, failure: str, now: float) -> Ledger:
 
 
 def as_parked(grant: Grant, now: float) -> Grant:
-    """For adopting a pod that its node has parked. If it was working, its call still waits and gives the sign."""
+    """Returns the grant as it is adopted for a pod that its node has parked.
+
+    If it was working, its call still waits and gives the sign.
+    """
     alone = Ledger("", grants=(grant,))
     alone = _begun(alone, grant, grant.id, Reason.PREEMPTED, "", now)
     alone = parked(alone, alone.grants[0], now)

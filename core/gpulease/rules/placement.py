@@ -209,7 +209,7 @@ def choose(request: Request, room: Room, left: Headroom = UNLIMITED, prefer: Col
 
 
 def on_alike(request: Request, room: Room, left: Headroom) -> tuple[int, ...] | None:
-    """For rooms whose cards are all like this one's: what it takes of each, and their `merit`, if they would do."""
+    """Returns what it takes of each card, and their `merit`, in any room whose cards are all like this one's."""
     card, count = room.cards[0], request.gpus or 1
     need = need_mib(request, card)
     if len(room.cards) < count or need * count > left.budget_mib or not allows(request, card):
@@ -248,7 +248,7 @@ def rank(
 
 
 def score(request: Request, room: Room, left: Headroom = UNLIMITED, cpu_milli: int = 0) -> Score | None:
-    """None where the request does not fit."""
+    """Returns how good the room is for the request, or None where it does not fit."""
     if not (picks := _pick(request, room, left)):
         return None
     left_mib, cpu_wanted = sum(mib for mib, _ in picks), cpu.per_gib(cpu_milli, _needed_mib(picks))

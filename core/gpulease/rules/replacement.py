@@ -42,7 +42,7 @@ def yields_before(pod: Pod, siblings: Sequence[Lease], is_gone: Callable[[Holder
 
 
 def demand_at(pod: Pod, yields: int) -> float:
-    """From when idle pods yield to it."""
+    """Returns the time from which idle pods yield to this one."""
     return pod.created_at + _wait(pod.request, yields) if yields else -math.inf
 
 

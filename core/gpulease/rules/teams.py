@@ -50,7 +50,10 @@ class Position(Struct, frozen=True, dict=True):
 
     @cached_property
     def guaranteed(self) -> dict[str, Holding]:
-        """By grant id. Taken by priority and then age, they are those that fit whole."""
+        """The holdings that are guaranteed, by grant id.
+
+        Taken by priority and then age, they are those that fit whole.
+        """
         held = sorted(self.held) if self.team.has_guarantee else []
         fitting = {holding.key for holding in self._fitting(self._whole_guarantee, _gangs_whole(held))[1]}
         return {holding.id: holding for holding in held if holding.key in fitting}

@@ -77,7 +77,7 @@ class Scheduler:
         return answer
 
     def ranks(self, ask: Ask, offered: Sequence[str]) -> dict[str, int]:
-        """Of the nodes that fit, from 0 for the best. The request's own assumption is not in its way."""
+        """Ranks the nodes that fit, from 0 for the best. The request's own assumption is not in its way."""
         own = self.rooms.assumptions.get(ask.holder.uid)
         self.rooms.forget(ask.holder.uid)
         ranks = self.rooms.ranks(ask, offered, self._cluster.headroom_after_assumptions(ask))

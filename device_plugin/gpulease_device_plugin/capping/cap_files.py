@@ -148,7 +148,7 @@ def is_up(folder: Path, flag: Flag) -> bool:
 
 @contextmanager
 def _words(folder: Path, kind: Literal["I", "Q"]) -> Iterator[memoryview]:
-    """For changes in place, each figure in one store, since processes read them at any moment."""
+    """Maps a file to change it in place. Each figure is one store, since processes read them at any moment."""
     with (
         (folder / LIMITS).open("r+b") as file,
         mmap.mmap(file.fileno(), _SIZE) as mapped,

@@ -26,7 +26,7 @@ Counts = Mapping[str, Mapping[str, int] | None]  # by grant id; None where it is
 
 
 def first_mode(grant: Grant) -> Mode:
-    """For a pod whose first container starts. It may have been parked before that."""
+    """Returns the library's mode for a pod whose first container starts. It may have been parked before that."""
     return Mode.AWAKE if grant.park_state is ParkState.AWAKE else Mode.PARKED
 
 
@@ -37,7 +37,10 @@ def limits_of(grant: Grant) -> dict[str, int]:
 
 
 class Capping:
-    """In each probe: `follow`, `count`, read the cards, then `compare`. `applied` puts the findings into a ledger."""
+    """Keeps the caps right.
+
+    Each probe calls `follow` and `count`, reads the cards, and then calls `compare`. `applied` puts the findings into a ledger.
+    """
 
     def __init__(self, caps: Caps) -> None:
         self._caps = caps

@@ -77,7 +77,7 @@ class Host:
             self._spec_path(name).with_suffix(suffix).unlink(missing_ok=True)
 
     def library(self, name: str, driver_dir: str) -> Path:
-        """In the driver's folder if there is one, and otherwise where NVIDIA's spec mounts it from."""
+        """Finds a library in the driver's folder if there is one, and otherwise where NVIDIA's spec mounts it from."""
         if driver_dir:
             found = sorted((self._root / driver_dir.lstrip("/") / "lib64").glob(f"{name}.*"))
         else:

@@ -146,7 +146,7 @@ class Store:
                 shutil.rmtree(folder)
 
     def cap_folders(self, grant_id: str) -> list[Path]:
-        """None until a capped container has been through the gate."""
+        """Returns the grant's folders, of which there are none until a capped container has been through the gate."""
         folder = self._grants / grant_id
         return [path for path in (folder, *sorted(folder.glob("*.part"))) if cap_files.is_whole(path)]
 

@@ -90,7 +90,10 @@ class Gate:
             await asyncio.sleep(_POLL)
 
     def _remembered(self, namespace: str, name: str, problem: str) -> tuple[Pod, Ledger]:
-        """Without the API server, only restarts pass. A Running pod was approved by an earlier plugin process."""
+        """Answers from memory while the API server is away, so that only restarts pass.
+
+        A Running pod was approved by an earlier plugin process.
+        """
         pod, ledger = self._watch.pods.get(name, namespace), self._watch.ledgers.get(self._node)
         known = pod and not pod.leaving and (pod.uid in self._approved or pod.phase == "Running")
         if known and pod and ledger and holds_grant(pod, ledger):

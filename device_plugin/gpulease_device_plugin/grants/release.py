@@ -39,7 +39,7 @@ class Departures:
         return {grant.id for grant in grants if grant.holder.uid in stopped}
 
     def poll_interval(self, now: float) -> float:
-        """In how many seconds to call `released` again, even if nothing changes."""
+        """Says in how many seconds to call `released` again, even if nothing changes."""
         if self._over_since:
             return min(max((now - max(self._over_since.values())) / 4, _QUICKEST_POLL), _SLOWEST_POLL)
         return min((at - now for at in (self._ask_at or {}).values() if at > now), default=float("inf"))

@@ -68,7 +68,7 @@ class NvmlMachine:
             return sorted(self._cards.values(), key=lambda card: card.index)
 
     async def memory_of_process(self, card: CardReading, pid: int) -> int | None:
-        """In MiB, or None if the driver lists it and cannot tell. Raises ProbeFailed.
+        """Returns the process's MiB, or None if the driver lists it and cannot tell. Raises ProbeFailed.
 
         It is no probe, and leaves the samples of GPU work for the next one to read.
         """
@@ -133,7 +133,10 @@ class NvmlMachine:
             return Health.FAILED if fatal else Health.UNKNOWN, _explain(error)
 
     async def _read_links(self, answers: list[CardFacts | Fault]) -> None:
-        """Only when the cards have changed. If it fails, what was known stays and the next probe tries again."""
+        """Reads the links between the cards, but only when the cards have changed.
+
+        If it fails, what was known stays and the next probe tries again.
+        """
         cards = {
             at: answer.uuid for at, answer in enumerate(answers) if isinstance(answer, CardFacts) and not answer.mig
         }

@@ -162,7 +162,7 @@ class Driver:
 
 
 def _optional(query: Callable[..., Any], *arguments: Any) -> Any:
-    """None where this card or driver has no such query."""
+    """Runs a query, or returns None where this card or driver does not have it."""
     try:
         return query(*arguments)
     except pynvml.NVMLError as error:

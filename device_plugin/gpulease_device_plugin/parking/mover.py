@@ -59,7 +59,10 @@ class Mover:
             del self._copying_mib[grant.id]
 
     async def restore(self, grant: Grant, is_wanted: Callable[[], bool]) -> bool:
-        """False if it is too early, or `is_wanted` has changed its mind. After MoveFailed, it is lost."""
+        """Restores the pod.
+
+        Returns False if it is too early, or if `is_wanted` has changed its mind. After MoveFailed, it is lost.
+        """
         restored = False
 
         async def attempt() -> None:

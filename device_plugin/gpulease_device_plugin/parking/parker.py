@@ -89,7 +89,10 @@ class Parker:
                 watched.changed.set()
 
     def as_found(self, grant: Grant) -> Grant:
-        """For adoption. A pod's annotations do not say that it is parked. Raises ProbeFailed."""
+        """Returns the grant in the state that this node has it in, for adoption.
+
+        A pod's annotations do not say that it is parked. Raises ProbeFailed.
+        """
         is_parked = grant.parking and self._checkpointer.mode(grant.id) is Mode.PARKED
         return parking.as_parked(grant, self._now()) if is_parked else grant
 

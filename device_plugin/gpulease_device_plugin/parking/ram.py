@@ -20,7 +20,10 @@ _FILES = (
 
 
 def shortage(mib_by_pid: Mapping[int, int], promised_mib: int, proc: Path, cgroups: Path) -> str:
-    """Empty if there is none. `promised_mib` is about to be taken by other pods. Raises OSError."""
+    """Says why the RAM would not hold these processes' GPU memory, or nothing if it would.
+
+    `promised_mib` is about to be taken by other pods. Raises OSError.
+    """
     needs: Counter[Path] = Counter()
     copies = {pid: round(mib * _OVERHEAD) + _FIXED_MIB for pid, mib in mib_by_pid.items() if mib}
     for pid, mib in copies.items():

@@ -50,7 +50,10 @@ class SelfTestHistory:
         return tuple(self._results[model] for model in models if model in self._results)
 
     def proven_features(self, cards: Collection[Card]) -> set[str]:
-        """Those that work on every model. A result stands until the next, even if the driver has changed since."""
+        """Returns the features that work on every model.
+
+        A result stands until the next, even if the driver has changed since.
+        """
         proofs = [_proven_by(result) for result in self.results_for(cards)]
         if not proofs or any(card.can_be_self_tested and card.model not in self._results for card in cards):
             proofs.append(set(self._inherited or ()))

@@ -113,7 +113,7 @@ class SelfTestSchedule:
         self._on_end()
 
     def _current_result(self, reading: CardReading) -> SelfTest | None:
-        """None if the last result is for another driver or build, or does not cover all that is turned on."""
+        """Returns the last result, unless it is for another driver or build, or does not cover all that is on."""
         last = self._history.last(reading.model)
         if last is None or (last.driver, last.build) != (reading.driver, self._tester.build):
             return None

@@ -28,7 +28,7 @@ def pods_of(ledger: Ledger, grant: Grant) -> list[str]:
 
 
 def answerable_pods(ledger: Ledger, pods: Iterable[Pod], settings: Settings) -> list[Holder]:
-    """Those on the node whose excess must give way to others.
+    """Returns the pods on the node whose excess must give way to others.
 
     Of the pods without a grant, this leaves out the exempt ones, those that another plugin has given their card, and
     those that should have a grant, since adoption deals with them.

@@ -90,7 +90,7 @@ def _unknown_model(facts: TeamFacts) -> tuple[str, str] | None:
 
 
 def _oversubscribed(facts: TeamFacts) -> tuple[str, str] | None:
-    """For each of its entries: the guarantees that only its cards can serve must fit on them."""
+    """Checks, for each of a team's entries, that the guarantees which only its cards can serve fit on them."""
     own = facts.position.team
 
     def models_of(team: Team, at: int) -> set[str]:

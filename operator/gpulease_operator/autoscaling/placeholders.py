@@ -38,7 +38,10 @@ _CONTAINER = {
 
 
 def placeholders(needed: Iterable[NewNode], nodes: Sequence[Node], settings: Settings) -> dict[str, Json]:
-    """By name. A name follows from the spec, so every replica wants the same pods, also after a restart."""
+    """Returns the placeholder pods that stand for the needed nodes, by name.
+
+    A name follows from the spec, so every replica wants the same pods, also after a restart.
+    """
     found: dict[str, Json] = {}
     alike = Counter[str]()
     for new_node in list(needed)[:MAX_PLACEHOLDERS]:

@@ -210,7 +210,7 @@ _CHECKS = (
 
 
 def overuse(grant: Grant) -> str:
-    """Empty unless the pod uses more than it was granted."""
+    """Says how much more the pod uses than it was granted, or nothing."""
     if grant.over_since is None:
         return ""
     for share in grant.devices:

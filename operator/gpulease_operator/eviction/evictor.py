@@ -47,7 +47,10 @@ class Evictor:
         return await self._ask_to_evict(pod, pod.grace, dry_run=True) or await self._objection_for_parked(pod)
 
     async def delete(self, pod: Pod, reason: Reason, grace: int) -> None:
-        """In spite of its disruption budget, but with a grace period. This also shortens one that is running."""
+        """Deletes a pod in spite of its disruption budget, but with a grace period.
+
+        This also shortens one that is running.
+        """
         await self._say_whose_fault(pod, reason)
         with contextlib.suppress(NotFound):
             await self._api.delete(PODS, pod.name, pod.namespace, uid=pod.uid, grace=grace)

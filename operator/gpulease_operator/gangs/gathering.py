@@ -48,7 +48,7 @@ def is_a_gang(facts: GangFacts) -> bool:
 
 
 def decide_wait(facts: GangFacts) -> Decision:
-    """For a gang that has a lease, and members that wait."""
+    """Decides for a gang that has a lease, and members that wait."""
     lease, record, turn, now, size = facts.lease, facts.record, facts.turn, facts.now, size_of(facts)
     if record.retry_at and now < record.retry_at:
         return Decision(requeue_at=record.retry_at)
@@ -73,12 +73,15 @@ def decide_wait(facts: GangFacts) -> Decision:
 
 
 def size_of(facts: GangFacts) -> int:
-    """0 if it is not known."""
+    """Returns the gang's size, or 0 if that is not known."""
     return max(member.size for _, member in waiting_members(facts.pods)) or facts.findings.size
 
 
 def why_singly(facts: GangFacts) -> str | None:
-    """None if the waiting pods are to start as a gang. Empty if they never were one."""
+    """Says why the waiting pods run singly, or returns None if they are to start as a gang.
+
+    Empty if they never were one.
+    """
     waiting, findings, size = waiting_members(facts.pods), facts.findings, size_of(facts)
     if not size and findings.unknown_owner:
         return f"gpulease cannot learn a gang's size from this kind of controller. For a gang, set {GANG_SIZE}."
@@ -105,7 +108,7 @@ def why_singly(facts: GangFacts) -> str | None:
 
 
 def _why_it_waits(facts: GangFacts, size: int) -> tuple[Reason, str, float]:
-    """And when to look again."""
+    """Returns the reason, the message, and when to look again."""
     waiting, now = waiting_members(facts.pods), facts.now
     age = now - waiting[0][0].created_at
     look_at = now + min(max(age / 4, _RETRY), _LONGEST_LOOK) if needs_findings(facts.pods) else math.inf

@@ -36,7 +36,7 @@ class GrantEditor:
         await self._edit(action.node, lambda ledger: ledger.changed(action.grant.id, stranded=True))
 
     async def _extend(self, lease: Lease, action: Extend) -> None:
-        """Only if the lease is still as it was judged, or an old deadline could take the place of a renewal's."""
+        """Writes the deadline only if the lease is still as it was judged, or an old one could replace a renewal's."""
 
         def extend(ledger: Ledger) -> Ledger:
             live = ledger.grant(action.grant.id)
@@ -62,7 +62,7 @@ class GrantEditor:
             log_decision("close", action.grant.holder, action.node, action.reason, id=action.grant.id)
 
     async def _reopen(self, lease: Lease, action: Reopen) -> None:
-        """Only if the lease is still Active: where its status did not change, no conditional write has shown that."""
+        """Reopens the grant only if the lease is still Active, which no conditional write may have shown yet."""
         if await self._cluster.is_current(lease):
             await self._edit(action.node, lambda ledger: ledger.changed(action.grant.id, closing="", stranded=False))
 

@@ -47,7 +47,7 @@ class Lifecycle(ABC):
 
     @property
     def holds_room_itself(self) -> bool:
-        """Then its last status gives a grant up. A pod's lease only records what the pod's node has done."""
+        """Whether its last status gives a grant up. A pod's lease only records what the pod's node has done."""
         return self.lease.is_reservation
 
     @abstractmethod

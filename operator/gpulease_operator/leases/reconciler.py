@@ -51,7 +51,7 @@ class LeaseReconciler(ABC, Generic[Facts]):
 
     @abstractmethod
     async def _read(self, lease: Lease) -> Facts:
-        """Mostly from the caches."""
+        """Reads the facts, mostly from the caches."""
 
     @abstractmethod
     async def _read_live(self, facts: Facts) -> None:

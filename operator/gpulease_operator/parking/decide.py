@@ -37,7 +37,7 @@ class Obey(Action, frozen=True):
 
 
 def parking_actions(pod: Pod, lease: Lease, cause: Cause | None, granted: GrantFacts, obstacle: str) -> list[Action]:
-    """As with an eviction, the reconciler asks again with the obstacle if a disruption budget refuses."""
+    """Parks or wakes the pod. If a disruption budget refuses, the reconciler asks again with the obstacle."""
     grant = granted.grant
     if grant and cause and granted.preemptor and can_start_parking(grant):
         if obstacle:

@@ -30,7 +30,7 @@ class Turns:
         await self._scheduler.run()
 
     def enqueue_pending(self) -> None:
-        """At start-up, so that they are served in queue order and not in the order in which they are reconciled."""
+        """Queues all waiters at start-up, so that they are served in queue order and not as they are reconciled."""
         pending = (lease for lease in self._cluster.leases.values() if lease.is_reservation and lease.waiting)
         asks = [(ask, lease.version) for lease in pending if (ask := self._cluster.waiting_ask(lease.holder))]
         for ask, _ in sorted(asks, key=lambda pair: (queue_key(pair[0]), pair[1])):

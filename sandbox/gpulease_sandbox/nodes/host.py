@@ -44,7 +44,7 @@ class Host:
         self._agent_tasks: set[asyncio.Task[Any]] = set()
 
     def connect(self, *, online: bool) -> None:
-        """Also starts or stops the agent, which is cut off without a chance to close its ledger."""
+        """Connects the node or cuts it off. Its agent then stops without a chance to close its ledger."""
         (self.online.set if online else self.online.clear)()
         description = self.machine.description
         wanted = online and bool(description.cards) and description.fault != NO_PLUGIN

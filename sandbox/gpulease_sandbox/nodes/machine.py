@@ -23,7 +23,10 @@ _pids = itertools.count(1)
 
 @dataclass
 class Processes:
-    """Those of one pod. Until its containers start, and between restarts, there is only its sandbox."""
+    """The GPU processes of one simulated pod.
+
+    Until its containers start, and between restarts, there is only its sandbox.
+    """
 
     workload: Workload = field(default_factory=Workload)
     granted_mib: dict[str, int] = field(default_factory=dict)  # by card UUID

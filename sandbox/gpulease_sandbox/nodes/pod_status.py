@@ -17,7 +17,7 @@ class Report(Struct, frozen=True):
     restarts: int = 0
 
     def status(self, pod: Json) -> Json:
-        """As a merge patch, which replaces lists whole, so it repeats the conditions that others wrote."""
+        """Returns the status as a merge patch. That replaces lists whole, so it repeats the conditions of others."""
         before = pod.get("status", {})
         now = format_time(time.time())
         conditions = {condition["type"]: condition for condition in before.get("conditions", ())}
