@@ -39,7 +39,8 @@ def limits_of(grant: Grant) -> dict[str, int]:
 class Capping:
     """Keeps the caps right.
 
-    Each probe calls `follow` and `count`, reads the cards, and then calls `compare`. `applied` puts the findings into a ledger.
+    Each probe calls `follow` and `count`, reads the cards, and then calls `compare`.
+    `applied` puts the findings into a ledger.
     """
 
     def __init__(self, caps: Caps) -> None:
