@@ -105,7 +105,7 @@ def test_a_lease_that_is_set_aside_keeps_its_grant_and_its_pod(cluster, scene):
     for lease in leases:
         lease.patch({"status": {"reason": "Later"}}, sub="status")
     wait_set_aside(cluster, "gpuleases", 2, "operator")
-    with pytest.raises(ApiError, match="has the reason 'Later'"):
+    with pytest.raises(ApiError, match="Invalid enum value 'Later'"):
         pod.lease.renew()
 
     node.drain()

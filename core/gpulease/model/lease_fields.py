@@ -60,7 +60,7 @@ class LeaseSpec(Stored, frozen=True):
     gpus: Annotated[int | None, "Distinct cards on one node; 1 if unset.", Schema(minimum=1, maximum=64)] = None
     compute: Annotated[
         int,
-        "Percent of each card's compute. Booked, not enforced. With 100 it has the card alone. With 100 it has its cards alone.",
+        "Percent of each card's compute. Booked, not enforced. With 100 it has its cards alone.",
         Schema(minimum=0, maximum=100),
     ] = 0
     models: Annotated[tuple[str, ...], "Allowed models. They match whole words in any case.", _NAMES] = ()
