@@ -10,7 +10,8 @@ kind: Job
 metadata:
   {{- include "gpulease.metadata" (list . "uninstall") | nindent 2 }}
   annotations:
-    helm.sh/hook: {{ .Values.parking.enabled | ternary "pre-delete" "pre-upgrade" }}
+    # Helm uninstalls with the hooks of the last revision, even if that is an upgrade which this Job has stopped.
+    helm.sh/hook: {{ .Values.parking.enabled | ternary "pre-delete" "pre-upgrade,pre-delete" }}
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 spec:
   backoffLimit: 0
