@@ -68,6 +68,10 @@ parking:
   timeout: 5m
   # Set a time, such as 1h, to evict a parked pod that has waited so long for its cards. Its state is then lost.
   wakeDeadline: none
+  # Once a wake has waited this long, a working pod of equal rank that parks is parked for it.
+  turn: 2m
+  # A parked pod keeps its right of return for this long after its last GPU work.
+  returnFor: 24h
 
 # A pod with gpulease.io/gang-size starts only together with the rest of its gang.
 gangs:

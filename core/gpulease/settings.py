@@ -80,6 +80,8 @@ class Settings(Struct, frozen=True):
     parking_enabled: bool = True
     parking_timeout: float = 300.0
     wake_deadline: float = math.inf
+    parking_turn: float = 120.0
+    return_for: float = 86400.0
 
     # What a card costs for an hour, by model. Only reports use it.
     prices: Json = {}

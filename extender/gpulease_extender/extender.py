@@ -110,7 +110,8 @@ class Extender:
         if ledger is None or not uids or not self.cluster.usable(node):
             return False
         ending = [grant for grant in ledger.grants if grant.holder.uid in uids]
-        devices = placement.choose(ask.request, room_without(ask, ledger, {grant.id for grant in ending}))
+        room = room_without(self.cluster.rooms.as_on(ask, ledger), ledger, {grant.id for grant in ending})
+        devices = placement.choose(ask.request, room)
         return bool(devices) and accounts_allow(
             ask, ledger, devices, ending, self.cluster.headroom_after_assumptions(ask)
         )

@@ -26,7 +26,9 @@ from gpulease_operator.leases.grant_editor import GrantEditor
 from gpulease_operator.leases.reconciler import Tools
 from gpulease_operator.leases.writer import LeaseWriter
 from gpulease_operator.nodes.ledger_sweep import LedgerSweep
+from gpulease_operator.parking.ahead import ParkingAhead
 from gpulease_operator.parking.orders import ParkingOrders
+from gpulease_operator.parking.serving import ServingLabels
 from gpulease_operator.pods.reconciler import PodReconciler
 from gpulease_operator.reservations.reconciler import ReservationReconciler
 from gpulease_operator.resizing.resizer import Resizer
@@ -75,6 +77,7 @@ class Operator:
         self._ledgers = WorkQueue(LedgerSweep(cluster).reconcile, clock)
         self._overuse = OveruseWatch(cluster, evictor, self._events, self._holders.add)
         self._node_marks = NodeMarks(cluster)
+        self._parking_ahead, self._serving_labels = ParkingAhead(cluster), ServingLabels(cluster, busy)
         self._triggers = Triggers(cluster, self._holders, self._accounts, self._ledgers)
 
     @property
@@ -96,6 +99,8 @@ class Operator:
                 self._team_reports.run(),
                 self._overuse.run(),
                 self._node_marks.run(),
+                self._parking_ahead.run(),
+                self._serving_labels.run(),
                 Scaling(self.cluster, self._node_marks).run(),
                 *(queue.run() for queue in queues),
             ):

@@ -30,12 +30,14 @@ def parked(books):
 def test_a_parked_grant_books_nothing_and_gets_all_back():
     before = grant("p", 6, "ab", compute=70, parking=Parking())
     books = parked(ledger([8, 8], before))
+    books = step(parking.wants_to_wake, books, 15)
     assert books.booked == {"a": (0, 0), "b": (0, 0)} and books.grant("p").entitled == before.devices
     assert Ledger.from_json(stored := Ledger.to_json(books)) == books and stored["status"]["requires"] == ["park"]
 
     begun = step(amending.begun, books, before.sizes, "wake", 20, UNLIMITED)
     assert begun.booked == {"a": (6 * GI, 70), "b": (6 * GI, 70)} and begun.grant("p").vacated
-    assert amending.decided(begun, "p", "wake", committed=False) == books
+    undone = amending.decided(begun, "p", "wake", committed=False).grant("p")
+    assert replace(undone, parking=replace(undone.parking, grew_at=None)) == books.grant("p")
     woken = step(parking.woken, amending.decided(begun, "p", "wake", committed=True), 21, 22).grant("p")
     assert (woken.devices, woken.park_state, woken.parking.wake_at) == (before.devices, ParkState.AWAKE, None)
 
@@ -58,9 +60,15 @@ def test_waking_needs_its_own_size_on_each_of_its_cards(others, fields, left, ex
     assert step(amending.refusal, books, unequal.sizes, left) == expected
 
 
-@pytest.mark.parametrize(("idle_since", "wake_at"), [(None, 10), (1.0, None)])
-def test_only_a_pod_that_was_idle_needs_a_sign(idle_since, wake_at):
-    books = parked(ledger([8], grant("p", 4, idle_since=idle_since, parking=Parking())))
+@pytest.mark.parametrize(
+    ("idle_since", "used_mib", "ready", "wake_at"),
+    [(None, GI, True, 10), (1.0, GI, True, None), (None, None, True, None), (None, GI, False, None)],
+    ids=["working", "idle", "untouched", "not ready"],
+)
+def test_only_a_pod_that_was_serving_needs_no_sign(idle_since, used_mib, ready, wake_at):
+    pod = replace(grant("p", 4, idle_since=idle_since, parking=Parking()), devices=(Share("a", 4 * GI, 0, used_mib),))
+    books = parking.start_parking(ledger([8], pod), pod, "one", Reason.PREEMPTED, "", 10, ready=ready)
+    books = step(parking.parked, books, 12)
     assert (books.grant("p").parking.wake_at, books.grant("p").idle_since) == (wake_at, None)
     assert step(parking.wants_to_wake, books, 30).grant("p").parking.wake_at == (wake_at or 30)
 

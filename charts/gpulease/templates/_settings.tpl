@@ -40,6 +40,8 @@
   "parkingEnabled" .parking.enabled
   "parkingTimeout" .parking.timeout
   "wakeDeadline" .parking.wakeDeadline
+  "parkingTurn" .parking.turn
+  "returnFor" .parking.returnFor
   "gangStartDeadline" .gangs.startDeadline
   "gangTopologyLabel" .gangs.topologyLabel
   "gangOtherMarkers" .gangs.otherMarkers

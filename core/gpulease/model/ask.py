@@ -1,7 +1,7 @@
 """What the planner is asked for. Pods, reservations, gangs, growths and wakes all come to it in this one form."""
 
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,6 +21,14 @@ class Purpose(Enum):
     WAKE = auto()  # a parked grant wants its room back on its own cards
 
 
+class Right(NamedTuple):
+    """A parked pod's right of return, as it binds one request: its room must be left beside some other grants."""
+
+    holder: Holder
+    shares: Shares  # its own, and those of the pods that park and would not give way to it
+    beside: frozenset[str]  # the ids of the other grants that would not give way to it
+
+
 class Ask(Struct, frozen=True):
     """A list of members, each with its request, and their place in the queue. All but a gang have one member."""
 
@@ -37,6 +45,10 @@ class Ask(Struct, frozen=True):
     sandboxed: bool = False  # it is a pod under gVisor or Kata
     replaces: str = ""  # the orphaned grant that a reservation takes over, with the pods inside it
     avoid: tuple[str, ...] = ()  # the nodes that a gang takes only if it must
+    controller: str = ""  # the UID, for a pod that parks
+    # These two concern one node, and `Rooms.as_on` fills them in.
+    rights: tuple[Right, ...] = ()
+    sibling_cards: tuple[str, ...] = ()  # a card's UUID for each other pod of its controller that is on it
     # Its rank among teams changes with what they hold, so `Standings` works these out when they are needed.
     guaranteed: bool = False
     borrowing: float = 0.0  # what its team borrows, for its weight
@@ -80,6 +92,6 @@ class Ask(Struct, frozen=True):
             reservation=reservation,
             expires_at=granted_at + self.request.ttl if self.request.ttl else None,
             yield_after=self.request.yield_when_idle,
-            parking=Parking() if self.request.park else None,
+            parking=Parking(may_preempt=self.may_preempt) if self.request.park else None,
             sandboxed=self.sandboxed,
         )

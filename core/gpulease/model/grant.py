@@ -55,6 +55,18 @@ class Parking(Stored, frozen=True):
     order: Annotated[str, "The id of the last order in its lease that was dealt with."] = ""
     obstacle: Annotated[str, "Why it cannot be parked now."] = ""
     failure: Annotated[str, "Why the last try to park or wake it failed."] = ""
+    may_preempt: Annotated[bool, "False if its PriorityClass lets its wake displace nobody."] = True
+    worked_at: Annotated[Time | None, "Its last GPU work before it was last told to park."] = None
+    away_since: Annotated[Time | None, "Since when it is off its cards and free to return. Unset while it is held."] = (
+        None
+    )
+    grew_at: Annotated[Time | None, "When it last booked more memory."] = None
+    park_ms: Annotated[int | None, "How long its last parking took, in milliseconds."] = None
+    restore_ms: Annotated[int | None, "How long its last restore took, in milliseconds."] = None
+    resumed_at: Annotated[tuple[Time, ...], "The last few times that it went back to work after it had yielded."] = ()
+    busy_since: Annotated[
+        Time | None, "Since when it works without a pause. Set after 30 s, for a controller's pod."
+    ] = None
 
 
 class Library(StrEnum):
@@ -156,6 +168,14 @@ class Grant(Stored, frozen=True):
         if self.parking is None or self.parking.state is ParkState.LOST:
             return False
         return self.parking.state is not ParkState.AWAKE or not (self.parking.obstacle or self.parking.failure)
+
+    @property
+    def is_off_card(self) -> bool:
+        """It is parked and books nothing. Unlike `vacated`, this ends as soon as a wake has booked its room."""
+        return self.park_state is ParkState.PARKED and not self.memory_mib
+
+    def shares_a_card_with(self, other: "Grant") -> bool:
+        return not {share.uuid for share in self.devices}.isdisjoint(share.uuid for share in other.devices)
 
     @property
     def has_yielded(self) -> bool:

@@ -141,6 +141,13 @@ class Ledger(Stored, frozen=True, dict=True):
         return per_card(share for grant in self.outer_grants for share in grant.devices)
 
     @cached_property
+    def parked(self) -> Mapping[str, tuple[int, int]]:
+        """Memory and compute that parked pods get back when they wake, by card."""
+        return per_card(
+            share for grant in self.grants if grant.parking and grant.is_off_card for share in grant.entitled
+        )
+
+    @cached_property
     def seats_taken(self) -> Mapping[str, int]:
         return seats_per_card(share for grant in self.outer_grants for share in grant.devices)
 

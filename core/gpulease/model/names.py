@@ -30,6 +30,7 @@ GRANT_REVOKED_AT = GRANT_PREFIX + "revoked-at"
 GRANT_AFTER_YIELD = GRANT_PREFIX + "after-yield"
 GRANT_YIELDS = GRANT_PREFIX + "yields"  # on a pod and on its lease
 GRANT_RENEWAL = GRANT_PREFIX + "renewal"
+GRANT_STANDS_IN = GRANT_PREFIX + "stands-in"
 GRANT_GANG = GRANT_PREFIX + "gang"
 GRANT_GANG_SIZE = GRANT_PREFIX + "gang-size"
 GRANT_GANG_SOURCES = GRANT_PREFIX + "gang-sources"
@@ -49,6 +50,7 @@ INTERRUPTED_CONDITION = "gpulease.io/Interrupted"
 
 ENDED_ANNOTATION = "gpulease.io/ended"
 MANAGED_LABEL = "gpulease.io/managed"
+SERVING_LABEL = "gpulease.io/serving"
 NODE_LABEL = "gpulease.io/node"
 POD_LABEL = "gpulease.io/pod"
 CONTROLLER_LABEL = "gpulease.io/controller"
@@ -65,6 +67,7 @@ KEEP_ANNOTATIONS = {
     CLUSTER_AUTOSCALER: "cluster-autoscaler.kubernetes.io/scale-down-disabled",
     KARPENTER: "karpenter.sh/do-not-disrupt",
 }
+DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 NO_BACKUP_LABEL = "velero.io/exclude-from-backup"
 SLOT_RESOURCE = "gpulease.io/slot"

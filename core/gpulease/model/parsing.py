@@ -215,6 +215,9 @@ def request_from_annotations(annotations: Mapping[str, str]) -> Request:
             f"the pod does not say how much it needs; add {REQUEST_PREFIX}memory (such as 8Gi), "
             f"{REQUEST_PREFIX}gpus (whole cards) or {REQUEST_PREFIX}lease (a reservation)"
         )
+    if values.get("park") and "lease" not in values and GRANT_GANG not in annotations:
+        # Pods that park oversubscribe their cards, and wait least when all cards are oversubscribed alike.
+        values.setdefault("policy", Policy.SPREAD)
     return _request(values | {"needs": _needed_features(values, annotations)})
 
 

@@ -44,7 +44,7 @@ class Pod(Struct, frozen=True):
     stop_by: float | None  # set once it is being deleted
     grace: int  # seconds that it gets to stop, or that its deletion has given it
     revoked_at: float | None  # since when a disruption budget has kept it from being evicted
-    controller: str  # the UID, kept only for a pod that may yield or is in a gang
+    controller: str  # the UID, kept only for a pod that may yield or park, or is in a gang
     after_yield: bool
     ready: bool
     started_at: float | None
@@ -67,6 +67,7 @@ class Pod(Struct, frozen=True):
     renewal: Renewal | None = None
     interrupted: bool = False  # it has our condition, which says that its end is not its fault
     outage_tolerations: tuple[Json, ...] = ()
+    deletion_cost: str | None = None
 
     @classmethod
     def from_json(cls, body: Json) -> "Pod":
@@ -99,7 +100,9 @@ class Pod(Struct, frozen=True):
             stop_by=optional_time(metadata.get("deletionTimestamp")),
             grace=int(metadata.get("deletionGracePeriodSeconds", spec.get("terminationGracePeriodSeconds", 30))),
             revoked_at=optional_time(annotations.get(names.GRANT_REVOKED_AT)) if written else None,
-            controller=_controller(metadata) if member or (request and request.yield_when_idle) else "",
+            controller=_controller(metadata)
+            if member or (request and (request.yield_when_idle or request.park))
+            else "",
             after_yield=names.GRANT_AFTER_YIELD in annotations,
             yields=int(annotations.get(names.GRANT_YIELDS, names.GRANT_AFTER_YIELD in annotations)) if written else 0,
             renewal=Renewal.from_annotation(renewal)
@@ -122,6 +125,7 @@ class Pod(Struct, frozen=True):
             sandboxed=names.GRANT_SANDBOXED in annotations,
             amendment_id=(amendment_id := annotations.get(names.GRANT_AMENDMENT, "") if written else ""),
             resized_mib=tuple(map(int, annotations[names.GRANT_MEMORY_MIB].split(","))) if amendment_id else (),
+            deletion_cost=annotations.get(names.DELETION_COST),
             rival_resources=tuple(name for container in containers for name in _rival_resources(container)),
         )
 
@@ -140,6 +144,10 @@ class Pod(Struct, frozen=True):
     @property
     def managed(self) -> bool:
         return self.labels.get(names.MANAGED_LABEL) == "true"
+
+    @property
+    def serving(self) -> bool:
+        return self.labels.get(names.SERVING_LABEL) == "true"
 
     @property
     def finished(self) -> bool:
@@ -196,6 +204,7 @@ class Pod(Struct, frozen=True):
             after_yield=self.after_yield,
             wants_library=self.wants_library,
             sandboxed=self.sandboxed,
+            controller=self.controller if request.park else "",
         )
 
     def committed(self, grant_id: str) -> bool:

@@ -224,7 +224,8 @@ def _encoder(field_type: Any) -> Callable[[Any], Any] | None:
     if field_type is Time:
         return format_time
     if get_origin(field_type) is tuple:
-        return (lambda items: list(map(encode, items))) if struct_in(field_type) else list
+        of_item = _encoder(get_args(field_type)[0])
+        return (lambda items: list(map(of_item, items))) if of_item else list
     if struct_in(field_type):
         return encode
     return str if isinstance(field_type, type) and issubclass(field_type, str) else None

@@ -11,7 +11,7 @@ from gpulease.model.ask import Ask
 from gpulease.model.gang import Member
 from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import Reason
-from gpulease.model.request import Request
+from gpulease.model.request import Policy, Request
 from gpulease.planner import victims
 from gpulease.planner.answers import FitsAfter, Steps
 from gpulease.planner.full_accounts import free_seats, has_displaceable_holders, make_room_in_accounts
@@ -19,7 +19,7 @@ from gpulease.planner.options import Option, Options
 from gpulease.planner.seating import Seat, Seating, Site, by_node, cost_of_seats, hardest_first, seat_all
 from gpulease.planner.sites import Sites
 from gpulease.planner.snapshot import Snapshot
-from gpulease.planner.victims import Evictability, Shortage
+from gpulease.planner.victims import Cleared, Evictability, Shortage
 from gpulease.rules import placement
 from gpulease.rules.accounts import is_charged, refund_for
 from gpulease.rules.room import room_of
@@ -48,6 +48,8 @@ def _nodes_to_search(
     snapshot: Snapshot, ask: Ask, offered: Sequence[str], refused: Reason, left: Headroom
 ) -> list[str]:
     """Returns the nodes on which somebody could give way to the request, the most promising first."""
+    if ask.grows:
+        return list(offered) if refused in _SHORT else []
     promising = snapshot.holders.nodes_worth_searching(ask, may_reclaim=_may_reclaim(snapshot, ask, offered, left))
     if ask.is_gang:
         # Its other members may need free room on any node.
@@ -147,9 +149,23 @@ class _Search:
         rules = self._rules_now(ledger)
         shortages = list(self._resource_shortages(member, site, ledger))
         for request in self._choices_of_cards(member.request, ledger):
-            ask = self._ask.with_request(request)
+            ask = self._sites.ask_on(ledger).with_request(request)
             if cleared := victims.clear_cards(ask, ledger, site.room, rules, shortages):
-                yield Option(rules.cost(cleared.victims), Seat.on(site.room, member, cleared.devices), cleared.victims)
+                cost = self._crowding(node, cleared), rules.cost(cleared.victims)
+                yield Option(cost, Seat.on(site.room, member, cleared.devices), cleared.victims)
+
+    @property
+    def _balances(self) -> bool:
+        return self._ask.request.park and self._ask.request.policy is Policy.SPREAD
+
+    def _crowding(self, node: str, cleared: Cleared) -> tuple[bool, int]:
+        """A pod that parks takes the least oversubscribed cards, among those where only idle pods are parked for it."""
+        stops_work = not all(grant.parks and grant.has_yielded for grant in cleared.victims)
+        if not self._balances or stops_work:
+            return True, 0
+        needs = {share.uuid: share.memory_mib for share in cleared.devices}
+        cards = (card for card in self._snapshot.rooms.of(self._ask, [node])[0].cards if card.uuid in needs)
+        return False, -sum(placement.spare_mib(card.free_mib - needs[card.uuid], card) for card in cards)
 
     def _resource_shortages(self, member: Member, site: Site, ledger: Ledger) -> Iterator[Shortage]:
         for name, need in member.demands.amounts:
@@ -160,7 +176,7 @@ class _Search:
                 yield Shortage(need - site.free[name], freed_by)
 
     def _choices_of_cards(self, request: Request, ledger: Ledger) -> Iterator[Request]:
-        """The request, and then the same on fewer cards, in case its accounts refuse it the first that it finds."""
+        """The request, and then the same on fewer cards, since it may be refused the first, or prefer others."""
         left = self._left
         if self._ask.guaranteed:
             # A wake's cards are given, and may each take another amount.
@@ -171,6 +187,9 @@ class _Search:
                 (card.uuid for card in cards if not left.guarantees(placement.cost_of(request, [card] * count))),
             )
         yield request
+        if self._balances and (request.gpus or 1) == 1:
+            for own in ledger.cards:
+                yield _avoiding(request, (card.uuid for card in ledger.cards if card is not own))
         if left.budget_mib < math.inf and not request.memory_mib:
             for size in sorted({card.memory_mib for card in ledger.cards}, reverse=True)[1:]:
                 yield _avoiding(request, (card.uuid for card in ledger.cards if card.memory_mib > size))

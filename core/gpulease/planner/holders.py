@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from gpulease.model.ask import Ask
 from gpulease.model.budgets import Budget
@@ -13,10 +13,11 @@ from gpulease.model.shares import POD, Holder
 from gpulease.model.store import Index, Store, key_of
 from gpulease.model.times import Clock
 from gpulease.planner.standings import Standings
-from gpulease.planner.victims import Evictability, priority_to_displace
+from gpulease.planner.victims import Evictability, Standing, displacement_reason, priority_to_displace
 from gpulease.rules.disruption import allowance, spent_by_evicting
-from gpulease.rules.parking import disrupts, is_stalled, is_stuck_parking
+from gpulease.rules.parking import disrupts, is_down, is_stuck_parking
 from gpulease.rules.ranking import nominations_ahead
+from gpulease.rules.turns import turn_ends_at
 from gpulease.settings import Settings
 
 # A pod whose processes outlive its grace period by this much is stuck, and nobody should wait for it.
@@ -42,7 +43,6 @@ class Holders:
         self._over_since: dict[str, dict[str, float]] = {}  # by node, then grant id: its pod is gone or finished
         self._stalled: dict[str, list[Holder]] = {}  # by node
         self._with_excess: set[str] = set()
-        self._with_nominations: set[str] = set()
         self._lowest_priority: dict[str, float] = {}  # by node: the least that could displace somebody there
         self._cheapest: list[tuple[float, str]] | None = None  # the same in order, worked out when it is needed
         pods.listen(self._count_deleting)
@@ -50,7 +50,7 @@ class Holders:
 
     def may_give_way_to(self, ask: Ask) -> bool:
         """A quick test before any search. An excess gives way even to a request that may not preempt."""
-        if self._with_excess:
+        if self._with_excess or ask.wakes:
             return True
         cheapest = self._cheapest_nodes() if ask.may_preempt else []
         return bool(cheapest) and (cheapest[0][0] <= ask.priority or self._standings.active)
@@ -61,16 +61,18 @@ class Holders:
         lent = self._standings.nodes_lent(ask.holder.namespace) if may_reclaim and cheapest else set()
         nodes = [node for priority, node in cheapest if priority <= ask.priority or node in lent]
         if nodes or (may_reclaim and cheapest):
-            # Room that leaving pods are about to free costs no victim, whatever their priority. Nor does room that
-            # is kept for a lower rank, which a guaranteed wake can pass only with a nomination of its own.
-            passable = sorted(self._with_nominations) if may_reclaim and ask.grows else []
-            nodes = [*self._deleting_on, *nodes, *passable]
+            # Room that leaving pods are about to free costs no victim, whatever their priority.
+            nodes = [*self._deleting_on, *nodes]
         return list(dict.fromkeys([*nodes, *sorted(self._with_excess)]))
 
     def evictability(self, ledger: Ledger, ask: Ask) -> Evictability:
         now, namespace = self._clock(), ask.holder.namespace
         # The victims of nominations ahead count as gone, or their room would be taken off twice.
         already_victims = {victim for ahead in nominations_ahead(ledger, ask) for victim in ahead.victims}
+        in_teams = ledger.outer_grants if self._standings.active else ()
+        standings = {grant.id: self._standings.standing(grant, namespace) for grant in in_teams}
+        turns = self._turns(ledger, ask, standings)
+        rules = Evictability(standings=standings, turns_over={key for key, at in turns.items() if at <= now})
         leaving, unevictable, allowed = set(), set(), {}
         spends: dict[str, list[str]] = {}
         for grant in ledger.outer_grants:
@@ -85,7 +87,7 @@ class Holders:
                 leaving.add(grant.id)
             elif not self._settings.preemption:
                 unevictable.add(grant.id)
-            elif disrupts(grant) and (budgets := self._budgets_in[grant.holder.namespace]):
+            elif (budgets := self._budgets_in[grant.holder.namespace]) and disrupts(grant, rules.reason(ask, grant)):
                 for pod in self.pods_under(ledger, grant):
                     spent = spent_by_evicting(pod, budgets)
                     if spent is None:
@@ -93,9 +95,19 @@ class Holders:
                     for budget in spent or ():
                         spends.setdefault(grant.id, []).append(budget.key)
                         allowed[budget.key] = allowance(budget, self.stalled_in(budget.namespace))
-        in_teams = ledger.outer_grants if self._standings.active else ()
-        standings = {grant.id: self._standings.standing(grant, namespace) for grant in in_teams}
-        return Evictability(leaving, unevictable, spends, allowed, standings)
+        return Evictability(leaving, unevictable, spends, allowed, standings, rules.turns_over, turns.keys())
+
+    def _turns(self, ledger: Ledger, ask: Ask, standings: Mapping[str, Standing]) -> dict[str, float]:
+        """For a wake, from when each equal must give way that need not otherwise, by grant id."""
+        sleeper = next((grant for grant in ledger.grants if grant.holder == ask.holder), None) if ask.wakes else None
+        ends = {
+            grant.id: turn_ends_at(ledger, grant, sleeper, self._settings)
+            for grant in ledger.outer_grants
+            if sleeper
+            and grant.memory_mib
+            and not displacement_reason(ask, grant, standings.get(grant.id, Standing.OWN))
+        }
+        return {grant_id: at for grant_id, at in ends.items() if at < math.inf}
 
     def stalled_in(self, namespace: str) -> list[Pod]:
         holders = (holder for of_node in self._stalled.values() for holder in of_node if holder.namespace == namespace)
@@ -158,14 +170,11 @@ class Holders:
             self._stalled.pop(old.name, None)
             self._lowest_priority.pop(old.name, None)
             self._with_excess.discard(old.name)
-            self._with_nominations.discard(old.name)
         if new is None:
             return
         if kept := {grant_id: since for grant_id, since in over_since.items() if new.grant(grant_id)}:
             self._over_since[new.name] = kept
-        if stalled := [grant.holder for grant in new.grants if is_stalled(grant)]:
+        if stalled := [grant.holder for grant in new.grants if grant.parking and is_down(new, grant)]:
             self._stalled[new.name] = stalled
         if new.has_excess:
             self._with_excess.add(new.name)
-        if new.nominations:
-            self._with_nominations.add(new.name)

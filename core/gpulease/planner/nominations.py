@@ -12,11 +12,11 @@ from gpulease.model.nomination import Nomination, NominationReason, as_stored_no
 from gpulease.model.shares import Shares
 from gpulease.planner.answers import Fits, FitsAfter
 from gpulease.planner.seating import by_node
-from gpulease.planner.victims import Evictability, room_without
+from gpulease.planner.victims import Evictability, gone_in_time, room_without
 from gpulease.rules.accounts import is_charged, refund_for
 from gpulease.rules.asks import may_have_room_made
 from gpulease.rules.booking import cards_for, fits_now, has_room
-from gpulease.rules.ranking import without_starving_behind
+from gpulease.rules.ranking import with_room_kept
 from gpulease.rules.room import misfit, room_of
 
 
@@ -52,7 +52,8 @@ def with_nomination(ledger: Ledger, nomination: Nomination, ask: Ask, evictabili
     if any(kept.holder.uid == uid and has_victims_left(kept, ledger) for kept in ledger.nominations):
         return ledger
     if nomination.reason is NominationReason.STARVATION:
-        return ledger if without_starving_behind(ledger, ask) else replace(ledger, nominations=(nomination,))
+        staying = with_room_kept(ledger, ask)
+        return ledger if staying is None else replace(ledger, nominations=(*staying, nomination))
     others = (kept for kept in ledger.nominations if kept.holder.uid != uid)
     nominated = replace(ledger, nominations=(*others, nomination))
     return nominated if can_succeed(nomination, ask, nominated, evictability) else ledger
@@ -117,7 +118,7 @@ def is_still_offered(nomination: Nomination, ask: Ask, target: Ledger) -> bool:
 
 def can_succeed(nomination: Nomination, ask: Ask, ledger: Ledger, evictability: Evictability) -> bool:
     if nomination.reason is NominationReason.STARVATION:
-        return not ask.after_yield and _fits_without(nomination, ask, ledger, {grant.id for grant in ledger.grants})
+        return not ask.after_yield and _fits_without(nomination, ask, ledger, gone_in_time(ask, ledger, evictability))
     staying = (
         grant for grant in map(ledger.grant, nomination.victims) if grant and grant.id not in evictability.leaving
     )

@@ -49,5 +49,6 @@ def plan_in_steps(
 
 def is_starving(snapshot: Snapshot, ask: Ask) -> bool:
     """The replacement of a pod that has yielded never starves, since its room would be kept from those who need it."""
-    has_waited = snapshot.clock() >= ask.created_at + snapshot.settings.starvation_after
+    patience = snapshot.settings.parking_turn if ask.wakes else snapshot.settings.starvation_after
+    has_waited = snapshot.clock() >= ask.created_at + patience
     return has_waited and not ask.after_yield and may_have_room_made(ask)

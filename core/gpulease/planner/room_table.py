@@ -4,7 +4,7 @@ This fast path takes the rooms whose cards are all open and alike, and ranks the
 left to the slow path, which judges them one by one.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import repeat
 
 import numpy as np
@@ -98,13 +98,18 @@ class RoomTable:
         if row := self._rows.pop(node, 0):
             self._spare_rows.append(row)
 
-    def scan(self, request: Request, nodes: Sequence[str], left: Headroom, cpu_milli: int) -> Scan:
+    def scan(
+        self, request: Request, nodes: Sequence[str], left: Headroom, cpu_milli: int, apart: Collection[str] = ()
+    ) -> Scan:
+        """The nodes in `apart` are left to the slow path for this request alone."""
         rows = np.fromiter(map(self._rows.get, nodes, repeat(0)), np.int64, len(nodes))
         kinds, least_compute, cpu_per_gib, free_mib, fullness = self._figures.take(rows, axis=1)
         if request.lease or placement.named_uuids(request):
             kinds[rows > 0] = _SLOW_PATH
         else:
             kinds[(rows > 0) & (least_compute < request.compute)] = _SLOW_PATH
+        if apart:
+            kinds[np.isin(rows, [self._rows[node] for node in apart if node in self._rows])] = _SLOW_PATH
         count = request.gpus or 1
         by_kind = self._by_kind(request, left)
         needs = by_kind[0].tolist()

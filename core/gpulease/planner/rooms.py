@@ -5,20 +5,26 @@ request to take. Assumptions only prevent wasted binds: the ledger decides.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from gpulease.model.account import Headroom
 from gpulease.model.ask import Ask
 from gpulease.model.cards import Cards, added
+from gpulease.model.grant import Grant
 from gpulease.model.ledger import Ledger
 from gpulease.model.node import Node
+from gpulease.model.nomination import Nomination
+from gpulease.model.pod import Pod
 from gpulease.model.reasons import Reason
 from gpulease.model.shares import Share, total_mib
-from gpulease.model.store import Store
+from gpulease.model.store import Index, Store, key_of
 from gpulease.planner.loads import Loads
+from gpulease.planner.rights import Rights
 from gpulease.planner.seating import Seat, Seating
 from gpulease.planner.standings import Standings
 from gpulease.rules import placement
@@ -57,18 +63,28 @@ class _ByNode(dict[str, Room]):
 class Rooms:
     """What is free on each node, less what this process has assumed. A room is worked out again when it changes."""
 
-    def __init__(self, nodes: Store[Node], ledgers: Store[Ledger], standings: Standings, loads: Loads) -> None:
+    def __init__(
+        self,
+        nodes: Store[Node],
+        ledgers: Store[Ledger],
+        standings: Standings,
+        loads: Loads,
+        rights: Rights,
+        replicas: Index[Pod],
+    ) -> None:
         self.assumptions: dict[str, Assumption] = {}  # by holder UID; a gang's later parts by `_part_key`
         self.on_change: Callable[[str], None] = lambda _: None  # called with a node where room may have appeared
         # A scheduler sets this before the first ledger comes. Other callers need not load numpy.
         self.table: RoomTable | None = None
         self._nodes, self._ledgers, self._standings, self._loads = nodes, ledgers, standings, loads
+        self._rights, self._replicas = rights, replicas
         self._assumed_on: dict[str, dict[str, Assumption]] = {}  # by node
         self._assumed_in: dict[str, tuple[int, int]] = {}  # MiB and leases, by namespace
         self._plain = _ByNode()  # the rooms without regard to nominations and reservations
         self._stale: set[str] = set()
         self.with_nominations: set[str] = set()
         self._with_reservations: set[str] = set()
+        self._nodes_of_parkable: dict[str, set[str]] = {}  # by the UID of a pod that has offered to be parked
         ledgers.listen(self._ledger_changed)
         nodes.listen(self._node_changed)
 
@@ -78,16 +94,31 @@ class Rooms:
         if ask.wakes:
             return [self._exact(ask, node) if self._ledgers.get(node) else _no_room(node) for node in nodes]
         self.refresh()
-        if nominated := self.with_nominations:
-            return [self._exact(ask, node) if node in nominated else self._plain[node] for node in nodes]
-        return list(map(self._plain.__getitem__, nodes))
+        nominated, with_parked, with_siblings = self.with_nominations, self._rights.nodes, self._sibling_nodes(ask)
+        if not (nominated or with_parked or with_siblings):
+            return list(map(self._plain.__getitem__, nodes))
+        return [
+            self._exact(ask, node)
+            if node in nominated or node in with_parked or node in with_siblings
+            else self._plain[node]
+            for node in nodes
+        ]
+
+    def as_on(self, ask: Ask, ledger: Ledger) -> Ask:
+        """Returns the ask with all that depends on one node: its rank there, the rights that bind it, its siblings."""
+        ask = self._standings.ranked_on(ask, ledger)
+        rights, sibling_cards = self._rights.against(ask, ledger), self._sibling_cards(ask, ledger)
+        is_same = (rights, sibling_cards) == (ask.rights, ask.sibling_cards)
+        return ask if is_same else replace(ask, rights=rights, sibling_cards=sibling_cards)
 
     def shortlist(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> list[Room]:
         """The rooms among which the best for this request is."""
         if self.table is None or len(nodes) <= _FEW_NODES:
             return self.of(ask, nodes)
         self.refresh()
-        return self.of(ask, self.table.scan(ask.request, nodes, left, ask.cpu_milli).shortlist)
+        return self.of(
+            ask, self.table.scan(ask.request, nodes, left, ask.cpu_milli, self._sibling_nodes(ask)).shortlist
+        )
 
     def refusals(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> dict[str, Reason]:
         """Returns each node's reason, for a request that fits on none of them."""
@@ -95,7 +126,7 @@ class Rooms:
         if self.table is None or len(nodes) <= _FEW_NODES:
             return {room.node: explain(room) for room in self.of(ask, nodes)}
         self.refresh()
-        scan = self.table.scan(ask.request, nodes, left, ask.cpu_milli)
+        scan = self.table.scan(ask.request, nodes, left, ask.cpu_milli, self._sibling_nodes(ask))
         samples = scan.samples
         by_kind = dict(zip(samples, map(explain, self.of(ask, samples.values())), strict=True))
         refusals = dict(zip(scan.nodes, map(by_kind.__getitem__, scan.kinds.tolist()), strict=True))
@@ -106,7 +137,7 @@ class Rooms:
         """Ranks the nodes that fit, from 0 for the best. It needs the table."""
         assert self.table is not None
         self.refresh()
-        scan = self.table.scan(ask.request, nodes, left, ask.cpu_milli)
+        scan = self.table.scan(ask.request, nodes, left, ask.cpu_milli, self._sibling_nodes(ask))
         scored = (
             (room.node, placement.score(ask.request, room, left, ask.cpu_milli))
             for room in self.of(ask, scan.slow_path)
@@ -120,7 +151,7 @@ class Rooms:
                 usable, cpu_milli = _node_facts(self._nodes.get(node))
                 self._plain[node] = room_of(ledger, self.assumed_on(ledger), usable=usable, cpu_milli=cpu_milli)
                 if self.table:
-                    self.table.put(self._plain[node], fast_path=not ledger.nominations)
+                    self.table.put(self._plain[node], fast_path=not (ledger.nominations or ledger.parked))
             else:
                 self._plain.pop(node, None)
                 if self.table:
@@ -198,10 +229,47 @@ class Rooms:
     def _exact(self, ask: Ask, node: str) -> Room:
         ledger = self._ledgers.items[node]
         usable, cpu_milli = _node_facts(self._nodes.get(node))
-        ask = self._standings.ranked_on(ask, ledger)
+        ask = self.as_on(ask, ledger)
+        if not (ledger.nominations or ask.rights or ask.sibling_cards or ask.wakes or ask.request.lease):
+            return self._plain[node]
         return room_for(ask, ledger, self.assumed_on(ledger, _reservation_of(ask)), usable=usable, cpu_milli=cpu_milli)
 
+    def _siblings(self, ask: Ask) -> Mapping[str, Pod]:
+        """The pods of its controller by UID, for a pod that parks. It is one of them itself."""
+        return self._replicas.groups.get(key_of(ask.holder.namespace, ask.controller), {}) if ask.controller else {}
+
+    def _sibling_nodes(self, ask: Ask) -> set[str]:
+        if not ask.controller:
+            return set()
+        assumed = (
+            assumption.seat.node
+            for assumption in self.assumptions.values()
+            if assumption.ask.controller == ask.controller
+        )
+        booked = (node for uid in self._siblings(ask) for node in self._nodes_of_parkable.get(uid, ()))
+        return {*assumed, *booked} & self._ledgers.items.keys()
+
+    def _sibling_cards(self, ask: Ask, ledger: Ledger) -> tuple[str, ...]:
+        """A sibling counts as soon as room is assumed or nominated for it, since replicas come together."""
+        if not ask.controller:
+            return ()
+        siblings, assumed = self._siblings(ask), self._assumed_on.get(ledger.name, {})
+        places = {uid: made.seat.devices for uid, made in assumed.items() if made.ask.controller == ask.controller}
+        entries: list[Nomination | Grant] = [*ledger.nominations, *ledger.grants]
+        for entry in entries:
+            if (sibling := siblings.get(entry.holder.uid)) and not sibling.leaving:
+                places[sibling.uid] = entry.devices
+        return tuple(share.uuid for uid, shares in places.items() if uid != ask.holder.uid for share in shares)
+
     def _ledger_changed(self, old: Ledger | None, new: Ledger | None) -> None:
+        if old:
+            for uid in {grant.holder.uid for grant in old.grants if grant.parking}:
+                self._nodes_of_parkable[uid].discard(old.name)
+                if not self._nodes_of_parkable[uid]:
+                    del self._nodes_of_parkable[uid]
+        if new:
+            for grant in (grant for grant in new.grants if grant.parking):
+                self._nodes_of_parkable.setdefault(grant.holder.uid, set()).add(new.name)
         if ledger := new or old:
             (self.with_nominations.add if new and new.nominations else self.with_nominations.discard)(ledger.name)
             (self._with_reservations.add if new and new.reservations else self._with_reservations.discard)(ledger.name)

@@ -29,6 +29,7 @@ class Sites:
         self._expected = snapshot.loads.expected()
         self._samples = {member.kind: member for member in ask.members}.values()
         self._resources = {name for member in self._samples for name, _ in member.demands.amounts}
+        self._asks: dict[str, Ask] = {}  # by node
         self._seen: dict[str, tuple[Node | None, Ledger | None, frozenset[str]]] = {}
 
     @cached_property
@@ -44,6 +45,12 @@ class Sites:
     def ledger(self, name: str) -> Ledger | None:
         """Returns the node's ledger, or None if the node cannot run GPU pods."""
         return self._see(name)[1]
+
+    def ask_on(self, ledger: Ledger) -> Ask:
+        """The request with the rights of return that bind it on this node. The search has chosen its rank."""
+        if ledger.name not in self._asks:
+            self._asks[ledger.name] = replace(self._ask, rights=self._snapshot.rights.against(self._ask, ledger))
+        return self._asks[ledger.name]
 
     def kinds_on(self, name: str) -> frozenset[str]:
         """The kinds of member that accept the node."""
@@ -66,7 +73,7 @@ class Sites:
         if (ledger := self.ledger(name)) is None:
             return self._site(Room(name))
         books = ledger if nominations else replace(ledger, nominations=())
-        room = room_without(self._ask, books, gone, self._snapshot.rooms.assumed_on(ledger))
+        room = room_without(self.ask_on(ledger), books, gone, self._snapshot.rooms.assumed_on(ledger))
         return self._site(
             room, (uid for grant in ledger.outer_grants if grant.id in gone for uid in self._stopping(ledger, grant))
         )

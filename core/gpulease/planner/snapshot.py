@@ -24,6 +24,7 @@ from gpulease.model.team import Namespace, Team
 from gpulease.model.times import Clock
 from gpulease.planner.holders import Holders
 from gpulease.planner.loads import Loads
+from gpulease.planner.rights import Rights
 from gpulease.planner.rooms import Rooms
 from gpulease.planner.standings import following
 from gpulease.rules.accounts import is_chargeable, refund_for
@@ -64,7 +65,13 @@ class Snapshot:
         self.nominations: dict[str, dict[str, Nomination]] = {}  # by holder UID, then node
         self._with_account_nominations: set[str] = set()  # nodes
         self.ledgers.listen(self._index_nominations)
-        self.rooms = Rooms(self.nodes, self.ledgers, self.standings, self.loads)
+        self.rights = Rights(self.ledgers, self.pods, self.standings, self.accounts_of, settings, clock)
+        self.quotas.listen(self.rights.reconsider)
+        self.teams.listen(self.rights.reconsider)
+        self.replicas = Index(
+            self.pods, replica_key, lambda pod: pod.uid
+        )  # those that park, by `key_of` their controller
+        self.rooms = Rooms(self.nodes, self.ledgers, self.standings, self.loads, self.rights, self.replicas)
         self.holders = Holders(self.pods, self.ledgers, self.members, self.budgets_in, self.standings, settings, clock)
 
     def pod(self, holder: Holder) -> Pod | None:
@@ -184,3 +191,7 @@ def _place_among_starving(nomination: Nomination) -> tuple[int, float, float, st
 
 def _gang_key(pod: Pod) -> str:
     return key_of(pod.namespace, pod.member.gang) if pod.member else ""
+
+
+def replica_key(pod: Pod) -> str:
+    return key_of(pod.namespace, pod.controller) if pod.controller and pod.request and pod.request.park else ""

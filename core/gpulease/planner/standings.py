@@ -84,6 +84,10 @@ class Standings:
         team = self.team_of(grant.holder.namespace) if is_charged(grant) and grant.memory_mib else None
         return team is not None and grant.id not in self.position(team).guaranteed
 
+    def is_guaranteed(self, grant: Grant) -> bool:
+        team = self.team_of(grant.holder.namespace)
+        return team is not None and grant.id in self.position(team).guaranteed
+
     def standing(self, grant: Grant, rival_namespace: str) -> Standing:
         own, rivals = self.team_of(grant.holder.namespace), self.team_of(rival_namespace)
         if own is None or rivals is None or own.name == rivals.name:

@@ -1,6 +1,7 @@
 """The room to keep for a request that has waited too long: the cards that are nearest to having room for it.
 
-A node keeps room for one starving request at a time, and that is the first in the queue that wants it.
+A node keeps room for one starving request at a time, and that is the first in the queue that wants it. Wakes keep it
+card by card.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,13 +11,15 @@ from msgspec.structs import replace
 from gpulease.model.account import Headroom
 from gpulease.model.ask import Ask
 from gpulease.model.gang import Member
+from gpulease.model.ledger import Ledger
 from gpulease.planner.answers import Fits, Steps
 from gpulease.planner.options import Option, Options
 from gpulease.planner.seating import Seat, cost_of_seats, hardest_first
 from gpulease.planner.sites import Sites
 from gpulease.planner.snapshot import Snapshot
+from gpulease.planner.victims import Evictability, gone_in_time
 from gpulease.rules import placement
-from gpulease.rules.ranking import without_starving_behind
+from gpulease.rules.ranking import with_room_kept
 from gpulease.rules.room import Room
 
 
@@ -34,7 +37,7 @@ def room_to_keep(snapshot: Snapshot, ask: Ask, offered: Sequence[str]) -> Steps[
 
 class _Search:
     def __init__(self, snapshot: Snapshot, ask: Ask, offered: Sequence[str], left: Headroom) -> None:
-        self._ask, self._offered, self._left = ask, offered, left
+        self._snapshot, self._ask, self._offered, self._left = snapshot, ask, offered, left
         self._sites = Sites(snapshot, ask, offered)
         self._options = Options(offered, self._find, self._is_affordable, self._sites.neighbours)
 
@@ -50,11 +53,11 @@ class _Search:
     def _find(self, member: Member, node: str) -> Iterator[Option]:
         request, ledger, taken = member.request, self._sites.ledger(node), self._options.taken_on(node)
         if not self._sites.kinds_on(node) or (
-            request and (ledger is None or without_starving_behind(ledger, self._ask))
+            request and (ledger is None or with_room_kept(ledger, self._ask) is None)
         ):
             return
-        everybody = {grant.id for grant in ledger.grants} if ledger else set()
-        emptied = self._sites.without(node, everybody, nominations=False).less(taken)
+        gone = gone_in_time(self._ask, ledger, self._evictability(ledger)) if ledger else set()
+        emptied = self._sites.without(node, gone, nominations=False).less(taken)
         if not emptied.takes(member):
             return
         if request is None or ledger is None:
@@ -69,6 +72,10 @@ class _Search:
         for model in sorted({card.model for card in cards}) if self._left.limit else ():
             yield from self._nearest(member, Room(node, (card for card in cards if card.model == model)))
         yield from self._nearest(member, Room(node, cards))
+
+    def _evictability(self, ledger: Ledger) -> Evictability:
+        """Only a wake's kept room depends on it, and any other request would have it worked out for every node."""
+        return self._snapshot.holders.evictability(ledger, self._ask) if self._ask.wakes else Evictability()
 
     def _nearest(self, member: Member, room: Room) -> Iterator[Option]:
         """It takes another request's turn only where it has no other choice."""

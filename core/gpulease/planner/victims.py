@@ -7,20 +7,23 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import Enum, auto
+from itertools import product
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gpulease.model.ask import Ask
-from gpulease.model.grant import Grant
+from gpulease.model.grant import Grant, ParkState
 from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import Reason
 from gpulease.model.request import Request
 from gpulease.model.shares import Share, Shares, seats_for
 from gpulease.rules import placement
 from gpulease.rules.booking import room_for
+from gpulease.rules.parking import is_untouched
 from gpulease.rules.room import CardRoom, Room
+from gpulease.rules.turns import awake_since
 
 
 class Standing(Enum):
@@ -40,26 +43,42 @@ class Evictability(Struct, frozen=True):
     allowed: Mapping[str, int] = {}  # evictions left, by budget
 
     standings: Mapping[str, Standing] = {}  # of other teams' grants
+    turns_over: Collection[str] = ()  # for a wake, the equals that must give way although they work
+    turns_to_end: Collection[str] = ()  # those, and the ones that will have to in time
 
     def standing(self, grant: Grant) -> Standing:
         return self.standings.get(grant.id, Standing.OWN)
 
+    def reason(self, ask: Ask, grant: Grant) -> Reason | None:
+        return displacement_reason(ask, grant, self.standing(grant), turn_is_over=grant.id in self.turns_over)
+
     def can_end(self, ask: Ask, grant: Grant) -> bool:
-        reason = displacement_reason(ask, grant, self.standing(grant))
-        return ask.may_preempt and grant.id not in self.unevictable and reason is not None
+        return ask.may_preempt and grant.id not in self.unevictable and self.reason(ask, grant) is not None
+
+    def harm(self, grant: Grant) -> int:
+        """A wake parks a working equal only where other victims do not suffice, and evicts one only after that."""
+        if grant.id not in self.turns_over or (grant.parks and is_untouched(grant)):
+            return 0
+        return 1 if grant.parks else 2
 
     def order(self, grant: Grant) -> tuple[float, ...]:
         """Who goes first: borrowers; the lowest priority; the idle; those that park, by what there is to copy; then the
-        longest idle, and then the newest.
+        longest idle, and then the newest. Turns come last, and go by the newest alone.
         """
+        if harm := self.harm(grant):
+            return 1 + harm, -awake_since(grant)
         used = (share.memory_mib if share.used_mib is None else share.used_mib for share in grant.devices)
         to_copy, idle_since = sum(used) if grant.parks else math.inf, grant.idle_since
         spared = self.standing(grant) is not Standing.BORROWED
         return spared, grant.priority, idle_since is None, to_copy, idle_since or 0, -grant.granted_at
 
     def cost(self, victims: Collection[Grant]) -> tuple[Any, ...]:
-        """Fewer victims cost less. Sets of one size are compared by the victim that `order` would take last."""
-        return headcount(victims), sorted(map(self.order, victims), reverse=True)
+        """Less harm costs less, then fewer victims. Equal sets are compared by the victim that `order` takes last."""
+        return (
+            max(map(self.harm, victims), default=0),
+            headcount(victims),
+            sorted(map(self.order, victims), reverse=True),
+        )
 
     def within_budgets(self, victims: Iterable[Grant]) -> bool:
         spent = Counter(budget for grant in victims for budget in self.spends.get(grant.id, ()))
@@ -74,6 +93,7 @@ def joined(of_nodes: Iterable[Evictability]) -> Evictability:
         {grant_id: budgets for part in parts for grant_id, budgets in part.spends.items()},
         {budget: count for part in parts for budget, count in part.allowed.items()},
         {grant_id: standing for part in parts for grant_id, standing in part.standings.items()},
+        {grant_id for part in parts for grant_id in part.turns_over},
     )
 
 
@@ -107,12 +127,15 @@ def priority_to_displace(grant: Grant, after_yield: bool = False) -> int:
     return grant.priority + (not grant.has_yielded or after_yield)
 
 
-def displacement_reason(ask: Ask, grant: Grant, standing: Standing = Standing.OWN) -> Reason | None:
+def displacement_reason(
+    ask: Ask, grant: Grant, standing: Standing = Standing.OWN, *, turn_is_over: bool = False
+) -> Reason | None:
     """The one rule for who may displace whom: why the grant would end for this request, or None if it need not."""
     if standing is Standing.BORROWED and ask.guaranteed:
         return Reason.RECLAIMED
     if ask.priority < priority_to_displace(grant, ask.after_yield):
-        return None
+        takes_turn = turn_is_over and ask.priority == grant.priority and standing is not Standing.GUARANTEED
+        return Reason.PREEMPTED if takes_turn else None
     if standing is Standing.GUARANTEED:
         return Reason.YIELDED if grant.has_yielded and not ask.after_yield else None
     return Reason.PREEMPTED if ask.priority > grant.priority else Reason.YIELDED
@@ -136,7 +159,7 @@ def clear_cards(
     if room.full or not (groups := placement.suitable_groups(request, room.cards, count)):
         return None
     pool = [grant for grant in ledger.outer_grants if grant.id not in rules.leaving and rules.can_end(ask, grant)]
-    shortages = {card.uuid: _card_shortages(request, card, pool) for cards in groups for card in cards}
+    shortages = {card.uuid: _card_shortages(ask, card, pool) for cards in groups for card in cards}
 
     def clear(cards: list[CardRoom], first: CardRoom | None) -> Cleared | None:
         chosen, victims = list[CardRoom](), list[Grant]()
@@ -156,7 +179,18 @@ def clear_cards(
     return min(filter(None, found), key=lambda cleared: rules.cost(cleared.victims), default=None)
 
 
-def _card_shortages(request: Request, card: CardRoom, pool: Sequence[Grant]) -> list[Shortage]:
+def _card_shortages(ask: Ask, card: CardRoom, pool: Sequence[Grant]) -> list[Shortage]:
+    """What the card lacks, and what it lacks beside the rights of return. To park a pod does nothing for the second."""
+    shortages = _shortages_of(ask.request, card._replace(left_by_rights=None), pool)
+    if left := card.left_by_rights:
+        rights = [right for right in ask.rights if any(share.uuid == card.uuid for share in right.shares)]
+        blockers = [grant for grant in pool if all(grant.id in right.beside for right in rights)]
+        as_left = card._replace(free_mib=left.memory_mib, free_compute=left.compute, free_seats=left.seats)
+        shortages += _shortages_of(ask.request, as_left, blockers)
+    return shortages
+
+
+def _shortages_of(request: Request, card: CardRoom, pool: Sequence[Grant]) -> list[Shortage]:
     memory, compute, seats = Counter[str](), Counter[str](), Counter[str]()
     for grant in pool:
         for share in (share for share in grant.devices if share.uuid == card.uuid):
@@ -165,6 +199,22 @@ def _card_shortages(request: Request, card: CardRoom, pool: Sequence[Grant]) -> 
             seats[grant.unit] += seats_for(share.compute)
     lacking = zip(placement.shortfall(request, card), (memory, compute, seats), strict=True)
     return [Shortage(amount, freed_by) for amount, freed_by in lacking if amount]
+
+
+def gone_in_time(ask: Ask, ledger: Ledger, rules: Evictability) -> set[str]:
+    """The ids of the grants whose room may be kept for a request that starves.
+
+    Any holder may leave by itself. But room that is kept for a wake is kept from the card's other wakes, so it is
+    kept only where turns will free it.
+    """
+    if not ask.wakes:
+        return {grant.id for grant in ledger.grants}
+    later = replace(rules, turns_over=rules.turns_to_end)
+    ending = (grant for grant in ledger.outer_grants if later.can_end(ask, grant) and rules.within_budgets([grant]))
+    being_woken = (
+        grant for grant in ledger.grants if grant.park_state is ParkState.PARKED and grant.priority <= ask.priority
+    )
+    return {*rules.leaving, *(grant.id for grant in (*ending, *being_woken))}
 
 
 def fewest(
@@ -179,8 +229,12 @@ def fewest(
     )
     candidates = sorted({grant.unit: grant for grant in useful}.values(), key=rules.order)
     # One place may free the most and still cost more than several pods, so the larger gangs are left out in turn.
-    sizes = sorted({0, *(grant.gang for grant in candidates)})
-    pools = ([grant for grant in candidates if grant.gang <= most] for most in sizes)
+    # The same goes for those to whom it would do more harm.
+    sizes, harms = sorted({0, *(grant.gang for grant in candidates)}), sorted({0, *map(rules.harm, candidates)})
+    pools = (
+        [grant for grant in candidates if grant.gang <= size and rules.harm(grant) <= harm]
+        for size, harm in product(sizes, harms)
+    )
     options = (_within_budgets(shortages, some, rules, taken) for some in pools)
     return min((option for option in options if option is not None), key=rules.cost, default=None)
 

@@ -25,9 +25,12 @@ async def amend(cluster: Cluster, holder: HolderState, node: str, seen: Grant, t
     amendment_id, now = ids.new_id(), round(cluster.clock(), 3)
     growth = amending.growth_ask(cluster.ledgers.items[node], seen, target, now)
     left = cluster.headroom(growth) if growth else UNLIMITED
-    ledger = await cluster.ledger_writer.change(
-        node, None, lambda live: amending.begun(live, seen, target, amendment_id, now, left)
-    )
+
+    def begin(live: Ledger) -> Ledger:
+        rights = cluster.rights.against(growth, live) if growth else ()
+        return amending.begun(live, seen, target, amendment_id, now, left, rights)
+
+    ledger = await cluster.ledger_writer.change(node, None, begin)
     grant = ledger.grant(seen.id)
     if grant is None or grant.amendment is None or grant.amendment.id != amendment_id:
         raise Conflict(409, f"grant {seen.id} has changed, or is being resized by another")

@@ -52,16 +52,19 @@ async def attempt(
     left = cluster.headroom(ask)
 
     def edit(live: Ledger) -> Ledger:
-        return book(live, cluster.standings.ranked_on(ask, live), grant_id, now, left, prefer)
+        return book(live, cluster.rooms.as_on(ask, live), grant_id, now, left, prefer)
 
     return (await _attempt(cluster, holder, ask, {node: _Booking([grant_id], edit)}, on_charged))[0][0]
 
 
 async def attempt_gang(cluster: Cluster, holder: HolderState, ask: Ask, places: Mapping[str, Sequence[Grant]]) -> None:
     """The same steps, for a gang's places by node. Its one commit lists them all."""
+
+    def edit(grants: Sequence[Grant], live: Ledger) -> Ledger:
+        return book_places(live, cluster.rooms.as_on(ask, live), grants)
+
     bookings = {
-        node: _Booking([grant.id for grant in grants], partial(book_places, ask=ask, places=grants))
-        for node, grants in places.items()
+        node: _Booking([grant.id for grant in grants], partial(edit, grants)) for node, grants in places.items()
     }
     await _attempt(cluster, holder, ask, bookings, lambda: None)
 

@@ -13,7 +13,7 @@ from gpulease.model.lease import Lease
 from gpulease.model.lease_fields import LeaseStatus, Phase
 from gpulease.model.lease_status import granted_status
 from gpulease.model.ledger import Ledger
-from gpulease.model.names import GRANT_AMENDMENT, GRANT_FENCE, GRANT_PLACE, Json
+from gpulease.model.names import GRANT_AMENDMENT, GRANT_FENCE, GRANT_PLACE, SERVING_LABEL, Json
 from gpulease.model.pod import Pod
 from gpulease.protocol import ids
 
@@ -92,7 +92,8 @@ class PodState:
 
     async def amend(self, grant: Grant, amendment_id: str, ledger: Ledger) -> None:
         sizes = size_annotations(grant, ledger, self._cluster.settings.context_mib, self._pod.capped, self._pod.split)
-        await self._patch({"annotations": {**sizes, GRANT_AMENDMENT: amendment_id}})
+        # A wake's commit brings the label back, so a pod that is awake has it whatever becomes of the operator.
+        await self._patch({"annotations": {**sizes, GRANT_AMENDMENT: amendment_id}, "labels": {SERVING_LABEL: "true"}})
 
     async def fence(self) -> None:
         """A bound pod keeps its grant, since the fence is then against an amendment."""

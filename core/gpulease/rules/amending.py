@@ -9,13 +9,13 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from gpulease.model.account import Cost, Headroom
-from gpulease.model.ask import Ask, Purpose
+from gpulease.model.ask import Ask, Purpose, Right
 from gpulease.model.grant import Amendment, Grant, ParkState
 from gpulease.model.lease import Lease
 from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import HOPELESS, Reason, Refused
 from gpulease.model.request import Request
-from gpulease.model.shares import Share, Sizes, per_card, resized
+from gpulease.model.shares import Share, Sizes, per_card, resized, total_mib
 from gpulease.rules import placement
 from gpulease.rules.booking import room_for
 from gpulease.rules.room import Room, misfit, room_inside, room_of
@@ -65,8 +65,10 @@ def growth_ask(ledger: Ledger, grant: Grant, target: Sizes, asked_at: float) -> 
     )
 
 
-def refusal(ledger: Ledger, grant: Grant, target: Sizes, left: Headroom) -> Reason | None:
-    """Why the grant cannot have that size now. `left` is that of its `growth_ask`."""
+def refusal(
+    ledger: Ledger, grant: Grant, target: Sizes, left: Headroom, rights: tuple[Right, ...] = ()
+) -> Reason | None:
+    """Why the grant cannot have that size now. `left` and `rights` are those of its `growth_ask`."""
     if (ask := growth_ask(ledger, grant, target, 0)) is None:
         return None
     sizes = {card.uuid: card.size_mib for card in _whole_room(ledger, grant).all_cards}
@@ -77,24 +79,34 @@ def refusal(ledger: Ledger, grant: Grant, target: Sizes, left: Headroom) -> Reas
         return whole
     if reason := left.refusal(Cost.of(ledger, more)):
         return reason if reason is Reason.WAITING_FOR_TEAM_LIMIT else Reason.WAITING_FOR_QUOTA
-    open_cards = room_for(ask, ledger).cards
+    open_cards = room_for(replace(ask, rights=rights), ledger).cards
     if {share.uuid for share in more} - {card.uuid for card in open_cards}:
         return Reason.GPUS_UNAVAILABLE
     return Reason.WAITING_FOR_MEMORY if misfit(open_cards, more, already_there=not grant.vacated) else None
 
 
-def begun(ledger: Ledger, seen: Grant, target: Sizes, amendment_id: str, now: float, left: Headroom) -> Ledger:
+def begun(
+    ledger: Ledger,
+    seen: Grant,
+    target: Sizes,
+    amendment_id: str,
+    now: float,
+    left: Headroom,
+    rights: tuple[Right, ...] = (),
+) -> Ledger:
     """Changes nothing if the grant is no longer as it was seen, or has an undecided amendment. Raises Refused."""
     grant = ledger.grant(seen.id)
     if grant is None or _standing(grant) != _standing(seen) or not _is_amendable(ledger, grant):
         return ledger
-    if reason := refusal(ledger, grant, target, left):
+    if reason := refusal(ledger, grant, target, left, rights):
         raise Refused(reason)
     amendment = Amendment(amendment_id, grant.sizes, target, grant.booked, now)
     # The booking takes the place of any room that was kept for it.
     others = tuple(kept for kept in ledger.nominations if kept.holder != grant.holder)
     devices = grant.booking(map(max, grant.booked, target))
-    return replace(ledger, nominations=others).changed(grant.id, devices=devices, amendment=amendment)
+    has_grown = total_mib(devices) > grant.memory_mib
+    parking = replace(grant.parking, grew_at=now) if grant.parking and has_grown else grant.parking
+    return replace(ledger, nominations=others).changed(grant.id, devices=devices, amendment=amendment, parking=parking)
 
 
 def _standing(grant: Grant) -> object:

@@ -88,14 +88,21 @@ def gang_ask(lease: Lease, pods: Sequence[Pod], now: float) -> Ask | None:
 
 def further_ask(ledger: Ledger, grant: Grant, lease: Lease | None, pod: Pod | None) -> Ask | None:
     """The room that a committed grant still needs in order to wake, or to have the size that its lease asks for."""
-    if grant.parking and wants_room(grant):
+    if grant.parking and wants_room(grant) and grant.is_off_card:
         if pod is None or pod.leaving or (lease and lease.phase is Phase.REVOKING):
             return None
-        ask = growth_ask(ledger, grant, grant.parking.sizes, grant.parking.wake_at or 0)
-        return ask and replace(ask, may_preempt=pod.may_preempt)
+        return replace(wake_ask(ledger, grant, grant.parking.wake_at or 0), may_preempt=pod.may_preempt)
     if lease and lease.spec.resize_time and may_resize(lease, grant):
         return growth_ask(ledger, grant, wanted_sizes(lease, ledger, grant), lease.spec.resize_time)
     return None
+
+
+def wake_ask(ledger: Ledger, grant: Grant, asked_at: float) -> Ask:
+    """What a pod that is off its cards asks for, or would ask for if it wanted to wake."""
+    assert grant.parking is not None
+    ask = growth_ask(ledger, grant, grant.parking.sizes, asked_at)
+    assert ask is not None
+    return replace(ask, may_preempt=grant.parking.may_preempt)
 
 
 def may_resize(lease: Lease, grant: Grant) -> bool:

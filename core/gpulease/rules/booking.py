@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from gpulease.model.account import UNLIMITED, Cost, Headroom
 from gpulease.model.ask import Ask
 from gpulease.model.card import Health
-from gpulease.model.grant import Grant, Parking
+from gpulease.model.grant import Grant
 from gpulease.model.ledger import MAX_GRANTS, Ledger, Scope
 from gpulease.model.names import PARK_FEATURE
 from gpulease.model.reasons import HOPELESS, Reason, Refused
@@ -16,7 +16,7 @@ from gpulease.model.shares import Share, Shares
 from gpulease.rules import placement
 from gpulease.rules.features import why_node_lacks, with_library
 from gpulease.rules.ranking import nominated_ahead
-from gpulease.rules.room import CardRoom, Room, misfit, open_reservation, room_inside, room_of
+from gpulease.rules.room import CardRoom, Room, misfit, open_reservation, room_among, room_inside, room_of
 
 
 def room_for(
@@ -27,7 +27,8 @@ def room_for(
         ledger = replace(ledger, cordon=Scope())
     if ask.request.lease is None:
         claims = [*assumed, *nominated_ahead(ledger, ask)]
-        return room_of(ledger, claims, usable=usable, cpu_milli=cpu_milli)
+        room = room_of(ledger, claims, usable=usable, cpu_milli=cpu_milli)
+        return room_among(room, ask, ledger, cpu_milli) if ask.rights or ask.sibling_cards else room
     reservation = open_reservation(ledger, ask.holder.namespace, ask.request.lease, ask.reservation_id)
     return room_inside(ledger, reservation, assumed, usable=usable) if reservation else Room(ledger.name)
 
@@ -130,7 +131,8 @@ def parking_obstacle(ledger: Ledger, grant: Grant) -> str:
 
 
 def _offering(ledger: Ledger, grant: Grant) -> Grant:
-    return replace(grant, parking=Parking(obstacle=parking_obstacle(ledger, grant))) if grant.parking else grant
+    parking = grant.parking and replace(grant.parking, obstacle=parking_obstacle(ledger, grant))
+    return replace(grant, parking=parking)
 
 
 def can_take_over(ask: Ask, ledger: Ledger, left: Headroom) -> bool:

@@ -23,6 +23,7 @@ Score = tuple[int, ...]
 Figure = Any
 
 _SHORT_OF_CPU = 1 << 40  # ranks after any real CPU per GiB
+_BESIDE_A_SIBLING = 1 << 40  # outweighs any real number of MiB
 
 
 def _names_uuid(wanted: tuple[str, ...], uuid: str) -> bool:
@@ -136,6 +137,17 @@ def merit(request: Request, cards: Sequence[CardRoom], left: Headroom) -> tuple[
     return int(borrows), -link, 0 if request.policy is Policy.SPREAD else max(card.card_mib for card in cards)
 
 
+def spare_mib(left_mib: int, card: CardRoom) -> int:
+    """What a request that spreads wants the most of: the memory that would be left if all parked pods woke.
+
+    A lack is scaled to the card's size, so that large and small cards are equally oversubscribed. Any card without one
+    of the request's siblings is better than any with one.
+    """
+    spare = left_mib - card.parked_mib
+    scaled = spare if spare >= 0 else spare * 1024 // max(card.size_mib, 1)
+    return scaled - card.siblings * _BESIDE_A_SIBLING
+
+
 def _pick(request: Request, room: Room, left: Headroom, prefer: Collection[str] = ()) -> list[tuple[int, CardRoom]]:
     """The chosen cards with the MiB left on each, or nothing."""
     count = card_count(request, room)
@@ -149,7 +161,7 @@ def _pick(request: Request, room: Room, left: Headroom, prefer: Collection[str] 
     if len(fitting) < count:
         return []
     if request.policy is Policy.SPREAD:
-        fitting.sort(key=lambda pick: (-pick[0], pick[1].index))
+        fitting.sort(key=lambda pick: (-spare_mib(*pick), pick[1].index))
     else:
         fitting.sort()
     if not room.kind:
@@ -174,7 +186,8 @@ def _linked_first(
     """Several cards are the best-connected set. For one card, the links only break a tie."""
     (first_left, first), cards = fitting[0], [card for _, card in fitting]
     if count == 1:
-        cards = [card for _, card in takewhile(lambda e: (e[0], e[1].model) == (first_left, first.model), fitting)]
+        best = spare_mib(first_left, first), first.model
+        cards = [card for _, card in takewhile(lambda pick: (spare_mib(*pick), pick[1].model) == best, fitting)]
     elif left.guarantee and (own := [card for card in cards if not merit(request, [card] * count, left)[0]]):
         cards = own if topology.groups(own, request.link, count) else cards
     empty = [card for card in room.cards if card.free_mib >= card.size_mib]
@@ -251,7 +264,8 @@ def score(request: Request, room: Room, left: Headroom = UNLIMITED, cpu_milli: i
     """Returns how good the room is for the request, or None where it does not fit."""
     if not (picks := _pick(request, room, left)):
         return None
-    left_mib, cpu_wanted = sum(mib for mib, _ in picks), cpu.per_gib(cpu_milli, _needed_mib(picks))
+    left_mib = sum(spare_mib(mib, card) if request.policy is Policy.SPREAD else mib for mib, card in picks)
+    cpu_wanted = cpu.per_gib(cpu_milli, _needed_mib(picks))
     merits = merit(request, [card for _, card in picks], left)
     return rank(request, merits, left_mib, room.free_mib, room.fullness, room.cpu_per_gib, cpu_wanted)
 

@@ -27,12 +27,22 @@ def nominations_ahead(ledger: Ledger, ask: Ask) -> list[Nomination]:
     for kept in for_room:
         if kept.holder.uid == uid:
             passed_own = True
+        elif (
+            ask.wakes
+            and _only_starves_to_start(kept)
+            and (kept.guaranteed, kept.priority) <= (guaranteed, ask.priority)
+        ):
+            continue  # a pod that returns comes before an equal that has yet to start
         elif not is_served(kept, ledger) and (kept.guaranteed, kept.priority) >= (
             guaranteed,
             ask.priority + passed_own,
         ):
             ahead.append(kept)
     return ahead
+
+
+def _only_starves_to_start(nomination: Nomination) -> bool:
+    return nomination.reason is NominationReason.STARVATION and not nomination.wakes
 
 
 def nominated_ahead(ledger: Ledger, ask: Ask) -> list[Share]:
@@ -48,12 +58,20 @@ def nominated_ahead(ledger: Ledger, ask: Ask) -> list[Share]:
     return [share for kept in ahead for share in kept.devices]
 
 
-def without_starving_behind(ledger: Ledger, ask: Ask) -> tuple[Nomination, ...]:
-    """The nominations that stay if this request starves here. It replaces those that starve behind it in the queue."""
+def with_room_kept(ledger: Ledger, ask: Ask) -> tuple[Nomination, ...] | None:
+    """The nominations that stay if this request starves here, or None if it must wait for one of them.
+
+    A node keeps room for one request at a time, but each wake has only its own cards to go to, and waits only for the
+    nominations on those. A request replaces those that starve behind it in the queue.
+    """
     own_place = not ask.guaranteed, -ask.priority, ask.created_at
-    return tuple(
-        kept
-        for kept in ledger.nominations
-        if kept.reason is not NominationReason.STARVATION
-        or (not kept.guaranteed, -kept.priority, kept.waiting_since or kept.created_at) <= own_place
-    )
+    staying = []
+    for kept in ledger.nominations:
+        shares_a_card = any(share.uuid in ask.request.uuids for share in kept.devices)
+        place = not kept.guaranteed, -kept.priority, kept.waiting_since or kept.created_at
+        is_ahead = place <= own_place or (kept.wakes and not ask.wakes and place[:2] == own_place[:2])
+        if ask.wakes and (not shares_a_card or (_only_starves_to_start(kept) and place[:2] >= own_place[:2])):
+            staying.append(kept)
+        elif kept.reason is not NominationReason.STARVATION or is_ahead:
+            return None
+    return tuple(staying)

@@ -1,18 +1,40 @@
 """What is free on a node, or inside a reservation: the frozen view that placement works on."""
 
+import operator
 from array import array
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from sys import intern
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gpulease.model import cpu
+from gpulease.model.ask import Ask, Right
 from gpulease.model.card import Card, Instance
 from gpulease.model.grant import Grant
 from gpulease.model.ledger import MAX_GRANTS, Ledger
 from gpulease.model.links import Link, Links, link_to
 from gpulease.model.shares import ALL_SEATS, Share, per_card, seats_per_card
 from gpulease.rules.features import offered_on
+
+
+class Amounts(NamedTuple):
+    """So much of each thing that a card has."""
+
+    memory_mib: int
+    compute: int
+    seats: int
+
+    def shortfall(self, memory_mib: int, compute: int, seats: int) -> tuple[int, int, int]:
+        return (
+            max(memory_mib - self.memory_mib, 0),
+            compute and max(compute - self.compute, 0),
+            seats and max(seats - self.seats, 0),
+        )
+
+    def least(self, other: "Amounts | None") -> "Amounts":
+        return Amounts(*map(min, self, other)) if other else self
 
 
 class CardRoom(NamedTuple):
@@ -30,14 +52,17 @@ class CardRoom(NamedTuple):
     instance: Instance | None = None
     features: tuple[str, ...] = ()  # those of the cap and parking that a pod can have on it
     free_seats: int = ALL_SEATS  # see `shares.seats_for`
+    parked_mib: int = 0  # what the pods that are parked off it get back when they wake
+    left_by_rights: Amounts | None = None  # the most that their rights of return leave this request
+    siblings: int = 0  # the other pods of this request's controller that are on it
+
+    @property
+    def free(self) -> Amounts:
+        return Amounts(self.free_mib, self.free_compute, self.free_seats)
 
     def shortfall(self, memory_mib: int, compute: int, seats: int) -> tuple[int, int, int]:
         """How much memory, compute and seats the card lacks for a share. This is the one rule for what fits."""
-        return (
-            max(memory_mib - self.free_mib, 0),
-            compute and max(compute - self.free_compute, 0),
-            seats and max(seats - self.free_seats, 0),
-        )
+        return self.free.least(self.left_by_rights).shortfall(memory_mib, compute, seats)
 
     def fits(self, memory_mib: int, compute: int, seats: int) -> bool:
         return self.shortfall(memory_mib, compute, seats) == (0, 0, 0)
@@ -45,7 +70,8 @@ class CardRoom(NamedTuple):
     @property
     def most_compute(self) -> int:
         """The most compute that a new share could name. It is -1 where a holder has the card alone."""
-        return -1 if self.free_seats < 1 else min(self.free_compute, 100 if self.free_seats == ALL_SEATS else 99)
+        _, compute, seats = self.free.least(self.left_by_rights)
+        return -1 if seats < 1 else min(compute, 100 if seats == ALL_SEATS else 99)
 
 
 class Room:
@@ -140,6 +166,28 @@ def room_less(room: Room, shares: Collection[Share]) -> Room:
     return Room(room.node, _less(room.cards, shares), room.closed_cards, full=room.full)
 
 
+def left_beside(ledger: Ledger, right: Right) -> dict[str, Amounts]:
+    """What would be free on each of a parked pod's cards if it were awake, and all had given way to it that would."""
+    staying = tuple(grant for grant in ledger.grants if grant.id in right.beside)
+    uuids = {share.uuid for share in right.shares}
+    cards = tuple(card for card in ledger.cards if card.uuid in uuids)
+    return {
+        card.uuid: card.free for card in room_of(replace(ledger, cards=cards, grants=staying), right.shares).all_cards
+    }
+
+
+def room_among(room: Room, ask: Ask, ledger: Ledger, cpu_milli: int) -> Room:
+    """The same room, with the rights of return that bind the request, and with its siblings."""
+    left: dict[str, Amounts] = {}
+    for right in ask.rights:
+        left |= {uuid: amounts.least(left.get(uuid)) for uuid, amounts in left_beside(ledger, right).items()}
+    cards = (
+        card._replace(left_by_rights=left.get(card.uuid), siblings=ask.sibling_cards.count(card.uuid))
+        for card in room.cards
+    )
+    return Room(room.node, cards, room.closed_cards, full=room.full, cpu_milli=cpu_milli)
+
+
 def room_inside(ledger: Ledger, reservation: Grant, claims: Iterable[Share] = (), *, usable: bool = True) -> Room:
     taken = [*claims, *(share for grant in ledger.inside(reservation.id) for share in grant.devices)]
     open_cards, closed_cards = list[CardRoom](), list[CardRoom]()
@@ -169,23 +217,22 @@ def _card_room(ledger: Ledger, card: Card, size: tuple[int, int], taken: tuple[i
         card.instance,
         offered_on(ledger, card),
         ALL_SEATS - taken_seats,
+        ledger.parked.get(card.uuid, (0, 0))[0],
     )
 
 
 def _less(cards: list[CardRoom], shares: Collection[Share]) -> list[CardRoom]:
     if not (cards and shares):
         return cards
-    taken, seats = per_card(shares), seats_per_card(shares)
-    return [
-        card._replace(
-            free_mib=card.free_mib - taken[card.uuid][0],
-            free_compute=card.free_compute - taken[card.uuid][1],
-            free_seats=card.free_seats - seats.get(card.uuid, 0),
-        )
-        if card.uuid in taken
-        else card
-        for card in cards
-    ]
+    seats = seats_per_card(shares)
+    taken = {uuid: (*amounts, seats.get(uuid, 0)) for uuid, amounts in per_card(shares).items()}
+
+    def reduced(card: CardRoom) -> CardRoom:
+        memory_mib, compute, free_seats = map(operator.sub, card.free, taken[card.uuid])
+        left = card.left_by_rights and Amounts(*map(operator.sub, card.left_by_rights, taken[card.uuid]))
+        return card._replace(free_mib=memory_mib, free_compute=compute, free_seats=free_seats, left_by_rights=left)
+
+    return [reduced(card) if card.uuid in taken else card for card in cards]
 
 
 def open_reservation(ledger: Ledger, namespace: str, name: str, grant_id: str = "") -> Grant | None:

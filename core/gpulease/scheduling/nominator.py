@@ -8,6 +8,8 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from gpulease import metrics
 from gpulease.decision_log import log_decision
 from gpulease.kube.cluster import Cluster
@@ -111,7 +113,8 @@ class Nominator:
 
     async def _put(self, ask: Ask, node: str, nomination: Nomination) -> bool:
         def edit(live: Ledger) -> Ledger:
-            return with_nomination(live, nomination, ask, self._cluster.holders.evictability(live, ask))
+            bound = replace(ask, rights=self._cluster.rights.against(ask, live))
+            return with_nomination(live, nomination, bound, self._cluster.holders.evictability(live, ask))
 
         try:
             ledger = await self._cluster.ledger_writer.change(node, None, edit)

@@ -50,6 +50,7 @@ class Scheduler:
         # Where room may have appeared since waiters were last admitted. None if nothing has changed, not even a quota.
         self._changed_nodes: dict[str, None] | None = None
         self._reasons_stale = False
+        self._rights_seen: dict[str, dict[str, bool]] = {}  # by node, as of the last cycle
         self._admission_due, self._cycle_due = Wakeup(), Wakeup()
         self.rooms.table, self.rooms.on_change = RoomTable(), self._room_changed
         cluster.quotas.listen(lambda _old, _new: self._room_changed())
@@ -97,9 +98,10 @@ class Scheduler:
         self.nominator.forget(uid)
 
     async def cycle(self) -> None:
-        # 1. Drop the assumptions that no bind came for, and the waiters that have gone.
+        # 1. Drop the assumptions that no bind came for, the waiters that have gone, and lapsed rights.
         self.rooms.forget_expired(self._cluster.clock())
         self._drop_departed_waiters()
+        self._notice_lapsed_rights()
         # 2. In queue order, assume room for each waiter that fits now, and wake it.
         self._admit_waiters()
         # 3. Nominate room for those that may preempt, or that starve.
@@ -172,6 +174,14 @@ class Scheduler:
         for waiter in self.waiters:
             if waiter.refused_at < seen_by_now and not self._is_waiting(waiter.ask.holder):
                 self.forget(waiter.ask.holder.uid)
+
+    def _notice_lapsed_rights(self) -> None:
+        """A right of return ends with time, or with a change to an account, while its ledger stays as it is."""
+        rights, ledgers = self._cluster.rights, self._cluster.ledgers.items
+        held = {node: rights.held_on(ledgers[node]) for node in sorted(rights.nodes)} if self.waiters else {}
+        if changed := [node for node in held if held[node] != self._rights_seen.get(node)]:
+            self._room_changed(*changed)
+        self._rights_seen = held
 
     def _admit_waiters(self) -> None:
         if self._changed_nodes is None:

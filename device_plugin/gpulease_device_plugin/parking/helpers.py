@@ -11,7 +11,8 @@ from gpulease_device_plugin.parking import helper
 
 _START_TIMEOUT = 30.0
 _EXIT_TIMEOUT = 2.0
-_MOST_IDLE = 2
+# So many of a pod's processes are copied side by side, and so many helpers are kept for that.
+COPIES_AT_ONCE = 4
 _MEANINGS = {2: "out of memory", 304: "an operating system call failed", 801: "not supported for this process"}
 
 
@@ -55,7 +56,7 @@ class Helpers:
         except BaseException:
             _end(process)
             raise
-        if len(self._idle) < _MOST_IDLE:
+        if len(self._idle) < COPIES_AT_ONCE:
             self._idle.append(process)
         else:
             _end(process)

@@ -21,6 +21,7 @@ from gpulease_device_plugin.machine import (
     UnnamedProcess,
     margin_mib,
 )
+from gpulease_device_plugin.parking.helpers import COPIES_AT_ONCE
 
 _RETRY = 0.2
 # The driver gives up on a lock before this, and copies nothing in the other calls.
@@ -111,8 +112,21 @@ class Mover:
         # Until it was locked, it could still do something that cannot be parked.
         if obstacle := await self.obstacle(grant):
             raise MoveFailed(obstacle)
-        for pid in (pid for pid, state in states.items() if state is not ProcessState.CHECKPOINTED):
-            await self._step(grant, Step.CHECKPOINT, pid)
+        on_card = [pid for pid, state in states.items() if state is not ProcessState.CHECKPOINTED]
+        await self._copy(grant, Step.CHECKPOINT, on_card)
+
+    async def _copy(self, grant: Grant, step: Step, pids: Collection[int]) -> None:
+        """Copies several processes side by side. A failure is raised only once no copy is under way any more."""
+        lanes = asyncio.Semaphore(COPIES_AT_ONCE)
+
+        async def copy(pid: int) -> None:
+            async with lanes:
+                await self._step(grant, step, pid)
+
+        outcomes = await asyncio.gather(*map(copy, pids), return_exceptions=True)
+        failures = [outcome for outcome in outcomes if isinstance(outcome, BaseException)]
+        if failures:
+            raise min(failures, key=lambda failure: not isinstance(failure, DriverRefused))
 
     async def _restore(self, grant: Grant, is_wanted: Callable[[], bool]) -> bool:
         node = self._checkpointer
@@ -128,8 +142,7 @@ class Mover:
             return False
         node.set_mode(grant.id, Mode.RESTORING)
         try:
-            for pid in in_ram:
-                await self._step(grant, Step.RESTORE, pid)
+            await self._copy(grant, Step.RESTORE, in_ram)
         except DriverRefused as error:
             raise MoveFailed(str(error)) from error
         try:

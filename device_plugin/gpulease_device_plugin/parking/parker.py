@@ -158,7 +158,9 @@ class Parker:
         else:
             self._record(grant, "park", began)
             if not grant.vacated:
-                self._report(watched, partial(parking.parked, seen=grant, now=self._now()))
+                self._report(
+                    watched, partial(parking.parked, seen=grant, now=self._now(), copy_seconds=self._clock() - began)
+                )
 
     async def _listen(self, grant: Grant, watched: _Watched) -> None:
         async def report_a_call() -> None:

@@ -13,6 +13,7 @@ from gpulease.model.grant import Grant
 from gpulease.model.ledger import Ledger
 from gpulease.model.pod import Pod
 from gpulease.model.shares import POD, Holder, Share
+from gpulease.rules.parking import is_untouched
 from gpulease.settings import Settings
 from gpulease_device_plugin.grants.adoption import needs_grant
 from gpulease_device_plugin.machine import CardReading
@@ -43,7 +44,7 @@ def answerable_pods(ledger: Ledger, pods: Iterable[Pod], settings: Settings) -> 
 def with_verdicts(ledger: Ledger, readings: Readings, now: float, answerable: Iterable[Holder] = ()) -> Ledger:
     holders = {holder.uid: holder for holder in answerable}
     cards = tuple(_with_unaccounted(card, ledger, readings.get(card.uuid), holders, now) for card in ledger.cards)
-    grants = tuple(_with_overuse(grant, readings, now) for grant in ledger.grants)
+    grants = tuple(_with_first_use(_with_overuse(grant, readings, now), readings) for grant in ledger.grants)
     return replace(ledger, cards=cards, grants=grants)
 
 
@@ -120,6 +121,15 @@ def _covered_and_excess(ledger: Ledger, reading: CardReading) -> tuple[int, dict
                 excess_mib[uid] = min(over_mib[uid], spilt_mib)
                 spilt_mib -= excess_mib[uid]
     return covered_mib, excess_mib
+
+
+def _with_first_use(grant: Grant, readings: Readings) -> Grant:
+    """A pod that has not touched the GPU is parked for any wake, so its first use is written at once."""
+    if not is_untouched(grant):
+        return grant
+    used = [_used_mib(readings.get(share.uuid), [grant.holder.uid]) for share in grant.devices]
+    devices = tuple(replace(share, used_mib=mib) for share, mib in zip(grant.devices, used, strict=True))
+    return replace(grant, devices=devices) if any(used) else grant
 
 
 def _with_overuse(grant: Grant, readings: Readings, now: float) -> Grant:

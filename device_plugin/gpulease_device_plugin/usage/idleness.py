@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from gpulease.model.backoff import Backoff
-from gpulease.model.grant import Grant, ParkState
+from gpulease.model.grant import Grant, Parking, ParkState
 from gpulease.model.ledger import Ledger
 from gpulease.model.pod import Pod
 from gpulease.model.shares import POD
+from gpulease.rules.parking import resumed
 from gpulease_device_plugin.usage.accounting import Readings
 
 # A pod that keeps failing stays marked for this long into each attempt. After that it may be loading in earnest, so
@@ -21,6 +22,8 @@ from gpulease_device_plugin.usage.accounting import Readings
 BRIEF_ATTEMPT = 10.0
 # An attempt that lasts this long was a recovery, and a later failure starts the count from nothing.
 RECOVERY = 300.0
+# A replica that has worked at every probe for this long is marked as busy, so that a parked sibling is woken.
+BUSY_AFTER = 30.0
 
 # By grant id: whether the library has seen a call since the last probe. A pod without the library is left out.
 Calls = Mapping[str, bool]
@@ -43,6 +46,7 @@ class _Activity:
     last_busy: float  # the last probe at which it worked, started or loaded, or could not be judged
     last_unwatched: float  # the last one at which it had a GPU process that runs without the library
     failing: _Failing | None = None
+    working_since: float | None = None  # for a controller's Ready pod, the first probe of an unbroken run of work
 
     def quiet_since(self, now: float) -> float:
         failing = self.failing
@@ -104,9 +108,20 @@ class Idleness:
             quiet = self._if_as_old_as(self._quiet_since.get(grant.id), self._idle_after)
             if grant.id not in self._seen_busy:
                 quiet = grant.quiet_since or quiet
+        if grant.parking and grant.park_state is ParkState.AWAKE:
+            grant = self._with_work_noted(grant, grant.parking, has_yielded=yielded is not None)
         if (yielded is None) != (grant.idle_since is None):
             grant = replace(grant, idle_since=yielded)
         return grant if (quiet is None) == (grant.quiet_since is None) else replace(grant, quiet_since=quiet)
+
+    def _with_work_noted(self, grant: Grant, parking: Parking, *, has_yielded: bool) -> Grant:
+        activity, noted = self._activities.get(grant.id), parking
+        if grant.idle_since is not None and not has_yielded and grant.id in self._seen_busy:
+            noted = resumed(noted, round(self._probed_at, 3))
+        busy_since = self._if_as_old_as(activity.working_since if activity else None, BUSY_AFTER)
+        if (busy_since is None) != (noted.busy_since is None):
+            noted = replace(noted, busy_since=busy_since)
+        return grant if noted is parking else replace(grant, parking=noted)
 
     def _if_as_old_as(self, since: float | None, seconds: float) -> float | None:
         return round(since, 3) if since is not None and self._probed_at - since >= seconds else None
@@ -119,12 +134,13 @@ def _observe(
     by_card = [readings[share.uuid].pods if share.uuid in readings else None for share in grant.devices]
     # The node cannot see what a pod does under a sandboxed runtime, nor all that one does which gets round the library.
     if None in by_card or grant.sandboxed or grant.bypass or (pod is None and grant.holder.kind == POD):
-        activity.last_busy, activity.failing = now, None
+        activity.last_busy, activity.failing, activity.working_since = now, None, None
         return True
     if pod is None:
         return False  # a reservation has no processes of its own, and follows the pods inside it
     uses = [users[pod.uid] for users in by_card if users and pod.uid in users]
     works = bool(called) or any(use.busy is not False for use in uses)
+    activity.working_since = (activity.working_since or now) if works and pod.ready and pod.controller else None
     if uses and called is None:
         activity.last_unwatched = now
     # A pod's status lags, so a GPU process means that the next attempt has begun, whatever the status says.

@@ -26,6 +26,7 @@ class Preemptor(Struct, frozen=True):
     nomination: Nomination
     ask: Ask  # with the rank of its nomination
     standing: Standing = Standing.OWN  # what the grant is to it
+    turn_is_over: bool = False  # it is a wake, to which the grant must give way although it is an equal and works
 
 
 class CauseFacts(Struct, frozen=True):
@@ -186,8 +187,11 @@ def _preempted(facts: CauseFacts) -> Iterator[Cause]:
     # Another namespace's names are not for this lease's owner to read.
     holder, priority = rival.ask.holder, rival.ask.priority
     who = holder.name if holder.namespace == grant.holder.namespace else "a request of another namespace"
-    reason = displacement_reason(rival.ask, grant, rival.standing)
-    if reason is Reason.RECLAIMED:
+    reason = displacement_reason(rival.ask, grant, rival.standing, turn_is_over=rival.turn_is_over)
+    if reason is Reason.PREEMPTED and priority == grant.priority:
+        why = "Its turn is over" if grant.parks else "It cannot be parked, and has taken the room of a parked pod"
+        yield Cause(reason, f"{why}: {who} waits to wake.")
+    elif reason is Reason.RECLAIMED:
         yield Cause(reason, "Reclaimed: it had borrowed its room, which another team is guaranteed.")
     elif reason is Reason.PREEMPTED:
         yield Cause(reason, f"Preempted for {who}, of priority {priority} against {grant.priority}.")

@@ -2,9 +2,11 @@
 
 import contextlib
 
+from msgspec.structs import replace
+
 from gpulease.kube.errors import SetAside
 from gpulease.model.account import UNLIMITED, Headroom
-from gpulease.model.ask import Ask
+from gpulease.model.ask import Ask, Right
 from gpulease.model.grant import Grant, ParkState
 from gpulease.model.lease import Lease
 from gpulease.model.lease_fields import Phase
@@ -21,7 +23,8 @@ from gpulease_operator.eviction.causes import Preemptor
 def preemptor_of(cluster: OperatorCluster, ledger: Ledger, grant: Grant) -> Preemptor | None:
     for nomination in ledger.nominations:
         if grant.id in nomination.victims and (ask := _nominee_in_need(cluster, ledger, nomination)):
-            return Preemptor(nomination, ask, cluster.standings.standing(grant, ask.holder.namespace))
+            turn_is_over = ask.wakes and grant.id in cluster.holders.evictability(ledger, ask).turns_over
+            return Preemptor(nomination, ask, cluster.standings.standing(grant, ask.holder.namespace), turn_is_over)
     return None
 
 
@@ -70,19 +73,26 @@ def _growth_kept_out(cluster: OperatorCluster, ledger: Ledger) -> list[Share]:
             and lease.phase is Phase.ACTIVE
             and offenders.isdisjoint(inner.holder.uid for inner in ledger.pod_grants(grant))
         ):
-            target, left = wanted_sizes(lease, ledger, grant), growth_headroom(cluster, lease, ledger, grant)
-            if refusal(ledger, grant, target, left) and not refusal(ledger.without_excess(), grant, target, left):
+            growth = (
+                grant,
+                (target := wanted_sizes(lease, ledger, grant)),
+                *growth_bounds(cluster, lease, ledger, grant),
+            )
+            if refusal(ledger, *growth) and not refusal(ledger.without_excess(), *growth):
                 return further_shares(grant, target)
     return []
 
 
-def growth_headroom(cluster: OperatorCluster, lease: Lease, ledger: Ledger, grant: Grant) -> Headroom:
+def growth_bounds(
+    cluster: OperatorCluster, lease: Lease, ledger: Ledger, grant: Grant
+) -> tuple[Headroom, tuple[Right, ...]]:
+    """What bounds the grant's growth or wake beside the free room: its accounts, and others' rights of return."""
     ask = (
         growth_ask(ledger, grant, wanted_sizes(lease, ledger, grant), 0)
         if lease.spec.resize_time or grant.vacated
         else None
     )
-    return cluster.headroom(ask) if ask else UNLIMITED
+    return (cluster.headroom(ask), cluster.rights.against(ask, ledger)) if ask else (UNLIMITED, ())
 
 
 def _nominee_in_need(cluster: OperatorCluster, ledger: Ledger, nomination: Nomination) -> Ask | None:
@@ -93,5 +103,6 @@ def _nominee_in_need(cluster: OperatorCluster, ledger: Ledger, nomination: Nomin
     if not (ask and pin) or pin.id != nomination.id or len(parts) < nomination.parts or cluster.is_being_granted(ask):
         return None
     ask, target = as_nominee(ask, nomination), cluster.ledgers.get(nomination.target)
+    ask = replace(ask, rights=cluster.rights.against(ask, ledger))
     has_room = nominee_fits(nomination, ask, ledger, target, cluster.headroom(ask))
     return ask if not has_room and is_still_offered(nomination, ask, target or ledger) else None

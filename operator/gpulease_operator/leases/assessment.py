@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from gpulease.model import lease_status
 from gpulease.model.account import UNLIMITED, Headroom
+from gpulease.model.ask import Right
 from gpulease.model.grant import Grant, ParkState
 from gpulease.model.lease import Lease
 from gpulease.model.lease_fields import LeaseStatus
@@ -43,6 +44,7 @@ class GrantFacts(Struct, frozen=True):
     borrowed: bool = False
     tolerated_outage: float = 0.0  # in seconds, by the tolerations of the pods under it
     offence: Offence | None = None  # its pod's excess is in somebody's way
+    rights: tuple[Right, ...] = ()  # the rights of return that bind its growth
 
 
 class Assessment(Struct, frozen=True):
@@ -89,7 +91,9 @@ def assess(lease: Lease, facts: GrantFacts, settings: Settings, now: float, sinc
         status = lease_status.with_warning(lease, status, lease_status.UNCAPPED, _uncapped(facts.ledger, grant), now)
         status = lease_status.with_idleness(lease, status, grant.quiet_since)
     if grant and facts.ledger and grant.park_state is ParkState.AWAKE:
-        status = with_resizing(lease, status, plan_resize(lease, facts.ledger, grant, facts.headroom), grant, now)
+        status = with_resizing(
+            lease, status, plan_resize(lease, facts.ledger, grant, facts.headroom, facts.rights), grant, now
+        )
     return Assessment(status, cause, min(requeue_at, warn_at if warn_at > now else math.inf), node_is_lost)
 
 

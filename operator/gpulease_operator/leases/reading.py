@@ -6,7 +6,7 @@ from gpulease.model.ledger import Ledger
 from gpulease.model.shares import POD, Holder
 from gpulease.model.store import key_of
 from gpulease_operator.cluster import OperatorCluster
-from gpulease_operator.eviction.rivals import growth_headroom, offences_on, preemptor_of, read_nominee
+from gpulease_operator.eviction.rivals import growth_bounds, offences_on, preemptor_of, read_nominee
 from gpulease_operator.leases.assessment import GrantFacts
 from gpulease_operator.leases.leftovers import BookedGrant, LeftoverFacts
 
@@ -35,11 +35,22 @@ def grant_facts(cluster: OperatorCluster, lease: Lease, node: str, grant_id: str
     if ledger is None or grant is None or grant.holder != lease.holder:
         return GrantFacts(node, cluster.nodes.get(node), ledger, None, tolerated_outage=tolerated)
     preemptor = preemptor_of(cluster, ledger, ledger.grant(grant.reservation) or grant)
-    abandoned, left = _is_abandoned(cluster, ledger, grant), growth_headroom(cluster, lease, ledger, grant)
+    abandoned, (left, rights) = _is_abandoned(cluster, ledger, grant), growth_bounds(cluster, lease, ledger, grant)
     team, borrowed = team_facts(cluster, grant)
     offence = offences_on(cluster, ledger).get(grant.holder.uid)
     return GrantFacts(
-        node, cluster.nodes.get(node), ledger, grant, preemptor, abandoned, left, team, borrowed, tolerated, offence
+        node,
+        cluster.nodes.get(node),
+        ledger,
+        grant,
+        preemptor,
+        abandoned,
+        left,
+        team,
+        borrowed,
+        tolerated,
+        offence,
+        rights,
     )
 
 

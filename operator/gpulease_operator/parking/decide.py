@@ -13,6 +13,8 @@ from gpulease.model.reasons import Reason, sentence
 from gpulease.rules import amending
 from gpulease.rules.amending import wanted_sizes
 from gpulease.rules.parking import can_start_parking
+from gpulease.rules.turns import stands_to_be_evicted
+from gpulease.settings import Settings
 from gpulease_operator.decision import Action
 from gpulease_operator.eviction.causes import Cause
 from gpulease_operator.leases.assessment import GrantFacts
@@ -53,7 +55,9 @@ def pending_order(lease: Lease, grant: Grant | None) -> Order | None:
     return None if order.id in (grant.parking.order, lease.status.obeyed_order) else order
 
 
-def with_parking(lease: Lease, status: LeaseStatus, facts: GrantFacts, choice: Choice, now: float) -> LeaseStatus:
+def with_parking(
+    lease: Lease, status: LeaseStatus, facts: GrantFacts, choice: Choice, settings: Settings, now: float
+) -> LeaseStatus:
     """`choice` is among the nominations for its waking."""
     grant = facts.grant
     if grant is None or (parking := grant.parking) is None:
@@ -62,6 +66,8 @@ def with_parking(lease: Lease, status: LeaseStatus, facts: GrantFacts, choice: C
         reason, message = PARKABLE, "When it must give way, it is parked and not evicted."
     else:
         consequence = "It does not yield when idle, and a higher priority or a reclaim would evict it."
+        if facts.ledger and stands_to_be_evicted(facts.ledger, grant, settings):
+            consequence = "It has the room of a parked pod, and will be evicted when that one needs to wake."
         reason, message = "CannotPark", f"It cannot be parked: {parking.failure or parking.obstacle}. {consequence}"
     # A ledger that is made again knows of no order. Only a hold that is still in force is then obeyed once more.
     if lease.spec.parking and lease.spec.parking.id == parking.order and not parking.held:

@@ -195,7 +195,7 @@ class _PodLifecycle(Lifecycle):
     def _held(self) -> LeaseStatus:
         """The status of a pod that still runs."""
         status = replace(self._assessed.status, reservation=self._pod.outer_lease or "")
-        return with_parking(self.lease, status, self._granted, self._facts.choice, self.now)
+        return with_parking(self.lease, status, self._granted, self._facts.choice, self.settings, self.now)
 
 
 def pod_cache_is_behind(pod: Pod, lease: Lease) -> bool:

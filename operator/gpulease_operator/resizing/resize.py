@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from gpulease.model import lease_status
 from gpulease.model.account import Headroom
+from gpulease.model.ask import Right
 from gpulease.model.grant import Grant
 from gpulease.model.lease import Lease
 from gpulease.model.lease_fields import LeaseStatus
@@ -23,13 +24,13 @@ class Resize(NamedTuple):
     message: str = ""
 
 
-def plan_resize(lease: Lease, ledger: Ledger, grant: Grant, left: Headroom) -> Resize:
+def plan_resize(lease: Lease, ledger: Ledger, grant: Grant, left: Headroom, rights: tuple[Right, ...] = ()) -> Resize:
     target, amendment = wanted_sizes(lease, ledger, grant), grant.amendment
     going = Resize(target, lease_status.RESIZE_IN_PROGRESS, f"It is being resized to {_text(target)}.")
     if amending.is_undecided(grant):
         return going._replace(target=())
     if target != grant.sizes:
-        reason = amending.refusal(ledger, grant, target, left)
+        reason = amending.refusal(ledger, grant, target, left, rights)
         return Resize(target, reason, f"It cannot grow to {_text(target)}. {sentence(reason)}") if reason else going
     if amendment and amendment.in_use:
         message = f"It is shrunk to {_text(target)}, but {_text(grant.booked)} stays booked until less is in use."

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpulease.model.account import UNLIMITED, Cost, Headroom
-from gpulease.model.ask import Ask
+from gpulease.model.ask import Ask, Right
 from gpulease.model.lease_fields import Pin
 from gpulease.model.ledger import Ledger
 from gpulease.model.nomination import Nomination, NominationReason
@@ -58,6 +58,10 @@ class Candidate(Struct, frozen=True):
 
     target: Ledger | None = None  # of the devices of one that makes room in an account
     keepable: Headroom = UNLIMITED  # what its accounts admit after the starving requests that are ahead of it
+    rights: tuple[Right, ...] = ()  # the rights of return that bind the request on this node
+
+    def bound(self, ask: Ask) -> Ask:
+        return replace(ask, rights=self.rights)
 
 
 class NominationFacts(Struct, frozen=True):
@@ -128,7 +132,10 @@ def _judge(parts: Sequence[Candidate], facts: NominationFacts) -> Choice | str:
     nomination, node, now = candidate.nomination, candidate.ledger.name, facts.now
     pinned = nomination.id == facts.pinned_id
     facts = replace(facts, ask=as_nominee(facts.ask, nomination))
-    fits = all(e.usable and nominee_fits(e.nomination, facts.ask, e.ledger, e.target, facts.headroom) for e in parts)
+    fits = all(
+        part.usable and nominee_fits(part.nomination, part.bound(facts.ask), part.ledger, part.target, facts.headroom)
+        for part in parts
+    )
     if facts.booked or (whole and fits) or is_spent(nomination, candidate.ledger):
         since = facts.fits_since[1] if facts.fits_since and facts.fits_since[0] == nomination.id else now
         lapses_at = since + _UNCLAIMED_TIMEOUT
@@ -152,7 +159,7 @@ def _is_beyond_guarantee(parts: Sequence[Candidate]) -> bool:
 
 
 def _can_succeed(candidate: Candidate, facts: NominationFacts, pinned: bool) -> bool:
-    nomination, ledger, ask = candidate.nomination, candidate.ledger, facts.ask
+    nomination, ledger, ask = candidate.nomination, candidate.ledger, candidate.bound(facts.ask)
     if not candidate.usable or not can_succeed(nomination, ask, ledger, candidate.evictability):
         return False
     target = candidate.target if nomination.target else ledger

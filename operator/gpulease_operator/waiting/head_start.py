@@ -1,5 +1,7 @@
 """Keeps one order across two queues: the extender's, of pods, and the operator's, of reservations."""
 
+from msgspec.structs import replace
+
 from gpulease.model.account import Headroom
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Ledger
@@ -39,11 +41,14 @@ class HeadStarts:
 
         own = ranked(ask)
         refused = filter(None, (pod.ask for pod in cluster.pods.values() if pod.refused and pod.waiting))
-        return any(goes_first(ranked(pod), cluster.headroom(pod), own, node, ledger) for pod in refused)
+        bound = (replace(ranked(pod), rights=cluster.rights.against(pod, ledger)) for pod in refused)
+        return any(goes_first(pod, cluster.headroom(pod), own, node, ledger) for pod in bound)
 
 
 def goes_first(pod: Ask, left: Headroom, rival: Ask, node: Node, ledger: Ledger) -> bool:
     """Whether a waiting pod is ahead of its rival in the queue, and could take room on this node now."""
     if pod.request.lease or queue_key(pod) >= queue_key(rival):
         return False
+    if rival.wakes and queue_key(pod)[:2] == queue_key(rival)[:2]:
+        return False  # a pod that returns comes before an equal that has yet to start
     return pod.members[0].demands.accept(node) and fits_now(pod, ledger, left)

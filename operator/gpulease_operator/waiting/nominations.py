@@ -57,7 +57,7 @@ class Nominations:
         # Evicting some victims is pointless if another cannot be evicted, so a new pin is tried out first.
         while (chosen := choice.nomination) and choice.pinned and chosen.id != facts.pinned_id:
             parts = [candidate for candidate in facts.candidates if candidate.nomination.id == chosen.id]
-            if not await self._is_blocked(parts):
+            if not await self._is_blocked(ask, parts):
                 break
             facts = replace(facts, blocked=(*facts.blocked, chosen.id))
             choice = choose(facts)
@@ -74,9 +74,10 @@ class Nominations:
         ledger, target = cluster.ledgers.items[node], cluster.ledgers.get(nomination.target)
         keepable = cluster.headroom_for_keeping(ask, cluster.headroom(ask), nomination)
         evictability = cluster.holders.evictability(ledger, ask)
-        return Candidate(nomination, ledger, cluster.usable(node), evictability, target, keepable)
+        rights = cluster.rights.against(ask, ledger)
+        return Candidate(nomination, ledger, cluster.usable(node), evictability, target, keepable, rights)
 
-    async def _is_blocked(self, parts: list[Candidate]) -> bool:
+    async def _is_blocked(self, ask: Ask, parts: list[Candidate]) -> bool:
         pods: dict[str, Pod] = {}  # by UID, since each place of a gang brings all of its members
         for part in parts:
             if (ledger := self._cluster.ledgers.get(part.ledger.name)) is None:
@@ -84,7 +85,8 @@ class Nominations:
             for grant in filter(None, map(ledger.grant, part.nomination.victims)):
                 if any(self._cluster.is_set_aside(inner.holder) for inner in (grant, *ledger.inside(grant.id))):
                     return True
-                pods |= {pod.uid: pod for pod in self._cluster.holders.pods_under(ledger, grant) if disrupts(grant)}
+                if disrupts(grant, part.evictability.reason(as_nominee(ask, part.nomination), grant)):
+                    pods |= {pod.uid: pod for pod in self._cluster.holders.pods_under(ledger, grant)}
         for pod in pods.values():
             if pod.node and not pod.leaving and await self._evictor.obstacle_to(pod):
                 return True

@@ -416,6 +416,38 @@ spec:
                         failure:
                           description: Why the last try to park or wake it failed.
                           type: string
+                        mayPreempt:
+                          description: False if its PriorityClass lets its wake displace nobody.
+                          type: boolean
+                        workedAt:
+                          description: Its last GPU work before it was last told to park.
+                          type: string
+                          format: date-time
+                        awaySince:
+                          description: Since when it is off its cards and free to return. Unset while it is held.
+                          type: string
+                          format: date-time
+                        grewAt:
+                          description: When it last booked more memory.
+                          type: string
+                          format: date-time
+                        parkMs:
+                          description: How long its last parking took, in milliseconds.
+                          type: integer
+                        restoreMs:
+                          description: How long its last restore took, in milliseconds.
+                          type: integer
+                        resumedAt:
+                          description: The last few times that it went back to work after it had yielded.
+                          type: array
+                          x-kubernetes-list-type: atomic
+                          items:
+                            type: string
+                            format: date-time
+                        busySince:
+                          description: Since when it works without a pause. Set after 30 s, for a controller's pod.
+                          type: string
+                          format: date-time
                     gang:
                       description: For the place of a gang's member, how many members the gang has.
                       type: integer
