@@ -917,11 +917,25 @@ spec:
                       description: The pod has offered to be parked. While it is,
                         devices books nothing.
                       properties:
+                        awaySince:
+                          description: Since when it is off its cards and free to
+                            return. Unset while it is held.
+                          format: date-time
+                          type: string
+                        busySince:
+                          description: Since when it works without a pause. Set after
+                            30 s, for a controller's pod.
+                          format: date-time
+                          type: string
                         compute:
                           description: The compute that it gets back.
                           type: integer
                         failure:
                           description: Why the last try to park or wake it failed.
+                          type: string
+                        grewAt:
+                          description: When it last booked more memory.
+                          format: date-time
                           type: string
                         held:
                           description: Only its owner wakes it.
@@ -929,6 +943,10 @@ spec:
                         id:
                           description: Names the last time that it was told to park.
                           type: string
+                        mayPreempt:
+                          description: False if its PriorityClass lets its wake displace
+                            nobody.
+                          type: boolean
                         message:
                           description: The last thing that happened.
                           type: string
@@ -939,9 +957,23 @@ spec:
                           description: The id of the last order in its lease that
                             was dealt with.
                           type: string
+                        parkMs:
+                          description: How long its last parking took, in milliseconds.
+                          type: integer
                         reason:
                           description: Why that was.
                           type: string
+                        restoreMs:
+                          description: How long its last restore took, in milliseconds.
+                          type: integer
+                        resumedAt:
+                          description: The last few times that it went back to work
+                            after it had yielded.
+                          items:
+                            format: date-time
+                            type: string
+                          type: array
+                          x-kubernetes-list-type: atomic
                         since:
                           description: When it came into this state.
                           format: date-time
@@ -958,6 +990,11 @@ spec:
                           type: string
                         wakeAt:
                           description: Since when it wants to wake.
+                          format: date-time
+                          type: string
+                        workedAt:
+                          description: Its last GPU work before it was last told to
+                            park.
                           format: date-time
                           type: string
                       type: object

@@ -325,11 +325,13 @@ data:
       "ownNamespace": "gpulease-system",
       "parkingEnabled": true,
       "parkingTimeout": "5m",
+      "parkingTurn": "2m",
       "preemption": true,
       "prices": {},
       "probeInterval": "5s",
       "probeTimeout": "10s",
       "restoreGrace": "5m",
+      "returnFor": "24h",
       "runtimeClassName": "",
       "schedulerName": "gpulease-scheduler",
       "serialStart": false,
@@ -1270,11 +1272,25 @@ spec:
                       description: The pod has offered to be parked. While it is,
                         devices books nothing.
                       properties:
+                        awaySince:
+                          description: Since when it is off its cards and free to
+                            return. Unset while it is held.
+                          format: date-time
+                          type: string
+                        busySince:
+                          description: Since when it works without a pause. Set after
+                            30 s, for a controller's pod.
+                          format: date-time
+                          type: string
                         compute:
                           description: The compute that it gets back.
                           type: integer
                         failure:
                           description: Why the last try to park or wake it failed.
+                          type: string
+                        grewAt:
+                          description: When it last booked more memory.
+                          format: date-time
                           type: string
                         held:
                           description: Only its owner wakes it.
@@ -1282,6 +1298,10 @@ spec:
                         id:
                           description: Names the last time that it was told to park.
                           type: string
+                        mayPreempt:
+                          description: False if its PriorityClass lets its wake displace
+                            nobody.
+                          type: boolean
                         message:
                           description: The last thing that happened.
                           type: string
@@ -1292,9 +1312,23 @@ spec:
                           description: The id of the last order in its lease that
                             was dealt with.
                           type: string
+                        parkMs:
+                          description: How long its last parking took, in milliseconds.
+                          type: integer
                         reason:
                           description: Why that was.
                           type: string
+                        restoreMs:
+                          description: How long its last restore took, in milliseconds.
+                          type: integer
+                        resumedAt:
+                          description: The last few times that it went back to work
+                            after it had yielded.
+                          items:
+                            format: date-time
+                            type: string
+                          type: array
+                          x-kubernetes-list-type: atomic
                         since:
                           description: When it came into this state.
                           format: date-time
@@ -1311,6 +1345,11 @@ spec:
                           type: string
                         wakeAt:
                           description: Since when it wants to wake.
+                          format: date-time
+                          type: string
+                        workedAt:
+                          description: Its last GPU work before it was last told to
+                            park.
                           format: date-time
                           type: string
                       type: object
@@ -2065,6 +2104,10 @@ rules:
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [get, list, watch]}
   # For the models of the cards.
   - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [list]}
+  # To count, for an eviction, the pods of its disruption budget that are parked and cannot wake.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+  - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [get]}
 ---
 # Source: gpulease/templates/device-plugin-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -2292,7 +2335,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: device-plugin
       annotations:
-        checksum/settings: "353616522d54a569a55b1392f6b4fe04821a432a650dc42c85ac5f4058f0fd9d"
+        checksum/settings: "9631668061ce007823d43ab381089faaa8a9f7ff5025719a137dc50346203dbd"
     spec:
       serviceAccountName: gpulease-device-plugin
       enableServiceLinks: false
@@ -2409,7 +2452,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: operator
       annotations:
-        checksum/settings: "353616522d54a569a55b1392f6b4fe04821a432a650dc42c85ac5f4058f0fd9d"
+        checksum/settings: "9631668061ce007823d43ab381089faaa8a9f7ff5025719a137dc50346203dbd"
     spec:
       serviceAccountName: gpulease-operator
       enableServiceLinks: false
@@ -2503,7 +2546,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: scheduler
       annotations:
-        checksum/settings: "353616522d54a569a55b1392f6b4fe04821a432a650dc42c85ac5f4058f0fd9d"
+        checksum/settings: "9631668061ce007823d43ab381089faaa8a9f7ff5025719a137dc50346203dbd"
         checksum/scheduler: "7206c955960a89c384bb3ce58bb8c374ed509a62d8f51fa9069f41f7ce7ed653"
         kubectl.kubernetes.io/default-container: extender
     spec:
@@ -2636,7 +2679,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: webhook
       annotations:
-        checksum/settings: "353616522d54a569a55b1392f6b4fe04821a432a650dc42c85ac5f4058f0fd9d"
+        checksum/settings: "9631668061ce007823d43ab381089faaa8a9f7ff5025719a137dc50346203dbd"
     spec:
       serviceAccountName: gpulease-webhook
       enableServiceLinks: false
@@ -2938,6 +2981,27 @@ webhooks:
                 r.startsWith('nvidia.com/gpu') || r.startsWith('nvidia.com/vgpu') || r.startsWith('nvidia.com/mig-') ||
                 r.startsWith('volcano.sh/vgpu-') || r.startsWith('volcano.sh/gpu-') || r.startsWith('aliyun.com/gpu-')))))
 
+  # A disruption budget counts a parked pod as available even while it cannot wake. The operator knows that itself.
+  - name: evictions.gpulease.io
+    clientConfig:
+      service:
+        name: gpulease-webhook
+        namespace: "gpulease-system"
+        path: /evictions
+        port: 443
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods/eviction]
+        operations: [CREATE]
+    matchConditions:
+      - name: not-ours
+        expression: request.userInfo.username != 'system:serviceaccount:gpulease-system:gpulease-operator'
+
   # Warnings for people, who do not see those of a controller's pods. They never change or refuse anything.
   - name: workload-advice.gpulease.io
     clientConfig:
@@ -3121,6 +3185,37 @@ spec:
 ---
 # Source: gpulease/templates/policies.yaml
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpulease-selectors
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    # Only a ReplicationController's selector can change.
+    resourceRules:
+      - apiGroups: [apps, batch]
+        apiVersions: [v1]
+        resources: [deployments, replicasets, statefulsets, daemonsets, jobs]
+        operations: [CREATE]
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [replicationcontrollers]
+        operations: [CREATE, UPDATE]
+  validations:
+    - expression: |-
+        [object.spec.?selector.orValue({})].all(s, !('gpulease.io/serving' in s) && (request.resource.group == '' ||
+          !('gpulease.io/serving' in s.?matchLabels.orValue({})) &&
+          !s.?matchExpressions.orValue([]).exists(e, e.key == 'gpulease.io/serving')))
+      message: >-
+        spec.selector names the label gpulease.io/serving, which a parked pod loses, so each park would orphan a pod;
+        remove it here, and put it in the selector of the Service
+---
+# Source: gpulease/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: gpulease-pods
@@ -3156,4 +3251,17 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 spec:
   policyName: gpulease-ledgers
+  validationActions: [Deny]
+---
+# Source: gpulease/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gpulease-selectors
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: gpulease-selectors
   validationActions: [Deny]

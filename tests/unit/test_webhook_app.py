@@ -8,7 +8,7 @@ from gpulease_webhook.app import MAX_BODY_BYTES, make_app
 
 
 async def post(path, content):
-    transport = httpx.ASGITransport(make_app(Settings(), lambda *_: asyncio.sleep(0)))
+    transport = httpx.ASGITransport(make_app(Settings(), lambda *_: asyncio.sleep(0), api=None))
     async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
         return await client.post(path, content=content)
 

@@ -64,7 +64,7 @@ def test_a_requesting_pod_is_prepared():
     own = [{"name": "ARGS", "value": "$(GPULEASE_MEMORY_MIB)"}, {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]
     result, warnings = admitted(pod(MEMORY, container(env=own), schedulerName="default-scheduler"))
     assert warnings == []
-    assert result["metadata"]["labels"] == {"gpulease.io/managed": "true"}
+    assert result["metadata"]["labels"] == {"gpulease.io/managed": "true", "gpulease.io/serving": "true"}
     assert result["spec"]["schedulerName"] == "gpulease-scheduler"
     assert result["spec"]["runtimeClassName"] == "nvidia"
     assert result["spec"]["tolerations"] == [{"key": "nvidia.com/gpu", "operator": "Exists"}]

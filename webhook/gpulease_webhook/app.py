@@ -3,15 +3,19 @@
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
 
+from gpulease.kube.api import Api
+from gpulease.model.names import Json
 from gpulease.model.times import Clock
 from gpulease.settings import Settings
 from gpulease.web import BodyBudget, json_response, read_json
 from gpulease_webhook import metrics
 from gpulease_webhook.accounts import admit_account
 from gpulease_webhook.advice import advise
+from gpulease_webhook.evictions import review_eviction
 from gpulease_webhook.jobs import admit_job
 from gpulease_webhook.leases import admit_reservation, admit_update
 from gpulease_webhook.pods import admit_foreign_pod, admit_pod
@@ -29,10 +33,11 @@ _FREE_BYTES, _SHARED_BYTES = 64 << 10, 32 << 20
 
 # By namespace, runtime class, and whether a person waits for advice.
 Finder = Callable[[str, str, bool], Awaitable[Surroundings]]
+Reviewer = Callable[[Any], Awaitable[Json]]
 _ADVICE = "/advice"
 
 
-def make_app(settings: Settings, around: Finder, clock: Clock = time.time) -> FastAPI:
+def make_app(settings: Settings, around: Finder, api: Api, clock: Clock = time.time) -> FastAPI:
     def admit_lease(admission: Admission) -> list[str]:
         if admission.old is None:
             return admit_reservation(admission.new, settings, admission.around.team)
@@ -52,16 +57,21 @@ def make_app(settings: Settings, around: Finder, clock: Clock = time.time) -> Fa
         "/accounts": lambda admission: admit_account(admission.new, admission.old),
         _ADVICE: lambda admission: advise(admission.new, settings, admission.around),
     }
+
+    async def review_object(path: str, review: Any) -> Json:
+        surroundings = await around(namespace_in(review), runtime_class_in(review), path == _ADVICE)
+        return answer(review, handlers[path], surroundings)
+
+    reviewers: dict[str, Reviewer] = {path: partial(review_object, path) for path in handlers}
+    reviewers["/evictions"] = partial(review_eviction, api)
     app, budget = FastAPI(openapi_url=None), BodyBudget(_FREE_BYTES, _SHARED_BYTES)
-    for path, handler in handlers.items():
+    for path, reviewer in reviewers.items():
         # A plain route skips FastAPI's dependency resolution, which costs more than admitting a pod.
-        app.add_route(path, _endpoint(path, handler, around, budget), methods=["POST"])
+        app.add_route(path, _endpoint(path, reviewer, budget), methods=["POST"])
     return app
 
 
-def _endpoint(
-    path: str, handler: Handler, around: Finder, budget: BodyBudget
-) -> Callable[[Request], Awaitable[Response]]:
+def _endpoint(path: str, reviewer: Reviewer, budget: BodyBudget) -> Callable[[Request], Awaitable[Response]]:
     duration = metrics.ADMISSION_SECONDS.labels(path)
     verdicts = {allowed: metrics.ADMISSIONS.labels(path, str(allowed).lower()) for allowed in (True, False)}
 
@@ -69,8 +79,7 @@ def _endpoint(
         review = await read_json(request, MAX_BODY_BYTES, budget)
         started = time.perf_counter()
         try:
-            surroundings = await around(namespace_in(review), runtime_class_in(review), path == _ADVICE)
-            reply = answer(review, handler, surroundings)
+            reply = await reviewer(review)
         except MalformedReview as error:
             raise HTTPException(400, str(error)) from error
         duration.observe(time.perf_counter() - started)

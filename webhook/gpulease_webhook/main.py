@@ -57,6 +57,6 @@ def command(
             watch = SurroundingsWatch(api, time.time)
             health = serve_health(health_host, health_port, lambda: keeper.trusted and watch.ready)
             async with health, running(keeper.run(), watch.run()):
-                await serve(make_app(settings, watch.around), host, port, stop, keeper.ssl_context)
+                await serve(make_app(settings, watch.around, api), host, port, stop, keeper.ssl_context)
 
     run(main())

@@ -76,6 +76,7 @@ def admit_pod(
     request = request_from_annotations(annotations)
     warnings += check_new_annotations(annotations)
     _manage(pod, settings)
+    metadata["labels"][names.SERVING_LABEL] = "true"
     if settings.autoscaler == names.CLUSTER_AUTOSCALER:
         annotations.setdefault(_SCALE_UP_DELAY, _NEVER)
     if request.park:

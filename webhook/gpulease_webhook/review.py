@@ -62,6 +62,10 @@ def answer(review: Any, handler: Handler, around: Surroundings | None = None) ->
         )
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise MalformedReview("the body is not an admission.k8s.io/v1 AdmissionReview of this path's kind") from error
+    return reply_to(uid, verdict)
+
+
+def reply_to(uid: str, verdict: Json) -> Json:
     return {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": {"uid": uid, **verdict}}
 
 

@@ -108,7 +108,35 @@ spec:
           node == (object != null ? object : oldObject).metadata.name)
       reason: Forbidden
       message: a device plugin may write only the ledger of the node that its pod's token names
-{{- range list "pods" "leases" "ledgers" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gpulease-selectors
+  labels:
+    {{- include "gpulease.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    # Only a ReplicationController's selector can change.
+    resourceRules:
+      - apiGroups: [apps, batch]
+        apiVersions: [v1]
+        resources: [deployments, replicasets, statefulsets, daemonsets, jobs]
+        operations: [CREATE]
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [replicationcontrollers]
+        operations: [CREATE, UPDATE]
+  validations:
+    - expression: |-
+        [object.spec.?selector.orValue({})].all(s, !('gpulease.io/serving' in s) && (request.resource.group == '' ||
+          !('gpulease.io/serving' in s.?matchLabels.orValue({})) &&
+          !s.?matchExpressions.orValue([]).exists(e, e.key == 'gpulease.io/serving')))
+      message: >-
+        spec.selector names the label gpulease.io/serving, which a parked pod loses, so each park would orphan a pod;
+        remove it here, and put it in the selector of the Service
+{{- range list "pods" "leases" "ledgers" "selectors" }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -160,6 +160,18 @@ webhooks:
         expression: |-
           {{- include "gpulease.speaksOfGpus" . | nindent 10 }}
 
+  # A disruption budget counts a parked pod as available even while it cannot wake. The operator knows that itself.
+  - name: evictions.gpulease.io
+    {{- include "gpulease.webhookCall" (merge (dict "path" "/evictions") $helping) | nindent 4 }}
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods/eviction]
+        operations: [CREATE]
+    matchConditions:
+      - name: not-ours
+        expression: request.userInfo.username != 'system:serviceaccount:{{ .Release.Namespace }}:gpulease-operator'
+
   # Warnings for people, who do not see those of a controller's pods. They never change or refuse anything.
   - name: workload-advice.gpulease.io
     {{- include "gpulease.webhookCall" (merge (dict "path" "/advice") $helping) | nindent 4 }}

@@ -17,6 +17,10 @@ rules:
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [get, list, watch]}
   # For the models of the cards.
   - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [list]}
+  # To count, for an eviction, the pods of its disruption budget that are parked and cannot wake.
+  - {apiGroups: [""], resources: [pods], verbs: [get, list]}
+  - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+  - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
