@@ -5,7 +5,7 @@ from collections import Counter
 
 from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, PODS, QUOTAS, TEAMS
 from gpulease_device_plugin.machine import Mode
-from tests.simulation import books, gangs, teams
+from tests.simulation import books, gangs, serving, teams
 from tests.simulation.books import status
 from tests.simulation.driver import CHECKPOINTED, RUNNING
 from tests.simulation.loop import clock
@@ -24,6 +24,7 @@ def complaints(world):
         _machines,
         teams.complaints,
         gangs.complaints,
+        serving.complaints,
     ):
         yield from check(world)
 
@@ -80,6 +81,8 @@ def _resizes(world):
         taken.update(books.unaccounted(ledger) if not inside else ())
         for nomination in () if inside else status(ledger).get("nominations", ()):
             taken.update(books.devices(nomination))
+        if not inside:
+            taken += serving.kept_by_rights(world, ledger, grant.get("priority", 0), gives_way=serving.parks(grant))[0]
         sizes = books.allowed(books.grants(ledger)[inside]) if inside else world.hosts[books.name(ledger)].sizes
         more = {uuid: wanted - mib for uuid, mib in booked.items() if wanted > mib}
         affordable = inside or sum(more.values()) <= _quota_left(server, grant["holder"]["namespace"], leases=0)
@@ -143,16 +146,17 @@ def _waiters(world):
             yield "stuck waiter", f"{books.name(waiter)} was let go"
             continue
         for node in offered_nodes(world.server, waiter["spec"].get("nodeSelector")):
-            if _fits(world.server, waiter, world.server.find(LEDGERS, node)):
+            if _fits(world, waiter, world.server.find(LEDGERS, node)):
                 yield "stuck waiter", f"{waiter['kind']} {books.name(waiter)} would fit on {node}"
-            if world.settings.preemption and _fits(world.server, waiter, _after_preemption(world.server, waiter, node)):
+            if world.settings.preemption and _fits(world, waiter, _after_preemption(world.server, waiter, node)):
                 yield "stuck waiter", f"{waiter['kind']} {books.name(waiter)} could preempt on {node}"
 
-            if world.settings.preemption and _could_reclaim(world.server, waiter, world.server.find(LEDGERS, node)):
+            if world.settings.preemption and _could_reclaim(world, waiter, world.server.find(LEDGERS, node)):
                 yield "stuck waiter", f"{waiter['kind']} {books.name(waiter)} could reclaim on {node}"
 
 
-def _could_reclaim(server, waiter, ledger):
+def _could_reclaim(world, waiter, ledger):
+    server = world.server
     namespace, borrowed = waiter["metadata"]["namespace"], teams.borrowed_ids(server)
     if not server.all(TEAMS) or waiter["spec"].get("preemptionPolicy") == "Never" or "lease" in _wish(waiter):
         return False
@@ -166,7 +170,7 @@ def _could_reclaim(server, waiter, ledger):
         or server.list(BUDGETS, grant["holder"]["namespace"]).items
     ]
     cleared = {**ledger, "status": {**status(ledger), "grants": staying}}
-    return _fits(server, waiter, cleared, teams.guarantee_left(server, namespace, ledger))
+    return _fits(world, waiter, cleared, teams.guarantee_left(server, namespace, ledger))
 
 
 def _after_preemption(server, waiter, node):
@@ -191,7 +195,8 @@ def _wish(waiter):
     return {key.removeprefix("gpulease.io/"): value for key, value in waiter["metadata"]["annotations"].items()}
 
 
-def _fits(server, waiter, ledger, most_cards=math.inf):
+def _fits(world, waiter, ledger, most_cards=math.inf):
+    server = world.server
     wish, namespace, cards = _wish(waiter), waiter["metadata"]["namespace"], books.cards(ledger)
     sizes, inside, count = {uuid: card["memoryMiB"] for uuid, card in cards.items()}, None, int(wish.get("gpus", 1))
     if "lease" in wish:
@@ -206,6 +211,11 @@ def _fits(server, waiter, ledger, most_cards=math.inf):
         if nomination["holder"]["uid"] != books.uid(waiter) and not inside:
             memory.update(books.devices(nomination))
             compute.update({device["uuid"]: device.get("compute", 0) for device in nomination["devices"]})
+    if not inside:
+        priority = waiter["spec"].get("priority", PRIORITIES.get(waiter["spec"].get("priorityClassName"), 0))
+        stored = server.find(LEDGERS, books.name(ledger))
+        kept = serving.kept_by_rights(world, stored, priority, gives_way="park" in wish)
+        memory, compute = memory + kept[0], compute + kept[1]
     needs, most_cards = [], min(most_cards, teams.limit_left(server, namespace, ledger))
     for uuid, size in sizes.items():
         asked = wish.get("memory", "100%")

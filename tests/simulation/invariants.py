@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from gpulease.kube.api import LEASES, LEDGERS, NODES, PODS, QUOTAS, TEAMS
 from gpulease_device_plugin.machine import Mode
-from tests.simulation import books, teams
+from tests.simulation import books, serving, teams
 from tests.simulation.books import status
 from tests.simulation.loop import clock
 from tests.simulation.network import LONGEST_DELAY
@@ -212,7 +212,8 @@ class Invariants:
         self._world.seen[f"parking: {outcome}"] += 1
         if (parking["state"] == "Parking") != self._world.network.caller.startswith("operator"):
             self._fail("parked by the wrong hand", f"{self._world.network.caller} made {key} {parking['state']}")
-        if parking["state"] == "Parking" and parking["reason"] not in ("ParkedByHand", *self._causes.get(key, ())):
+        causes = ("ParkedByHand", *self._causes.get(key, ()), *["Yielded"] * ("idleSince" in grant))
+        if parking["state"] == "Parking" and parking["reason"] not in causes:
             self._fail("parked without cause", f"{key} for {parking['reason']}")
         if parking["state"] == "Parked" and any(
             share.get("compute") or share["memoryMiB"] for share in grant["devices"]
@@ -282,7 +283,8 @@ class Invariants:
             if foreign and not (leaving or key in self._ever_borrowed or books.has_yielded(victim)):
                 self._fail("guaranteed grant taken", f"{key} for {nomination['id']}")
             reclaims = foreign and nomination.get("guaranteed")
-            if not (leaving or reclaims or lead > 0 or (lead == 0 and books.has_yielded(victim))):
+            gives_way = books.has_yielded(victim) or serving.may_take_turn(self._world, nomination, victim, ledger)
+            if not (leaving or reclaims or lead > 0 or (lead == 0 and gives_way)):
                 self._fail("unjust victim", f"{key} for {nomination['id']}")
             if not leaving and not self._world.settings.preemption:
                 self._fail("unjust victim", f"{key}, with preemption off")

@@ -14,7 +14,7 @@ from msgspec.structs import force_setattr
 from gpulease.kube.api import LEASES, LEDGERS, QUOTAS, TEAMS
 from gpulease.kube.errors import ApiError
 from gpulease.protocol import ids
-from tests.simulation import books, convergence, gangs, memory, story
+from tests.simulation import books, convergence, gangs, memory, serving, story
 from tests.simulation.host import Host
 from tests.simulation.invariants import Invariants
 from tests.simulation.loop import VirtualLoop, clock
@@ -71,6 +71,7 @@ async def _play(world):
         Host(world, name, rng.choice(("Tesla T4", "NVIDIA A10")), rng.choice(CARDS))
     Invariants(world)
     gangs.Checks(world)
+    serving.Checks(world)
     users = Users(world)
     for number in range(rng.randint(1, 2)):
         Scheduler(world, f"extender-{number}")
@@ -78,9 +79,12 @@ async def _play(world):
         start_operator(world, f"operator-{number}")
     world.network.fault_rate = rng.choice((0, 0.02, 0.1, 0.1, 0.25))
     world.driver_fault_rate = rng.choice((0.2, 0.4) if world.focus == "park" else (0, 0.1, 0.2))
-    await users.act_for(STORM)
+    await users.act_for(STORM * (2 if world.focus == "serving" else 1))
     world.network.fault_rate = world.driver_fault_rate = 0
     await users.repaired()
+    await serving.await_wakes(world)
+    # Busy pods would take turns for ever.
+    force_setattr(world.settings, "parking_turn", 10.0 * LONGEST_CALM)
     # A starving request's nomination lapses and is made anew, hourly by default. That is not what counts as steady.
     force_setattr(world.settings, "starvation_hold", 10.0 * LONGEST_CALM)
     evicted, requests = world.seen["pods evicted"], len(world.server.all(LEASES))

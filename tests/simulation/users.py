@@ -30,7 +30,7 @@ class Users:
         self._traits = {
             trait
             for trait in ("ttl", "priority", "yield", "choosy", "park", "teams", "gangs")
-            if self._rng.random() < 0.6 or trait == world.focus
+            if self._rng.random() < 0.6 or trait == {"serving": "park"}.get(world.focus, world.focus)
         }
         optional = {
             self.reserve: 3, self.delete_pod: 4, self.force_delete_pod: 2, self.replace_pod: 2, self.renew: 4,
@@ -43,6 +43,7 @@ class Users:
         }  # fmt: skip
         if "park" in self._traits:
             optional |= {self.call_cuda: 6, self.order_parking: 3, self.run_short_of_ram: 0.5, self.open_notebook: 4}
+            optional |= {self.deploy_replicas: 3, self.shift_load: 4}
         if "teams" in self._traits:
             optional |= {self.deploy_server: 6, self.change_team: 0.5}
             self._form_teams()
@@ -52,6 +53,7 @@ class Users:
         scaled = {act: weight * self._rng.choice((0, 0, 1, 1, 4)) for act, weight in optional.items()}
         scaled |= {
             "park": {self.open_notebook: 16, self.call_cuda: 16, self.order_parking: 24},
+            "serving": {self.open_notebook: 32, self.deploy_replicas: 16, self.shift_load: 64, self.call_cuda: 32},
             "gangs": {self._jobs.submit: 24, self.delete_lease: 4},
         }.get(world.focus, {})
         self._mix = {self.create_pod: 12} | {act: weight for act, weight in scaled.items() if weight}
@@ -168,6 +170,30 @@ class Users:
             annotations = {f"gpulease.io/{key}": value for key, value in wish.items()}
             labels, spec = {"gpulease.io/managed": "true", "app": "idler"}, {"containers": [{"name": "main"}]}
             self._create(PODS, "Pod", "blue", name, spec, annotations=annotations, labels=labels)
+
+    def deploy_replicas(self):
+        """A Deployment of three servers that park."""
+        controller = self._rng.choice(("chat", "draw"))
+        owners = [{"kind": "ReplicaSet", "name": controller, "uid": controller, "controller": True}]
+        wish = {"memory": "4096Mi", "yield-when-idle": "10s", "park": "true"}
+        metadata = {
+            "annotations": {f"gpulease.io/{key}": value for key, value in wish.items()},
+            "labels": {"gpulease.io/managed": "true", "gpulease.io/serving": "true", "app": "idler"},
+            "ownerReferences": owners,
+        }
+        present = sum(pod["metadata"].get("ownerReferences") == owners for pod in self._server.all(PODS))
+        for _ in range(3 - present):
+            name = f"{controller}-{self._server.version}"
+            self._create(PODS, "Pod", "green", name, {"containers": [{"name": "main"}]}, **metadata)
+
+    def shift_load(self):
+        """Some of the pods that park begin to work, and the others stop."""
+        for sandbox in self._any_host().sandboxes.values():
+            if (
+                sandbox.pod["metadata"]["labels"]["app"] == "idler"
+                and "gpulease.io/park" in sandbox.pod["metadata"]["annotations"]
+            ):
+                sandbox.busy = self._rng.random() < 0.4
 
     def call_cuda(self):
         for sandbox in self._any_host().sandboxes.values():

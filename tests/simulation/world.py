@@ -30,7 +30,7 @@ class World:
         self.skew = self.rng.choice((0, 0, 3))  # how far a process's clock may be off
         self.sign_works = self.rng.random() < 0.8
         # Chance alone seldom takes a pod through parking and waking, or a gang through its whole life.
-        self.focus = {0: "park", 1: "gangs"}.get(seed % 4)
+        self.focus = {0: "park", 1: "gangs", 2: "serving"}.get(seed % 5)
         self.driver_fault_rate = 0.0
         self._own = Process("world")
         # Deadlines are short, so that a few minutes hold whole lives and the network's stalls outlast them.
@@ -52,6 +52,8 @@ class World:
             serial_start_timeout=30.0,
             parking_timeout=30.0,
             wake_deadline=self.rng.choice((60.0, math.inf)),
+            parking_turn=20.0,
+            return_for=self.rng.choice((40.0, 86400.0, 86400.0)),
             gang_start_deadline=25.0,
         )
 
