@@ -17,7 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-pytorch lint e2e image dist publish-image publish requirements manifests bench bench-packing soak clean
 
-demo: $(VENV) ## Show sharing, the cap, parking and a reclaim, on a throwaway local cluster
+demo: $(VENV) ## Show sharing, the cap, parking, a reclaim and serving, on a throwaway local cluster
 	@$(BIN)/gpulease demo
 
 test: $(VENV) ## Unit, chart and integration tests; ARGS goes to pytest

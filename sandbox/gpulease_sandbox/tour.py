@@ -1,10 +1,11 @@
-"""The story that `gpulease demo` tells on one card: sharing, waiting, the cap, parking and a reclaim."""
+"""The story that `gpulease demo` tells on one card: sharing, waiting, the cap, parking, a reclaim and serving."""
 
 import click
 
-from gpulease.kube.api import LEASES, PODS
+from gpulease.kube.api import LEASES, PODS, Resource
 from gpulease.model.lease import Lease
 from gpulease.model.lease_fields import Phase
+from gpulease.model.names import SERVING_LABEL
 from gpulease.model.reasons import Reason
 from gpulease_sandbox.bundled import bundled
 from gpulease_sandbox.errors import SandboxError
@@ -12,6 +13,9 @@ from gpulease_sandbox.plan import NodeGroup
 from gpulease_sandbox.sandbox import Sandbox
 
 NODES = [NodeGroup("a100", count=1, gpus=1, model="A100-80GB", memory_mib=81920)]
+
+
+_ENDPOINT_SLICES = Resource("discovery.k8s.io", "v1", "endpointslices", True)
 
 
 class Tour:
@@ -41,6 +45,7 @@ class Tour:
         self._cap()
         self._parking()
         self._reclaim()
+        self._serving()
 
     def _cap(self) -> None:
         _heading("4. A capped pod is granted 8Gi and tries to take 20Gi. It gets 8Gi, and its neighbours keep theirs.")
@@ -81,6 +86,25 @@ class Tour:
         self._wait("borrower", Phase.ENDED, Reason.RECLAIMED)
         self._wait("owner", Phase.ACTIVE)
         self._kubectl("get", "gpuleases", "--all-namespaces")
+
+    def _serving(self) -> None:
+        self._kubectl("delete", "pods", "--all", "--namespace", self._leases("owner")[0].namespace)
+        _heading(
+            "9. Two replicas of a model take turns on the card. Their Service sends traffic to the one that is awake."
+        )
+        self._apply("serving.yaml")
+
+        def is_settled() -> bool:
+            pods = self._sandbox.api.items(PODS, "default", "app=model")
+            slices = self._sandbox.api.items(_ENDPOINT_SLICES, "default", "kubernetes.io/service-name=model")
+            serving = [pod["metadata"]["name"] for pod in pods if SERVING_LABEL in pod["metadata"]["labels"]]
+            endpoints = [endpoint["targetRef"]["name"] for found in slices for endpoint in found["endpoints"] or ()]
+            return len(pods) == 2 and len(serving) == 1 and endpoints == serving
+
+        self._sandbox.wait(is_settled, "no replica left the Service", "operator")
+        columns = "custom-columns=POD:.metadata.name,IP:.status.podIP,SERVING:.metadata.labels.gpulease\\.io/serving"
+        self._kubectl("get", "pods", "-l", "app=model", "-o", columns)
+        self._kubectl("get", "endpointslices", "-l", "kubernetes.io/service-name=model")
 
     def _clear(self) -> None:
         self._kubectl("delete", "pods", "--all")

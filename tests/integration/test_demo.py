@@ -66,6 +66,8 @@ def test_the_installed_demo_tells_its_story_and_cleans_up(tmp_path, source):
     parked = [re.findall(r"Parked +(first|second)", table) for table in tables[4:6]]
     assert sorted(parked) == [["first"], ["second"]]
     assert re.search(r"Ended +borrower .* Reclaimed .*\n.*Active +owner", tables[7])
+    (serving,) = re.findall(r"model-\S+ +(\S+) +true", output)
+    assert re.search(rf"IPv4 +80 +{serving} ", output)
     assert (packages / "gpulease_cli/ui/static/vendor/lit-html.js").exists()
     assert list(scratch.iterdir()) == []
 

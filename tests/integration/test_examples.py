@@ -8,6 +8,8 @@ import yaml
 
 from gpulease.kube.api import LEASES, PODS, QUOTAS, TEAMS
 from gpulease.model.names import CAPPED_SLOT_RESOURCE
+from tests.integration.test_parking import held
+from tests.integration.test_serving import in_service
 from tests.support.scene import DEPLOYMENTS, JOBS
 from tests.support.waiting import consistently, eventually, eventually_equal
 
@@ -166,3 +168,12 @@ def test_each_copy_of_the_model_starts_whole(scene):
     pods = [make_pod(scene, template, name, labels=labels[name[0]]) for name in ("a0", "b0", "a1")]
     assert [len(pod.wait_running().devices) for pod in pods[::2]] == [4, 4]
     make_pod(scene, template, "b1", labels=labels["b"]).gang.wait_pending("WaitingForMemory")
+
+
+def test_a_service_sends_traffic_to_the_model_server_that_is_awake(scene, apply):
+    scene.node("80Gi", "80Gi")
+    apply("parked-model-server")
+    eventually_equal(lambda: len(in_service(scene, "chat")), 2)
+    asleep, awake = scene.find(PODS, "app=chat")
+    held(asleep)
+    eventually_equal(lambda: in_service(scene, "chat"), [awake.name])

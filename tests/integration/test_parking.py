@@ -159,7 +159,7 @@ def test_a_budget_protects_busy_pods_and_counts_those_that_are_parked(scene):
     node = scene.node("8Gi", "8Gi", "8Gi")
     busy = [scene.running_pod("8Gi", park=True, labels={"app": "web"}) for _ in range(2)]
     idle = notebook(scene, "8Gi", labels={"app": "web"})
-    scene.budget({"app": "web"}, protects=3, minAvailable=2)
+    scene.budget({"app": "web"}, protects=3, minAvailable=1)
     eventually(lambda: any("idleSince" in grant for grant in node.grants))
     for _ in range(2):
         scene.running_pod("8Gi", priority=10)

@@ -1,6 +1,7 @@
 """A lease that was granted: what it holds, what keeps its pod from starting, or why it ended."""
 
 from gpulease.model import lease_status, names
+from gpulease.model.grant import Grant, ParkState
 from gpulease.model.lease import Lease
 from gpulease.model.lease_fields import Phase
 from gpulease.model.names import Json
@@ -99,8 +100,15 @@ def _parked(session: Session, lease: Lease, view: View, now: float) -> Explanati
     if lease.reason == Reason.WAITING_FOR_QUOTA:
         answer.fixes.append("Stop or park another pod of the namespace, or have its GPUQuota raised.")
     elif lease.reason not in (Reason.WAKING, Reason.WAITING_FOR_PREEMPTION):
+        if ledger and grant and any(_takes_turns(other, grant) for other in ledger.grants):
+            answer.fixes.append("Wait: a pod of its own rank that parks gives way once its turn is over.")
         answer.fixes.append("Stop or park a pod on its cards. It cannot move to others with its state.")
     return answer
+
+
+def _takes_turns(holder: Grant, sleeper: Grant) -> bool:
+    is_equal = holder.priority == sleeper.priority and holder.shares_a_card_with(sleeper)
+    return is_equal and holder.parks and holder.park_state is ParkState.AWAKE
 
 
 def _ending(lease: Lease, now: float) -> Explanation:

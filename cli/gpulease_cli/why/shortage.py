@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gpulease.model.ask import Ask
 from gpulease.model.grant import Grant
 from gpulease.model.ledger import Scope
+from gpulease.model.names import REQUEST_PREFIX
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import Reason
-from gpulease.planner.answers import FitsAfter
+from gpulease.model.shares import POD
+from gpulease.planner.answers import Fits, FitsAfter
 from gpulease.planner.plan import plan
 from gpulease.rules import booking, placement
 from gpulease.rules.ranking import nominations_ahead
@@ -52,7 +55,7 @@ def explain_shortage(answer: Explanation, reason: Reason, case: Case) -> None:
         wait, last = span(soonest[0] - case.now), holder_name(soonest[1])
         answer.fixes.append(f"Wait {wait}: it fits once {last} expires, unless renewed.")
     if not request.lease:
-        answer.fixes += _priority_fix(candidates, case)
+        answer.fixes += [*_parking_fix(case), *_priority_fix(candidates, case)]
     closed = [verdict.ledger.name for verdict in case.survey.verdicts if _fits_if_uncordoned(verdict, case)]
     if closed:
         answer.fixes.append(f"Have an admin uncordon {listed(closed)}, where it would fit.")
@@ -68,7 +71,8 @@ def _candidates(verdicts: list[Verdict], case: Case) -> Iterator[_Candidate]:
 def _largest_fit(verdict: Verdict, case: Case) -> int:
     """The most memory per card with which the same request would be granted here."""
     request, budget = case.ask.request, case.survey.left
-    for mib in sorted({card.free_mib for card in verdict.room.cards if card.free_mib > 0}, reverse=True):
+    sizes = {card.free.least(card.left_by_rights).memory_mib for card in verdict.room.cards}
+    for mib in sorted((mib for mib in sizes if mib > 0), reverse=True):
         if placement.choose(replace(request, memory_mib=mib, memory_percent=None), verdict.room, budget):
             return mib
     return 0
@@ -83,22 +87,46 @@ def _card_lines(verdict: Verdict, card: CardRoom, case: Case) -> Iterator[str]:
     ledger, request = verdict.ledger, case.ask.request
     free, need = max(0, card.free_mib), placement.need_mib(request, card)
     place = f"{ledger.name}, GPU {card.index}" + (f", inside {request.lease}" if request.lease else "")
-    if placement.shortfall(request, card)[0]:
+    if not any(placement.shortfall(request, card._replace(left_by_rights=None))):
+        yield f"{place} has the room now, but not once its parked pods wake."
+    elif need > free:
         room = f"{format_mib(free)} of {format_mib(card.size_mib)}" if free else f"none of {format_mib(card.size_mib)}"
         yield f"{place}: {room} is free, {format_mib(need - free)} too little."
     else:
         yield f"{place}: {max(0, card.free_compute)}% of its compute is free, and {request.compute}% is needed."
     shares = [(share, grant) for grant in _rivals(verdict) for share in grant.devices if share.uuid == card.uuid]
     shares.sort(key=lambda candidate: -candidate[0].memory_mib)
-    if holders := [f"{holder_name(grant.holder)} ({format_mib(share.memory_mib)})" for share, grant in shares]:
+    if holders := [
+        f"{holder_name(grant.holder)} ({format_mib(share.memory_mib)})" for share, grant in shares if share.memory_mib
+    ]:
         yield f"  Held by {listed(holders)}."
     if request.lease:
         return
+    if card.left_by_rights and any(placement.shortfall(request, card._replace(free_mib=card.size_mib))):
+        rights = case.view.snapshot.rights.against(case.ask, ledger)
+        sleepers = [
+            holder_name(right.holder) for right in rights if any(share.uuid == card.uuid for share in right.shares)
+        ]
+        left = format_mib(max(card.left_by_rights.memory_mib, 0))
+        yield f"  The right of return of {listed(sleepers)} leaves {left} to a request that would not give way."
     if (stored := ledger.card(card.uuid)) and stored.unaccounted_mib:
         yield f"  {format_mib(stored.unaccounted_mib)} is in use without a grant, by host processes or overuse."
     for nomination in nominations_ahead(ledger, case.ask):
         for share in (share for share in nomination.devices if share.uuid == card.uuid):
             yield f"  {format_mib(share.memory_mib)} is kept for {holder_name(nomination.holder)}, which is ahead."
+
+
+def _parking_fix(case: Case) -> list[str]:
+    """Asks the planner whether only parked pods' rights of return keep out a pod that does not park."""
+    ask, snapshot = case.ask, case.view.snapshot
+    nodes = [verdict.ledger.name for verdict in case.survey.verdicts]
+
+    def gets_in(asking: Ask) -> bool:
+        return isinstance(plan(snapshot, asking, nodes, keep=False), Fits | FitsAfter)
+
+    if ask.holder.kind != POD or gets_in(ask) or not gets_in(ask.with_request(replace(ask.request, park=True))):
+        return []
+    return [f'Add the annotation {REQUEST_PREFIX}park: "true". It then takes turns with the pods that park there.']
 
 
 def _priority_fix(candidates: list[_Candidate], case: Case) -> list[str]:

@@ -1,12 +1,16 @@
 """The pod statuses that the stand-in kubelet writes. All containers of a pod act as one."""
 
 import time
+from ipaddress import IPv4Network
+from uuid import UUID
 
 from msgspec import Struct
 
 from gpulease.model.names import Json
 from gpulease.model.times import format_time
 
+# This range is set aside for tests, and is routed nowhere.
+_ADDRESSES = IPv4Network("198.18.0.0/15")
 _OWN_CONDITIONS = ("Initialized", "ContainersReady", "Ready")
 
 
@@ -29,12 +33,19 @@ class Report(Struct, frozen=True):
         return {
             "phase": self.phase,
             "startTime": before.get("startTime", now),
+            "podIP": (address := before.get("podIP") or _address_of(pod)),
+            "podIPs": [{"ip": address}],
             "conditions": list(conditions.values()),
             "containerStatuses": [
                 {"name": container["name"], "image": container["image"], **shared}
                 for container in pod["spec"]["containers"]
             ],
         }
+
+
+def _address_of(pod: Json) -> str:
+    """Nothing listens there. It lets EndpointSlices show which pods a Service would send traffic to."""
+    return str(_ADDRESSES[UUID(pod["metadata"]["uid"]).int % _ADDRESSES.num_addresses])
 
 
 def waiting(reason: str, message: str = "", restarts: int = 0) -> Report:
