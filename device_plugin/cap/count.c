@@ -14,6 +14,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "growth.h"
+#include "highs.h"
 #include "libcuda.h"
 #include "mutex.h"
 #include "pod.h"
@@ -29,6 +31,12 @@ enum { MOST_PLACES = 1 << 16 };
 #define DOOR_OF(card, number) (((card) + 1) * PLACE + (number))
 #define NAME_OF(card, place) (DOOR_OF(card, ((place) - REGION_OF(card)) / PLACE) + MOST_PLACES)
 
+/* After the regions, each card has a place in which a held allocation locks the byte of the limit that it needs. */
+#define NEED_OF(card, kib) (REGION_OF(MAX_CARDS) + (card) * PLACE + (off_t)(kib))
+
+/* A program that tries again and again gets one line in so many seconds. */
+enum { QUIET_SECONDS = 60 };
+
 /* A refusal may be due to a rival's charge that is about to be taken back, so it takes this many looks in a row. */
 enum { LOOKS = 3, LONGEST_PAUSE_NS = 500 * 1000 };
 
@@ -38,9 +46,10 @@ static void *file_mapping;
 static struct {
     off_t place; /* 0 until one is claimed */
     u64 kib;
+    u64 others_kib; /* what the pod's other processes had when this one last looked */
 } own[MAX_CARDS];
 static int flags[FLAGS];
-static bool explained;
+static int64_t explained_at_ns;
 
 /* Only has to differ between processes, whose ids repeat across containers. */
 static u64 random_number(void) {
@@ -148,8 +157,9 @@ static u64 limit_of(int card) {
 
 /* What the limit leaves once this process has `own_kib`. Below zero if that is too much, or cannot be told. */
 static int64_t left_with(int card, u64 own_kib) {
-    u64 used = own_kib;
-    return add_others(REGION_OF(card), REGION_OF(card + 1), &used) ? (int64_t)(limit_of(card) - used) : -1;
+    own[card].others_kib = 0;
+    bool known = add_others(REGION_OF(card), REGION_OF(card + 1), &own[card].others_kib);
+    return known ? (int64_t)(limit_of(card) - own_kib - own[card].others_kib) : -1;
 }
 
 /* The range is raised first and the sum taken after, so of two that race, one at least sees the other. */
@@ -168,23 +178,30 @@ static bool charge_one(int card, u64 kib) {
     }
 }
 
-static void explain(int card, u64 kib) {
+static void explain(int card, u64 kib, const char *why_not_grown) {
     const struct limits *limits = pod_limits();
     char line[1024];
     int length;
     tell_plugin("refusals");
-    if (explained) return;
-    explained = true;
+    if (explained_at_ns && now_ns() - explained_at_ns < (int64_t)QUIET_SECONDS * SECOND_NS) return;
+    explained_at_ns = now_ns();
     if (!limits || file < 0)
         length = snprintf(line, sizeof line, "gpulease: no GPU memory: cannot read the grant in /run/gpulease\n");
     else if (card == OTHER_CARD)
         length = snprintf(line, sizeof line, "gpulease: no GPU memory on a card that is not in GPULEASE_DEVICES\n");
-    else
+    else if (why_not_grown)
         length = snprintf(line, sizeof line,
-                          "gpulease: out of GPU memory: %llu MiB more would pass the pod's grant of %llu MiB. "
-                          "To raise it: kubectl gpulease resize %.383s --memory SIZE\n",
-                          (unsigned long long)(kib + 1023) / 1024,
-                          (unsigned long long)limits->card[card].shown_kib / 1024, limits->pod);
+                          "gpulease: out of GPU memory: the pod's grant cannot grow for %llu MiB more: %.511s\n",
+                          (unsigned long long)(kib + 1023) / 1024, why_not_grown);
+    else {
+        bool is_elastic = pod_answers() && pod_answers()->is_elastic;
+        length = snprintf(line, sizeof line,
+                          "gpulease: out of GPU memory: %llu MiB more would pass the pod's %s of %llu MiB. "
+                          "To raise it: kubectl gpulease resize %.383s --%s SIZE\n",
+                          (unsigned long long)(kib + 1023) / 1024, is_elastic ? "maximum" : "grant",
+                          (unsigned long long)limits->card[card].shown_kib / 1024, limits->pod,
+                          is_elastic ? "max-memory" : "memory");
+    }
     ssize_t written = write(STDERR_FILENO, line, (size_t)length);
     (void)written;
 }
@@ -209,12 +226,13 @@ void wait_until_awake(void) { wait_while(is_not_awake); }
 
 /* The plugin sets the mode and then reads the count, and this raises the count and then reads the mode. So either the
  * plugin knows of the charge, or the charge is taken back. */
-bool charge(int card, u64 kib) {
+static bool charge_or_hold(int card, u64 kib, struct hold *hold) {
     for (;;) {
         const struct limits *limits = pod_limits();
+        if (must_wait()) end_hold(hold);
         wait_while(must_wait);
         if (!limits || !has_count() || card == OTHER_CARD) {
-            explain(OTHER_CARD, kib);
+            explain(OTHER_CARD, kib, NULL);
             return false;
         }
         enum mode mode = pod_mode();
@@ -226,16 +244,33 @@ bool charge(int card, u64 kib) {
         if (is_same_mode && next == end) return true;
         for (int charged = first; charged < next; charged++) publish(charged, own[charged].kib - kib);
         if (!is_same_mode) continue;
-        explain(next, kib);
+        left_with(next, own[next].kib);
+        if (keep_holding(hold, next, own[next].others_kib + own[next].kib + kib)) continue;
+        explain(next, kib, hold->refusal);
         return false;
     }
 }
 
+bool charge(int card, u64 kib) {
+    struct hold hold = {0};
+    bool fits = charge_or_hold(card, kib, &hold);
+    end_hold(&hold);
+    return fits;
+}
+
+void mark_need(int card, u64 kib, bool is_needed) {
+    if (has_count()) lock(is_needed ? F_RDLCK : F_UNLCK, NEED_OF(card, kib), 1);
+}
+
 void recharge(int card, u64 from_kib, u64 to_kib) {
-    if (from_kib == to_kib) return;
-    has_count();
-    for (int charged = 0; charged < (int)pod_limits()->cards; charged++)
-        if (charged == card || card == EVERY_CARD) publish(charged, own[charged].kib + to_kib - from_kib);
+    if (!from_kib && !to_kib) return;
+    if (!to_kib) tell_highs();
+    if (from_kib != to_kib) has_count();
+    for (int charged = 0; charged < (int)pod_limits()->cards; charged++) {
+        if (charged != card && card != EVERY_CARD) continue;
+        if (from_kib != to_kib) publish(charged, own[charged].kib + to_kib - from_kib);
+        if (to_kib && pod_mode() == AWAKE) note_high(charged, own[charged].others_kib + own[charged].kib);
+    }
 }
 
 bool is_up(enum flag flag) { return flags[flag] > 0; }
@@ -253,8 +288,9 @@ void change_flag(enum flag flag, int change) {
 
 bool card_figures(int card, u64 *size_kib, u64 *free_kib) {
     if (card < 0 || !pod_limits() || !has_count()) return false;
-    int64_t left = left_with(card, own[card].kib);
     *size_kib = pod_limits()->card[card].shown_kib;
+    int64_t room_to_grow = (int64_t)(*size_kib - pod_limits()->card[card].limit_kib);
+    int64_t left = left_with(card, own[card].kib) + (room_to_grow > 0 ? room_to_grow : 0);
     *free_kib = left > 0 ? (u64)left : 0;
     return true;
 }
@@ -265,5 +301,5 @@ void forget_count(void) {
     file_mapping = NULL;
     memset(own, 0, sizeof own);
     memset(flags, 0, sizeof flags);
-    explained = false;
+    explained_at_ns = 0;
 }

@@ -12,11 +12,14 @@ int card_with_uuid(const char *uuid);
 
 static inline u64 kib_of(u64 bytes) { return bytes / 1024 + (bytes % 1024 != 0); }
 
-/* Adds to this process's use, unless the pod would then be over its limit. The first refusal is explained on stderr.
- * In a parked pod it does not fail but waits, which wakes the pod. */
+/* Adds to this process's use, unless the pod would then be over its limit. A refusal is explained on stderr.
+ * In a parked pod it does not fail but waits, which wakes the pod. In an elastic one it waits for the grant to grow. */
 bool charge(int card, u64 kib);
-/* Changes a charge that was made, whatever the limit. */
+/* Changes a charge that was made, whatever the limit. An allocation calls it once its real size is known. */
 void recharge(int card, u64 from_kib, u64 to_kib);
+
+/* Shows the plugin, or stops showing it, that a held allocation needs this limit. */
+void mark_need(int card, u64 kib, bool is_needed);
 
 /* The card as the pod should see it. False if it is not the pod's. */
 bool card_figures(int card, u64 *size_kib, u64 *free_kib);

@@ -18,11 +18,12 @@
 #include <unistd.h>
 
 #include "count.h"
+#include "growth.h"
 #include "mappings.h"
 #include "mutex.h"
 #include "pod.h"
 
-enum { SECOND_NS = 1000 * 1000 * 1000, PATIENCE_NS = SECOND_NS / 10 };
+enum { PATIENCE_NS = SECOND_NS / 10 };
 
 static _Atomic uintptr_t code_start, code_end;
 static OF_THIS_THREAD bool was_started_by_libcuda;
@@ -38,14 +39,11 @@ bool is_libcuda_thread(void) {
     return strncmp(name, "cuda", 4) == 0 && strspn(name + 4, "0123456789abcdef") == 11;
 }
 
-/* The coarse clock is read without a system call. */
 void note_work(void) {
     static _Atomic int64_t quiet_until_ns;
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-    int64_t now_ns = now.tv_sec * SECOND_NS + now.tv_nsec, until_ns = quiet_until_ns;
-    if (now_ns < until_ns || is_libcuda_thread()) return;
-    if (!atomic_compare_exchange_strong(&quiet_until_ns, &until_ns, now_ns + SECOND_NS)) return;
+    int64_t now = now_ns(), until_ns = quiet_until_ns;
+    if (now < until_ns || is_libcuda_thread()) return;
+    if (!atomic_compare_exchange_strong(&quiet_until_ns, &until_ns, now + SECOND_NS)) return;
     enter();
     renew_name();
     tell_plugin("work");

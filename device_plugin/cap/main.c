@@ -5,7 +5,8 @@
  *
  *   requests.c   follows the requests to the driver      objects.c  remembers what they have made
  *   count.c      keeps the pod within its limit          pod.c      reads and writes the plugin's files
- *   libcuda.c    sees CUDA calls work, and wait          mappings.c follows what libcuda maps */
+ *   libcuda.c    sees CUDA calls work, and wait          mappings.c follows what libcuda maps
+ *   growth.c     holds an allocation while a grant grows highs.c    tells the pod's peaks */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -14,6 +15,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "highs.h"
 #include "mutex.h"
 #include "objects.h"
 #include "requests.h"
@@ -28,6 +30,7 @@ static void start_afresh(void) {
     forget_mutex();
     forget_objects();
     forget_count();
+    forget_highs();
 }
 
 /* Later on, dlsym could wait for ever on a thread that is loading a library, and would clear what dlerror says. */

@@ -44,6 +44,7 @@ static bool admit_managed(void *address, size_t length) {
         return true;
     }
     if (!charge(EVERY_CARD, kib_of(length))) return false;
+    recharge(EVERY_CARD, kib_of(length), kib_of(length));
     struct object *object = add_mapping((u64)address, length, MANAGED_MEMORY);
     if (object) {
         object->card = EVERY_CARD;

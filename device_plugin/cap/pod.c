@@ -35,29 +35,41 @@ int open_pod_file(const char *name, int flags) {
     return open(path, flags | O_CLOEXEC);
 }
 
-const struct limits *pod_limits(void) {
-    if (limits) return limits;
-    int fd = open_pod_file("limits", O_RDONLY);
+static void *map_pod_file(const char *name, size_t size) {
+    int fd = open_pod_file(name, O_RDONLY);
     if (fd < 0) return NULL;
     struct stat status;
-    bool whole = fstat(fd, &status) == 0 && status.st_size >= (off_t)sizeof *limits;
-    struct limits *mapped = whole ? mmap(NULL, sizeof *limits, PROT_READ, MAP_SHARED, fd, 0) : MAP_FAILED;
+    bool whole = fstat(fd, &status) == 0 && status.st_size >= (off_t)size;
+    void *mapped = whole ? mmap(NULL, size, PROT_READ, MAP_SHARED, fd, 0) : MAP_FAILED;
     close(fd);
-    if (mapped == MAP_FAILED) return NULL;
-    if (mapped->format == FORMAT && mapped->cards <= MAX_CARDS)
+    return mapped == MAP_FAILED ? NULL : mapped;
+}
+
+const struct limits *pod_limits(void) {
+    if (limits) return limits;
+    struct limits *mapped = map_pod_file("limits", sizeof *limits);
+    if (mapped && mapped->format == FORMAT && mapped->cards <= MAX_CARDS)
         limits = mapped;
-    else
+    else if (mapped)
         munmap(mapped, sizeof *limits);
     return limits;
+}
+
+const struct answers *pod_answers(void) {
+    static const struct answers *answers;
+    if (!answers) answers = map_pod_file("answers", sizeof *answers);
+    return answers;
 }
 
 enum mode pod_mode(void) { return limits ? limits->mode : AWAKE; }
 
 /* A pipe that is opened for reading too never raises SIGPIPE. */
-void tell_plugin(const char *pipe) {
+bool send_to_plugin(const char *pipe, const void *bytes, size_t size) {
     int fd = open_pod_file(pipe, O_RDWR | O_NONBLOCK);
-    if (fd < 0) return;
-    ssize_t written = write(fd, "", 1);
-    (void)written;
+    if (fd < 0) return false;
+    ssize_t written = write(fd, bytes, size);
     close(fd);
+    return written > 0;
 }
+
+void tell_plugin(const char *pipe) { send_to_plugin(pipe, "", 1); }

@@ -1,7 +1,8 @@
-/* The pod's files, which the device plugin keeps beside this library. gpulease_device_plugin/capping/cap_files.py is the other
- * side. A running container keeps the library that it started with, so the formats may only grow. */
+/* The pod's files, which the device plugin keeps beside this library. gpulease_device_plugin/capping/cap_files.py is
+ * the other side. A running container keeps the library that it started with, so the formats may only grow. */
 #pragma once
 #include <stdbool.h>
+#include <stddef.h>
 
 #include "driver.h"
 
@@ -17,8 +18,16 @@ struct limits {
     char pod[384]; /* as `kubectl gpulease resize` takes it */
     struct {
         char uuid[48];
-        _Atomic u64 limit_kib, shown_kib;
+        _Atomic u64 limit_kib, shown_kib; /* an elastic pod is shown its maximum, and may grow up to that */
     } card[MAX_CARDS];
+};
+
+/* The file `answers`, in which the plugin says what has become of a wish to grow. It changes a count last. */
+struct answers {
+    _Atomic u32 refusals, promises; /* a promise says that room is on its way */
+    _Atomic u32 is_elastic, unused;
+    _Atomic u64 refused_kib[MAX_CARDS]; /* the least that the last refusal was of, or 0 */
+    char why[512];
 };
 
 /* Finds the folder. It asks the loader, so the caller must not hold the library's mutex. */
@@ -32,7 +41,11 @@ enum mode pod_mode(void);
 /* NULL if they cannot be read. */
 const struct limits *pod_limits(void);
 
+const struct answers *pod_answers(void);
+
 int open_pod_file(const char *name, int flags);
 
 /* Writes a byte to one of the pipes. It outlasts the process, and is dropped if the plugin is not listening. */
 void tell_plugin(const char *pipe);
+/* The same with these bytes, which arrive whole or not at all. */
+bool send_to_plugin(const char *pipe, const void *bytes, size_t size);
