@@ -110,6 +110,11 @@ spec:
                 - switch
                 - numa
                 type: string
+              maxMemory:
+                description: For a pod, the most that its grant may grow to on each
+                  GPU as it allocates.
+                maxLength: 64
+                x-kubernetes-int-or-string: true
               memory:
                 description: Per GPU, such as 8Gi, 8192Mi or 50% (of each card). A
                   bare number is MiB, and at least 512. Unset means whole cards. Change
@@ -184,7 +189,7 @@ spec:
                 format: date-time
                 type: string
               resizeTime:
-                description: When memory was last changed under a grant. The webhook
+                description: When a size was last changed under a grant. The webhook
                   sets it.
                 format: date-time
                 type: string
@@ -238,8 +243,8 @@ spec:
             x-kubernetes-validations:
             - message: set memory (such as 8Gi), gpus or both
               rule: has(self.podRef) || has(self.gang) || has(self.memory) || has(self.gpus)
-            - message: only memory, ttl, renewTime and parking can change; to ask
-                for something else, make another lease
+            - message: only memory, maxMemory, ttl, renewTime and parking can change;
+                for the rest, make another lease
               rule: 'self == oldSelf || (has(self.gpus) ? has(oldSelf.gpus) && self.gpus
                 == oldSelf.gpus : !has(oldSelf.gpus)) && (has(self.compute) ? has(oldSelf.compute)
                 && self.compute == oldSelf.compute : !has(oldSelf.compute)) && (has(self.models)
@@ -271,9 +276,12 @@ spec:
                 description: It is beyond its team's guarantee, so another team may
                   reclaim its room.
                 type: boolean
+              certainMiB:
+                description: For an elastic pod, the least that it has on a card.
+                type: integer
               conditions:
                 description: Granted, Idle, Expiring, OverBudget, CapBypassed, Uncapped,
-                  Resizing, Parkable, Parked and EvictionBlocked.
+                  Resizing, GrowthRefused, Parkable, Parked and EvictionBlocked.
                 items:
                   properties:
                     lastTransitionTime:
@@ -436,6 +444,10 @@ spec:
                 description: When it was granted.
                 format: date-time
                 type: string
+              maxMiB:
+                description: For an elastic pod, the most that it may grow to on a
+                  card.
+                type: integer
               memory:
                 description: Memory per card, granted or asked for.
                 type: string
@@ -467,8 +479,8 @@ spec:
                 format: date-time
                 type: string
               peakMiB:
-                description: The most that it was seen to use on one card. It stays
-                  after the end.
+                description: 'The most that it has used on one card: exact under the
+                  cap, and else sampled. It stays after the end.'
                 type: integer
               phase:
                 description: Parked means that its GPU memory is in host RAM, and
@@ -637,7 +649,7 @@ spec:
                 description: Why the node's plugin allows no new grants.
                 type: string
               features:
-                description: What the node offers, of cap and park.
+                description: What the node offers, of cap, park and elastic.
                 items:
                   type: string
                 type: array
@@ -788,6 +800,10 @@ spec:
                 description: Who holds what.
                 items:
                   properties:
+                    admittedMiB:
+                      description: What Kueue has admitted it with on each card. It
+                        may not grow past that.
+                      type: integer
                     amendment:
                       description: A resize that is not over. Its lists are in the
                         order of devices, where memoryMiB is the largest size that
@@ -864,6 +880,39 @@ spec:
                         x-kubernetes-preserve-unknown-fields: true
                       type: array
                       x-kubernetes-list-type: atomic
+                    elastic:
+                      description: Set for a pod with max-memory.
+                      properties:
+                        certainMiB:
+                          description: The least that it has.
+                          items:
+                            type: integer
+                          type: array
+                          x-kubernetes-list-type: atomic
+                        heldSince:
+                          description: Since when an allocation waits for those.
+                          format: date-time
+                          type: string
+                        maxMiB:
+                          description: The most that it may grow to.
+                          items:
+                            type: integer
+                          type: array
+                          x-kubernetes-list-type: atomic
+                        refusal:
+                          description: Why that allocation was refused.
+                          type: string
+                        wantedMiB:
+                          description: The sizes that its node asks for.
+                          items:
+                            type: integer
+                          type: array
+                          x-kubernetes-list-type: atomic
+                      required:
+                      - certainMiB
+                      - maxMiB
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
                     expiresAt:
                       description: When its ttl ends.
                       format: date-time
@@ -940,6 +989,13 @@ spec:
                         held:
                           description: Only its owner wakes it.
                           type: boolean
+                        holdsMiB:
+                          description: The least that it can be restored into, in
+                            the order of devices.
+                          items:
+                            type: integer
+                          type: array
+                          x-kubernetes-list-type: atomic
                         id:
                           description: Names the last time that it was told to park.
                           type: string
@@ -999,6 +1055,10 @@ spec:
                           type: string
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
+                    peakMiB:
+                      description: The most that the cap's library has counted on
+                        one card.
+                      type: integer
                     priority:
                       description: The holder's priority.
                       type: integer
@@ -1075,7 +1135,8 @@ spec:
                         above any priority.
                       type: boolean
                     holder:
-                      description: The pod or lease. For a wake, its UID ends in /growth.
+                      description: The pod or lease. For a growth or a wake, its UID
+                        ends in /growth.
                       properties:
                         kind:
                           description: Pod or GPULease.

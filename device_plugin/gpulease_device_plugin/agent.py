@@ -1,4 +1,4 @@
-"""Keeps one node's ledger true to its machine: cards, usage, adoption, parking, release. One loop makes every write."""
+"""Keeps one node's ledger true to its machine: cards, usage, adoption, parking, release."""
 
 import asyncio
 import contextlib
@@ -13,14 +13,16 @@ from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import ApiError, Conflict
 from gpulease.model.grant import ParkState
 from gpulease.model.ledger import Ledger
-from gpulease.model.names import API_VERSION, CAP_FEATURE, NO_BACKUP_LABEL, PARK_FEATURE
+from gpulease.model.names import API_VERSION, CAP_FEATURE, ELASTIC_FEATURE, NO_BACKUP_LABEL
 from gpulease.model.shares import POD
 from gpulease.model.times import Clock
+from gpulease.rules.features import OFFERABLE
 from gpulease.settings import Settings
 from gpulease.wakeup import Wakeup
 from gpulease_device_plugin.capping.limits import Capping
 from gpulease_device_plugin.cards.inventory import with_cards
 from gpulease_device_plugin.cards.rivals import rival_on
+from gpulease_device_plugin.elastic.holds import Holds
 from gpulease_device_plugin.grants.adoption import Claims, holds_grant, needs_grant, read_claims, with_adopted
 from gpulease_device_plugin.grants.gate import Gate
 from gpulease_device_plugin.grants.release import Departures
@@ -30,6 +32,7 @@ from gpulease_device_plugin.selftest.history import SelfTestHistory
 from gpulease_device_plugin.selftest.schedule import SelfTestSchedule
 from gpulease_device_plugin.usage.accounting import Readings, answerable_pods, with_figures, with_verdicts
 from gpulease_device_plugin.usage.idleness import Calls, Idleness
+from gpulease_device_plugin.usage.peaks import Peaks
 from gpulease_device_plugin.watch import NodeWatch
 
 log = logging.getLogger(__name__)
@@ -67,7 +70,8 @@ class NodeAgent:
         self._departures = Departures(watch, machine)
         self._idleness = Idleness(settings.idle_after)
         self._caps, self._capping = caps, Capping(caps)
-        self._parker = Parker(watch, node, machine, checkpointer, settings, clock, self._wakeup.set)
+        self._peaks, self._holds = Peaks(caps), Holds(watch, node, caps, clock)
+        self._parker = Parker(watch, node, machine, caps, checkpointer, settings, clock, self._wakeup.set)
         self._self_tests = SelfTestSchedule(
             self_tester,
             self_test_history,
@@ -131,6 +135,7 @@ class NodeAgent:
             self._next_probe = self._clock() + self._settings.probe_interval
             return
         shrinking = self._capping.follow(ledger)
+        self._holds.follow(ledger, tasks)
         released = await self._released(ledger)
         self._parker.follow(ledger, tasks)
         reports = self._parker.reports()
@@ -145,7 +150,8 @@ class NodeAgent:
         claims = await self._claims(ledger)
         closed = rival_on(self._watch, self._node) or self._probe_error or ("" if self._registered else UNREGISTERED)
         readings_changed = probing and (
-            self._last_unchanged != (ledger, self._readings) or self._idleness.marked(ledger) is not ledger
+            self._last_unchanged != (ledger, self._readings)
+            or self._peaks.with_peaks(self._peaks.with_trims(self._idleness.marked(ledger))) is not ledger
         )
         offered = self._with_offer(ledger.without_self_test_booking(), closed, self._clock())
         outdated = offered != ledger or self._self_tests.can_start(ledger) or self._has_stale_refusals(ledger)
@@ -188,7 +194,7 @@ class NodeAgent:
                 ledger = with_cards(ledger, list(readings.values()))
             if claims:
                 ledger = with_adopted(ledger, claims, now)
-            ledger = self._capping.applied(ledger, now)
+            ledger = self._peaks.with_trims(self._capping.applied(ledger, now))
             for report in reports:
                 ledger = report(ledger)
             answerable = answerable_pods(ledger, self._watch.pods_on[self._node], self._settings)
@@ -198,7 +204,7 @@ class NodeAgent:
 
         def edit(ledger: Ledger) -> Ledger:
             # A ledger that was made again must get its cards and its adopted grants in one write: the next pass's.
-            return with_figures(without_figures(ledger), readings) if ledger.uid == seen.uid else ledger
+            return self._with_figures(without_figures(ledger), readings) if ledger.uid == seen.uid else ledger
 
         if without_figures(seen) != seen or self._self_tests.can_start(seen) or self._figures_are_due(seen, now):
             stored = await self._watch.ledger_writer.change(self._node, None, edit)
@@ -210,14 +216,18 @@ class NodeAgent:
 
         self._parker.written(reports)
 
+    def _with_figures(self, ledger: Ledger, readings: Readings) -> Ledger:
+        return self._peaks.with_peaks(with_figures(ledger, readings))
+
     def _with_offer(self, ledger: Ledger, closed: str, now: float) -> Ledger:
         """Sets whether the node is open, what it can do, and the self-tests that this rests on."""
         offered = self._self_tests.features(ledger)
-        features = tuple(feature for feature in (CAP_FEATURE, PARK_FEATURE) if feature in offered)
+        # Elastic memory needs nothing but the cap. It is named so that no such pod goes to an older plugin.
+        features = tuple(name for name in OFFERABLE if (CAP_FEATURE if name == ELASTIC_FEATURE else name) in offered)
         return self._self_tests.applied(replace(ledger, closed=closed, features=features), self._readings, now)
 
     def _figures_are_due(self, ledger: Ledger, now: float) -> bool:
-        if with_figures(ledger, self._readings) == ledger:
+        if self._with_figures(ledger, self._readings) == ledger:
             self._figures_due = math.inf
             return False
         interval = self._settings.probe_interval
@@ -253,6 +263,7 @@ class NodeAgent:
             self._readings, self._probe_error = {}, f"the probe of the GPUs failed: {error}"
         self._capping.compare(counts, self._readings)
         self._capping.count_refusals()
+        self._peaks.record(ledger, self._clock())
         pods = self._watch.pods_on.groups.get(self._node, {})
         self._idleness.record(ledger, self._readings, pods, self._calls(ledger), self._clock())
 
@@ -263,7 +274,7 @@ class NodeAgent:
             if grant.holder.kind == POD and grant.park_state is not ParkState.PARKED:
                 try:
                     if (has_worked := self._caps.has_worked(grant.id)) is not None:
-                        calls[grant.id] = has_worked
+                        calls[grant.id] = has_worked or grant.holds_a_call
                 except ProbeFailed:
                     calls[grant.id] = True  # unknown is never idle
         return calls

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from enum import IntEnum, StrEnum
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -54,20 +54,46 @@ class CardReading(Struct, frozen=True):
     instance_ids: tuple[int, ...] = ()  # the driver's, of its GPU instance and its compute instance
 
 
+class Use(NamedTuple):
+    """What a pod has on each card, and the size of grant that this needs. They differ if its containers have parts."""
+
+    used_mib: Mapping[str, int]
+    needed_mib: Mapping[str, int]
+
+
+class Need(NamedTuple):
+    """The size that a grant must have on one card for a held allocation."""
+
+    uuid: str
+    mib: int
+
+
 class Caps(Protocol):
     """The limits of the node's capped pods, and what their processes have counted. All sizes are MiB by card UUID."""
 
     @property
     def available(self) -> bool: ...
 
-    def set_limits(self, grant_id: str, limits: Mapping[str, int]) -> None:
-        """Sets a grant's limits, which are in force when this returns.
+    def set_limits(self, grant_id: str, limits: Mapping[str, int], maxima: Mapping[str, int]) -> None:
+        """Sets a grant's limits, and an elastic one's maxima, which are in force when this returns.
 
         Does nothing for a grant that no capped container has been started under.
         """
 
     def counted(self, grant_id: str) -> Mapping[str, int] | None:
         """Returns what the library has counted, or None for a grant without the library. Raises ProbeFailed."""
+
+    def use(self, grant_id: str, *, highest: bool) -> Use | None:
+        """What it has now, or the `highest` since the last such call. None without the library. Raises ProbeFailed."""
+
+    def need(self, grant_id: str) -> Need | None:
+        """The least that one of its held allocations waits for. Raises ProbeFailed."""
+
+    async def wait_for_hold(self, grant_id: str) -> None:
+        """Returns once an allocation may have begun to wait. Raises ProbeFailed."""
+
+    def answer(self, grant_id: str, need: Need, refusal: str) -> None:
+        """Refuses the allocations that need this much. With no `refusal`, it says that their room is on its way."""
 
     def refusals(self, grant_id: str) -> int:
         """How many allocations were refused since the last call."""

@@ -110,14 +110,14 @@ def command(
     _allow_many_files()
     remove_leftovers(state_dir)
     store = _open_store(state_dir, cap_library, machine, settings)
-    checkpointer = CudaCheckpointer(store.cap_folders, helpers, proc, cgroups)
+    checkpointer = CudaCheckpointer(store.caps.of, helpers, proc, cgroups)
     tester = CudaSelfTester(
-        cap_library if store.available else None, state_dir, machine, helpers, proc, cgroups, settings
+        cap_library if store.caps.available else None, state_dir, machine, helpers, proc, cgroups, settings
     )
-    results = history.SelfTestHistory(state_dir / history.FILE_NAME if store.available else None)
+    results = history.SelfTestHistory(state_dir / history.FILE_NAME if store.caps.available else None)
 
     def agent_for(watch: NodeWatch) -> NodeAgent:
-        return NodeAgent(watch, node_name, machine, store, checkpointer, tester, results, settings)
+        return NodeAgent(watch, node_name, machine, store.caps, checkpointer, tester, results, settings)
 
     health_address = health_host, health_port
     serving = _serve(kubeconfig, settings, node_name, machine, store, agent_for, kubelet_dir.absolute(), health_address)

@@ -192,7 +192,9 @@ class Triggers:
             self._holders.add_at(new.holder, warning_time(new.expires_at, ttl, self._cluster.settings.expiry_warning))
         if (new.over_since, new.bypassed_since) != ((old.over_since, old.bypassed_since) if old else (None, None)):
             self._holders.add(new.holder)
-        if new.amendment != (old and old.amendment) or (old and new.parking != old.parking):
+        if new.amendment != (old and old.amendment) or (
+            old and (new.parking, new.elastic) != (old.parking, old.elastic)
+        ):
             self._holders.add(new.holder)
         if old and (old.booked, old.amendment) != (new.booked, new.amendment):
             self._sweep(new.holder.namespace)

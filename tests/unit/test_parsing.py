@@ -67,7 +67,7 @@ def test_only_our_own_prefix_is_a_request():
         ({"vram": "8Gi"}, "did you mean gpulease.io/memory?"),
         ({"gpu": "1"}, "did you mean gpulease.io/gpus?"),
         ({"yieldWhenIdle": "1h"}, "did you mean gpulease.io/yield-when-idle?"),
-        ({"zzz": "1"}, "the keys are memory, gpus"),
+        ({"zzz": "1"}, "the keys are memory, max-memory, gpus"),
         ({"ttl": "1h"}, "add gpulease.io/memory"),
         ({"gpus": "0"}, "from 1 to 64"),
         ({"gpus": "65"}, "from 1 to 64"),

@@ -36,7 +36,7 @@ def check_needs(pod: Json, request: Request, settings: Settings) -> None:
         return
     annotations = pod["metadata"]["annotations"]
     own_keys = (key for key in ("cap", "park") if getattr(request, key) and key not in defaulted_keys(annotations))
-    asked = " and ".join(names.REQUEST_PREFIX + key for key in own_keys)
+    asked = " and ".join(names.REQUEST_PREFIX + key for key in (*own_keys, *["max-memory"] * request.is_elastic))
     if names.GRANT_SANDBOXED in annotations:
         raise InvalidRequest(
             f"{asked} cannot work under the runtime class {quoted(pod['spec']['runtimeClassName'])}, whose sandbox "
@@ -58,7 +58,7 @@ def library_purpose(request: Request, settings: Settings) -> str:
     """What the pod wants the cap's library for, or nothing."""
     wants_cap = settings.cap_default if request.cap is None else request.cap
     # Whole cards have no neighbour to protect.
-    if request.park or (wants_cap and (request.lease or not request.whole)):
+    if request.park or request.is_elastic or (wants_cap and (request.lease or not request.whole)):
         return names.FOR_CAP
     # Its reservation need not exist yet, so whether that yields is known only when the pod is granted.
     return names.FOR_IDLENESS if request.yield_when_idle or request.lease else ""

@@ -22,7 +22,7 @@ def admit_reservation(lease: Json, settings: Settings, team: Team | None = None)
         add_reservation_defaults(spec, team)
     spec.pop("renewTime", None)
     spec.pop("resizeTime", None)
-    _refuse_parking_a_reservation(spec)
+    _refuse_what_only_pods_can(spec)
     add_tolerations(spec, settings.tolerations)
     demands = Demands(selector=spec.get("nodeSelector") or {}, tolerations=spec.get("tolerations") or ())
     if objection := placement_objection(demands):
@@ -31,14 +31,15 @@ def admit_reservation(lease: Json, settings: Settings, team: Team | None = None)
 
 
 def admit_update(lease: Json, old: Json, now: float, team: Team | None = None) -> list[str]:
-    """The CRD refuses a change to anything but `memory`, `ttl`, the two times and `parking`."""
+    """The CRD refuses a change to anything but the sizes, `ttl`, the two times and `parking`."""
     spec, old_spec = lease.setdefault("spec", {}), old["spec"]
     if "gang" in old_spec:
         raise InvalidRequest("a gang's lease follows its pods; renew or change those instead")
     _keep_added_tolerations(spec, old_spec)
-    _refuse_parking_a_reservation(spec)
+    _refuse_what_only_pods_can(spec)
     renewing = spec.get("renewTime") not in (None, old_spec.get("renewTime"))
-    resizing, retiming = (spec.get(key) != old_spec.get(key) for key in ("memory", "ttl"))
+    resized = [key for key in ("memory", "maxMemory") if spec.get(key) != old_spec.get(key)]
+    resizing, retiming = bool(resized), spec.get("ttl") != old_spec.get("ttl")
     for key in ("renewTime", "resizeTime"):
         spec.pop(key, None)
         if key in old_spec:
@@ -47,15 +48,13 @@ def admit_update(lease: Json, old: Json, now: float, team: Team | None = None) -
         return []
     stored = _readable(old)
     request = request_from_spec(spec)
-    warnings = check_new_size("spec.memory", spec.get("memory")) if resizing else []
+    warnings = [warning for key in resized for warning in check_new_size(f"spec.{key}", spec.get(key))]
     if retiming and team:
         check_ttl(request.ttl, team, "spec.ttl")
     if renewing and request.ttl is None and not retiming:
         raise InvalidRequest("the lease has no ttl, so it does not expire and needs no renewal")
     if stored.phase is Phase.PENDING and stored.is_reservation and (resizing or retiming):
         return warnings
-    if resizing and stored.phase is Phase.PARKED:
-        raise InvalidRequest("the pod is parked; wake it, and then resize it")
     _check_active(stored, now, "changed" if resizing or retiming else "renewed")
     if renewing or retiming:
         # Replicas' clocks differ a little, and a renewal must never bring the deadline forward.
@@ -65,9 +64,13 @@ def admit_update(lease: Json, old: Json, now: float, team: Team | None = None) -
     return warnings
 
 
-def _refuse_parking_a_reservation(spec: Json) -> None:
+def _refuse_what_only_pods_can(spec: Json) -> None:
     if "parking" in spec and "podRef" not in spec:
         raise InvalidRequest("only a pod can be parked; to give a reservation's room back, resize or release it")
+    if "maxMemory" in spec and "podRef" not in spec:
+        raise InvalidRequest(
+            "only a pod can be elastic; give gpulease.io/max-memory to the pods inside the reservation"
+        )
 
 
 def _keep_added_tolerations(spec: Json, old_spec: Json) -> None:

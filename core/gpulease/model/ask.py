@@ -45,6 +45,8 @@ class Ask(Struct, frozen=True):
     sandboxed: bool = False  # it is a pod under gVisor or Kata
     replaces: str = ""  # the orphaned grant that a reservation takes over, with the pods inside it
     avoid: tuple[str, ...] = ()  # the nodes that a gang takes only if it must
+    holds_a_call: bool = False  # it is a growth for which an allocation waits
+    counted_by_kueue: bool = False
     controller: str = ""  # the UID, for a pod that parks
     # These two concern one node, and `Rooms.as_on` fills them in.
     rights: tuple[Right, ...] = ()
@@ -94,4 +96,5 @@ class Ask(Struct, frozen=True):
             yield_after=self.request.yield_when_idle,
             parking=Parking(may_preempt=self.may_preempt) if self.request.park else None,
             sandboxed=self.sandboxed,
+            admitted_mib=(self.request.memory_mib or 0) if self.counted_by_kueue else 0,
         )

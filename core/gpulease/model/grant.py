@@ -1,5 +1,6 @@
 """A grant: the right of one holder to shares of one node's cards."""
 
+import operator
 from collections.abc import Iterable
 from enum import StrEnum
 from typing import Annotated
@@ -61,12 +62,25 @@ class Parking(Stored, frozen=True):
         None
     )
     grew_at: Annotated[Time | None, "When it last booked more memory."] = None
+    holds: Annotated[Sizes, "The least that it can be restored into, in the order of devices."] = field(
+        default=(), name="holdsMiB"
+    )
     park_ms: Annotated[int | None, "How long its last parking took, in milliseconds."] = None
     restore_ms: Annotated[int | None, "How long its last restore took, in milliseconds."] = None
     resumed_at: Annotated[tuple[Time, ...], "The last few times that it went back to work after it had yielded."] = ()
     busy_since: Annotated[
         Time | None, "Since when it works without a pause. Set after 30 s, for a controller's pod."
     ] = None
+
+
+class Elastic(Stored, frozen=True):
+    """The bounds of a grant that follows its pod's use, and its node's wish. Lists are in the order of devices."""
+
+    certain: Annotated[Sizes, "The least that it has."] = field(name="certainMiB")
+    maximum: Annotated[Sizes, "The most that it may grow to."] = field(name="maxMiB")
+    wanted: Annotated[Sizes, "The sizes that its node asks for."] = field(default=(), name="wantedMiB")
+    held_since: Annotated[Time | None, "Since when an allocation waits for those."] = None
+    refusal: Annotated[str, "Why that allocation was refused."] = ""
 
 
 class Library(StrEnum):
@@ -120,6 +134,9 @@ class Grant(Stored, frozen=True):
         str, "Why a pod that is capped by default, or that may yield, has not got the cap's library."
     ] = ""
     sandboxed: Annotated[bool, "Its pod runs under gVisor or Kata, where the node cannot see it work."] = False
+    elastic: Annotated[Elastic | None, "Set for a pod with max-memory."] = None
+    admitted_mib: Annotated[int, "What Kueue has admitted it with on each card. It may not grow past that."] = 0
+    peak_mib: Annotated[int, "The most that the cap's library has counted on one card."] = 0
 
     @property
     def unit(self) -> str:
@@ -143,6 +160,13 @@ class Grant(Stored, frozen=True):
     def allowed(self) -> Shares:
         """Its devices, at `sizes`."""
         return resized(self.devices, self.sizes) if self.amendment else self.devices
+
+    @property
+    def holds_a_call(self) -> bool:
+        """Whether one of its allocations waits for the grant to grow."""
+        wish = self.elastic
+        is_unanswered = wish is not None and wish.held_since is not None and not wish.refusal
+        return is_unanswered and wish is not None and any(map(operator.gt, wish.wanted, self.sizes))
 
     @property
     def on_instance(self) -> bool:

@@ -1,11 +1,11 @@
 """A grant as its pod's annotations tell it: for the container's variables, the start gate and adoption."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
 from gpulease.model import names
-from gpulease.model.grant import Grant, Library
+from gpulease.model.grant import Elastic, Grant, Library
 from gpulease.model.labels import safe_label
 from gpulease.model.ledger import Ledger
 from gpulease.model.names import Json
@@ -22,6 +22,8 @@ _KEYS = (
     names.GRANT_MEMORY_MIB,
     names.GRANT_MEMORY_FRACTION,
     names.GRANT_CAPPED_FRACTION,
+    names.GRANT_CERTAIN_MIB,
+    names.GRANT_MAX_MIB,
     names.GRANT_LIBRARY,
     names.GRANT_UNCAPPED,
     names.GRANT_RESERVATION,
@@ -42,7 +44,7 @@ def to_annotations(
         names.GRANT_RESERVATION: grant.reservation or None,
         names.GRANT_TIME: format_time(grant.granted_at),
     }
-    for suffix, sizes in _sizes(grant, split):
+    for suffix, sizes in _by_part(grant, grant.sizes, split).items():
         annotations[names.GRANT_DEVICES + suffix] = ",".join(sizes)
         annotations[names.GRANT_VISIBLE_DEVICES + suffix] = ",".join(device_prefix + uuid for uuid in sizes)
     return {"annotations": annotations, "labels": {names.NODE_LABEL: safe_label(ledger.name)}}
@@ -51,17 +53,28 @@ def to_annotations(
 def size_annotations(grant: Grant, ledger: Ledger, context_mib: int, capped: bool, split: Sequence[Part] = ()) -> Json:
     """Returns the annotations that a resize changes.
 
-    A pod with a capped slot has both fractions, since its init containers see the whole card.
+    A pod with a capped slot has both fractions, since its init containers see the whole card. An elastic pod sees its
+    maximum, and its fractions stay within what is certain.
     """
-    totals, annotations = {card.uuid: card.total_mib or card.memory_mib for card in ledger.cards}, {}
-    for suffix, by_card in _sizes(grant, split):
-        sizes, cards = list(by_card.values()), [totals.get(uuid) or mib for uuid, mib in by_card.items()]
-        annotations[names.GRANT_MEMORY_MIB + suffix] = ",".join(map(str, sizes))
-        annotations[names.GRANT_MEMORY_FRACTION + suffix] = _fraction(sizes, cards, context_mib)
+    totals, elastic = {card.uuid: card.total_mib or card.memory_mib for card in ledger.cards}, grant.elastic
+    annotations: Json = {
+        names.GRANT_CERTAIN_MIB: elastic and _listed(elastic.certain),
+        names.GRANT_MAX_MIB: elastic and _listed(elastic.maximum),
+    }
+    certain = _by_part(grant, map(min, elastic.certain, grant.sizes) if elastic else grant.sizes, split)
+    shown = _by_part(grant, elastic.maximum if elastic else grant.sizes, split)
+    for suffix, by_card in _by_part(grant, grant.sizes, split).items():
+        usable, cards = list(certain[suffix].values()), [totals.get(uuid) or mib for uuid, mib in by_card.items()]
+        annotations[names.GRANT_MEMORY_MIB + suffix] = _listed(by_card.values())
+        annotations[names.GRANT_MEMORY_FRACTION + suffix] = _fraction(usable, cards, context_mib)
         if capped:
-            seen = sizes if grant.is_capped else cards
-            annotations[names.GRANT_CAPPED_FRACTION + suffix] = _fraction(sizes, seen, context_mib)
+            seen = list(shown[suffix].values()) if grant.is_capped else cards
+            annotations[names.GRANT_CAPPED_FRACTION + suffix] = _fraction(usable, seen, context_mib)
     return annotations
+
+
+def _listed(sizes: Iterable[int]) -> str:
+    return ",".join(map(str, sizes))
 
 
 def part_suffix(split: Sequence[Part], container: str) -> str:
@@ -69,9 +82,10 @@ def part_suffix(split: Sequence[Part], container: str) -> str:
     return next((f".{number}" for number, part in enumerate(split) if part.container == container), "")
 
 
-def _sizes(grant: Grant, split: Sequence[Part]) -> list[tuple[str, dict[str, int]]]:
-    whole = {share.uuid: share.memory_mib for share in grant.allowed}
-    return [("", whole), *((part_suffix(split, part.container), part.of(whole)) for part in split)]
+def _by_part(grant: Grant, sizes: Iterable[int], split: Sequence[Part]) -> dict[str, dict[str, int]]:
+    """MiB by card, for the pod and for each container that has a part, by the suffix of their annotations."""
+    whole = {share.uuid: mib for share, mib in zip(grant.devices, sizes, strict=True)}
+    return {"": whole} | {part_suffix(split, part.container): part.of(whole) for part in split}
 
 
 def fence_annotations(fence: str) -> Json:
@@ -97,7 +111,9 @@ def from_annotations(body: Json) -> Grant | None:
         return None
     grant = ask.grant(pod.grant_id, devices, granted_at, annotations.get(names.GRANT_RESERVATION, ""))
     expires_at = pod.renewal.deadline if pod.renewal else grant.expires_at
-    return replace(grant, expires_at=expires_at, library=library, uncapped=annotations.get(names.GRANT_UNCAPPED, ""))
+    elastic = Elastic(pod.certain_mib, pod.max_mib) if pod.max_mib else None
+    uncapped = annotations.get(names.GRANT_UNCAPPED, "")
+    return replace(grant, expires_at=expires_at, library=library, uncapped=uncapped, elastic=elastic)
 
 
 def _fraction(sizes: Sequence[int], seen: Sequence[int], context_mib: int) -> str:

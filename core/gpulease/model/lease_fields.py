@@ -57,6 +57,9 @@ class LeaseSpec(Stored, frozen=True):
         "Unset means whole cards. Change it to resize.",
         _SHORT_TEXT,
     ] = None
+    max_memory: Annotated[
+        int | str | None, "For a pod, the most that its grant may grow to on each GPU as it allocates.", _SHORT_TEXT
+    ] = None
     gpus: Annotated[int | None, "Distinct cards on one node; 1 if unset.", Schema(minimum=1, maximum=64)] = None
     compute: Annotated[
         int,
@@ -103,7 +106,7 @@ class LeaseSpec(Stored, frozen=True):
         Time | None,
         "Change it to renew. The webhook stamps it with its own clock, and refuses once the lease has expired.",
     ] = None
-    resize_time: Annotated[Time | None, "When memory was last changed under a grant. The webhook sets it."] = None
+    resize_time: Annotated[Time | None, "When a size was last changed under a grant. The webhook sets it."] = None
     parking: Annotated[Order | None, "An order to park or wake a pod that has gpulease.io/park."] = None
 
 
@@ -112,7 +115,7 @@ def _stays_the_same(key: str) -> str:
     return f"(has(self.{key}) ? has(oldSelf.{key}) && self.{key} == oldSelf.{key} : !has(oldSelf.{key}))"
 
 
-_CHANGEABLE = ("memory", "ttl", "renewTime", "resizeTime", "parking")
+_CHANGEABLE = ("memory", "maxMemory", "ttl", "renewTime", "resizeTime", "parking")
 _FIXED = [field.key for field in stored_fields(LeaseSpec) if field.key not in _CHANGEABLE]
 SPEC_RULES = [
     {
@@ -122,7 +125,7 @@ SPEC_RULES = [
     {
         # Every status write is checked too, and the first test spares those the rest.
         "rule": "self == oldSelf || " + " && ".join(map(_stays_the_same, _FIXED)),
-        "message": "only memory, ttl, renewTime and parking can change; to ask for something else, make another lease",
+        "message": "only memory, maxMemory, ttl, renewTime and parking can change; for the rest, make another lease",
     },
 ]
 
@@ -147,9 +150,13 @@ class LeaseStatus(Stored, frozen=True):
     node: Annotated[str, "The node of the grant."] = ""
     gpus: Annotated[int | None, "The number of cards, granted or asked for."] = None
     memory: Annotated[str, "Memory per card, granted or asked for."] = ""
+    certain_mib: Annotated[int, "For an elastic pod, the least that it has on a card."] = 0
+    max_mib: Annotated[int, "For an elastic pod, the most that it may grow to on a card."] = 0
     devices: Annotated[Shares, "The granted part of each card."] = ()
     used_mib: Annotated[int | None, "Memory in use over all its cards, where it is known."] = None
-    peak_mib: Annotated[int, "The most that it was seen to use on one card. It stays after the end."] = 0
+    peak_mib: Annotated[
+        int, "The most that it has used on one card: exact under the cap, and else sampled. It stays after the end."
+    ] = 0
     obeyed_order: Annotated[str, "The id of the last order in spec.parking that is over."] = ""
     grant_id: Annotated[str, "The grant's id in the node's GPULedger."] = ""
     reservation: Annotated[str, "The reservation that the pod runs inside, or its gang's lease."] = ""
@@ -167,7 +174,8 @@ class LeaseStatus(Stored, frozen=True):
     fence: Annotated[str, "The last attempt that was given up; writing it keeps that attempt from committing."] = ""
     conditions: Annotated[
         tuple[Condition, ...],
-        "Granted, Idle, Expiring, OverBudget, CapBypassed, Uncapped, Resizing, Parkable, Parked and EvictionBlocked.",
+        "Granted, Idle, Expiring, OverBudget, CapBypassed, Uncapped, Resizing, GrowthRefused, Parkable, Parked "
+        "and EvictionBlocked.",
     ] = ()
 
     def condition(self, kind: str) -> Condition | None:

@@ -23,6 +23,7 @@ OVER_BUDGET = "OverBudget"
 EVICTION_BLOCKED = "EvictionBlocked"
 CAP_BYPASSED = "CapBypassed"
 UNCAPPED = "Uncapped"
+GROWTH_REFUSED = "GrowthRefused"
 RESIZING = "Resizing"
 RESIZE_IN_PROGRESS = "InProgress"  # one of that condition's reasons
 IDLE = "Idle"
@@ -30,7 +31,7 @@ PARKABLE = "Parkable"
 PARKED = "Parked"
 # Its reasons, beside Parking and Parked.
 ORDERED, AWAKE, WOKEN, NOT_PARKED = "Ordered", "Awake", "Woken", "NotParked"
-WARNINGS = (EXPIRING, OVER_BUDGET, CAP_BYPASSED, UNCAPPED, EVICTION_BLOCKED)
+WARNINGS = (EXPIRING, OVER_BUDGET, CAP_BYPASSED, UNCAPPED, GROWTH_REFUSED, EVICTION_BLOCKED)
 
 _MAX_MESSAGE = 1024
 _CONDITIONS_OF_A_GRANT = (*WARNINGS, RESIZING, PARKABLE, PARKED, IDLE)
@@ -77,7 +78,9 @@ def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> LeaseSt
         memory=",".join(dict.fromkeys(format_mib(share.memory_mib) for share in grant.entitled)),
         devices=tuple(replace(share, unknown=unknown.get(share.uuid)) for share in grant.entitled),
         used_mib=sum(used) if used else None,
-        peak_mib=max([lease.peak_mib if is_same_grant else 0, *used]),
+        peak_mib=max([lease.peak_mib if is_same_grant else 0, grant.peak_mib, *used]),
+        certain_mib=max(grant.elastic.certain) if grant.elastic else 0,
+        max_mib=max(grant.elastic.maximum) if grant.elastic else 0,
         grant_id=grant.id,
         amendment_id=stored.amendment_id if is_same_grant else "",
         obeyed_order=stored.obeyed_order,

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from gpulease.model.card import Card, Health, SelfTest
 from gpulease.model.grant import REVOCABLE, Grant
-from gpulease.model.names import GANG_FEATURE, MIG_FEATURE, PARK_FEATURE, Json
+from gpulease.model.names import ELASTIC_FEATURE, GANG_FEATURE, MIG_FEATURE, PARK_FEATURE, Json
 from gpulease.model.nomination import Nomination
 from gpulease.model.reasons import Reason
 from gpulease.model.shares import LEASE, POD, Holder, per_card, seats_per_card
@@ -84,7 +84,7 @@ class Ledger(Stored, frozen=True, dict=True):
         tuple[Refusal, ...], "Pods bound to this node that have no grant and cannot be adopted. They are evicted."
     ] = ()
     closed: Annotated[str, "Why the node's plugin allows no new grants."] = ""
-    features: Annotated[tuple[str, ...], "What the node offers, of cap and park."] = ()
+    features: Annotated[tuple[str, ...], "What the node offers, of cap, park and elastic."] = ()
     self_tests: Annotated[
         tuple[SelfTest, ...],
         "The last self-test of each model of card. A failure takes cap or park out of the features.",
@@ -111,6 +111,7 @@ class Ledger(Stored, frozen=True, dict=True):
         in_use = {
             PARK_FEATURE: any(grant.parking for grant in self.grants),
             GANG_FEATURE: any(grant.gang for grant in self.grants) or any(kept.parts for kept in self.nominations),
+            ELASTIC_FEATURE: any(grant.elastic for grant in self.grants),
             MIG_FEATURE: any(card.instance for card in self.cards),
         }
         return tuple(feature for feature, is_used in in_use.items() if is_used)

@@ -18,6 +18,8 @@ GRANT_VISIBLE_DEVICES = GRANT_PREFIX + "visible-devices"
 GRANT_MEMORY_MIB = GRANT_PREFIX + "memory-mib"
 GRANT_MEMORY_FRACTION = GRANT_PREFIX + "memory-fraction"
 GRANT_CAPPED_FRACTION = GRANT_PREFIX + "capped-memory-fraction"
+GRANT_CERTAIN_MIB = GRANT_PREFIX + "certain-mib"
+GRANT_MAX_MIB = GRANT_PREFIX + "max-mib"
 GRANT_LIBRARY = GRANT_PREFIX + "library"
 GRANT_UNCAPPED = GRANT_PREFIX + "uncapped"
 GRANT_AMENDMENT = GRANT_PREFIX + "amendment"
@@ -76,10 +78,11 @@ SLOT_RESOURCES = (SLOT_RESOURCE, CAPPED_SLOT_RESOURCE)
 # A request, spelt as a container's limits. No node has these, and kube-scheduler is told to pass over them.
 MEMORY_RESOURCE, GPUS_RESOURCE = "gpulease.io/memory", "gpulease.io/gpus"
 REQUEST_RESOURCES = (MEMORY_RESOURCE, GPUS_RESOURCE)
+KUEUE_PREFIX = "kueue.x-k8s.io/"
 NVIDIA_RESOURCE = "nvidia.com/gpu"
 # What the device plugins of NVIDIA, HAMi, Volcano and gpushare offer. They know nothing of our ledgers.
 RIVAL_RESOURCES = (NVIDIA_RESOURCE, "volcano.sh/vgpu-", "volcano.sh/gpu-", "aliyun.com/gpu-")
 
 # What a ledger's `status.features` may say that its node offers.
-CAP_FEATURE, PARK_FEATURE = "cap", "park"
+CAP_FEATURE, PARK_FEATURE, ELASTIC_FEATURE = "cap", "park", "elastic"
 GANG_FEATURE, MIG_FEATURE = "gang", "mig"  # only in `status.requires`

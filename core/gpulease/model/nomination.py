@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from gpulease.model.shares import Holder, Shares
 from gpulease.model.stored import ALWAYS_WRITTEN, CLOSED_ENUM, Stored, Time
 
-# The stored format marks the nomination for a wake by this ending on its holder's UID.
-_WAKE_MARK = "/growth"
+# The stored format marks the nomination for a growth or a wake by this ending on its holder's UID.
+_GROWTH_MARK = "/growth"
 
 
 class NominationReason(StrEnum):
@@ -25,7 +25,9 @@ class Nomination(Stored, frozen=True):
     """Only its holder, or a request of a higher rank, may take its room."""
 
     id: Annotated[str, "Names the nomination."]
-    nominee: Annotated[Holder, "The pod or lease. For a wake, its UID ends in /growth."] = field(name="holder")
+    nominee: Annotated[Holder, "The pod or lease. For a growth or a wake, its UID ends in /growth."] = field(
+        name="holder"
+    )
     devices: Annotated[Shares, "The room."]
     priority: Annotated[int, "The request's priority."]
     created_at: Annotated[Time, "When it was made."]
@@ -42,13 +44,13 @@ class Nomination(Stored, frozen=True):
     ] = False
 
     @property
-    def wakes(self) -> bool:
-        return self.nominee.uid.endswith(_WAKE_MARK)
+    def grows(self) -> bool:
+        return self.nominee.uid.endswith(_GROWTH_MARK)
 
     @property
     def holder(self) -> Holder:
-        return replace(self.nominee, uid=self.nominee.uid.removesuffix(_WAKE_MARK)) if self.wakes else self.nominee
+        return replace(self.nominee, uid=self.nominee.uid.removesuffix(_GROWTH_MARK)) if self.grows else self.nominee
 
 
-def as_stored_nominee(holder: Holder, *, wakes: bool) -> Holder:
-    return replace(holder, uid=holder.uid + _WAKE_MARK) if wakes else holder
+def as_stored_nominee(holder: Holder, *, grows: bool) -> Holder:
+    return replace(holder, uid=holder.uid + _GROWTH_MARK) if grows else holder

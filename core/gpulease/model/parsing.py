@@ -1,6 +1,7 @@
 """Pod annotations and GPULease specs, turned into a Request. One table of keys serves both."""
 
 import difflib
+import math
 import re
 from collections.abc import Callable, Mapping
 from fractions import Fraction
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from gpulease.model.links import KINDS, Link
 from gpulease.model.names import (
     CAP_FEATURE,
+    ELASTIC_FEATURE,
     GANG,
     GANG_SIZE,
     GRANT_DEFAULTS,
@@ -36,6 +38,7 @@ _MISTAKEN_KEYS = {
     "mem": "memory",
     "gpumem": "memory",
     "fraction": "memory",
+    **dict.fromkeys(("memory-limit", "memory-max", "max", "elastic", "burst"), "max-memory"),
     "count": "gpus",
     "cores": "compute",
     "type": "models",
@@ -168,6 +171,7 @@ class Key(Struct, frozen=True):
 
 KEYS = (
     Key("memory", "memory", parse_memory),
+    Key("max-memory", "maxMemory", parse_memory),
     Key("gpus", "gpus", _gpus, int),
     Key("compute", "compute", _compute, int),
     Key("models", "models", _models, list),
@@ -215,8 +219,8 @@ def request_from_annotations(annotations: Mapping[str, str]) -> Request:
             f"the pod does not say how much it needs; add {REQUEST_PREFIX}memory (such as 8Gi), "
             f"{REQUEST_PREFIX}gpus (whole cards) or {REQUEST_PREFIX}lease (a reservation)"
         )
-    if values.get("park") and "lease" not in values and GRANT_GANG not in annotations:
-        # Pods that park oversubscribe their cards, and wait least when all cards are oversubscribed alike.
+    if (values.get("park") or "max_memory" in values) and "lease" not in values and GRANT_GANG not in annotations:
+        # Pods that park wait least when all cards are oversubscribed alike, and elastic ones need room to grow.
         values.setdefault("policy", Policy.SPREAD)
     return _request(values | {"needs": _needed_features(values, annotations)})
 
@@ -230,9 +234,9 @@ def defaulted_keys(annotations: Mapping[str, str]) -> list[str]:
 def _needed_features(values: Mapping[str, Any], annotations: Mapping[str, str]) -> tuple[str, ...]:
     """Parking brings the cap with it. A pod in a gang or a reservation is never parked, so it needs only that."""
     asked = {key for key in ("cap", "park") if values.get(key)}.difference(defaulted_keys(annotations))
-    if "park" in asked and "lease" not in values and GRANT_GANG not in annotations:
-        return CAP_FEATURE, PARK_FEATURE
-    return (CAP_FEATURE,) if asked else ()
+    parks, grows = "park" in asked and "lease" not in values and GRANT_GANG not in annotations, "max_memory" in values
+    needed = {CAP_FEATURE: asked or grows, PARK_FEATURE: parks, ELASTIC_FEATURE: grows}
+    return tuple(feature for feature, is_needed in needed.items() if is_needed)
 
 
 def request_from_spec(spec: Json) -> Request:
@@ -249,12 +253,15 @@ def request_from_spec(spec: Json) -> Request:
 
 def spec_of(request: Request) -> Json:
     spec: Json = {}
-    if request.memory_mib is not None:
-        spec["memory"] = format_mib(request.memory_mib)
-    elif request.memory_percent is not None:
-        spec["memory"] = f"{request.memory_percent:g}%"
+    sizes = {
+        "memory": (request.memory_mib, request.memory_percent),
+        "maxMemory": (request.max_mib, request.max_percent),
+    }
+    for field, (mib, percent) in sizes.items():
+        if mib or percent:
+            spec[field] = format_mib(mib) if mib else f"{percent:g}%"
     for key in KEYS:
-        if key.spec_field and key.name != "memory":
+        if key.spec_field and key.spec_field not in sizes:
             value = getattr(request, key.attribute)
             if value != getattr(_DEFAULTS, key.attribute):
                 spec[key.spec_field] = key.to_spec(value)
@@ -270,7 +277,8 @@ def check_new_annotations(annotations: Mapping[str, str]) -> list[str]:
     for _, _, size in _split(annotations[split].strip()) if split in annotations else ():
         if size and size.objection:
             raise InvalidRequest(f"{split}: {size.objection}")
-    return check_new_size(memory, annotations.get(memory))
+    most = REQUEST_PREFIX + "max-memory"
+    return check_new_size(memory, annotations.get(memory)) + check_new_size(most, annotations.get(most))
 
 
 def check_new_size(where: str, written: Any) -> list[str]:
@@ -300,6 +308,9 @@ def _parsed(key: Key, where: str, text: str) -> Any:
 def _request(values: dict[str, Any]) -> Request:
     if memory := values.pop("memory", None):
         values |= {"memory_mib": memory.mib, "memory_percent": memory.percent}
+    if most := values.pop("max_memory", None):
+        _check_maximum(memory, most)
+        values |= {"max_mib": most.mib, "max_percent": most.percent}
     split = values.pop("split", None)
     request = Request(**values)
     request = replace(request, split=_parts(split, request)) if split else request
@@ -307,6 +318,13 @@ def _request(values: dict[str, Any]) -> Request:
     if request.uuids and len(allowed) < (request.gpus or 1):
         raise InvalidRequest(f"uuids allows {len(allowed)} of the {request.gpus or 1} cards needed; list more of them")
     return request
+
+
+def _check_maximum(memory: Memory | None, most: Memory) -> None:
+    if memory is None:
+        raise InvalidRequest("max-memory needs memory too, which is what the pod is certain of, such as 4Gi")
+    if (memory.mib or 0) > (most.mib or math.inf) or (memory.percent or 0) > (most.percent or math.inf):
+        raise InvalidRequest("max-memory is less than memory; raise it, since memory is the least that the pod has")
 
 
 def likely_key(name: str) -> str:

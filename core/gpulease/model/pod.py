@@ -68,6 +68,9 @@ class Pod(Struct, frozen=True):
     interrupted: bool = False  # it has our condition, which says that its end is not its fault
     outage_tolerations: tuple[Json, ...] = ()
     deletion_cost: str | None = None
+    certain_mib: tuple[int, ...] = ()  # on each card, as last committed to an elastic pod
+    max_mib: tuple[int, ...] = ()
+    counted_by_kueue: bool = False
 
     @classmethod
     def from_json(cls, body: Json) -> "Pod":
@@ -124,7 +127,10 @@ class Pod(Struct, frozen=True):
             wants_library=intern(annotations.get(names.GRANT_WANTS_LIBRARY, names.FOR_CAP if capped else "")),
             sandboxed=names.GRANT_SANDBOXED in annotations,
             amendment_id=(amendment_id := annotations.get(names.GRANT_AMENDMENT, "") if written else ""),
-            resized_mib=tuple(map(int, annotations[names.GRANT_MEMORY_MIB].split(","))) if amendment_id else (),
+            resized_mib=_sizes(annotations, names.GRANT_MEMORY_MIB) if amendment_id else (),
+            certain_mib=_sizes(annotations, names.GRANT_CERTAIN_MIB) if written else (),
+            max_mib=_sizes(annotations, names.GRANT_MAX_MIB) if written else (),
+            counted_by_kueue=is_counted_by_kueue(body),
             deletion_cost=annotations.get(names.DELETION_COST),
             rival_resources=tuple(name for container in containers for name in _rival_resources(container)),
         )
@@ -204,6 +210,7 @@ class Pod(Struct, frozen=True):
             after_yield=self.after_yield,
             wants_library=self.wants_library,
             sandboxed=self.sandboxed,
+            counted_by_kueue=self.counted_by_kueue,
             controller=self.controller if request.park else "",
         )
 
@@ -226,6 +233,18 @@ def _parse_request(
         return request_from_annotations(dict(written + marks)), ""
     except InvalidRequest as error:
         return None, str(error)
+
+
+def is_counted_by_kueue(body: Json) -> bool:
+    """Kueue marks the pods that it admits, and of their GPU memory it sees only what is spelt as a limit."""
+    metadata, containers = body["metadata"], body["spec"].get("containers") or ()
+    return any(names.MEMORY_RESOURCE in _limits(container) for container in containers) and any(
+        key.startswith(names.KUEUE_PREFIX) for part in ("labels", "annotations") for key in metadata.get(part) or ()
+    )
+
+
+def _sizes(annotations: Mapping[str, str], key: str) -> tuple[int, ...]:
+    return tuple(map(int, annotations[key].split(","))) if key in annotations else ()
 
 
 def _latest(status: Json, state: str, field: str) -> float | None:

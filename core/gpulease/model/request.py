@@ -42,6 +42,8 @@ class Request(Struct, frozen=True):
 
     memory_mib: int | None = None
     memory_percent: float | None = None
+    max_mib: int | None = None  # with this or the next, the grant is elastic
+    max_percent: float | None = None
     gpus: int | None = None  # unset: one card, or all of a reservation's cards if memory is unset too
     compute: int = 0
     models: tuple[str, ...] = ()
@@ -64,6 +66,10 @@ class Request(Struct, frozen=True):
 
     mib_by_card: tuple[tuple[str, int], ...] = ()  # in place of `memory_mib`, for a growth that differs by card
     enlarges: bool = False  # it adds to shares that are on its cards already, so it needs no seat there
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.max_mib is not None or self.max_percent is not None
 
     @property
     def whole(self) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from gpulease.model.ask import Ask
+from gpulease.model.ask import Ask, Purpose
 from gpulease.model.budgets import Budget
 from gpulease.model.grant import Grant, ParkState
 from gpulease.model.ledger import Ledger
@@ -50,7 +50,7 @@ class Holders:
 
     def may_give_way_to(self, ask: Ask) -> bool:
         """A quick test before any search. An excess gives way even to a request that may not preempt."""
-        if self._with_excess or ask.wakes:
+        if self._with_excess or ask.grows:
             return True
         cheapest = self._cheapest_nodes() if ask.may_preempt else []
         return bool(cheapest) and (cheapest[0][0] <= ask.priority or self._standings.active)
@@ -79,7 +79,10 @@ class Holders:
             stop_times = [self._stop_by(ledger, inner, now) for inner in ledger.pod_grants(grant)]
             stopping = None not in stop_times and (grant.holder.kind == POD or grant.closing)
             overdue = any(at is not None and now > at + _OVERDUE for at in stop_times)
-            if overdue or is_stuck_parking(grant, self._settings.parking_timeout, now):
+            # An allocation is not held for the grace period of another pod.
+            too_slow = overdue or (stopping and ask.holds_a_call and bool(grant.memory_mib))
+            is_own = ask.purpose is Purpose.GROW and grant.holder == ask.holder
+            if too_slow or is_own or is_stuck_parking(grant, self._settings.parking_timeout, now):
                 unevictable.add(grant.id)
             elif (
                 grant.id in already_victims or stopping or grant.park_state is ParkState.PARKING or not grant.memory_mib

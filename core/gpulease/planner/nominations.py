@@ -30,7 +30,7 @@ def nominations_for(answer: Fits | FitsAfter, nomination_id: str, now: float) ->
         node: tuple(share for seat in seats for share in seat.devices) for node, seats in by_node(answer.seats).items()
     }
     rooms = {node: devices for node, devices in rooms.items() if devices}
-    nominee, parts = as_stored_nominee(ask.holder, wakes=ask.wakes), len(rooms) if ask.is_gang else 0
+    nominee, parts = as_stored_nominee(ask.holder, grows=ask.grows), len(rooms) if ask.is_gang else 0
     shared = Nomination(nomination_id, nominee, (), ask.priority, now, guaranteed=ask.guaranteed, parts=parts)
     if isinstance(answer, Fits):
         shared = replace(shared, reason=NominationReason.STARVATION, waiting_since=round(ask.created_at, 3))
@@ -60,8 +60,8 @@ def with_nomination(ledger: Ledger, nomination: Nomination, ask: Ask, evictabili
 
 
 def is_for(nomination: Nomination, ask: Ask) -> bool:
-    """A holder's request to start and its request to wake are two. No room is kept for a growth."""
-    return nomination.wakes == ask.wakes and may_have_room_made(ask)
+    """A holder's request to start and its request for more under its grant are two."""
+    return nomination.grows == ask.grows and may_have_room_made(ask)
 
 
 def has_victims_left(nomination: Nomination, ledger: Ledger) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpulease.model.ask import Ask
+from gpulease.model.ask import Ask, Purpose
 from gpulease.model.reasons import HOPELESS, Reason
 from gpulease.planner.answers import Answer, NeverFits, Steps, Waits
 from gpulease.planner.free_room import fit, why_refused
@@ -48,7 +48,7 @@ def plan_in_steps(
 
 
 def is_starving(snapshot: Snapshot, ask: Ask) -> bool:
-    """The replacement of a pod that has yielded never starves, since its room would be kept from those who need it."""
+    """Neither a growth nor the replacement of a pod that has yielded starves, since others need that room more."""
     patience = snapshot.settings.parking_turn if ask.wakes else snapshot.settings.starvation_after
     has_waited = snapshot.clock() >= ask.created_at + patience
-    return has_waited and not ask.after_yield and may_have_room_made(ask)
+    return has_waited and not (ask.after_yield or ask.purpose is Purpose.GROW) and may_have_room_made(ask)

@@ -169,7 +169,7 @@ class Queue:
 
     def add(self, ask: Ask, nodes: Iterable[str], reason: Reason, left: Headroom) -> None:
         node_set, now = self._node_set(frozenset(nodes)), self._snapshot.clock()
-        rank = ask.priority, ask.may_preempt, ask.after_yield, ask.holder.namespace
+        rank = ask.priority, ask.may_preempt, ask.after_yield, ask.holds_a_call, ask.holder.namespace
         key = node_set, ask.purpose, *rank, *sorted(member.kind for member in ask.members)
         equivalents = self._classes.setdefault(key, EquivalenceClass(node_set))
         equivalents.note(left)

@@ -91,7 +91,7 @@ class Rooms:
     def of(self, ask: Ask, nodes: Iterable[str]) -> list[Room]:
         if ask.request.lease:
             return [self._exact(ask, node) if node in self._with_reservations else _no_room(node) for node in nodes]
-        if ask.wakes:
+        if ask.grows:
             return [self._exact(ask, node) if self._ledgers.get(node) else _no_room(node) for node in nodes]
         self.refresh()
         nominated, with_parked, with_siblings = self.with_nominations, self._rights.nodes, self._sibling_nodes(ask)
@@ -230,7 +230,7 @@ class Rooms:
         ledger = self._ledgers.items[node]
         usable, cpu_milli = _node_facts(self._nodes.get(node))
         ask = self.as_on(ask, ledger)
-        if not (ledger.nominations or ask.rights or ask.sibling_cards or ask.wakes or ask.request.lease):
+        if not (ledger.nominations or ask.rights or ask.sibling_cards or ask.grows or ask.request.lease):
             return self._plain[node]
         return room_for(ask, ledger, self.assumed_on(ledger, _reservation_of(ask)), usable=usable, cpu_milli=cpu_milli)
 

@@ -105,7 +105,7 @@ class Snapshot:
 
     def cost_of(self, nomination: Nomination, node: str) -> Cost:
         """What a nomination's room on this node would cost. Each of a gang's members is one more lease."""
-        return Cost.of(self.ledgers.get(node) or Ledger(node), nomination.devices, leases=int(not nomination.wakes))
+        return Cost.of(self.ledgers.get(node) or Ledger(node), nomination.devices, leases=int(not nomination.grows))
 
     def headroom(self, ask: Ask) -> Headroom:
         """What its accounts admit, less the room that is being made in them for requests ahead of it."""

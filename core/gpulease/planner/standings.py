@@ -13,6 +13,7 @@ from gpulease.model.cards import CardBudget, Cards
 from gpulease.model.grant import Grant
 from gpulease.model.ledger import Ledger
 from gpulease.model.nomination import Nomination, NominationReason
+from gpulease.model.shares import Sizes, resized
 from gpulease.model.store import Store
 from gpulease.model.team import Namespace, Team
 from gpulease.planner.victims import Standing
@@ -88,6 +89,14 @@ class Standings:
         team = self.team_of(grant.holder.namespace)
         return team is not None and grant.id in self.position(team).guaranteed
 
+    def keeps_guarantees(self, ledger: Ledger, grant: Grant, sizes: Sizes) -> bool:
+        """Whether all of its team's guaranteed grants would stay so if this one had these sizes."""
+        if (team := self.team_of(grant.holder.namespace)) is None or not team.has_guarantee:
+            return True
+        now, cards = self.position(team), cards_of(ledger, resized(grant.devices, sizes))
+        held = [holding._replace(cards=cards) if holding.id == grant.id else holding for holding in now.held]
+        return now.guaranteed.keys() <= Position(now.team, held).guaranteed.keys()
+
     def standing(self, grant: Grant, rival_namespace: str) -> Standing:
         own, rivals = self.team_of(grant.holder.namespace), self.team_of(rival_namespace)
         if own is None or rivals is None or own.name == rivals.name:
@@ -128,7 +137,7 @@ class Standings:
         return self.ranked(ask, placement.possible_costs(ask.request, room_of(ledger)))
 
     def assume(self, key: str, ask: Ask, node: str, cards: Cards) -> None:
-        holding = Holding(-ask.priority, ask.created_at, key, ask.holder.uid, node, cards, ask.is_gang, wakes=ask.grows)
+        holding = Holding(-ask.priority, ask.created_at, key, ask.holder.uid, node, cards, ask.is_gang, grows=ask.grows)
         _put(self._assumed, ask.holder.namespace, key, holding)
         self.assumptions_made += 1
 
@@ -167,7 +176,7 @@ class Standings:
                 latest[part.uid] = [*latest.get(part.uid, ()), part] if part.gang else [part]
             found |= latest
         others = (holding for uid, parts in found.items() if uid != except_uid for holding in parts)
-        return [holding for holding in others if holding.wakes or holding.uid not in served]
+        return [holding for holding in others if holding.grows or holding.uid not in served]
 
 
 def following(teams: Store[Team], namespaces: Store[Namespace], ledgers: Store[Ledger]) -> Standings:
@@ -205,7 +214,7 @@ def _nominated(kept: Nomination, ledger: Ledger) -> Holding | None:
     )
     preempts = kept.reason is NominationReason.PREEMPTION and not kept.guaranteed
     borrows = kept.reason is NominationReason.STARVATION and not kept.guaranteed
-    return holding._replace(gang=bool(kept.parts), preempts=preempts, wakes=kept.wakes, borrows=borrows)
+    return holding._replace(gang=bool(kept.parts), preempts=preempts, grows=kept.grows, borrows=borrows)
 
 
 def _put(index: _ByNamespace, namespace: str, key: str, holding: Holding | None) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpulease.model.ask import Ask
+from gpulease.model.ask import Ask, Purpose
 from gpulease.model.grant import Grant, ParkState
 from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import Reason
@@ -131,6 +131,8 @@ def displacement_reason(
     ask: Ask, grant: Grant, standing: Standing = Standing.OWN, *, turn_is_over: bool = False
 ) -> Reason | None:
     """The one rule for who may displace whom: why the grant would end for this request, or None if it need not."""
+    if ask.purpose is Purpose.GROW:  # nobody is evicted for a growth, and nobody stops working
+        return Reason.YIELDED if grant.parks and grant.has_yielded and ask.priority >= grant.priority else None
     if standing is Standing.BORROWED and ask.guaranteed:
         return Reason.RECLAIMED
     if ask.priority < priority_to_displace(grant, ask.after_yield):

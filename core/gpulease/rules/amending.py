@@ -4,6 +4,7 @@ An amendment books the larger of the present and the target size. Each edit appl
 names, so a late or a repeated one changes nothing.
 """
 
+import math
 from collections.abc import Mapping
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import HOPELESS, Reason, Refused
 from gpulease.model.request import Request
 from gpulease.model.shares import Share, Sizes, per_card, resized, total_mib
-from gpulease.rules import placement
+from gpulease.rules import elastic, placement
 from gpulease.rules.booking import room_for
 from gpulease.rules.room import Room, misfit, room_inside, room_of
 
@@ -34,9 +35,22 @@ def wanted_sizes(lease: Lease | None, ledger: Ledger, grant: Grant) -> Sizes:
     """A lease that was never resized keeps its size, even where a percentage has come to mean another."""
     if grant.park_state is not ParkState.AWAKE:
         return tuple(share.memory_mib for share in grant.entitled) if wants_room(grant) else grant.sizes
+    if bounds := elastic.wanted_bounds(lease, ledger, grant):
+        return elastic.target_of(bounds, grant)
     return (
         target_of(lease.request, ledger, grant) if lease and lease.spec.resize_time and lease.request else grant.sizes
     )
+
+
+def parked_sizes(lease: Lease, ledger: Ledger, grant: Grant, left: Headroom) -> Sizes:
+    """What a parked pod that was resized wakes with. It is never less than its copy, nor more than it could get."""
+    assert grant.parking is not None
+    present = grant.parking.sizes
+    if not (lease.spec.resize_time and lease.request and lease.grant_id == grant.id):
+        return present
+    target = tuple(map(max, target_of(lease.request, ledger, grant), grant.parking.holds or present))
+    is_hopeless = refusal(ledger, grant, target, left) in HOPELESS or max(target) > (grant.admitted_mib or math.inf)
+    return tuple(map(min, target, present)) if is_hopeless else target
 
 
 def growth_ask(ledger: Ledger, grant: Grant, target: Sizes, asked_at: float) -> Ask | None:
@@ -59,7 +73,7 @@ def growth_ask(ledger: Ledger, grant: Grant, target: Sizes, asked_at: float) -> 
         request,
         grant.priority,
         asked_at,
-        may_preempt=grant.vacated,
+        holds_a_call=grant.holds_a_call,
         purpose=purpose,
         reservation_id=grant.reservation,
     )
@@ -74,6 +88,8 @@ def refusal(
     sizes = {card.uuid: card.size_mib for card in _whole_room(ledger, grant).all_cards}
     if any(share.memory_mib > sizes.get(share.uuid, 0) for share in resized(grant.devices, target)):
         return Reason.EXCEEDS_RESERVATION if grant.reservation else Reason.NEVER_FITS
+    if max(target) > (grant.admitted_mib or math.inf) and not grant.vacated:
+        return Reason.EXCEEDS_QUOTA
     more = further_shares(grant, target)
     if (whole := left.refusal(Cost.of(ledger, resized(grant.devices, target)))) in HOPELESS:
         return whole
@@ -110,17 +126,20 @@ def begun(
 
 
 def _standing(grant: Grant) -> object:
-    return grant.sizes, grant.booked, grant.parking and grant.parking.id
+    return grant.sizes, grant.booked, grant.parking and (grant.parking.id, grant.parking.sizes)
 
 
 def _is_amendable(ledger: Ledger, grant: Grant) -> bool:
     """While it is not awake, the only amendment is the one that wakes it.
 
     A grant cannot be parked in the middle of a resize, so a victim begins none, or it could put that off for ever.
+    A held allocation is the exception, since the driver cannot park a pod in the middle of that either.
     """
     if grant.closing or is_undecided(grant):
         return False
-    return not ledger.is_victim(grant) if grant.park_state is ParkState.AWAKE else wants_room(grant)
+    if grant.park_state is not ParkState.AWAKE:
+        return wants_room(grant)
+    return grant.holds_a_call or not ledger.is_victim(grant)
 
 
 def wants_room(grant: Grant) -> bool:
@@ -139,7 +158,8 @@ def decided(ledger: Ledger, grant_id: str, amendment_id: str, *, committed: bool
     if grant is None or (amendment := grant.amendment) is None or amendment.id != amendment_id or not amendment.target:
         return ledger
     after = as_committed(grant) if committed else _decided(grant, amendment, amendment.sizes, amendment.booked_before)
-    return ledger.changed(grant_id, devices=after.devices, amendment=after.amendment)
+    wish = elastic.once_amended(after) if committed else grant.elastic
+    return ledger.changed(grant_id, devices=after.devices, amendment=after.amendment, elastic=wish)
 
 
 def is_undecided(grant: Grant) -> bool:

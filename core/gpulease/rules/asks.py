@@ -92,9 +92,11 @@ def further_ask(ledger: Ledger, grant: Grant, lease: Lease | None, pod: Pod | No
         if pod is None or pod.leaving or (lease and lease.phase is Phase.REVOKING):
             return None
         return replace(wake_ask(ledger, grant, grant.parking.wake_at or 0), may_preempt=pod.may_preempt)
-    if lease and lease.spec.resize_time and may_resize(lease, grant):
-        return growth_ask(ledger, grant, wanted_sizes(lease, ledger, grant), lease.spec.resize_time)
-    return None
+    if not may_resize(lease, grant):
+        return None
+    asked_at = grant.elastic.held_since if grant.elastic and grant.holds_a_call else lease and lease.spec.resize_time
+    ask = growth_ask(ledger, grant, wanted_sizes(lease, ledger, grant), asked_at or grant.granted_at)
+    return ask and replace(ask, may_preempt=pod is None or pod.may_preempt)
 
 
 def wake_ask(ledger: Ledger, grant: Grant, asked_at: float) -> Ask:
@@ -105,13 +107,15 @@ def wake_ask(ledger: Ledger, grant: Grant, asked_at: float) -> Ask:
     return replace(ask, may_preempt=grant.parking.may_preempt)
 
 
-def may_resize(lease: Lease, grant: Grant) -> bool:
-    return lease.phase is Phase.ACTIVE and lease.grant_id == grant.id and grant.park_state is ParkState.AWAKE
+def may_resize(lease: Lease | None, grant: Grant) -> bool:
+    """An elastic grant follows its pod for as long as that runs, whatever has become of its lease."""
+    is_resized = lease and lease.spec.resize_time and lease.phase is Phase.ACTIVE and lease.grant_id == grant.id
+    return bool(is_resized or grant.elastic) and grant.park_state is ParkState.AWAKE
 
 
 def may_have_room_made(ask: Ask) -> bool:
-    """A resize takes only free room, and the pods inside a reservation do not displace each other."""
-    return ask.request.lease is None and (ask.wakes or not ask.grows)
+    """The pods inside a reservation do not displace each other."""
+    return ask.request.lease is None
 
 
 def nodes_for(ask: Ask, nodes: Iterable[Node]) -> list[str]:

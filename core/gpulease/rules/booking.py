@@ -14,6 +14,7 @@ from gpulease.model.reasons import HOPELESS, Reason, Refused
 from gpulease.model.request import Request
 from gpulease.model.shares import Share, Shares
 from gpulease.rules import placement
+from gpulease.rules.elastic import bounds_of
 from gpulease.rules.features import why_node_lacks, with_library
 from gpulease.rules.ranking import nominated_ahead
 from gpulease.rules.room import CardRoom, Room, misfit, open_reservation, room_among, room_inside, room_of
@@ -23,7 +24,7 @@ def room_for(
     ask: Ask, ledger: Ledger, assumed: Collection[Share] = (), *, usable: bool = True, cpu_milli: int = 0
 ) -> Room:
     """The room that this request may use on this node."""
-    if ask.wakes:  # a cordon keeps new pods away, and this one is there already
+    if ask.wakes or ask.holds_a_call:  # a cordon keeps new pods away, and this one is there already
         ledger = replace(ledger, cordon=Scope())
     if ask.request.lease is None:
         claims = [*assumed, *nominated_ahead(ledger, ask)]
@@ -79,6 +80,7 @@ def book(
     if not devices:
         raise Refused(refusal(request, room, left))
     grant = with_library(ledger, ask, ask.grant(grant_id, devices, now, room.reservation))
+    grant = replace(grant, elastic=bounds_of(request, ledger, grant))
     return ledger.with_grant(_offering(ledger, grant))
 
 

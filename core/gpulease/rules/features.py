@@ -10,8 +10,9 @@ from gpulease.model.ask import Ask
 from gpulease.model.card import SELF_TESTING, Card
 from gpulease.model.grant import Grant, Library
 from gpulease.model.ledger import Ledger
-from gpulease.model.names import CAP_FEATURE, FOR_CAP, PARK_FEATURE
+from gpulease.model.names import CAP_FEATURE, ELASTIC_FEATURE, FOR_CAP, PARK_FEATURE
 
+OFFERABLE = CAP_FEATURE, PARK_FEATURE, ELASTIC_FEATURE
 SANDBOXED = "it runs under a sandboxed runtime, where the node sees neither its processes nor what they allocate"
 
 
@@ -20,8 +21,8 @@ def offered_on(ledger: Ledger, card: Card) -> tuple[str, ...]:
     if card.instance:
         return ()
     if ledger.closed == SELF_TESTING:  # nothing can be granted yet, and a waiter must not be told to give up
-        return CAP_FEATURE, PARK_FEATURE
-    return tuple(feature for feature in (CAP_FEATURE, PARK_FEATURE) if feature in ledger.features)
+        return OFFERABLE
+    return tuple(feature for feature in OFFERABLE if feature in ledger.features)
 
 
 def why_not_offered(ledger: Ledger, card: Card, feature: str) -> str:
@@ -34,6 +35,13 @@ def why_not_offered(ledger: Ledger, card: Card, feature: str) -> str:
 
 
 def why_node_lacks(ledger: Ledger, feature: str) -> str:
+    if feature == ELASTIC_FEATURE:
+        is_too_old = CAP_FEATURE in ledger.features
+        return (
+            "the node's device plugin is too old for elastic memory"
+            if is_too_old
+            else why_node_lacks(ledger, CAP_FEATURE)
+        )
     subject = "the cap" if feature == CAP_FEATURE else "parking"
     for test in ledger.self_tests:
         if failure := test.cap_failure if feature == CAP_FEATURE else test.failure:

@@ -4,6 +4,7 @@ The operator says that a pod is to be parked. Only its node, which measures, tak
 reports applies only to the `Parking.id` that it worked on, so a late or a repeated report changes nothing.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from gpulease.model.lease_fields import Action, Order
 from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import Reason
 from gpulease.model.shares import resized
+from gpulease.rules import elastic
 from gpulease.rules.amending import is_undecided
 from gpulease.rules.ranking import is_served
 from gpulease.rules.room import misfit, room_of
@@ -82,7 +84,8 @@ def can_start_parking(grant: Grant) -> bool:
 
     A shrink must be over, or the node would take the memory that leaves the card for memory that is no longer needed.
     """
-    return grant.parks and grant.park_state is not ParkState.PARKING and not grant.vacated and grant.amendment is None
+    is_changing = grant.amendment is not None or grant.holds_a_call
+    return grant.parks and grant.park_state is not ParkState.PARKING and not grant.vacated and not is_changing
 
 
 def start_parking(
@@ -119,7 +122,8 @@ def obey_order(ledger: Ledger, seen: Grant, order: Order, parking_id: str, now: 
     grant = _same(ledger, seen)
     if grant is None or grant.parking is None or seen.parking is None or is_undecided(grant):
         return ledger
-    resizing = grant.amendment is not None and not grant.parking.obstacle and order.action is not Action.WAKE
+    is_changing = grant.amendment is not None or grant.holds_a_call
+    resizing = is_changing and not grant.parking.obstacle and order.action is not Action.WAKE
     if grant.parking.order != seen.parking.order or resizing:
         return ledger
     parking, held = grant.parking, order.action is Action.HOLD
@@ -141,15 +145,20 @@ def with_obstacle(ledger: Ledger, seen: Grant, obstacle: str) -> Ledger:
     return _with(ledger, grant, obstacle=obstacle) if grant and grant.parking else ledger
 
 
-def parked(ledger: Ledger, seen: Grant, now: float, copy_seconds: float = 0.0) -> Ledger:
-    """The node has measured that the pod holds nothing."""
+def parked(
+    ledger: Ledger, seen: Grant, now: float, copy_seconds: float = 0.0, copied_mib: Mapping[str, int] | None = None
+) -> Ledger:
+    """The node has measured that the pod holds nothing. An elastic pod gets back only what its copy needs."""
     if (grant := _same(ledger, seen)) is None or (parking := grant.parking) is None:
         return ledger
     message = f"{parking.message} Parking took {_seconds(parking.since, now)}."
     park_ms = round(copy_seconds * 1000)
+    holds = grant.booked if copied_mib is None else tuple(map(min, grant.booked, elastic.covering(grant, copied_mib)))
+    sizes = tuple(map(min, grant.booked, map(max, holds, grant.elastic.certain))) if grant.elastic else grant.booked
     ledger = _with(
-        ledger, grant, state=ParkState.PARKED, message=message, since=now, sizes=grant.booked, park_ms=park_ms
+        ledger, grant, state=ParkState.PARKED, message=message, since=now, sizes=sizes, holds=holds, park_ms=park_ms
     )
+    ledger = elastic.withdrawn(ledger, grant)
     nothing = tuple(replace(share, compute=0) for share in resized(grant.devices, (0 for _ in grant.devices)))
     return ledger.changed(grant.id, devices=nothing, amendment=None, idle_since=None)
 
@@ -158,6 +167,12 @@ def not_parked(ledger: Ledger, seen: Grant, failure: str, now: float) -> Ledger:
     if (grant := _same(ledger, seen)) is None:
         return ledger
     return _awake(ledger, grant, f"It was not parked: {failure}.", now, reason="", failure=failure)
+
+
+def interrupted(ledger: Ledger, seen: Grant, now: float) -> Ledger:
+    """One of its allocations is held, so the driver cannot lock it. Unlike a failure, that does not keep it awake."""
+    grant = _same(ledger, seen)
+    return _awake(ledger, grant, "It was not parked: it had begun to grow.", now, reason="") if grant else ledger
 
 
 def wants_to_wake(ledger: Ledger, seen: Grant, now: float) -> Ledger:
@@ -212,7 +227,15 @@ def _begun(
 
 
 def _awake(ledger: Ledger, grant: Grant, message: str, now: float, **more: Any) -> Ledger:
-    rest = {"sizes": (), "compute": 0, "wake_at": None, "held": False, "worked_at": None, "away_since": None}
+    rest = {
+        "sizes": (),
+        "holds": (),
+        "compute": 0,
+        "wake_at": None,
+        "held": False,
+        "worked_at": None,
+        "away_since": None,
+    }
     return _with(ledger, grant, state=ParkState.AWAKE, message=message, since=now, **rest, **more)
 
 

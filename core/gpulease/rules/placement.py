@@ -74,8 +74,12 @@ def need_mib(request: Request, card: CardRoom) -> int:
         return dict(request.mib_by_card).get(card.uuid, 1)
     if request.memory_percent is None:
         return max(card.size_mib, 1)
-    # Rounded down, so that two halves fit on a card of an odd size.
-    return max(int(card.card_mib * request.memory_percent / 100 + 1e-6), 1)
+    return percent_of(card.card_mib, request.memory_percent)
+
+
+def percent_of(card_mib: int, percent: float) -> int:
+    """Rounded down, so that two halves fit on a card of an odd size."""
+    return max(int(card_mib * percent / 100 + 1e-6), 1)
 
 
 def card_count(request: Request, room: Room) -> int:

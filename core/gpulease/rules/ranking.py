@@ -42,7 +42,7 @@ def nominations_ahead(ledger: Ledger, ask: Ask) -> list[Nomination]:
 
 
 def _only_starves_to_start(nomination: Nomination) -> bool:
-    return nomination.reason is NominationReason.STARVATION and not nomination.wakes
+    return nomination.reason is NominationReason.STARVATION and not nomination.grows
 
 
 def nominated_ahead(ledger: Ledger, ask: Ask) -> list[Share]:
@@ -69,7 +69,7 @@ def with_room_kept(ledger: Ledger, ask: Ask) -> tuple[Nomination, ...] | None:
     for kept in ledger.nominations:
         shares_a_card = any(share.uuid in ask.request.uuids for share in kept.devices)
         place = not kept.guaranteed, -kept.priority, kept.waiting_since or kept.created_at
-        is_ahead = place <= own_place or (kept.wakes and not ask.wakes and place[:2] == own_place[:2])
+        is_ahead = place <= own_place or (kept.grows and not ask.wakes and place[:2] == own_place[:2])
         if ask.wakes and (not shares_a_card or (_only_starves_to_start(kept) and place[:2] >= own_place[:2])):
             staying.append(kept)
         elif kept.reason is not NominationReason.STARVATION or is_ahead:

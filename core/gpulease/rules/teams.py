@@ -23,7 +23,7 @@ class Holding(NamedTuple):
     cards: Cards
     gang: bool = False  # it is one part of a gang's
     preempts: bool = False  # it is room that is being made by priority, beyond the guarantee
-    wakes: bool = False  # it is room for a grant that is parked, so its holder has a grant and still waits
+    grows: bool = False  # it is room for a growth or a wake, so its holder has a grant and still waits
     borrows: bool = False  # it is kept beyond the guarantee, and takes none of that
 
     @property

@@ -1,7 +1,7 @@
 """The files through which the plugin and the cap's library speak. device_plugin/cap/pod.h is the other side.
 
-A pod can only read `limits` and `count`, and the bytes in the pipes are only counted, so the plugin never parses what a
-tenant wrote. A running container keeps the library that it started with, so the formats must stay.
+A pod can only read the files. Of its pipes, `highs` has pairs of numbers, and the bytes in the others are only counted.
+ A running container keeps the library that it started with, so the formats must stay.
 """
 
 import fcntl
@@ -18,19 +18,26 @@ from typing import Literal, NamedTuple
 from gpulease.model.parsing import MAX_GPUS
 from gpulease_device_plugin.machine import SLACK_MIB, Mode, UnnamedProcess
 
-LIBRARY, LIMITS, COUNT = "libgpulease.so", "limits", "count"
+LIBRARY, LIMITS, COUNT, ANSWERS = "libgpulease.so", "limits", "count", "answers"
 # The library writes a byte to these pipes: for a refusal, for a second with GPU work, and when a call begins to wait.
 REFUSALS, WORK, WAKES = "refusals", "work", "wakes"
+# And to this one when it holds an allocation. To the last it writes a card and the MiB that the pod has held there.
+HOLDS, HIGHS = "holds", "highs"
+_PIPES = REFUSALS, WORK, WAKES, HOLDS, HIGHS
 _PIPE_SIZE = 1 << 16
+_HIGH = struct.Struct("=II")
 
 _FORMAT = 1
 _HEADER = struct.Struct("=4I48s384s")  # format, cards, mode, slack, the grant's id, the pod
 _MODE_WORD, _SLACK_WORD = 2, 3
 _CARD = struct.Struct("=48sQQ")  # UUID, the limit, the size to show
 _SIZE = _HEADER.size + MAX_GPUS * _CARD.size
+_ANSWERS = struct.Struct(f"=4I{MAX_GPUS}Q512s")  # refusals, promises, is elastic, unused, the refused KiB by card, why
+_REFUSALS_WORD, _PROMISES_WORD, _ELASTIC_WORD = range(3)
 _FLOCK = struct.Struct("hhqqi0q")
 # The layout of the locks on `count`, which device_plugin/cap/count.c explains.
 _PLACE, _REGION, _MOST_PLACES = 1 << 32, 1 << 56, 1 << 16
+_NEEDS = (MAX_GPUS + 1) * _REGION
 # A pod can take as many locks as it likes, and must not keep the plugin counting them.
 _MOST_PROCESSES = 1024
 
@@ -62,7 +69,9 @@ def create(folder: Path, grant_id: str, pod: str, limits_mib: Mapping[str, int],
             (folder / name).touch()
             (folder / name).chmod(0o644)
     if not _uuids(folder):
-        for name in (REFUSALS, WORK, WAKES):
+        (folder / ANSWERS).write_bytes(bytes(_ANSWERS.size))
+        (folder / ANSWERS).chmod(0o644)
+        for name in _PIPES:
             if not (folder / name).exists():
                 os.mkfifo(folder / name)
             (folder / name).chmod(0o666)
@@ -74,7 +83,7 @@ def create(folder: Path, grant_id: str, pod: str, limits_mib: Mapping[str, int],
 
 def files_in(folder: Path) -> list[Path]:
     """What a container needs beside the library. `limits` is last, since the library takes it to mean all are there."""
-    return [folder / name for name in (COUNT, REFUSALS, WORK, WAKES, LIMITS) if (folder / name).exists()]
+    return [folder / name for name in (COUNT, ANSWERS, *_PIPES, LIMITS) if (folder / name).exists()]
 
 
 def has_first_library(folder: Path) -> bool:
@@ -96,22 +105,66 @@ def is_whole(folder: Path) -> bool:
     return (folder / LIMITS).exists() and (folder / LIMITS).stat().st_size == _SIZE
 
 
-def set_limits(folder: Path, limits_mib: Mapping[str, int]) -> None:
-    uuids = _uuids(folder)
-    with _words(folder, "Q") as words:
+def set_limits(folder: Path, limits_mib: Mapping[str, int], maxima_mib: Mapping[str, int] | None = None) -> None:
+    """An elastic pod is shown its maxima, unless its library is too old to grow."""
+    uuids, can_grow = _uuids(folder), (folder / ANSWERS).exists()
+    shown_mib = maxima_mib if maxima_mib and can_grow else {}
+    if can_grow:
+        with _words(folder / ANSWERS, "I") as words:
+            words[_ELASTIC_WORD] = bool(maxima_mib)
+    with _words(folder / LIMITS, "Q") as words:
         for index, uuid in enumerate(uuids):
-            end = (_HEADER.size + (index + 1) * _CARD.size) // words.itemsize
-            words[end - 2] = words[end - 1] = limits_mib.get(uuid, 0) << 10
+            end, limit = (_HEADER.size + (index + 1) * _CARD.size) // words.itemsize, limits_mib.get(uuid, 0)
+            words[end - 2], words[end - 1] = limit << 10, max(limit, shown_mib.get(uuid, 0)) << 10
+
+
+def needs_kib(folder: Path) -> dict[str, int]:
+    """By card, the lowest limit that a held allocation waits for."""
+    needs = {}
+    with (folder / COUNT).open("rb", buffering=0) as file:
+        for index, uuid in enumerate(_uuids(folder)):
+            start = _NEEDS + index * _PLACE
+            end = start + _PLACE
+            for _ in range(_MOST_PROCESSES):
+                if end <= start or (lock := _lock_in(file.fileno(), start, end)) is None:
+                    break
+                needs[uuid], end = max(lock.start - start, 0), lock.start
+    return needs
+
+
+def promise(folder: Path) -> None:
+    """Tells the held allocations that room is on its way, so that they go on waiting."""
+    with _words(folder / ANSWERS, "I") as words:
+        words[_PROMISES_WORD] = (words[_PROMISES_WORD] + 1) % 2**32
+
+
+def refuse(folder: Path, uuid: str, need_kib: int, why: str) -> None:
+    """Ends the held allocations that need this much on this card, or more."""
+    refused = [need_kib if known == uuid else 0 for known in _uuids(folder)]
+    answers = _ANSWERS.pack(
+        0, 0, 0, 0, *refused, *[0] * (MAX_GPUS - len(refused)), why.encode("ascii", "replace")[:511]
+    )
+    with _words(folder / ANSWERS, "I") as words:
+        words[4:] = memoryview(answers).cast("I")[4:]
+        words[_REFUSALS_WORD] = (words[_REFUSALS_WORD] + 1) % 2**32
+
+
+def highs_mib(folder: Path, pipe: FileIO) -> dict[str, int]:
+    """By card, the most that the library has told of since the last call. The pod could write anything there."""
+    content, highs = pipe.read(_PIPE_SIZE) or b"", dict[int, int]()
+    for index, mib in _HIGH.iter_unpack(content[: len(content) - len(content) % _HIGH.size]):
+        highs[index] = max(mib, highs.get(index, 0))
+    return {uuid: highs[index] for index, uuid in enumerate(_uuids(folder) if highs else ()) if index in highs}
 
 
 def set_mode(folder: Path, mode: Mode) -> None:
-    with _words(folder, "I") as words:
+    with _words(folder / LIMITS, "I") as words:
         words[_SLACK_WORD] = SLACK_MIB << 10
         words[_MODE_WORD] = mode
 
 
 def mode_of(folder: Path) -> Mode:
-    with _words(folder, "I") as words:
+    with _words(folder / LIMITS, "I") as words:
         return Mode(words[_MODE_WORD])
 
 
@@ -119,7 +172,7 @@ def counted_mib(folder: Path) -> dict[str, int] | None:
     """What the pod's processes have charged, by card. None if that cannot be told."""
     charges = _charges(folder)
     return (
-        {uuid: _mib_up(sum(place.length - 1 for place in places)) for uuid, places in charges.items()}
+        {uuid: mib_up(sum(place.length - 1 for place in places)) for uuid, places in charges.items()}
         if charges
         else None
     )
@@ -138,7 +191,7 @@ def mib_by_pid(folder: Path) -> dict[int, int] | None:
             pid = _holder_of(file.fileno(), place)
             sums[pid] = sums.get(pid, 0) + place.length - 1
     # The kernel gives 0 for a process that we cannot see, and -1 for a lock that has no process.
-    return {pid: _mib_up(kib) for pid, kib in sums.items()} if min(sums, default=1) > 0 else None
+    return {pid: mib_up(kib) for pid, kib in sums.items()} if min(sums, default=1) > 0 else None
 
 
 def is_up(folder: Path, flag: Flag) -> bool:
@@ -147,17 +200,17 @@ def is_up(folder: Path, flag: Flag) -> bool:
 
 
 @contextmanager
-def _words(folder: Path, kind: Literal["I", "Q"]) -> Iterator[memoryview]:
+def _words(path: Path, kind: Literal["I", "Q"]) -> Iterator[memoryview]:
     """Maps a file to change it in place. Each figure is one store, since processes read them at any moment."""
     with (
-        (folder / LIMITS).open("r+b") as file,
-        mmap.mmap(file.fileno(), _SIZE) as mapped,
+        path.open("r+b") as file,
+        mmap.mmap(file.fileno(), 0) as mapped,
         memoryview(mapped).cast(kind) as words,
     ):
         yield words
 
 
-def _mib_up(kib: int) -> int:
+def mib_up(kib: int) -> int:
     return -(-kib // 1024)
 
 

@@ -36,6 +36,11 @@ def limits_of(grant: Grant) -> dict[str, int]:
     return {share.uuid: NO_LIMIT_MIB if only_watches else share.memory_mib for share in grant.entitled}
 
 
+def maxima_of(grant: Grant) -> dict[str, int]:
+    maxima = grant.elastic.maximum if grant.elastic else ()
+    return {share.uuid: mib for share, mib in zip(grant.devices, maxima, strict=False)}
+
+
 class Capping:
     """Keeps the caps right.
 
@@ -55,10 +60,12 @@ class Capping:
         before, self._in_force = self._in_force, {}
         for grant in ledger.grants:
             known = before.get(grant.id)
-            has_changed = known is None or (known is not grant and limits_of(known) != limits_of(grant))
+            has_changed = known is None or (
+                known is not grant and (limits_of(known), maxima_of(known)) != (limits_of(grant), maxima_of(grant))
+            )
             if grant.holder.kind == POD and has_changed:
                 try:
-                    self._caps.set_limits(grant.id, limits_of(grant))
+                    self._caps.set_limits(grant.id, limits_of(grant), maxima_of(grant))
                 except ProbeFailed as error:
                     log.warning("the cap of %s stays as it is: %s", grant.holder, error)
                     continue

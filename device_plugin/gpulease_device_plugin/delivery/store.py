@@ -16,10 +16,7 @@ is skipped cannot hand over the last pod's cards or limit.
 import os
 import secrets
 import shutil
-from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from fractions import Fraction
-from io import FileIO
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from gpulease.model.grant import Grant
@@ -27,32 +24,28 @@ from gpulease.model.names import Json
 from gpulease.model.request import Part
 from gpulease.settings import Settings
 from gpulease_device_plugin.capping import cap_files
-from gpulease_device_plugin.capping.cap_files import LIBRARY, Flag
-from gpulease_device_plugin.capping.limits import first_mode, limits_of
+from gpulease_device_plugin.capping.cap_files import LIBRARY
+from gpulease_device_plugin.capping.folders import CapFolders
+from gpulease_device_plugin.capping.limits import limits_of
 from gpulease_device_plugin.delivery.host import CDI_KIND, CannotDeliver, Host
-from gpulease_device_plugin.machine import ProbeFailed
 
 POD_FOLDER = "/run/gpulease"
 _PRELOAD = "ld.so.preload"
-_WHICH = "which"
 # It ends the name of a container that was allocated without the library's mounts, which cannot be added later.
 _BARE = "-bare"
 _DRIVER_MOUNT = "/usr/local/nvidia"
 
 
 class Store:
-    """Makes and removes each container's files. It is also the node's `Caps`."""
+    """Makes and removes each container's files. `caps` has those of the grants."""
 
     def __init__(self, folder: Path, library: Path | None, host: Host, settings: Settings) -> None:
-        self.available = library is not None
         self._folder, self._host, self._settings = folder, host, settings
-        self._slots, self._containers, self._grants = (folder / name for name in ("slots", "containers", "grants"))
-        for subfolder in (self._slots, self._containers, self._grants):
+        self._slots, self._containers = folder / "slots", folder / "containers"
+        for subfolder in (self._slots, self._containers):
             subfolder.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o700)
-        self._pipes: dict[str, dict[Path, FileIO]] = {}  # by grant id
-        for pipe in self._grants.rglob(cap_files.REFUSALS):
-            self._listen(pipe.relative_to(self._grants).parts[0], pipe.parent)
+        self.caps = CapFolders(folder / "grants", available=library is not None)
         if library:
             _install(folder / LIBRARY, library.read_bytes())
             _install(folder / _PRELOAD, f"{POD_FOLDER}/{LIBRARY}\n".encode())
@@ -62,7 +55,7 @@ class Store:
         delivery = self._settings.delivery
         if (self._slots / slot).is_symlink():
             (self._slots / slot).unlink()
-        has_library = capped and self.available
+        has_library = capped and self.caps.available
         if delivery == "env" and not has_library:
             return {}
         name = f"{delivery}-{secrets.token_hex(16)}{'' if has_library else _BARE}"
@@ -113,7 +106,7 @@ class Store:
             _install(folder / "run" / _PRELOAD, b"")
         elif has_library:
             self._make_pod_folder(folder / "run")
-            for file in cap_files.files_in(self._make_cap(grant, limits, part)):
+            for file in cap_files.files_in(self.caps.make(grant, part)):
                 _link(file, folder / "run" / file.name)
         if delivery == "cdi":
             self._host.write_spec(name, list(map(device_nodes, limits)))
@@ -139,67 +132,7 @@ class Store:
         for name, slot in slots.items():
             if slot.name in unowned_slots and slot.is_symlink() and not (self._containers / (name or "")).exists():
                 slot.unlink()
-        for folder in list(self._grants.iterdir()):
-            if folder.name not in live_grants:
-                for pipe in self._pipes.pop(folder.name, {}).values():
-                    pipe.close()
-                shutil.rmtree(folder)
-
-    def cap_folders(self, grant_id: str) -> list[Path]:
-        """Returns the grant's folders, of which there are none until a capped container has been through the gate."""
-        folder = self._grants / grant_id
-        return [path for path in (folder, *sorted(folder.glob("*.part"))) if cap_files.is_whole(path)]
-
-    def set_limits(self, grant_id: str, limits: Mapping[str, int]) -> None:
-        try:
-            for folder in self.cap_folders(grant_id):
-                cap_files.set_limits(folder, part.of(limits) if (part := _part_in(folder)) else limits)
-        except (OSError, ValueError) as error:
-            raise ProbeFailed(str(error)) from error
-
-    def counted(self, grant_id: str) -> Mapping[str, int] | None:
-        total = Counter[str]()
-        try:
-            counts = list(map(cap_files.counted_mib, self.cap_folders(grant_id)))
-        except OSError as error:
-            raise ProbeFailed(str(error)) from error
-        for count in counts:
-            if count is None:
-                raise ProbeFailed(f"the count of grant {grant_id} has locks that are not the cap's")
-            total.update(count)
-        return dict(total) if counts else None
-
-    def refusals(self, grant_id: str) -> int:
-        return self._drain(grant_id, cap_files.REFUSALS)
-
-    def has_worked(self, grant_id: str) -> bool | None:
-        if not (folders := self.cap_folders(grant_id)):
-            return None
-        try:
-            unseen = any(cap_files.is_up(folder, Flag.CALLS_ARE_UNSEEN) for folder in folders)
-        except OSError as error:
-            raise ProbeFailed(str(error)) from error
-        return self._drain(grant_id, cap_files.WORK) > 0 or unseen
-
-    def _drain(self, grant_id: str, name: str) -> int:
-        return sum(cap_files.drain(pipe) for path, pipe in self._pipes.get(grant_id, {}).items() if path.name == name)
-
-    def _listen(self, grant_id: str, folder: Path) -> None:
-        pipes = self._pipes.setdefault(grant_id, {})
-        for path in (folder / cap_files.REFUSALS, folder / cap_files.WORK):
-            if path not in pipes and path.exists():
-                pipes[path] = cap_files.open_pipe(path)
-
-    def _make_cap(self, grant: Grant, limits: Mapping[str, int], part: Part | None) -> Path:
-        files, others = self._grants / grant.id, self.cap_folders(grant.id)
-        if part:
-            (files := files / f"{part.container}.part").mkdir(parents=True, exist_ok=True)
-            if not (files / _WHICH).is_symlink():
-                (files / _WHICH).symlink_to(f"{part.first_card} {part.cards} {part.share}")
-        mode = cap_files.mode_of(others[-1]) if others else first_mode(grant)
-        cap_files.create(files, grant.id, f"pod/{grant.holder.name} -n {grant.holder.namespace}", limits, mode)
-        self._listen(grant.id, files)
-        return files
+        self.caps.sweep(live_grants)
 
     def _name_of(self, slot: str) -> str | None:
         return _target(self._slots / slot)
@@ -210,13 +143,6 @@ class Store:
         for name in (LIBRARY, _PRELOAD):
             _link(self._folder / name, folder / name)
         _sync(folder)
-
-
-def _part_in(folder: Path) -> Part | None:
-    if (which := _target(folder / _WHICH)) is None:
-        return None
-    first_card, cards, share = which.split()
-    return Part(folder.stem, int(first_card), int(cards), Fraction(share))
 
 
 def _target(link: Path) -> str | None:

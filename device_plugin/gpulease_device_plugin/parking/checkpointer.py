@@ -5,12 +5,13 @@ import contextlib
 import os
 import signal
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from gpulease.wakeup import Wakeup
 from gpulease_device_plugin.capping import cap_files
 from gpulease_device_plugin.capping.cap_files import Flag
+from gpulease_device_plugin.capping.folders import probing
 from gpulease_device_plugin.machine import DriverRefused, Mode, ProbeFailed, ProcessState, Step, UnnamedProcess
 from gpulease_device_plugin.parking import ram
 from gpulease_device_plugin.parking.helpers import Helpers
@@ -47,16 +48,16 @@ class CudaCheckpointer:
 
     def mode(self, grant_id: str) -> Mode | None:
         """That of the last folder, so that a change which a crash has cut short does not look done."""
-        with _reading():
+        with probing():
             return cap_files.mode_of(folders[-1]) if (folders := self._cap_folders(grant_id)) else None
 
     def set_mode(self, grant_id: str, mode: Mode) -> None:
-        with _reading():
+        with probing():
             for folder in self._cap_folders(grant_id):
                 cap_files.set_mode(folder, mode)
 
     def processes(self, grant_id: str) -> Mapping[int, int]:
-        with _reading():
+        with probing():
             found = list(map(cap_files.mib_by_pid, self._cap_folders(grant_id)))
         if None in found:
             raise ProbeFailed("its count has locks that are not the cap's")
@@ -65,7 +66,7 @@ class CudaCheckpointer:
     async def wait_for_call(self, grant_id: str) -> None:
         """The pipes only say when to look. The sign itself is a lock, which stays for as long as the call waits."""
         rung, loop = Wakeup(), asyncio.get_running_loop()
-        with _reading(), contextlib.ExitStack() as stack:
+        with probing(), contextlib.ExitStack() as stack:
             folders = self._cap_folders(grant_id)
             paths = (folder / cap_files.WAKES for folder in folders if not cap_files.has_first_library(folder))
             pipes = [stack.enter_context(cap_files.open_pipe(path)) for path in paths]
@@ -106,7 +107,7 @@ class CudaCheckpointer:
         await self._helpers.call(step, pid)
 
     def kill(self, pid: int) -> None:
-        with _reading(), contextlib.suppress(ProcessLookupError):
+        with probing(), contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
 
     async def _named_processes(self, grant_id: str) -> Mapping[int, int]:
@@ -117,7 +118,7 @@ class CudaCheckpointer:
         return self.processes(grant_id)
 
     def _obstacle_in_files(self, grant_id: str, *, has_processes: bool) -> str:
-        with _reading():
+        with probing():
             folders = self._cap_folders(grant_id)
             if has_processes and any(map(cap_files.has_first_library, folders)):
                 return _FIRST_LIBRARY
@@ -130,11 +131,3 @@ class CudaCheckpointer:
             if (grant_id, pid) not in self._reached:
                 await self.state(pid)
                 self._reached.append((grant_id, pid))
-
-
-@contextlib.contextmanager
-def _reading() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise ProbeFailed(str(error)) from error

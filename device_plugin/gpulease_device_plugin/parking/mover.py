@@ -4,7 +4,7 @@ Each starts from what the driver says of every process, so it can be run again a
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 
 from gpulease.model.grant import Grant
 from gpulease.settings import Settings
@@ -51,11 +51,14 @@ class Mover:
         except ProbeFailed as error:
             return str(error)
 
-    async def park(self, grant: Grant) -> None:
-        """Returns once the pod is measured to hold nothing. After MoveFailed, `restore` undoes what was done."""
+    async def park(self, grant: Grant, when_locked: Callable[[], None] = lambda: None) -> None:
+        """Returns once the pod is measured to hold nothing. After MoveFailed, `restore` undoes what was done.
+
+        `when_locked` is called while all of its memory is still on its cards and none can be added, if that comes.
+        """
         self._copying_mib[grant.id] = sum(share.memory_mib for share in grant.entitled)
         try:
-            await self._in_time(lambda: self._park(grant))
+            await self._in_time(lambda: self._park(grant, when_locked))
         finally:
             del self._copying_mib[grant.id]
 
@@ -87,14 +90,14 @@ class Mover:
         except TimeoutError:
             raise MoveFailed(f"it took longer than parking.timeout ({trouble})") from None
 
-    async def _park(self, grant: Grant) -> None:
+    async def _park(self, grant: Grant, when_locked: Callable[[], None]) -> None:
         node = self._checkpointer
         if node.mode(grant.id) is not Mode.PARKED:
             if obstacle := await self.obstacle(grant):
                 raise MoveFailed(obstacle)
             node.set_mode(grant.id, Mode.PARKING)
             try:
-                await self._checkpoint(grant, [pid for pid, mib in node.processes(grant.id).items() if mib])
+                await self._checkpoint(grant, node.processes(grant.id), when_locked)
             except DriverRefused as error:
                 raise MoveFailed(str(error)) from error
             if any(node.processes(grant.id).values()):
@@ -104,15 +107,18 @@ class Mover:
             if reading.pods is None or ((use := reading.pods.get(grant.holder.uid)) and use.memory_mib != 0):
                 raise ProbeFailed("the driver does not show that its memory has gone")
 
-    async def _checkpoint(self, grant: Grant, pids: Collection[int]) -> None:
+    async def _checkpoint(self, grant: Grant, mib_by_pid: Mapping[int, int], when_locked: Callable[[], None]) -> None:
         """All are locked first, since one that runs on could wait for ever on one that is parked."""
-        states = await self._states(grant, pids)
+        states = await self._states(grant, [pid for pid, mib in mib_by_pid.items() if mib])
         for pid in (pid for pid, state in states.items() if state is ProcessState.RUNNING):
             await self._step(grant, Step.LOCK, pid)
         # Until it was locked, it could still do something that cannot be parked.
         if obstacle := await self.obstacle(grant):
             raise MoveFailed(obstacle)
         on_card = [pid for pid, state in states.items() if state is not ProcessState.CHECKPOINTED]
+        # After a crash a process may be in RAM already, or on its way there, and no longer count in full.
+        if all(mib_by_pid.values()) and set(states.values()) <= {ProcessState.RUNNING}:
+            when_locked()
         await self._copy(grant, Step.CHECKPOINT, on_card)
 
     async def _copy(self, grant: Grant, step: Step, pids: Collection[int]) -> None:

@@ -23,7 +23,7 @@ from gpulease.service import running
 from gpulease.settings import Settings
 from gpulease.wakeup import Wakeup
 from gpulease_device_plugin import metrics
-from gpulease_device_plugin.machine import Checkpointer, Machine, Mode, ProbeFailed
+from gpulease_device_plugin.machine import Caps, Checkpointer, Machine, Mode, ProbeFailed
 from gpulease_device_plugin.parking.mover import MoveFailed, Mover
 from gpulease_device_plugin.watch import NodeWatch
 
@@ -57,12 +57,13 @@ class Parker:
         watch: NodeWatch,
         node: str,
         machine: Machine,
+        caps: Caps,
         checkpointer: Checkpointer,
         settings: Settings,
         clock: Clock,
         on_report: Callable[[], None],
     ) -> None:
-        self._watch, self._node, self._checkpointer = watch, node, checkpointer
+        self._watch, self._node, self._caps, self._checkpointer = watch, node, caps, checkpointer
         self._settings, self._clock, self._on_report = settings, clock, on_report
         self._mover = Mover(checkpointer, machine, settings)
         self._watched: dict[str, _Watched] = {}  # by grant id
@@ -145,12 +146,18 @@ class Parker:
 
     async def _park(self, grant: Grant, watched: _Watched) -> None:
         began, watched.restore_by = self._clock(), math.inf
+        copied_mib = None
+
+        def measure() -> None:
+            nonlocal copied_mib
+            use = self._caps.use(grant.id, highest=False)
+            copied_mib = use.needed_mib if use else {}
+
         try:
-            await self._mover.park(grant)
+            await self._mover.park(grant, measure)
         except MoveFailed as failure:
             self._record(grant, "park", began, str(failure))
-            report = parking.lost if grant.vacated else parking.not_parked
-            self._report(watched, partial(report, seen=grant, failure=str(failure), now=self._now()))
+            self._report(watched, self._failure_report(grant, str(failure)))
             # Once the mode is PARKED, an earlier plugin's report of success may still be on its way, and free the room.
             if not grant.vacated and self._checkpointer.mode(grant.id) is not Mode.PARKED:
                 with contextlib.suppress(MoveFailed):  # `_wake` meets that again, and reports it
@@ -159,8 +166,22 @@ class Parker:
             self._record(grant, "park", began)
             if not grant.vacated:
                 self._report(
-                    watched, partial(parking.parked, seen=grant, now=self._now(), copy_seconds=self._clock() - began)
+                    watched,
+                    partial(
+                        parking.parked,
+                        seen=grant,
+                        now=self._now(),
+                        copy_seconds=self._clock() - began,
+                        copied_mib=copied_mib,
+                    ),
                 )
+
+    def _failure_report(self, grant: Grant, failure: str) -> Report:
+        if grant.vacated:
+            return partial(parking.lost, seen=grant, failure=failure, now=self._now())
+        if grant.elastic and self._caps.need(grant.id):
+            return partial(parking.interrupted, seen=grant, now=self._now())
+        return partial(parking.not_parked, seen=grant, failure=failure, now=self._now())
 
     async def _listen(self, grant: Grant, watched: _Watched) -> None:
         async def report_a_call() -> None:

@@ -9,12 +9,12 @@ from gpulease.model.account import UNLIMITED, Headroom
 from gpulease.model.ask import Ask, Right
 from gpulease.model.grant import Grant, ParkState
 from gpulease.model.lease import Lease
-from gpulease.model.lease_fields import Phase
 from gpulease.model.ledger import Ledger
 from gpulease.model.nomination import Nomination, NominationReason
-from gpulease.model.shares import POD, Share
+from gpulease.model.shares import POD
 from gpulease.planner.nominations import as_nominee, is_still_offered, nominee_fits
-from gpulease.rules.amending import further_shares, growth_ask, refusal, wanted_sizes
+from gpulease.rules.amending import growth_ask, wanted_sizes
+from gpulease.rules.asks import wake_ask
 from gpulease.rules.overuse import Offence, offences
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.eviction.causes import Preemptor
@@ -45,7 +45,7 @@ def offences_on(cluster: OperatorCluster, ledger: Ledger) -> dict[str, Offence]:
         for inner in (grant, *ledger.inside(grant.id))
     }
     kept = [share for nomination in nominations for share in nomination.devices]
-    return offences(ledger, kept or _growth_kept_out(cluster, ledger), going)
+    return offences(ledger, kept, going)
 
 
 async def read_nominee(cluster: OperatorCluster, nomination: Nomination) -> None:
@@ -62,36 +62,15 @@ def _is_going(cluster: OperatorCluster, grant: Grant) -> bool:
     return pod is None or pod.leaving or grant.park_state is ParkState.PARKING
 
 
-def _growth_kept_out(cluster: OperatorCluster, ledger: Ledger) -> list[Share]:
-    """No room is kept for a resize, so this finds one that waits only for the excess of other pods."""
-    offenders = {excess.holder.uid for card in ledger.cards for excess in card.excess}
-    for grant in (grant for grant in ledger.outer_grants if grant.park_state is ParkState.AWAKE):
-        lease = cluster.lease(grant.holder)
-        if (
-            lease
-            and lease.spec.resize_time
-            and lease.phase is Phase.ACTIVE
-            and offenders.isdisjoint(inner.holder.uid for inner in ledger.pod_grants(grant))
-        ):
-            growth = (
-                grant,
-                (target := wanted_sizes(lease, ledger, grant)),
-                *growth_bounds(cluster, lease, ledger, grant),
-            )
-            if refusal(ledger, *growth) and not refusal(ledger.without_excess(), *growth):
-                return further_shares(grant, target)
-    return []
-
-
 def growth_bounds(
     cluster: OperatorCluster, lease: Lease, ledger: Ledger, grant: Grant
 ) -> tuple[Headroom, tuple[Right, ...]]:
     """What bounds the grant's growth or wake beside the free room: its accounts, and others' rights of return."""
-    ask = (
-        growth_ask(ledger, grant, wanted_sizes(lease, ledger, grant), 0)
-        if lease.spec.resize_time or grant.vacated
-        else None
-    )
+    ask = None
+    if grant.is_off_card:
+        ask = wake_ask(ledger, grant, 0)
+    elif lease.spec.resize_time:
+        ask = growth_ask(ledger, grant, wanted_sizes(lease, ledger, grant), 0)
     return (cluster.headroom(ask), cluster.rights.against(ask, ledger)) if ask else (UNLIMITED, ())
 
 

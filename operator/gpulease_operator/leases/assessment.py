@@ -89,8 +89,12 @@ def assess(lease: Lease, facts: GrantFacts, settings: Settings, now: float, sinc
         status = lease_status.with_warning(lease, status, lease_status.OVER_BUDGET, causes.overuse(grant), now)
         status = lease_status.with_warning(lease, status, lease_status.CAP_BYPASSED, causes.bypass(grant), now)
         status = lease_status.with_warning(lease, status, lease_status.UNCAPPED, _uncapped(facts.ledger, grant), now)
+        refusal = (
+            f"Its last growth was refused: {grant.elastic.refusal}" if grant.elastic and grant.elastic.refusal else ""
+        )
+        status = lease_status.with_warning(lease, status, lease_status.GROWTH_REFUSED, refusal, now)
         status = lease_status.with_idleness(lease, status, grant.quiet_since)
-    if grant and facts.ledger and grant.park_state is ParkState.AWAKE:
+    if grant and facts.ledger and (grant.park_state is ParkState.AWAKE or grant.is_off_card):
         status = with_resizing(
             lease, status, plan_resize(lease, facts.ledger, grant, facts.headroom, facts.rights), grant, now
         )

@@ -42,6 +42,10 @@ GAUGES = {
     "gpulease_waiters": ("Pending leases.", ("namespace", "reason")),
     "gpulease_longest_wait_seconds": ("The age of the oldest Pending lease.", ("namespace",)),
     "gpulease_namespace_booked_bytes": ("Memory that is granted to a namespace.", ("namespace",)),
+    "gpulease_elastic_bytes": (
+        "Memory of elastic pods: what is certain, what is booked, and their maximum.",
+        ("namespace", "size"),
+    ),
     "gpulease_parked_leases": ("Pods that are parked, and whether they want to wake.", ("namespace", "waking")),
     "gpulease_parked_bytes": ("Memory that parked pods have given up.", ("namespace",)),
     "gpulease_over_budget_leases": ("Pods that use more than they were granted.", ("namespace",)),
@@ -74,7 +78,15 @@ class ClusterCollector(Collector):
         if not self._cluster.ready:
             return
         families = _empty_families()
-        for source in (self._metered, self._cards, self._quotas, self._namespaces, self._parked, self._teams):
+        for source in (
+            self._metered,
+            self._cards,
+            self._quotas,
+            self._namespaces,
+            self._parked,
+            self._elastic,
+            self._teams,
+        ):
             for name, labels, value in source():
                 families[name].add_metric(labels, value)
         yield from families.values()
@@ -140,6 +152,14 @@ class ClusterCollector(Collector):
                 mib[namespace] += sum(grant.parking.sizes) if grant.vacated else 0
         yield from (("gpulease_parked_leases", labels, count) for labels, count in leases.items())
         yield from (("gpulease_parked_bytes", (namespace,), amounts * _MIB) for namespace, amounts in mib.items())
+
+    def _elastic(self) -> Iterator[Sample]:
+        mib = Counter[tuple[str, str]]()
+        for _, grant in self._cluster.bookings.values():
+            if bounds := grant.elastic:
+                sizes = {"certain": bounds.certain, "booked": grant.booked, "maximum": bounds.maximum}
+                mib.update({(grant.holder.namespace, size): sum(amounts) for size, amounts in sizes.items()})
+        yield from (("gpulease_elastic_bytes", labels, amount * _MIB) for labels, amount in mib.items())
 
     def _namespaces(self) -> Iterator[Sample]:
         cluster, now = self._cluster, self._cluster.clock()

@@ -79,9 +79,8 @@ def with_parking(
     status = lease_status.with_condition(lease, status, PARKED, is_parked, reason, parking.message, now)
     if not is_parked:
         return status
-    pinned = replace(status, nomination=choice.pin) if choice.pin else status
     why = _why_parked(lease, grant, parking, facts)
-    return lease_status.parked_status(lease, pinned, parking.since or now, *choice.explain(*why), now)
+    return lease_status.parked_status(lease, status, parking.since or now, *choice.explain(*why), now)
 
 
 def _last_step(parking: Parking) -> str:

@@ -46,7 +46,7 @@ class PodFacts(Struct, frozen=True):
     settings: Settings
     now: float
     granted: GrantFacts | None = None  # None if it was never bound
-    choice: Choice = Choice()  # among its nominations, while it waits to start or to wake
+    choice: Choice = Choice()  # among its nominations, while it waits to start, to grow or to wake
     gone: bool = False  # then `pod` is how it was last seen
     yields: int = 0  # how many of its controller's pods have yielded in a row before it
     obstacle: str = ""  # why the API server has just refused to evict it
@@ -194,7 +194,9 @@ class _PodLifecycle(Lifecycle):
     @cached_property
     def _held(self) -> LeaseStatus:
         """The status of a pod that still runs."""
-        status = replace(self._assessed.status, reservation=self._pod.outer_lease or "")
+        status = replace(
+            self._assessed.status, reservation=self._pod.outer_lease or "", nomination=self._facts.choice.pin
+        )
         return with_parking(self.lease, status, self._granted, self._facts.choice, self.settings, self.now)
 
 

@@ -59,7 +59,7 @@ class PodReconciler(LeaseReconciler[PodFacts]):
     async def _read(self, lease: Lease) -> PodFacts:
         cluster, pod, choice = self._cluster, self._cluster.pod(lease.holder), Choice()
         ask = cluster.waiting_ask(lease.holder)
-        if ask and (ask.wakes or (not ask.grows and lease.phase is Phase.PENDING)):
+        if ask and (ask.grows or lease.phase is Phase.PENDING):
             choice = await self._turns.nominations.choose(ask, lease)
         last = pod or self._departed.get(lease.holder.uid)
         node, grant_id = (last.node, last.grant_id) if last else (lease.node, lease.grant_id)

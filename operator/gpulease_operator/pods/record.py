@@ -20,7 +20,9 @@ def marks_of(pod: Pod) -> Json:
 def spec_for(pod: Pod) -> Json:
     spec = spec_of(pod.request) if pod.request else {}
     if pod.resized_mib:  # its earlier lease was deleted
-        spec["memory"] = format_mib(pod.resized_mib[0])
+        spec["memory"] = format_mib((pod.certain_mib or pod.resized_mib)[0])
+        spec.pop("maxMemory", None)
+        spec |= {"maxMemory": format_mib(pod.max_mib[0])} if pod.max_mib else {}
     if pod.renewal and (pod.renewal.ttl or "ttl" in spec):
         spec["ttl"] = format_duration(pod.renewal.ttl) if pod.renewal.ttl else NO_LIMIT
     return {**spec, "podRef": {"name": pod.name, "uid": pod.uid}}

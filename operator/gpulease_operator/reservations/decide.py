@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulease.model import lease_status
 from gpulease.model.ask import Ask
@@ -22,6 +23,7 @@ from gpulease_operator.eviction.causes import Cause
 from gpulease_operator.leases.actions import Close, MarkLease, Reopen, Strand
 from gpulease_operator.leases.assessment import Assessment, GrantFacts, assess, extension
 from gpulease_operator.leases.lifecycle import Lifecycle
+from gpulease_operator.waiting.choice import Choice
 from gpulease_operator.waiting.turn import Turn
 
 # A reservation that loses its grant for one of these has done nothing wrong, so it queues again.
@@ -46,6 +48,7 @@ class ReservationFacts(Struct, frozen=True):
     now: float
     granted: GrantFacts | None = None
     obstacles: Mapping[str, str] = {}  # by name: why a pod inside it cannot be evicted
+    choice: Choice = Choice()  # among the nominations for its growth
     turn: Turn | None = None  # None if its request or its class is invalid
     class_objection: str = ""
     excludes_gpu_nodes: bool = False  # by its nodeSelector, or by taints
@@ -107,10 +110,13 @@ class _ReservationLifecycle(Lifecycle):
         # It is reprieved only once the ledger has no nomination against it.
         if ledger is None or grant is None or (is_reprieve and ledger.is_victim(grant)):
             return Decision(requeue_at=requeue_at, needs_live_read=True)
-        status = self.blocked_by(self._assessed.status, "")
+        choice = self._facts.choice
+        status = replace(self.blocked_by(self._assessed.status, ""), nomination=choice.pin)
         reopening = (Reopen(ledger.name, grant),) if grant.closing else ()
-        actions = (*reopening, *extension(status, self._granted))
-        return Decision(status, actions, requeue_at, needs_live_read=is_reprieve or bool(reopening))
+        actions = (*reopening, *extension(status, self._granted), *choice.drops)
+        return Decision(
+            status, actions, min(requeue_at, choice.requeue_at), needs_live_read=is_reprieve or bool(reopening)
+        )
 
     def is_room_back(self, cause: Cause) -> bool:
         """A cause is recorded before the end, so that its Event is posted. A stranded grant stays with its node."""

@@ -20,6 +20,7 @@ from gpulease_operator.leases.assessment import GrantFacts
 from gpulease_operator.leases.reading import grant_facts, read_live
 from gpulease_operator.leases.reconciler import LeaseReconciler, Tools
 from gpulease_operator.reservations.decide import GrantReservation, ReservationFacts, decide_reservation
+from gpulease_operator.waiting.choice import Choice
 from gpulease_operator.waiting.turn import Turn
 
 _STEPS_TO_END = 3  # close, strand, and write the last status
@@ -41,8 +42,10 @@ class ReservationReconciler(LeaseReconciler[ReservationFacts]):
         cluster = self._cluster
         facts = ReservationFacts(lease, cluster.settings, cluster.clock())
         if lease.has_grant:
+            growth = cluster.waiting_ask(lease.holder)
+            choice = await self._turns.nominations.choose(growth, lease) if growth else Choice()
             granted = grant_facts(cluster, lease, lease.node, lease.grant_id)
-            return replace(facts, granted=granted, obstacles=self._obstacles(lease, granted))
+            return replace(facts, granted=granted, choice=choice, obstacles=self._obstacles(lease, granted))
         if not lease.waiting or (ask := cluster.waiting_ask(lease.holder)) is None:
             return replace(facts, class_objection=cluster.class_objection(lease))
         offered = self._turns.offered(ask)

@@ -17,7 +17,7 @@ class Node:
     def __init__(self):
         self.limits, self.counts, self.capping = {}, [], Capping(self)
 
-    def set_limits(self, grant_id, limits):
+    def set_limits(self, grant_id, limits, maxima):
         self.limits[grant_id] = limits
 
     def refusals(self, grant_id):

@@ -100,7 +100,7 @@ def test_the_library_is_there_before_the_gate_and_the_limit_only_after_it(node):
     second = mounts(store.allocate(SLOT, capped=True))["/run/gpulease"]
     assert {each.name for each in second.iterdir()} == {"libgpulease.so", "ld.so.preload"}
     modes = {each.name: each.stat().st_mode & 0o777 for each in first["/run/gpulease"].iterdir()}
-    assert [modes.pop(pipe) for pipe in ("refusals", "work", "wakes")] == [0o666] * 3
+    assert [modes.pop(pipe) for pipe in ("refusals", "work", "wakes", "holds", "highs")] == [0o666] * 5
     assert set(modes.values()) == {0o644}
 
 
@@ -109,13 +109,13 @@ def test_containers_share_their_grants_files_and_a_restart_keeps_them(node):
     one, other = (mounts(store.allocate(slot, capped=True))["/run/gpulease"] for slot in (SLOT, OTHER_SLOT))
     for slot in (SLOT, OTHER_SLOT):
         store.furnish(slot, grant("p", 2), NODES_OF, capped=True)
-    store.set_limits("p", {"a": 1024})
+    store.caps.set_limits("p", {"a": 1024}, {})
     count = (one / "count").stat().st_ino
 
     node.library.write_text("second")
     store = node.plugin()
     store.furnish(SLOT, grant("p", 2), NODES_OF, capped=True)
-    assert (limit_kib(one), limit_kib(other), store.counted("p"), store.counted("q")) == (
+    assert (limit_kib(one), limit_kib(other), store.caps.counted("p"), store.caps.counted("q")) == (
         1 << 20,
         1 << 20,
         {"a": 0},
@@ -132,7 +132,7 @@ def test_a_container_with_a_part_has_its_own_cap_and_cards(node):
     store, whole = node.plugin("cdi"), grant("p", 4, "ab")
     replies = [store.allocate(slot, capped=True) for slot in (SLOT, OTHER_SLOT)]
     store.furnish(SLOT, whole, NODES_OF, capped=True, part=Part("one", 0, 1, Fraction(1, 4)))
-    cap_files.set_mode(store.cap_folders("p")[0], Mode.PARKED)
+    cap_files.set_mode(store.caps.of("p")[0], Mode.PARKED)
     store.furnish(OTHER_SLOT, whole, NODES_OF, capped=True, part=Part("other", 0, 2, Fraction(3, 4)))
     one, other = (mounts(reply)["/run/gpulease"] for reply in replies)
     assert (limit_kib(one), limit_kib(other), cap_files.mode_of(other)) == (1 << 20, 3 << 20, Mode.PARKED)
@@ -141,8 +141,8 @@ def test_a_container_with_a_part_has_its_own_cap_and_cards(node):
     assert sorted("/dev/nvidia1" in text for text in specs) == [False, True]
 
     store = node.plugin("cdi")
-    store.set_limits("p", {"a": 8192, "b": 8192})
-    assert (limit_kib(one), limit_kib(other), store.counted("p")) == (2 << 20, 6 << 20, {"a": 0, "b": 0})
+    store.caps.set_limits("p", {"a": 8192, "b": 8192}, {})
+    assert (limit_kib(one), limit_kib(other), store.caps.counted("p")) == (2 << 20, 6 << 20, {"a": 0, "b": 0})
 
 
 def test_after_a_reboot_the_gate_makes_again_what_was_lost(node):
@@ -193,7 +193,7 @@ def test_a_mig_instance_gets_its_capabilities_and_no_cap(node):
     reply, other_reply = store.allocate(SLOT, capped=True), store.allocate(OTHER_SLOT, capped=True)
     store.furnish(SLOT, grant("p", 1, ["MIG-a"]), lambda _: device_nodes, capped=True)
     assert node.specs[0]["devices"][0]["containerEdits"]["deviceNodes"] == nodes("nvidiactl") + own
-    assert mounts(reply)["/etc/ld.so.preload"].read_text() == "" and store.counted("p") is None
+    assert mounts(reply)["/etc/ld.so.preload"].read_text() == "" and store.caps.counted("p") is None
     assert "libgpulease" in mounts(other_reply)["/etc/ld.so.preload"].read_text()
 
 
@@ -202,12 +202,12 @@ def test_a_grant_without_the_library_loads_none_at_any_start(node):
     for _ in range(2):
         store = node.plugin()
         store.furnish(SLOT, grant("p", 1, library=Library.ABSENT), NODES_OF, capped=True)
-        assert (preload.read_text(), store.counted("p")) == ("", None)
+        assert (preload.read_text(), store.caps.counted("p")) == ("", None)
 
 
 def test_a_library_that_only_watches_has_no_limit_even_after_a_shrink(node):
     store = node.plugin()
-    folder, capping = mounts(store.allocate(SLOT, capped=True))["/run/gpulease"], Capping(store)
+    folder, capping = mounts(store.allocate(SLOT, capped=True))["/run/gpulease"], Capping(store.caps)
     store.furnish(SLOT, grant("p", 4, library=Library.WATCHES), NODES_OF, capped=True)
     assert "libgpulease" in (folder / "ld.so.preload").read_text() and limit_kib(folder) == NO_LIMIT_MIB << 10
     capping.follow(ledger([8], grant("p", 1, library=Library.WATCHES)))
@@ -222,7 +222,7 @@ def test_a_node_without_the_library_starts_all_but_a_pod_that_was_granted_the_ca
     store = node.plugin(delivery)
     for decided in (Library.ABSENT, Library.WATCHES):
         store.furnish(SLOT, grant("p", 1, library=decided), NODES_OF, capped=True)
-    assert (store.counted("p"), len(node.specs)) == (None, delivery == "cdi")
+    assert (store.caps.counted("p"), len(node.specs)) == (None, delivery == "cdi")
     with pytest.raises(CannotDeliver, match="has lost the cap's files"):
         store.furnish(SLOT, grant("p", 1, library=Library.CAPS), NODES_OF, capped=True)
 

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from bench.harness.replay import Replay, Tenant
-from gpulease.model.grant import Parking, ParkState
+from gpulease.model.grant import Elastic, Parking, ParkState
 from gpulease.model.nomination import NominationReason
 from gpulease.model.request import Policy
 from gpulease.planner.parking_ahead import to_park_ahead
@@ -255,3 +255,18 @@ def test_parking_ahead_does_not_lengthen_the_mean_wait(pauses):
         return fmean(cards.waits)
 
     assert mean_wait(True) <= mean_wait(False) * 1.05
+
+
+GROWER = replace(working("g", 2), elastic=Elastic((GI,), (8 * GI,), (6 * GI,), NOW))
+GROWTHS = {
+    "it takes free room": ([grant("x", 2)], "fits on n"),
+    "it has an idle pod parked": ([idle("x", 6)], "fits on n after x"),
+    "but none of a higher priority": ([idle("x", 6, priority=1)], WAITS),
+    "nor one that works": ([working("x", 6, priority=-1)], WAITS),
+    "and nobody is evicted": ([grant("x", 6, priority=-1, **YIELDED)], WAITS),
+}
+
+
+@pytest.mark.parametrize(("others", "expected"), GROWTHS.values(), ids=GROWTHS)
+def test_a_growth(bench, others, expected):
+    assert answer(bench, [GROWER, *others], growth_ask(ledger([8]), GROWER, (6 * GI,), 0)) == expected

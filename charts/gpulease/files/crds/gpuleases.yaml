@@ -77,6 +77,10 @@ spec:
                   means whole cards. Change it to resize.
                 x-kubernetes-int-or-string: true
                 maxLength: 64
+              maxMemory:
+                description: For a pod, the most that its grant may grow to on each GPU as it allocates.
+                x-kubernetes-int-or-string: true
+                maxLength: 64
               gpus:
                 description: Distinct cards on one node; 1 if unset.
                 type: integer
@@ -201,7 +205,7 @@ spec:
                 type: string
                 format: date-time
               resizeTime:
-                description: When memory was last changed under a grant. The webhook sets it.
+                description: When a size was last changed under a grant. The webhook sets it.
                 type: string
                 format: date-time
               parking:
@@ -240,7 +244,7 @@ spec:
                 ? has(oldSelf.priorityClassName) && self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName))
                 && (has(self.gang) ? has(oldSelf.gang) && self.gang == oldSelf.gang : !has(oldSelf.gang)) && (has(self.podRef)
                 ? has(oldSelf.podRef) && self.podRef == oldSelf.podRef : !has(oldSelf.podRef))'
-              message: only memory, ttl, renewTime and parking can change; to ask for something else, make another lease
+              message: only memory, maxMemory, ttl, renewTime and parking can change; for the rest, make another lease
           status:
             description: What became of the request. Written by gpulease.
             type: object
@@ -278,6 +282,12 @@ spec:
               memory:
                 description: Memory per card, granted or asked for.
                 type: string
+              certainMiB:
+                description: For an elastic pod, the least that it has on a card.
+                type: integer
+              maxMiB:
+                description: For an elastic pod, the most that it may grow to on a card.
+                type: integer
               devices:
                 description: The granted part of each card.
                 type: array
@@ -305,7 +315,8 @@ spec:
                 description: Memory in use over all its cards, where it is known.
                 type: integer
               peakMiB:
-                description: The most that it was seen to use on one card. It stays after the end.
+                description: 'The most that it has used on one card: exact under the cap, and else sampled. It stays after
+                  the end.'
                 type: integer
               obeyedOrder:
                 description: The id of the last order in spec.parking that is over.
@@ -449,7 +460,8 @@ spec:
                 description: The last attempt that was given up; writing it keeps that attempt from committing.
                 type: string
               conditions:
-                description: Granted, Idle, Expiring, OverBudget, CapBypassed, Uncapped, Resizing, Parkable, Parked and EvictionBlocked.
+                description: Granted, Idle, Expiring, OverBudget, CapBypassed, Uncapped, Resizing, GrowthRefused, Parkable,
+                  Parked and EvictionBlocked.
                 type: array
                 x-kubernetes-list-type: atomic
                 items:

@@ -431,6 +431,12 @@ spec:
                           description: When it last booked more memory.
                           type: string
                           format: date-time
+                        holdsMiB:
+                          description: The least that it can be restored into, in the order of devices.
+                          type: array
+                          x-kubernetes-list-type: atomic
+                          items:
+                            type: integer
                         parkMs:
                           description: How long its last parking took, in milliseconds.
                           type: integer
@@ -460,6 +466,45 @@ spec:
                     sandboxed:
                       description: Its pod runs under gVisor or Kata, where the node cannot see it work.
                       type: boolean
+                    elastic:
+                      description: Set for a pod with max-memory.
+                      type: object
+                      required:
+                      - certainMiB
+                      - maxMiB
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        certainMiB:
+                          description: The least that it has.
+                          type: array
+                          x-kubernetes-list-type: atomic
+                          items:
+                            type: integer
+                        maxMiB:
+                          description: The most that it may grow to.
+                          type: array
+                          x-kubernetes-list-type: atomic
+                          items:
+                            type: integer
+                        wantedMiB:
+                          description: The sizes that its node asks for.
+                          type: array
+                          x-kubernetes-list-type: atomic
+                          items:
+                            type: integer
+                        heldSince:
+                          description: Since when an allocation waits for those.
+                          type: string
+                          format: date-time
+                        refusal:
+                          description: Why that allocation was refused.
+                          type: string
+                    admittedMiB:
+                      description: What Kueue has admitted it with on each card. It may not grow past that.
+                      type: integer
+                    peakMiB:
+                      description: The most that the cap's library has counted on one card.
+                      type: integer
               nominations:
                 description: Room kept for a waiting request, oldest first. Only it, or a higher priority, may take that room.
                 type: array
@@ -478,7 +523,7 @@ spec:
                       description: Names the nomination.
                       type: string
                     holder:
-                      description: The pod or lease. For a wake, its UID ends in /growth.
+                      description: The pod or lease. For a growth or a wake, its UID ends in /growth.
                       type: object
                       required:
                       - kind
@@ -598,7 +643,7 @@ spec:
                 description: Why the node's plugin allows no new grants.
                 type: string
               features:
-                description: What the node offers, of cap and park.
+                description: What the node offers, of cap, park and elastic.
                 type: array
                 x-kubernetes-list-type: atomic
                 items:
