@@ -7,6 +7,7 @@ from gpulease.model.lease import Lease
 from gpulease.model.lease_fields import Phase
 from gpulease.model.ledger import Ledger
 from gpulease.model.node import Node
+from gpulease.model.parsing import spec_of
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import PARKED_FOR
 from gpulease.model.request import Request
@@ -28,6 +29,8 @@ def amount(request: Request) -> str:
 
 def wish(request: Request) -> str:
     parts = [amount(request) + (f" of the reservation {request.lease}" if request.lease else "")]
+    if request.is_elastic:
+        parts.append(f"up to {spec_of(request)['maxMemory']}")
     if request.compute:
         parts.append(f"{request.compute}% compute")
     if request.link:

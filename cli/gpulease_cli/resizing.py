@@ -42,9 +42,21 @@ def parse_change(typed: str) -> Change | None:
         raise Failure(f"--memory: {error}") from error
 
 
+def parse_maximum(typed: str) -> str | None:
+    """Returns None, which removes the field in a patch, for `none`."""
+    if typed.strip().lower() == NO_LIMIT:
+        return None
+    try:
+        most = parse_memory(typed.strip()).checked()
+    except InvalidRequest as error:
+        raise Failure(f"--max-memory: {error}") from error
+    return format_mib(most.mib) if most.mib else f"{most.percent:g}%"
+
+
 def changed_size(lease: Lease, change: Change) -> str:
     """It starts from what is granted, since an earlier resize may have asked for what it could never get."""
     granted: set[int | None] = {share.memory_mib for share in lease.status.devices} if lease.has_grant else set()
+    granted = {lease.status.certain_mib} if lease.status.certain_mib else granted
     sizes = granted or {lease.request.memory_mib if lease.request else None}
     if len(sizes) > 1 or (mib := sizes.pop()) is None:
         raise Failure(f"{lease.holder.name} has no one size to change; give the whole size, such as --memory 12Gi")
@@ -69,7 +81,7 @@ async def resize(
         say(f"Changed {who}, which still waits for its grant.")
     elif "ttl" in changes:
         say(f"{who} now ends at {format_time(int(lease.deadline))}." if lease.deadline else f"{who} has no ttl now.")
-    if lease.has_grant and "memory" in changes:
+    if lease.has_grant and changes.keys() & {"memory", "maxMemory"}:
         lease = await _follow(session, lease, wait=wait, timeout=timeout)
         body = {**body, "status": lease.status}
     session.terminal.result(body)
@@ -83,7 +95,7 @@ async def _follow(session: Session, changed: Lease, *, wait: bool, timeout: int)
         nonlocal lease, told
         check_readable(leases)
         found = leases.get(changed.name, changed.namespace)
-        if found is None or found.uid != changed.uid or found.phase is not Phase.ACTIVE:
+        if found is None or found.uid != changed.uid or found.phase not in (Phase.ACTIVE, Phase.PARKED):
             raise Failure(f"{who} has lost its grant; see `{session.hint(f'why {who}', changed.namespace)}`")
         lease, state = found, found.status.condition(lease_status.RESIZING)
         if not found.spec.resize_time:

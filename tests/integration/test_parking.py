@@ -101,8 +101,8 @@ def test_by_hand(scene, tmp_path):
     assert "Its next CUDA call wakes it" in gpulease("park", pod.name) and node.booked_mib == GI
     assert "8Gi parked for" in gpulease("top") and f"wake {pod.name}" in gpulease("why", pod.name)
     assert "Renewed" in gpulease("renew", pod.name)
-    assert "wake it, and then resize it" in gpulease.error("resize", pod.name, "--memory", "9Gi")
-    assert gpulease("wake", pod.name) == f"{pod.name} is awake.\n" and node.booked_mib == 9 * GI
+    assert "Resized" in gpulease("resize", pod.name, "--memory", "9Gi") and node.booked_mib == GI
+    assert gpulease("wake", pod.name) == f"{pod.name} is awake.\n" and node.booked_mib == 10 * GI
 
     pod.play(idle=False)
     assert "until it is woken by hand" in gpulease("park", pod.name, "--hold")

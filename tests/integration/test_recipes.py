@@ -35,7 +35,7 @@ def production_stack(values):
 
 @pytest.mark.parametrize(
     ("title", "tool", "gib"),
-    [("JupyterHub", jupyterhub, 8), ("KServe", kserve, 16), ("KubeRay", kuberay, 20), ("vLLM", production_stack, 24)],
+    [("JupyterHub", jupyterhub, 4), ("KServe", kserve, 16), ("KubeRay", kuberay, 20), ("vLLM", production_stack, 24)],
 )
 def test_the_tools_pod_runs_with_its_share(scene, title, tool, gib):
     scene.node("40Gi")

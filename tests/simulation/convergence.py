@@ -75,6 +75,11 @@ def _resizes(world):
             yield "stuck resize", f"{grant} uses {used}"
         if any(each.limits not in (None, allowed) for each in sandboxes):
             yield "stale cap", str(grant)
+        if elastic := grant.get("elastic"):
+            for (uuid, mib), certain in zip(allowed.items(), elastic["certainMiB"], strict=True):
+                if mib > max(certain, used[uuid] + 600):
+                    yield "never trimmed", f"{grant} uses {used}"
+            continue
         if "resizeTime" not in lease["spec"] or not lease["spec"]["memory"].endswith("Mi"):
             continue
         wanted, taken = books.mib(lease["spec"]["memory"]), books.taken(ledger, inside)

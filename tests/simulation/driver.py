@@ -75,7 +75,8 @@ class Driver:
     async def _perform(self, step, pid, sandbox, fault, refusal):
         async with sandbox.turn:
             await (asyncio.sleep(self._world.rng.uniform(10, 50)) if "hangs" in fault else self._world.pause(6))
-            why = "it refuses" if "refuses" in fault else self._change(step, pid, sandbox)
+            is_in_a_call = step is Step.LOCK and sandbox.need
+            why = "it refuses" if "refuses" in fault or is_in_a_call else self._change(step, pid, sandbox)
         self._world.trace(self._host.name, f"{step} of {pid} under {sandbox.grant_id}: {why or 'done'}")
         if not refusal.done():
             refusal.set_result(why)

@@ -10,9 +10,9 @@ from gpulease.kube.api import NODES, PODS, PatchType
 from gpulease.model.card import Health
 from gpulease.model.times import format_time
 from gpulease_device_plugin.agent import NodeAgent
-from gpulease_device_plugin.capping.limits import first_mode, limits_of
+from gpulease_device_plugin.capping.limits import first_mode, limits_of, maxima_of
 from gpulease_device_plugin.grants.gate import GateClosed
-from gpulease_device_plugin.machine import CardReading, Mode, PodUse, ProbeFailed
+from gpulease_device_plugin.machine import CardReading, Mode, Need, PodUse, ProbeFailed, Use
 from gpulease_device_plugin.watch import NodeWatch
 from tests.simulation import books
 from tests.simulation.driver import LOCKED, RUNNING, Driver
@@ -21,6 +21,7 @@ from tests.simulation.self_tests import Tester
 from tests.simulation.world import Service
 
 KUBELET_TIMEOUT = 30
+PATIENCE = 30  # of a held allocation
 
 
 @dataclass
@@ -38,6 +39,9 @@ class Sandbox:
     mode: Mode = Mode.AWAKE
     states: dict = field(default_factory=dict)  # of its processes that have allocated, by pid
     calling: bool = False  # it is idle, but for one CUDA call
+    maxima: dict = field(default_factory=dict)  # if it is elastic
+    need: Need | None = None  # of its held allocation
+    held_until: float = 0.0
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
@@ -75,12 +79,54 @@ class Host:
     async def live_pods(self):
         return await self._answer(set(self.sandboxes))
 
-    def set_limits(self, grant_id, limits):
+    def use(self, grant_id, highest):
+        return None if (counted := self.counted(grant_id)) is None else Use(counted, counted)
+
+    def need(self, grant_id):
+        return next((sandbox.need for sandbox in self.sandboxes.values() if sandbox.grant_id == grant_id), None)
+
+    async def wait_for_hold(self, grant_id):
+        await asyncio.sleep(1)
+
+    def answer(self, grant_id, need, refusal):
+        for sandbox in (sandbox for sandbox in self.sandboxes.values() if sandbox.grant_id == grant_id):
+            sandbox.held_until = 0 if refusal else clock() + PATIENCE
+            self._world.seen["growths refused"] += bool(refusal)
+
+    async def change_use(self, sandbox, uuid, mib):
+        """An elastic pod allocates or frees, as the cap's library would let it."""
+        if sandbox.need or not sandbox.states:
+            return
+        sandbox.calling |= sandbox.mode is not Mode.AWAKE
+        sandbox.held_until, began = clock() + PATIENCE, clock()
+        while sandbox.mode is Mode.AWAKE or sandbox.need:
+            if mib <= sandbox.limits[uuid] and set(sandbox.states.values()) == {RUNNING}:
+                self._world.seen["held allocations served"] += sandbox.need is not None
+                sandbox.uses[uuid] = mib
+                for listener in self._world.on_growth:
+                    listener(self, sandbox)
+                break
+            if (
+                clock() > sandbox.held_until
+                or mib > sandbox.maxima.get(uuid, 0)
+                or books.uid(sandbox.pod) not in self.sandboxes
+            ):
+                break
+            sandbox.need = Need(uuid, mib)
+            await asyncio.sleep(0.5)
+        if sandbox.held_until and clock() > sandbox.held_until and began > self._world.calm_since:
+            self._world.fail("held without an answer", f"{books.name(sandbox.pod)} waited for {mib} MiB of {uuid}")
+        sandbox.need = None
+
+    def set_limits(self, grant_id, limits, maxima):
         for sandbox in self.sandboxes.values():
+            if sandbox.grant_id == grant_id and sandbox.limits is not None:
+                sandbox.maxima = maxima
             if sandbox.grant_id == grant_id and sandbox.limits not in (None, limits):
                 sandbox.limits = limits
                 self._world.trace(self.name, f"the cap of {grant_id} is {limits}")
-                self._world.spawn(self._follow_limit(sandbox))
+                if not maxima:
+                    self._world.spawn(self._follow_limit(sandbox))
 
     def refusals(self, grant_id):
         return 0
@@ -224,7 +270,8 @@ class Host:
                 limits, sandbox.mode = limits_of(grant), first_mode(grant)
                 sandbox.grant_id, sandbox.part = books.note(pod, "id"), rng.choice((1, 1, 2))
                 sandbox.uses = {uuid: mib // sandbox.part for uuid, mib in limits.items()}
-                has_library = grant.parking or grant.yield_after or rng.random() < 0.7
+                sandbox.maxima = maxima_of(grant)
+                has_library = grant.elastic or grant.parking or grant.yield_after or rng.random() < 0.7
                 sandbox.limits = limits if has_library else None
                 self.allocate(sandbox)
                 return True

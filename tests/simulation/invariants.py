@@ -180,7 +180,9 @@ class Invariants:
             self._granted_version.setdefault(new["amendment"]["id"], version)
         for uuid in (uuid for uuid in now if now[uuid] > was[uuid]):
             card = books.cards(ledger)[uuid]
-            if not books.is_open(ledger, uuid, ("drain",) if is_parked else ("cordon", "drain")):
+            if not books.is_open(
+                ledger, uuid, ("drain",) if is_parked or "heldSince" in new.get("elastic", ()) else ("cordon", "drain")
+            ):
                 self._fail("granted where closed", f"{key} grows on {uuid}")
             if "reservation" not in new and books.taken(ledger)[uuid] + card["unaccountedMiB"] > card["memoryMiB"]:
                 self._fail("overbooked", f"{key} grows into memory of {uuid} that is in use outside any grant")
@@ -282,6 +284,16 @@ class Invariants:
             # A cache can be far behind, so a grant counts as guaranteed only if it has never been anything else.
             if foreign and not (leaving or key in self._ever_borrowed or books.has_yielded(victim)):
                 self._fail("guaranteed grant taken", f"{key} for {nomination['id']}")
+            grower = next(
+                (
+                    g
+                    for g in books.grants(ledger).values()
+                    if f"{g['holder']['uid']}/growth" == nomination["holder"]["uid"]
+                ),
+                {},
+            )
+            if grower and books.park_state(grower) == "Awake" and not (leaving or serving.parks(victim)):
+                self._fail("unjust victim", f"{key} would be evicted for the growth {nomination['id']}")
             reclaims = foreign and nomination.get("guaranteed")
             gives_way = books.has_yielded(victim) or serving.may_take_turn(self._world, nomination, victim, ledger)
             if not (leaving or reclaims or lead > 0 or (lead == 0 and gives_way)):

@@ -89,6 +89,10 @@ async def _play(world):
     force_setattr(world.settings, "starvation_hold", 10.0 * LONGEST_CALM)
     evicted, requests = world.seen["pods evicted"], len(world.server.all(LEASES))
     await _converge(world, "calm")
+    if any(sandbox.maxima for host in world.hosts.values() for sandbox in host.sandboxes.values()):
+        world.calm_since = clock()
+        users.allocate()
+        await _converge(world, "calm")
     if (evictions := world.seen["pods evicted"] - evicted) > EVICTIONS_EACH * max(requests, 1):
         world.fail("too many evictions", f"{evictions} in the calm, for {requests} requests")
     users.delete_everything()

@@ -29,6 +29,8 @@ MUST_HAPPEN = (
     *(f"self-tests {how}" for how in ("on an empty node", "on a busy node", "cut short", "failed")),
     "containers started",
     "turns taken",
+    "held allocations served",
+    "growths refused",
     "pods parked ahead",
     "parked pods taken out of their Service",
     "nominations for quota",

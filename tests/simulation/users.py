@@ -29,7 +29,7 @@ class Users:
         self._repairs = set()
         self._traits = {
             trait
-            for trait in ("ttl", "priority", "yield", "choosy", "park", "teams", "gangs")
+            for trait in ("ttl", "priority", "yield", "choosy", "park", "teams", "gangs", "elastic")
             if self._rng.random() < 0.6 or trait == {"serving": "park"}.get(world.focus, world.focus)
         }
         optional = {
@@ -44,6 +44,8 @@ class Users:
         if "park" in self._traits:
             optional |= {self.call_cuda: 6, self.order_parking: 3, self.run_short_of_ram: 0.5, self.open_notebook: 4}
             optional |= {self.deploy_replicas: 3, self.shift_load: 4}
+        if "elastic" in self._traits:
+            optional |= {self.allocate: 8}
         if "teams" in self._traits:
             optional |= {self.deploy_server: 6, self.change_team: 0.5}
             self._form_teams()
@@ -54,6 +56,7 @@ class Users:
         scaled |= {
             "park": {self.open_notebook: 16, self.call_cuda: 16, self.order_parking: 24},
             "serving": {self.open_notebook: 32, self.deploy_replicas: 16, self.shift_load: 64, self.call_cuda: 32},
+            "elastic": {self.allocate: 48, self.open_notebook: 12},
             "gangs": {self._jobs.submit: 24, self.delete_lease: 4},
         }.get(world.focus, {})
         self._mix = {self.create_pod: 12} | {act: weight for act, weight in scaled.items() if weight}
@@ -130,6 +133,8 @@ class Users:
             wish["serial-start"] = "true"
         if "park" in self._traits and rng.random() < 0.6:
             wish["park"] = "true"
+        if "elastic" in self._traits and "memory" in wish and rng.random() < 0.5:
+            wish |= {"memory": "2048Mi", "max-memory": "100%"}
         if "priority" in self._traits:
             spec["priority"] = rng.choice((0, *PRIORITIES.values()))
             spec["preemptionPolicy"] = "Never" if rng.random() < 0.15 else "PreemptLowerPriority"
@@ -167,6 +172,8 @@ class Users:
         name = self._rng.choice(POD_NAMES)
         if not self._server.find(PODS, name, "blue"):
             wish = {"memory": "6144Mi", "yield-when-idle": "10s", "park": "true"}
+            if "elastic" in self._traits and self._rng.random() < 0.5:
+                wish |= {"memory": "2048Mi", "max-memory": "8192Mi"}
             annotations = {f"gpulease.io/{key}": value for key, value in wish.items()}
             labels, spec = {"gpulease.io/managed": "true", "app": "idler"}, {"containers": [{"name": "main"}]}
             self._create(PODS, "Pod", "blue", name, spec, annotations=annotations, labels=labels)
@@ -194,6 +201,14 @@ class Users:
                 and "gpulease.io/park" in sandbox.pod["metadata"]["annotations"]
             ):
                 sandbox.busy = self._rng.random() < 0.4
+
+    def allocate(self):
+        """Elastic pods take more or give some back, several at once."""
+        for host in self._world.hosts.values():
+            for sandbox in host.sandboxes.values():
+                if sandbox.maxima and self._rng.random() < 0.5:
+                    uuid, mib = self._rng.choice(list(sandbox.maxima)), self._rng.choice((500, 500, 3000, 5000, 8000))
+                    self._world.spawn(host.change_use(sandbox, uuid, mib))
 
     def call_cuda(self):
         for sandbox in self._any_host().sandboxes.values():
@@ -332,7 +347,7 @@ class Users:
                 self._world.seen["renewals"] += 1
 
     def resize(self):
-        if old := self._any(LEASES, lambda lease: books.status(lease).get("phase") == "Active"):
+        if old := self._any(LEASES, lambda lease: books.status(lease).get("phase") in ("Active", "Parked")):
             lease, sizes = copy(old), ("1024Mi", "2048Mi", "4096Mi", "6144Mi", "8192Mi", "75%")
             ttl = self._rng.random() < 0.15
             lease["spec"] |= {"ttl": self._rng.choice(("15s", "40s"))} if ttl else {"memory": self._rng.choice(sizes)}

@@ -53,28 +53,39 @@ def reserve(
 @click.command()
 @click.argument("name", metavar="LEASE|POD", shell_complete=completing("holders"))
 @click.option("-m", "--memory", metavar="SIZE", help="Per GPU, such as 36Gi, 50% of the card, or a change: +4Gi, -10%.")
+@click.option("--max-memory", metavar="SIZE", help="The most that a pod may grow to as it allocates; or none.")
 @click.option("--ttl", metavar="DURATION", help="End this long from now, or from the next renewal; or none.")
 @click.option("--wait", is_flag=True, help="Also wait for room to grow into, or for memory to go out of use.")
 @timeout_option
 @cluster_options
-def resize(invocation: Invocation, name: str, memory: str | None, ttl: str | None, wait: bool, timeout: int) -> None:
+def resize(
+    invocation: Invocation,
+    name: str,
+    memory: str | None,
+    max_memory: str | None,
+    ttl: str | None,
+    wait: bool,
+    timeout: int,
+) -> None:
     """Grow or shrink a running pod or a reservation, or change its ttl. A cap follows, with no restart.
 
     \b
     Examples:
       kubectl gpulease resize notebook --memory 36Gi
       kubectl gpulease resize notebook --memory +4Gi
+      kubectl gpulease resize notebook --max-memory 60Gi
       kubectl gpulease resize training --ttl 3d
     """
     from gpulease_cli import reserving, resizing
     from gpulease_cli.session import run
 
-    if memory is None and ttl is None:
-        raise click.UsageError("give --memory, --ttl or both")
+    if memory is None and max_memory is None and ttl is None:
+        raise click.UsageError("give --memory, --max-memory or --ttl")
     change = resizing.parse_change(memory or "")
     # The options are read as `reserve` reads them, which needs a size.
     spec = reserving.spec_from_options({"memory": None if change else memory, "ttl": ttl, "gpus": "1"}, (), (), None)
     terms = {key: value for key, value in spec.items() if key != "gpus"}
+    terms |= {} if max_memory is None else {"maxMemory": resizing.parse_maximum(max_memory)}
     run(invocation, lambda session: resizing.resize(session, name, terms, change, wait=wait, timeout=timeout))
 
 

@@ -13,7 +13,7 @@ from gpulease.model.quantities import format_mib
 from gpulease.model.times import format_optional
 from gpulease_cli.view import View
 
-# The peak is sampled, so a size that is advised leaves room above it.
+# An uncapped pod's peak is sampled, and any pod's next may be higher, so a size that is advised leaves room above it.
 _HEADROOM = 1.25
 _STEP_MIB = 1024
 
@@ -72,7 +72,8 @@ def _sizes(lease: Lease) -> list[int]:
 def _waste(workload: str, each_mib: int, leases: Sequence[Lease], hint: Hint) -> Waste | None:
     peak = max(lease.peak_mib for lease in leases)
     enough = math.ceil(peak * _HEADROOM / _STEP_MIB) * _STEP_MIB
-    too_large = peak > 0 and enough <= each_mib - _STEP_MIB
+    # An elastic pod gives back by itself all but what is certain.
+    too_large = peak > 0 and enough <= (leases[0].status.certain_mib or each_mib) - _STEP_MIB
     idle = {lease.name: since for lease in leases if (since := lease_status.idle_since(lease))}
     if not idle and not too_large:
         return None

@@ -56,6 +56,8 @@ class HolderPicture(Struct, frozen=True):
     gang: int | None = None  # for a gang's place, how many members the gang has
     idle_since: str | None = None
     peak_mib: int | None = None  # on any one of its cards
+    certain_mib: int | None = None  # these two are an elastic pod's
+    max_mib: int | None = None
 
 
 class CardPicture(Struct, frozen=True):
@@ -238,6 +240,8 @@ def _holder(grant: Grant, share: Share, ledger: Ledger, lease: Lease | None) -> 
         yielding=grant.has_yielded,
         idle_since=format_optional(grant.quiet_since or grant.idle_since),
         peak_mib=(lease and lease.peak_mib) or None,
+        certain_mib=grant.elastic.certain[grant.devices.index(share)] if grant.elastic else None,
+        max_mib=grant.elastic.maximum[grant.devices.index(share)] if grant.elastic else None,
         team=lease.status.team or None if lease else None,
         borrowed=bool(lease and lease.status.borrowed),
     )
@@ -290,6 +294,8 @@ def _own_holder(lease: Lease, share: Share) -> HolderPicture:
         yielding=False,
         idle_since=format_optional(lease_status.idle_since(lease)),
         peak_mib=lease.peak_mib or None,
+        certain_mib=lease.status.certain_mib or None,
+        max_mib=lease.status.max_mib or None,
         gang=lease.gang.size if lease.gang else None,
         team=lease.status.team or None,
         borrowed=lease.status.borrowed,

@@ -123,6 +123,8 @@ class Screen:
     def _notes(self, holder: HolderPicture) -> Iterator[Part]:
         if holder.kind != POD:
             yield f"gang of {holder.gang}" if holder.gang else "reservation", "cyan"
+        if holder.max_mib:
+            yield f"elastic from {size(holder.certain_mib or 0)} to {size(holder.max_mib)}", "cyan"
         if holder.priority:
             yield f"priority {holder.priority}", "dim"
         if holder.compute:

@@ -32,6 +32,8 @@ def not_offered_lines(request: Request, rooms: Iterable[tuple[Ledger, Room]]) ->
 
 
 def how_to_do_without(request: Request) -> str:
+    if request.is_elastic:
+        return f"Remove {REQUEST_PREFIX}max-memory, and ask for the most that it needs with {REQUEST_PREFIX}memory."
     if PARK_FEATURE in request.needs:
         return f"Remove {REQUEST_PREFIX}park, and it is evicted when it must give way."
     written = " and ".join(REQUEST_PREFIX + key for key in ("cap", "park") if getattr(request, key))

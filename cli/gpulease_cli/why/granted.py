@@ -50,6 +50,11 @@ def _active(session: Session, lease: Lease, view: View, now: float) -> Explanati
         name = f"GPU {card.index} ({card.model}, {share.uuid})" if card else share.uuid
         use = "" if share.used_mib is None else f", {format_mib(share.used_mib)} used"
         answer.details.append(f"{name}: {format_mib(share.memory_mib)} granted{use}.")
+    if lease.status.max_mib:
+        certain, most = format_mib(lease.status.certain_mib), format_mib(lease.status.max_mib)
+        answer.details.append(
+            f"It is elastic: {certain} is certain, {lease.status.memory} is booked, and {most} is its maximum."
+        )
     outer = view.leases.get(name := lease.status.reservation, lease.namespace)
     inside = f", {'with its gang' if outer and outer.gang else 'inside the reservation'} {name}" if name else ""
     answer.details.append(f"It was granted{_ago(lease.status.granted_at, now)}{inside}.")
@@ -74,7 +79,9 @@ def _active(session: Session, lease: Lease, view: View, now: float) -> Explanati
     if overuse := lease.status.warning("OverBudget"):
         answer.details.append(overuse)
         answer.fixes.append(_AFTER_AN_ENDING[Reason.OVER_BUDGET])
-    answer.details += filter(None, (lease.status.warning(kind) for kind in ("Uncapped", "CapBypassed", "Resizing")))
+    answer.details += filter(
+        None, (lease.status.warning(kind) for kind in ("Uncapped", "CapBypassed", "Resizing", "GrowthRefused"))
+    )
     for kind in (lease_status.PARKABLE, lease_status.PARKED):
         answer.details += [found.message] if (found := lease.status.condition(kind)) and found.message else []
     if blocker := lease.status.warning("EvictionBlocked"):

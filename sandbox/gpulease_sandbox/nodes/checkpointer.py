@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from gpulease_device_plugin.machine import DriverRefused, Mode, ProcessState, Step
-from gpulease_sandbox.nodes.machine import Processes, SimulatedMachine
+from gpulease_sandbox.nodes.machine import RECHECK, Processes, SimulatedMachine
 
 _AFTER = {
     Step.LOCK: ProcessState.LOCKED,
@@ -11,8 +11,6 @@ _AFTER = {
     Step.RESTORE: ProcessState.LOCKED,
     Step.UNLOCK: ProcessState.RUNNING,
 }
-# For a pod whose container has yet to start, and so has nobody to tell of a change.
-_RECHECK = 0.5
 
 
 class SimulatedCheckpointer:
@@ -35,9 +33,8 @@ class SimulatedCheckpointer:
         return {pod.pid: held_mib if pod.on_card else 0} if pod and pod.running else {}
 
     async def wait_for_call(self, grant_id: str) -> None:
-        """A pod that is not idle makes CUDA calls all the time."""
-        while not ((pod := self._machine.capped_under(grant_id)) and pod.running and not pod.workload.idle):
-            await (pod or Processes()).changed.wait(_RECHECK)
+        while not ((pod := self._machine.capped_under(grant_id)) and pod.has_a_call):
+            await (pod or Processes()).changed.wait(RECHECK)
 
     async def obstacle(self, grant_id: str, promised_mib: int) -> str:
         return ""

@@ -12,12 +12,14 @@ from gpulease.model.card import Health, Instance, instance_index
 from gpulease.model.links import links_from
 from gpulease.wakeup import Wakeup
 from gpulease_device_plugin.capping.limits import NO_LIMIT_MIB
-from gpulease_device_plugin.machine import CardReading, Mode, PodUse, ProbeFailed, ProcessState
+from gpulease_device_plugin.machine import CardReading, Mode, Need, PodUse, ProbeFailed, ProcessState, Use
 from gpulease_sandbox.nodes.description import PROBE_FAILED, CardSpec, Description, card_uuid, profile_mib
 from gpulease_sandbox.nodes.workload import Workload
 
 DRIVER = "simulated"
 
+# For a pod whose container has yet to start, and so has nobody to tell of a change.
+RECHECK = 0.5
 _pids = itertools.count(1)
 
 
@@ -40,10 +42,19 @@ class Processes:
     state: ProcessState = ProcessState.RUNNING
     on_kill: Callable[[], None] = lambda: None
     changed: Wakeup = field(default_factory=Wakeup)
+    maxima: Mapping[str, int] = field(default_factory=dict)  # of an elastic pod
+    highs_mib: dict[str, int] = field(default_factory=dict)  # since the node agent last asked
+    is_allocating: bool = True  # what it `uses` has changed, and it has neither got that nor been refused it
+    allocated: Wakeup = field(default_factory=Wakeup)
 
     @property
     def on_card(self) -> bool:
         return self.running and self.state is not ProcessState.CHECKPOINTED
+
+    @property
+    def has_a_call(self) -> bool:
+        """A pod that is not idle makes CUDA calls all the time, and an idle elastic one when what it `uses` changes."""
+        return self.running and (not self.workload.idle or (bool(self.maxima) and self.is_allocating))
 
     @property
     def works(self) -> bool:
@@ -53,7 +64,12 @@ class Processes:
         """In a parked pod, a new process waits at its first allocation."""
         self.running = True
         self.state = ProcessState.RUNNING if self.mode is Mode.AWAKE else ProcessState.CHECKPOINTED
+        self.allocate()
+
+    def allocate(self) -> None:
+        self.is_allocating = True
         self.changed.set()
+        self.allocated.set()
 
 
 class SimulatedMachine:
@@ -80,9 +96,38 @@ class SimulatedMachine:
     async def live_pods(self) -> AbstractSet[str]:
         return set(self.processes)
 
-    def set_limits(self, grant_id: str, limits: Mapping[str, int]) -> None:
+    def set_limits(self, grant_id: str, limits: Mapping[str, int], maxima: Mapping[str, int]) -> None:
         if processes := self.capped_under(grant_id):
-            processes.limits = limits
+            processes.is_allocating |= maxima != processes.maxima
+            processes.limits, processes.maxima = limits, maxima
+            processes.allocated.set()
+
+    def use(self, grant_id: str, *, highest: bool) -> Use | None:
+        if (pod := self.capped_under(grant_id)) is None:
+            return None
+        used = dict(self.counted(grant_id) or {})
+        if highest:
+            used, pod.highs_mib = {uuid: max(mib, pod.highs_mib.get(uuid, 0)) for uuid, mib in used.items()}, {}
+        return Use(used, used)
+
+    def need(self, grant_id: str) -> Need | None:
+        pod = self.capped_under(grant_id)
+        if pod is None or not (pod.is_allocating and pod.on_card) or pod.workload.bypasses_cap:
+            return None
+        cards = {card_uuid(self._node, index): card for index, card in enumerate(self.description.cards)}
+        wanted = ((uuid, _wanted_mib(pod, uuid, cards[uuid])) for uuid in pod.maxima if uuid in cards)
+        need = next((Need(uuid, mib) for uuid, mib in wanted if pod.limits[uuid] < mib <= pod.maxima[uuid]), None)
+        pod.is_allocating = need is not None
+        self.counted(grant_id)  # it takes what it has been allowed
+        return need
+
+    async def wait_for_hold(self, grant_id: str) -> None:
+        pod = self.capped_under(grant_id)
+        await (pod or Processes()).allocated.wait(math.inf if pod else RECHECK)
+
+    def answer(self, grant_id: str, need: Need, refusal: str) -> None:
+        if refusal and (pod := self.capped_under(grant_id)):
+            pod.is_allocating = False
 
     def counted(self, grant_id: str) -> Mapping[str, int] | None:
         if (processes := self.capped_under(grant_id)) is None:
@@ -155,6 +200,7 @@ def _used_mib(processes: Processes, uuid: str, card: CardSpec) -> int:
     if uuid not in processes.limits or processes.workload.bypasses_cap:
         return wanted
     processes.held_mib[uuid] = min(wanted, max(processes.held_mib.get(uuid, 0), processes.limits[uuid]))
+    processes.highs_mib[uuid] = max(processes.held_mib[uuid], processes.highs_mib.get(uuid, 0))
     return processes.held_mib[uuid]
 
 

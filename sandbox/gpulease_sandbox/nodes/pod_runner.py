@@ -16,7 +16,7 @@ from gpulease.model.grant import Grant
 from gpulease.model.grant_annotations import from_annotations
 from gpulease.model.names import CAPPED_SLOT_RESOURCE, GRANT_DEVICES, GRANT_MEMORY_MIB, SLOT_RESOURCES, Json
 from gpulease.model.times import parse_time
-from gpulease_device_plugin.capping.limits import first_mode, limits_of
+from gpulease_device_plugin.capping.limits import first_mode, limits_of, maxima_of
 from gpulease_device_plugin.grants.gate import GateClosed
 from gpulease_device_plugin.machine import Mode
 from gpulease_sandbox.nodes import pod_status
@@ -108,6 +108,8 @@ class PodRunner:
             log.warning("%s/%s: %s", self._namespace, self._name, error)
             return
         if workload != self._workload:
+            if workload.uses != self._workload.uses:
+                self._processes.allocate()
             self._processes.workload = workload
             self._processes.changed.set()
             self._host.probe_soon()
@@ -154,6 +156,7 @@ class PodRunner:
         if CAPPED_SLOT_RESOURCE in _slots_of(self._pod) and grant.allows_library:
             self._processes.capped_under = grant.id
             self._processes.limits, self._processes.held_mib = limits_of(grant), {}
+            self._processes.maxima = maxima_of(grant)
 
     async def _run(self) -> None:
         if time.time() < self._since + self._workload.ready_after:

@@ -75,6 +75,7 @@ function holder(each) {
 
 function* notes(each) {
   if (each.kind !== "Pod") yield tag(each.gang ? `gang of ${each.gang}` : "reservation", "info");
+  if (each.maxMiB) yield tag(`elastic from ${size(each.certainMiB)} to ${size(each.maxMiB)}`, "info");
   if (each.borrowed) yield tag("borrowed", "info");
   if (each.overBudget) yield tag("over its grant", "bad");
   if (each.ending) return yield tag(`stopping: ${each.ending}`, "warn");
