@@ -4,20 +4,17 @@ A simulated node parks the pods, and then the real plugin takes that node over, 
 """
 
 import asyncio
-import contextlib
-import os
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
 from pathlib import Path
 from statistics import median
 
 import click
-import psutil
 
 from bench.harness import timing
 from bench.harness.contenders import GpuLease
+from bench.harness.real_plugin import real_plugin
 from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, NAMESPACE, Rig, gpu_nodes, rig_for
 from gpulease.kube.api import LEASES, LEDGERS, NODES
 from gpulease.model.grant import Grant
@@ -33,7 +30,6 @@ from tests.cap.cuda.node import TENANT, Tenant, environment
 from tests.cap.rig import build_library
 from tests.support import nvml
 from tests.support.libcuda import build_fake_driver, fetch_libcuda
-from tests.unit.device_plugin.stand_ins import Kubelet
 
 
 @click.command(context_settings={"show_default": True})
@@ -76,7 +72,7 @@ async def _measure(rig: Rig, ledger: Ledger, folder: Path, seconds: int, wakes: 
     grants.mkdir(parents=True)
     for grant in ledger.grants:
         cap_files.create(grants / grant.id, grant.id, grant.holder.name, limits_of(grant), Mode.PARKED)
-    async with _plugin(rig, ledger.name, folder, library, env) as plugin:
+    async with real_plugin(rig, ledger.name, folder, library, env) as plugin:
         await asyncio.to_thread(rig.wait, lambda: _ledger(rig).self_tests != ledger.self_tests, "it was never tested")
         await asyncio.to_thread(rig.wait_settled)
         before = sum(plugin.cpu_times()[:2])
@@ -87,33 +83,6 @@ async def _measure(rig: Rig, ledger: Ledger, folder: Path, seconds: int, wakes: 
             await asyncio.to_thread(_wake, grant, grants / grant.id, library, env) for grant in ledger.grants[:wakes]
         ]
     click.echo(f"from the sign until the pod is awake: median {median(times):.2f} s, at worst {max(times):.2f} s")
-
-
-@contextlib.asynccontextmanager
-async def _plugin(
-    rig: Rig, node: str, folder: Path, library: Path, env: dict[str, str]
-) -> AsyncIterator[psutil.Process]:
-    (folder / "kubelet").mkdir()
-    kubelet = Kubelet(folder / "kubelet")
-    await kubelet.start()
-    options = {
-        "kubeconfig": rig.sandbox.kubeconfig,
-        "config": rig.sandbox.settings_file,
-        "node-name": node,
-        "kubelet-dir": kubelet.root,
-        "state-dir": folder / "state",
-        "cap-library": library,
-        "health-port": 0,
-        "log-level": "warning",
-    }
-    command = sys.executable, "-m", "gpulease_cli", "device-plugin", *(f"--{k}={v}" for k, v in options.items())
-    process = await asyncio.create_subprocess_exec(*command, env=os.environ | env)
-    try:
-        yield psutil.Process(process.pid)
-    finally:
-        process.terminate()
-        await process.wait()
-        await kubelet.stop()
 
 
 def _wake(grant: Grant, files: Path, library: Path, env: dict[str, str]) -> float:

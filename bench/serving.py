@@ -79,7 +79,7 @@ def main(trace: Path, counts: tuple[int, ...], gib: int, yield_after: int, seeds
     models = len({arrival.model for arrival in arrivals})
     needed = -(-models // (CARD_MIB // (gib * GIB)))
     click.echo(f"{len(arrivals):,} requests to {models} models, which need {needed} cards without parking.\n")
-    click.echo("| | Replay | Requests that wait | Mean wait | p99 | p99 of the worst order | Parks | Most host RAM |")
+    click.echo("| | Cards | Requests that wait | Mean wait | p99 | p99 of the worst order | Parks | Most host RAM |")
     click.echo("| --- " * 8 + "|")
     for count in counts:
         for title, ahead in (("Parked when needed", False), ("And parked ahead", True)):

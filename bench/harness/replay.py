@@ -18,21 +18,24 @@ from gpulease.model.ask import Ask
 from gpulease.model.card import Card
 from gpulease.model.grant import Grant, ParkState
 from gpulease.model.ledger import Ledger
-from gpulease.model.names import CAP_FEATURE, PARK_FEATURE, REQUEST_PREFIX
+from gpulease.model.names import REQUEST_PREFIX
 from gpulease.model.node import Node
 from gpulease.model.parsing import request_from_annotations
 from gpulease.model.reasons import Reason
-from gpulease.model.shares import POD, Holder, Share, total_mib
+from gpulease.model.shares import POD, Holder, Share, Sizes, total_mib
 from gpulease.planner.answers import Fits, FitsAfter, Waits
 from gpulease.planner.nominations import nominations_for
 from gpulease.planner.parking_ahead import next_look, to_park_ahead
 from gpulease.planner.plan import plan
 from gpulease.planner.snapshot import Snapshot
-from gpulease.rules import amending, parking
+from gpulease.rules import amending, elastic, parking
 from gpulease.rules.asks import wake_ask
 from gpulease.rules.booking import book
+from gpulease.rules.features import OFFERABLE
 from gpulease.rules.ranking import queue_key
 from gpulease.settings import Settings
+from gpulease_device_plugin.usage.peaks import TRIM_AFTER
+from gpulease_operator.resizing.growth import why_refused, with_room_ahead
 
 GIB = 1024
 CARD_MIB = 80 * GIB
@@ -52,7 +55,15 @@ class Tenant:
     work_left: float = 0.0  # while it is not on its card
     busy_until: float = 0.0
     calls: list[tuple[float, float]] = field(default_factory=list)  # that wait: since when, and their length
+    max_mib: int = 0  # if it is elastic
+    held_mib: int = 0  # from the driver, by an elastic one
+    wanted_mib: int = 0  # by its calls that wait
     on_done: Callable[[], None] = lambda: None
+
+    @property
+    def copy_mib(self) -> int:
+        """A fixed grant is taken to be full."""
+        return self.held_mib if self.max_mib else self.mib
 
 
 class Replay:
@@ -61,7 +72,7 @@ class Replay:
     def __init__(self, count: int, yield_after: int | None, *, parks_ahead: bool = True) -> None:
         self.now = 0.0
         self.waits: list[float] = []  # of every call
-        self.most_parked_mib = self.parks = 0
+        self.most_parked_mib = self.parks = self.allocations = self.refusals = 0
         self._yield_after, self._parks_ahead = yield_after, parks_ahead
         self._snapshot = Snapshot(Settings(), lambda: self.now)
         self._tenants: dict[str, Tenant] = {}
@@ -71,7 +82,7 @@ class Replay:
         self._looks: dict[str, float] = {}  # by node, when it is next looked at
         for name in map(str, range(count)):
             self._snapshot.nodes.put(name, Node.presumed_usable(name))
-            self._store(Ledger(name, cards=(Card(name, 0, "H100", CARD_MIB),), features=(CAP_FEATURE, PARK_FEATURE)))
+            self._store(Ledger(name, cards=(Card(name, 0, "H100", CARD_MIB),), features=OFFERABLE))
 
     def at(self, time: float, event: Callable[[], None]) -> None:
         heapq.heappush(self._events, (time, next(self._numbers), event))
@@ -93,7 +104,24 @@ class Replay:
         self._look(tenant.node)
         self._place()
 
-    def call(self, tenant: Tenant, seconds: float) -> None:
+    def free(self, tenant: Tenant, down_to_mib: int) -> None:
+        """It gives memory back to the driver. A parked pod would first have to wake, and is left as it is."""
+
+        def trim() -> None:
+            if tenant.name in self._tenants:
+                grant = self._grant(tenant)
+                asked = elastic.trimmed(self._ledger(tenant.node), grant, {tenant.node: tenant.held_mib})
+                if asked is not self._ledger(tenant.node) and not asked.is_victim(grant):
+                    self._resize(tenant, amending.wanted_sizes(None, asked, asked.grant(grant.id) or grant))
+                    self._look(tenant.node)
+                    self._place()
+
+        if tenant.max_mib and self._grant(tenant).park_state is ParkState.AWAKE:
+            tenant.held_mib = min(tenant.held_mib, down_to_mib)
+            self.at(self.now + TRIM_AFTER + self._snapshot.settings.probe_interval, trim)
+
+    def call(self, tenant: Tenant, seconds: float, needs_mib: int = 0) -> None:
+        tenant.wanted_mib = needs_mib
         tenant.calls.append((self.now, seconds))
         if not tenant.node:
             return
@@ -104,7 +132,39 @@ class Replay:
             self._store(parking.wants_to_wake(self._ledger(tenant.node), grant, self.now))
             self._look(tenant.node)
 
+    def _allocate(self, tenant: Tenant) -> bool:
+        """Returns False while the allocation is held. One that is refused leaves the pod with what it had."""
+        if not tenant.max_mib or tenant.wanted_mib <= tenant.held_mib:
+            return True
+        if tenant.wanted_mib > self._grant(tenant).memory_mib:
+            self._store(
+                elastic.held(self._ledger(tenant.node), tenant.name, tenant.node, tenant.wanted_mib, self.now).changed(
+                    tenant.name, idle_since=None
+                )
+            )
+            ledger, grant, need = self._ledger(tenant.node), self._grant(tenant), (tenant.wanted_mib,)
+            ask = amending.growth_ask(ledger, grant, need, self.now)
+            assert ask is not None
+            if why_refused(self._snapshot, ask, ledger, grant, need):
+                self._store(elastic.withdrawn(self._without_nomination(tenant.node, ask), grant))
+                self.refusals, tenant.wanted_mib = self.refusals + 1, tenant.held_mib
+            elif self._seat(ask, [tenant.node]):
+                self._resize(tenant, with_room_ahead(self._snapshot, ask, ledger, grant, need))
+            else:
+                self.at(self.now + _RETRY, partial(self._work, tenant))
+                return False
+        self.allocations, tenant.held_mib = self.allocations + 1, tenant.wanted_mib
+        self.free(tenant, tenant.held_mib)  # what was booked ahead goes back
+        return True
+
+    def _resize(self, tenant: Tenant, sizes: Sizes) -> None:
+        ledger = amending.begun(self._ledger(tenant.node), self._grant(tenant), sizes, "resize", self.now, UNLIMITED)
+        self._store(amending.decided(ledger, tenant.name, "resize", committed=True))
+        self._store(amending.lowered(self._ledger(tenant.node), self._grant(tenant), {}))
+
     def _work(self, tenant: Tenant) -> None:
+        if not self._allocate(tenant):
+            return
         self.waits += [self.now - since for since, _ in tenant.calls]
         longest = max([tenant.work_left, *(seconds for _, seconds in tenant.calls)])
         tenant.busy_until, tenant.work_left, tenant.calls = max(tenant.busy_until, self.now + longest), 0.0, []
@@ -138,6 +198,7 @@ class Replay:
                 continue
             terms = {"memory": f"{tenant.mib}Mi"}
             terms |= {"park": "true", "yield-when-idle": f"{self._yield_after}s"} if self._yield_after else {}
+            terms |= {"max-memory": f"{tenant.max_mib}Mi"} if tenant.max_mib else {}
             request = request_from_annotations({REQUEST_PREFIX + key: value for key, value in terms.items()})
             ask = Ask.of(Holder(POD, "bench", tenant.name, tenant.name), request, 0, self.now)
             if node := self._seat(ask, list(self._snapshot.ledgers.items)):
@@ -185,7 +246,7 @@ class Replay:
             self.at(due, lambda: self._look(node) if self._looks[node] == due else None)
 
     def _park(self, tenant: Tenant) -> None:
-        grant, seconds = self._grant(tenant), _FIXED_COPY_SECONDS + _PARK_SECONDS_A_GIB * tenant.mib / GIB
+        grant, seconds = self._grant(tenant), _FIXED_COPY_SECONDS + _PARK_SECONDS_A_GIB * tenant.copy_mib / GIB
         if grant.park_state is not ParkState.AWAKE:  # it is being restored, and is parked after that
             self.at(self.now + _RETRY, partial(self._park, tenant))
             return
@@ -196,7 +257,13 @@ class Replay:
         self.parks += 1
 
         def report() -> None:
-            self._store(parking.parked(self._ledger(tenant.node), self._grant(tenant), self.now, seconds))
+            if tenant.name not in self._tenants:
+                return
+            self._store(
+                parking.parked(
+                    self._ledger(tenant.node), self._grant(tenant), self.now, seconds, {tenant.node: tenant.copy_mib}
+                )
+            )
             if tenant.calls:
                 self._store(parking.wants_to_wake(self._ledger(tenant.node), self._grant(tenant), self.now))
             ledgers = self._snapshot.ledgers.values()
@@ -209,15 +276,14 @@ class Replay:
 
     def _restore(self, tenant: Tenant) -> None:
         grant, began = self._grant(tenant), self.now + _OWN_SECONDS
-        ledger = amending.begun(self._ledger(tenant.node), grant, (tenant.mib,), "wake", self.now, UNLIMITED)
-        self._store(amending.decided(ledger, grant.id, "wake", committed=True))
+        self._resize(tenant, (total_mib(grant.entitled),))
 
         def report() -> None:
             self._store(parking.woken(self._ledger(tenant.node), self._grant(tenant), began, self.now))
             self._work(tenant)
             self._look(tenant.node)
 
-        self.at(began + _FIXED_COPY_SECONDS + _RESTORE_SECONDS_A_GIB * tenant.mib / GIB, report)
+        self.at(began + _FIXED_COPY_SECONDS + _RESTORE_SECONDS_A_GIB * tenant.copy_mib / GIB, report)
 
     def _without_nomination(self, node: str, ask: Ask) -> Ledger:
         return self._ledger(node).without_nomination(ask.holder.uid)
