@@ -47,13 +47,13 @@ class Job(Struct, frozen=True):
     cards: float
 
 
-def read_shapes(trace: Path) -> list[tuple[TracePod, float]]:
+def read_shapes(trace: Path, longest: float = _LONGEST) -> list[tuple[TracePod, float]]:
     try:
         with trace.open(newline="") as lines:
             rows = [row for row in csv.DictReader(lines) if row["scheduled_time"] and int(row["num_gpu"])]
         lengths = (float(row["deletion_time"]) - float(row["scheduled_time"]) for row in rows)
         pods = (TracePod(*(int(row[column]) for column in TracePod._fields)) for row in rows)
-        return [(pod, min(max(length, _SHORTEST), _LONGEST)) for pod, length in zip(pods, lengths, strict=True)]
+        return [(pod, min(max(length, _SHORTEST), longest)) for pod, length in zip(pods, lengths, strict=True)]
     except (OSError, KeyError, TypeError, ValueError, csv.Error) as error:
         raise click.ClickException(f"{trace} is not a pod list of the Alibaba trace: {error!r}") from error
 

@@ -637,6 +637,12 @@ spec:
                     the whole field
                   rule: (has(self.node) && self.node) || (has(self.gpus) && size(self.gpus)
                     > 0)
+              emptySince:
+                description: Stops new grants and moves the node's pods to other nodes.
+                  The operator removes it once the node is empty, or once it cannot
+                  be emptied.
+                format: date-time
+                type: string
             type: object
           status:
             description: The books. Written by gpulease, always conditional on the
@@ -958,6 +964,10 @@ spec:
                       description: What the cap's library does in its pod, of Caps,
                         Watches and Absent. It never changes.
                       type: string
+                    movedAt:
+                      description: When that move began.
+                      format: date-time
+                      type: string
                     overBudgetSince:
                       description: Since when it uses more than it was granted.
                       format: date-time
@@ -1079,6 +1089,10 @@ spec:
                       description: It was told to stop on a node that is down; still
                         booked, no longer charged.
                       type: boolean
+                    succeeds:
+                      description: For the replacement of a pod that was moved, the
+                        id of that pod's grant.
+                      type: string
                     uncapped:
                       description: Why a pod that is capped by default, or that may
                         yield, has not got the cap's library.
@@ -1097,6 +1111,118 @@ spec:
               memoryMiB:
                 description: Grantable memory over all cards.
                 type: integer
+              moves:
+                description: Room kept for the replacements of pods that are being
+                  moved.
+                items:
+                  properties:
+                    begunAt:
+                      description: When the operator decided to evict the pod.
+                      format: date-time
+                      type: string
+                    createdAt:
+                      description: When the room was set aside.
+                      format: date-time
+                      type: string
+                    devices:
+                      description: The room.
+                      items:
+                        properties:
+                          compute:
+                            description: Percent of this card's compute.
+                            type: integer
+                          memoryMiB:
+                            description: Memory on this card.
+                            type: integer
+                          usedMiB:
+                            description: Memory in use on this card, where it is known.
+                              Written when it changes notably.
+                            type: integer
+                          uuid:
+                            description: The card.
+                            type: string
+                        required:
+                        - uuid
+                        - memoryMiB
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                      x-kubernetes-list-type: atomic
+                    goneAt:
+                      description: When the pod was gone.
+                      format: date-time
+                      type: string
+                    grantId:
+                      description: Its grant.
+                      type: string
+                    id:
+                      description: That of the waiter's nomination, if it has one.
+                        All moves for one waiter share it.
+                      type: string
+                    lineage:
+                      description: Names its controller and its request. The next
+                        pod that has both is its replacement.
+                      type: string
+                    pod:
+                      description: The pod that is moved.
+                      properties:
+                        kind:
+                          description: Pod or GPULease.
+                          type: string
+                        name:
+                          description: Its name.
+                          type: string
+                        namespace:
+                          description: Its namespace.
+                          type: string
+                        uid:
+                          description: Its UID.
+                          type: string
+                      required:
+                      - kind
+                      - namespace
+                      - name
+                      - uid
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    source:
+                      description: Its node.
+                      type: string
+                    waiter:
+                      description: Whom it is moved for, which may be itself. Unset
+                        if it is to empty its node.
+                      properties:
+                        kind:
+                          description: Pod or GPULease.
+                          type: string
+                        name:
+                          description: Its name.
+                          type: string
+                        namespace:
+                          description: Its namespace.
+                          type: string
+                        uid:
+                          description: Its UID.
+                          type: string
+                      required:
+                      - kind
+                      - namespace
+                      - name
+                      - uid
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                  required:
+                  - id
+                  - pod
+                  - grantId
+                  - source
+                  - lineage
+                  - devices
+                  - createdAt
+                  type: object
+                  x-kubernetes-preserve-unknown-fields: true
+                type: array
+                x-kubernetes-list-type: atomic
               nominations:
                 description: Room kept for a waiting request, oldest first. Only it,
                   or a higher priority, may take that room.
@@ -1164,6 +1290,13 @@ spec:
                       description: Its victims also make room in CPU or RAM, so no
                         new pod takes any of the node's cards.
                       type: boolean
+                    moved:
+                      description: Those of the victims that are moved. Each has a
+                        move with this id.
+                      items:
+                        type: string
+                      type: array
+                      x-kubernetes-list-type: atomic
                     parts:
                       description: For a gang, on how many nodes it is under this
                         id. Nobody is evicted for fewer.
@@ -1464,6 +1597,10 @@ spec:
               defaults:
                 description: For new pods and reservations that do not say.
                 properties:
+                  movable:
+                    description: Whether the pods of ReplicaSets and StatefulSets
+                      may be moved.
+                    type: boolean
                   park:
                     description: Whether pods are parked instead of evicted.
                     type: boolean

@@ -73,6 +73,13 @@ parking:
   # A parked pod keeps its right of return for this long after its last GPU work.
   returnFor: 24h
 
+# A pod with gpulease.io/movable may be replaced elsewhere, if that lets another request run.
+moves:
+  # A pod that replaces a moved one is not moved again for this long.
+  interval: 1h
+  # Have the operator empty nodes by itself, one at a time while nobody waits, as `defrag --apply` does.
+  defrag: false
+
 # A pod with gpulease.io/gang-size starts only together with the rest of its gang.
 gangs:
   # A gang whose members are not all bound this long after its grant, or after one has left, is taken down.

@@ -88,4 +88,6 @@ def card_trouble(ledger: Ledger, card: Card) -> str:
         return f"{state}: {card.reason}" if card.reason else state
     if ledger.drain.covers(card.uuid, ledger):
         return "draining" if card.uuid in ledger.booked else "drained"
+    if ledger.empty_since:
+        return "being emptied"
     return "cordoned" if ledger.cordon.covers(card.uuid, ledger) else ""

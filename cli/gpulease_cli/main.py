@@ -43,6 +43,7 @@ SECTIONS = {
         "cordon": _own("nodes:cordon", "Stop new grants on a node or on single cards."),
         "drain": _own("nodes:drain", "Stop new grants, and evict the holders."),
         "uncordon": _own("nodes:uncordon", "End a cordon or a drain."),
+        "defrag": _own("nodes:defrag", "Empty nodes by moving pods that offer it."),
     },
     "Try it and set it up": {
         "demo": Subcommand("gpulease_sandbox.demo:command", "Take a tour, on a throwaway local cluster."),

@@ -77,7 +77,11 @@ async def change_spec(
             return ledger
         if check:
             await check(ledger)
-        spec = {"cordon": _patch_of(wanted.cordon), "drain": _patch_of(wanted.drain)}
+        spec = {
+            "cordon": _patch_of(wanted.cordon),
+            "drain": _patch_of(wanted.drain),
+            "emptySince": format_optional(wanted.empty_since),
+        }
         patch = {"metadata": {"resourceVersion": str(ledger.version)}, "spec": spec}
         try:
             return Ledger.from_json(await session.api.patch(LEDGERS, ledger.name, None, patch))
@@ -121,7 +125,7 @@ async def uncordon(session: Session, node: str, gpus: Sequence[str]) -> None:
 
     def reopened(ledger: Ledger) -> Ledger:
         cordon, drain = (narrowed(present, scope, ledger) for present in (ledger.cordon, ledger.drain))
-        return replace(ledger, cordon=cordon, drain=drain)
+        return replace(ledger, cordon=cordon, drain=drain, empty_since=None)
 
     after = await change_spec(session, before, reopened)
     name = scope_name(after, scope)

@@ -57,6 +57,9 @@ class Settings(Struct, frozen=True):
     gang_topology_label: str = "topology.kubernetes.io/zone"
     gang_other_markers: bool = True
 
+    move_interval: float = 3600.0
+    defrag: bool = False
+
     # Node autoscalers.
     autoscaler: str = ""
     node_shapes: list[Json] = []

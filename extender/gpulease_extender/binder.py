@@ -43,6 +43,7 @@ async def bind(cluster: Cluster, holder: Holder, node: str) -> None:
             raise CannotBind(pod.request_error or "the pod was created without gpulease's webhook; create it again")
         if ask.request.lease and not pod.in_gang:  # a member is told its place only after the gang's commit
             ask = replace(ask, reservation_id=await _reservation_id(cluster, holder.namespace, ask.request.lease, node))
+        ask = cluster.as_replacement(ask)
         try:
             prefer = _assume(cluster, ask, node)
             await attempt(cluster, PodState(cluster, pod), ask, node, prefer, lambda: cluster.rooms.forget(holder.uid))

@@ -69,7 +69,7 @@ class Extender:
         if not isinstance(answer, Fits):
             return self._refusing(args, answer.by_node)
         node = answer.seats[0].node
-        is_nominated = node in self.cluster.nominations.get(pod.uid, ())
+        is_nominated = node in self.cluster.nominations.get(pod.uid, ()) or answer.ask.move is not None
         if not is_nominated and (has_preferences or self.cluster.nodes.items[node].discouraged):
             return wire.passing(args, list(self.scheduler.ranks(ask, offered)))
         return wire.passing(args, [node])

@@ -25,6 +25,8 @@ from gpulease_operator.gangs.reconciler import GangReconciler
 from gpulease_operator.leases.grant_editor import GrantEditor
 from gpulease_operator.leases.reconciler import Tools
 from gpulease_operator.leases.writer import LeaseWriter
+from gpulease_operator.moves.emptying import NodeEmptier
+from gpulease_operator.moves.reconciler import MoveReconciler
 from gpulease_operator.nodes.ledger_sweep import LedgerSweep
 from gpulease_operator.parking.ahead import ParkingAhead
 from gpulease_operator.parking.orders import ParkingOrders
@@ -77,6 +79,7 @@ class Operator:
         self._ledgers = WorkQueue(LedgerSweep(cluster).reconcile, clock)
         self._overuse = OveruseWatch(cluster, evictor, self._events, self._holders.add)
         self._node_marks = NodeMarks(cluster)
+        self._moves, self._emptier = MoveReconciler(cluster, evictor), NodeEmptier(cluster)
         self._parking_ahead, self._serving_labels = ParkingAhead(cluster), ServingLabels(cluster, busy)
         self._triggers = Triggers(cluster, self._holders, self._accounts, self._ledgers)
 
@@ -99,6 +102,8 @@ class Operator:
                 self._team_reports.run(),
                 self._overuse.run(),
                 self._node_marks.run(),
+                self._moves.run(),
+                self._emptier.run(),
                 self._parking_ahead.run(),
                 self._serving_labels.run(),
                 Scaling(self.cluster, self._node_marks).run(),

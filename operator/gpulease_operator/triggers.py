@@ -156,6 +156,9 @@ class Triggers:
             self._enqueue(grant.holder for grant in (*before.grants, *after.grants))
             self._enqueue(refusal.holder for refusal in after.refusals)
             self._enqueue(holder for holder, nodes in self._gangs.items() if name in nodes)
+        if before.moves != after.moves:
+            for move in (*before.moves, *after.moves):
+                self._enqueue(filter(None, (move.pod, move.waiter)))
         if before.parked != after.parked:  # a pod that cannot be parked is warned if it has a parked one's room
             self._enqueue(grant.holder for grant in after.grants if grant.parking and not grant.parks)
         if before.nominations != after.nominations:

@@ -5,7 +5,7 @@ from collections import Counter
 
 from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, PODS, QUOTAS, TEAMS
 from gpulease_device_plugin.machine import Mode
-from tests.simulation import books, gangs, serving, teams
+from tests.simulation import books, gangs, moves, serving, teams
 from tests.simulation.books import status
 from tests.simulation.driver import CHECKPOINTED, RUNNING
 from tests.simulation.loop import clock
@@ -25,6 +25,7 @@ def complaints(world):
         teams.complaints,
         gangs.complaints,
         serving.complaints,
+        moves.complaints,
     ):
         yield from check(world)
 

@@ -23,6 +23,7 @@ class Invariants:
         self._outer = {}  # the reservation that a grant is inside
         self._causes = {}  # by grant id: the reasons for which it may be revoked
         self._committed = set()
+        self._moved = set()  # a replacement is charged net of these
         self._parts, self._victims = Counter(), defaultdict(list)  # by nomination id
         self._cordoned = set()  # with kubectl, at some time
         self._revoked = set()
@@ -109,6 +110,9 @@ class Invariants:
             self._note_cause(before, "GrantLost", "NodeLost")
             return
         self._check_sums(new)
+        begun = [move["grantId"] for move in status(new).get("moves", ()) if "begunAt" in move]
+        self._moved.update(begun)
+        self._note_cause(begun, "Moved")
         for key, grant in after.items():
             if key not in before:
                 self._check_added(grant, new, version)
@@ -280,6 +284,10 @@ class Invariants:
             holder = books.holder_of(self._server, victim)
             leaving = books.held_id(holder) != key or books.deleted(holder) or key in self._revoked
             lead = nomination["priority"] - victim.get("priority", 0)
+            if key in nomination.get("moved", ()):
+                if lead < 0 or (holder and "gpulease.io/movable" not in holder["metadata"]["annotations"]):
+                    self._fail("unjust victim", f"{key} may not be moved for {nomination['id']}")
+                continue
             foreign = teams.is_foreign(self._server, victim, nomination["holder"]["namespace"])
             # A cache can be far behind, so a grant counts as guaranteed only if it has never been anything else.
             if foreign and not (leaving or key in self._ever_borrowed or books.has_yielded(victim)):
@@ -350,7 +358,7 @@ class Invariants:
             self._committed_size(grant)
             for key, grant in books.all_grants(self._server).items()
             if grant["holder"]["namespace"] == namespace and "reservation" not in grant and key not in self._uncharged
-            if books.held_id(books.holder_of(self._server, grant)) == key or key in running
+            if (books.held_id(books.holder_of(self._server, grant)) == key or key in running) and key not in self._moved
         ]
         self._check_limit(namespace, running)
         memory = max((books.mib(spec["memory"]) if "memory" in spec else math.inf for spec in specs), default=math.inf)
@@ -366,7 +374,7 @@ class Invariants:
         for grant, entry, cards in teams.held(self._server, team):
             key = grant["id"]
             live = books.held_id(books.holder_of(self._server, grant)) == key or key in running
-            if live and cards and key not in self._uncharged:
+            if live and cards and key not in self._uncharged and key not in self._moved:
                 held[entry] += cards * self._committed_size(grant) / books.size(grant)
         for entry in team["spec"]["gpus"]:
             if held[str(entry)] > entry.get("limit", math.inf):
@@ -443,6 +451,7 @@ class Invariants:
             "Preempted",
             "Yielded",
             "Reclaimed",
+            "Moved",
             "Drained",
             "GPUFailed",
             "NodeLost",

@@ -14,7 +14,7 @@ from msgspec.structs import force_setattr
 from gpulease.kube.api import LEASES, LEDGERS, QUOTAS, TEAMS
 from gpulease.kube.errors import ApiError
 from gpulease.protocol import ids
-from tests.simulation import books, convergence, gangs, memory, serving, story
+from tests.simulation import books, convergence, gangs, memory, moves, serving, story
 from tests.simulation.host import Host
 from tests.simulation.invariants import Invariants
 from tests.simulation.loop import VirtualLoop, clock
@@ -67,11 +67,12 @@ async def _run(seed, echo):
 
 async def _play(world):
     rng = world.rng
-    for name in "abc"[: rng.randint(1, 3)]:
+    for name in "abc"[: rng.randint(2 if world.focus == "moves" else 1, 3)]:
         Host(world, name, rng.choice(("Tesla T4", "NVIDIA A10")), rng.choice(CARDS))
     Invariants(world)
     gangs.Checks(world)
     serving.Checks(world)
+    moves.Checks(world)
     users = Users(world)
     for number in range(rng.randint(1, 2)):
         Scheduler(world, f"extender-{number}")

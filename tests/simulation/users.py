@@ -10,7 +10,7 @@ from gpulease.model.request import InvalidRequest
 from gpulease.model.times import format_time
 from gpulease_device_plugin.machine import Mode
 from gpulease_webhook.leases import admit_update
-from tests.simulation import books
+from tests.simulation import books, moves
 from tests.simulation.books import NAMESPACES
 from tests.simulation.gangs import Jobs
 from tests.simulation.loop import clock
@@ -29,7 +29,7 @@ class Users:
         self._repairs = set()
         self._traits = {
             trait
-            for trait in ("ttl", "priority", "yield", "choosy", "park", "teams", "gangs", "elastic")
+            for trait in ("ttl", "priority", "yield", "choosy", "park", "teams", "gangs", "elastic", "moves")
             if self._rng.random() < 0.6 or trait == {"serving": "park"}.get(world.focus, world.focus)
         }
         optional = {
@@ -44,6 +44,9 @@ class Users:
         if "park" in self._traits:
             optional |= {self.call_cuda: 6, self.order_parking: 3, self.run_short_of_ram: 0.5, self.open_notebook: 4}
             optional |= {self.deploy_replicas: 3, self.shift_load: 4}
+        self._movers = moves.Controllers(world, self._create)
+        if "moves" in self._traits:
+            optional |= {self._movers.deploy: 6, self.empty_node: 1}
         if "elastic" in self._traits:
             optional |= {self.allocate: 8}
         if "teams" in self._traits:
@@ -57,6 +60,7 @@ class Users:
             "park": {self.open_notebook: 16, self.call_cuda: 16, self.order_parking: 24},
             "serving": {self.open_notebook: 32, self.deploy_replicas: 16, self.shift_load: 64, self.call_cuda: 32},
             "elastic": {self.allocate: 48, self.open_notebook: 12},
+            "moves": {self._movers.deploy: 24, self.empty_node: 3, self.ask_for_a_whole_card: 8, self.delete_pod: 12},
             "gangs": {self._jobs.submit: 24, self.delete_lease: 4},
         }.get(world.focus, {})
         self._mix = {self.create_pod: 12} | {act: weight for act, weight in scaled.items() if weight}
@@ -113,7 +117,7 @@ class Users:
             await asyncio.sleep(1)
 
     def delete_everything(self):
-        self._replacing = self._jobs.replacing = False
+        self._replacing = self._jobs.replacing = self._movers.replacing = False
         for resource in (BUDGETS, PODS, LEASES):
             for body in self._server.all(resource):
                 self._delete(resource, body)
@@ -209,6 +213,16 @@ class Users:
                 if sandbox.maxima and self._rng.random() < 0.5:
                     uuid, mib = self._rng.choice(list(sandbox.maxima)), self._rng.choice((500, 500, 3000, 5000, 8000))
                     self._world.spawn(host.change_use(sandbox, uuid, mib))
+
+    def ask_for_a_whole_card(self):
+        metadata = {"annotations": {"gpulease.io/gpus": "1"}, "labels": {"gpulease.io/managed": "true", "app": "batch"}}
+        self._create(
+            PODS, "Pod", "red", f"large-{self._server.version}", {"containers": [{"name": "main"}]}, **metadata
+        )
+
+    def empty_node(self):
+        if ledger := self._any(LEDGERS):
+            self._server.patch(LEDGERS, books.name(ledger), None, {"spec": {"emptySince": format_time(clock())}})
 
     def call_cuda(self):
         for sandbox in self._any_host().sandboxes.values():

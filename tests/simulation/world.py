@@ -30,7 +30,7 @@ class World:
         self.skew = self.rng.choice((0, 0, 3))  # how far a process's clock may be off
         self.sign_works = self.rng.random() < 0.8
         # Chance alone seldom takes a pod through parking and waking, or a gang through its whole life.
-        self.focus = {0: "park", 1: "gangs", 2: "serving", 3: "elastic"}.get(seed % 5)
+        self.focus = {0: "park", 1: "gangs", 2: "serving", 3: "elastic", 4: "moves"}.get(seed % 6)
         self.driver_fault_rate = 0.0
         self.calm_since = math.inf
         self._own = Process("world")

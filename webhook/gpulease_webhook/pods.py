@@ -13,6 +13,7 @@ from gpulease_webhook.containers import all_containers, equip_containers, hide_c
 from gpulease_webhook.dialects import SCHEDULERS, is_foreign
 from gpulease_webhook.elastic import admit_elastic
 from gpulease_webhook.gangs import admit_member, earlier_verdict
+from gpulease_webhook.moves import check_movable
 from gpulease_webhook.parking import add_parking_ram, check_parking
 from gpulease_webhook.surroundings import Surroundings
 from gpulease_webhook.team_terms import add_pod_defaults
@@ -87,6 +88,8 @@ def admit_pod(
         annotations[names.GRANT_WANTS_LIBRARY] = purpose
     capped, by_runtime = bool(purpose) and not sandboxed, settings.delivery == "env"
     equip_containers(spec, annotations, request, authored, capped=capped, by_runtime=by_runtime)
+    if request.movable:
+        warnings += check_movable(pod, request)
     if request.is_elastic:
         warnings += admit_elastic(pod, request)
     if request.park and not in_gang:

@@ -7,6 +7,7 @@ from gpulease.model.request import InvalidRequest, Request
 from gpulease.model.team import Team
 from gpulease.settings import Settings
 from gpulease_webhook.cap import set_by_default, takes_only_instances
+from gpulease_webhook.moves import MOVABLE, takes_default
 from gpulease_webhook.parking import PARK, check_parking
 
 _TTL = REQUEST_PREFIX + "ttl"
@@ -20,8 +21,10 @@ def add_pod_defaults(pod: Json, request: Request, team: Team, settings: Settings
     if ttl := _default_ttl(team):
         annotations.setdefault(_TTL, format_duration(ttl))
     check_ttl(request_from_annotations(annotations).ttl, team, _TTL)
-    if GRANT_GANG in annotations:  # a gang neither yields nor parks
+    if GRANT_GANG in annotations:  # a gang neither yields, parks nor moves
         return
+    if team.terms.movable and takes_default(pod):
+        annotations.setdefault(MOVABLE, "true")
     if team.terms.park and settings.parking_enabled and _could_park(pod, request):
         set_by_default(annotations, "park")
     # A team that has its idle pods parked has not agreed to have those evicted that cannot be.

@@ -42,6 +42,8 @@
   "wakeDeadline" .parking.wakeDeadline
   "parkingTurn" .parking.turn
   "returnFor" .parking.returnFor
+  "moveInterval" .moves.interval
+  "defrag" .moves.defrag
   "gangStartDeadline" .gangs.startDeadline
   "gangTopologyLabel" .gangs.topologyLabel
   "gangOtherMarkers" .gangs.otherMarkers

@@ -1,4 +1,4 @@
-"""`cordon`, `drain` and `uncordon`."""
+"""`cordon`, `drain`, `uncordon` and `defrag`."""
 
 import click
 
@@ -71,8 +71,23 @@ def drain(
 @_gpu_option
 @cluster_options
 def uncordon(invocation: Invocation, node: str, gpus: tuple[str, ...]) -> None:
-    """Allow grants again, and cancel what a drain has not done yet."""
+    """Allow grants again, and cancel what a drain or a defrag has not done yet."""
     from gpulease_cli import maintenance
     from gpulease_cli.session import run
 
     run(invocation, lambda session: maintenance.uncordon(session, node, gpus))
+
+
+@click.command()
+@click.option("--apply", is_flag=True, help="Make the moves, and show their progress.")
+@timeout_option
+@cluster_options
+def defrag(invocation: Invocation, apply: bool, timeout: int) -> None:
+    """Show which nodes could be emptied by moving pods, and which pods stand in the way of more.
+
+    Only pods with the annotation gpulease.io/movable are moved, each once its replacement has room.
+    """
+    from gpulease_cli import defrag as defragging
+    from gpulease_cli.session import run
+
+    run(invocation, lambda session: defragging.defrag(session, apply=apply, timeout=timeout))

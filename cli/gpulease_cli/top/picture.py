@@ -21,7 +21,7 @@ from gpulease.model.request import Request
 from gpulease.model.shares import POD, Holder, Share, per_card
 from gpulease.model.stored import encode
 from gpulease.model.times import format_optional, format_time
-from gpulease.rules.ranking import nominated_ahead
+from gpulease.rules.ranking import kept_for_replacements, nominated_ahead
 from gpulease.rules.room import room_of
 from gpulease_cli.describe import card_trouble, gang_wish, is_waking, node_trouble, shares_by_node, wish
 from gpulease_cli.view import Queued, View
@@ -195,7 +195,7 @@ def _node(ledger: Ledger, view: View, leases: Mapping[str, Lease]) -> NodePictur
     node = (view.node_map or {}).get(ledger.name)
     trouble = node_trouble(ledger, view.node_map) or ("cordoned with kubectl" if node and node.cordoned else "")
     plain = {card.uuid: card.free_mib for room in [room_of(ledger)] for card in room.all_cards}
-    nominated = per_card(nominated_ahead(ledger, _LAST_IN_LINE))
+    nominated = per_card([*nominated_ahead(ledger, _LAST_IN_LINE), *kept_for_replacements(ledger, _LAST_IN_LINE)])
     shown = [grant for grant in ledger.outer_grants if view.namespace in (None, grant.holder.namespace)]
     grants = [grant for outer in shown for grant in (outer, *ledger.inside(outer.id))]
 

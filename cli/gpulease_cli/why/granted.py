@@ -19,6 +19,7 @@ _AFTER_AN_ENDING = {
     Reason.PREEMPTED: "Use a higher PriorityClass, or a controller that makes the pod again.",
     Reason.YIELDED: "Start it again when you need it, or give yield-when-idle a longer time.",
     Reason.RECLAIMED: "Stay inside your team's guarantee, or add gpulease.io/park to keep its state next time.",
+    Reason.MOVED: "Nothing: its controller makes another pod, for which room is kept.",
     Reason.DRAINED: "Create it again; it goes to another card.",
     Reason.NODE_LOST: "Create it again; it goes to another node.",
     Reason.GPU_FAILED: "Create it again; it goes to another card.",

@@ -15,7 +15,7 @@ from gpulease.model.shares import POD
 from gpulease.planner.answers import Fits, FitsAfter
 from gpulease.planner.plan import plan
 from gpulease.rules import booking, placement
-from gpulease.rules.ranking import nominations_ahead
+from gpulease.rules.ranking import kept_for_replacements, nominations_ahead
 from gpulease.rules.room import CardRoom
 from gpulease_cli.describe import holder_name
 from gpulease_cli.why.case import MOST_NODES, Case
@@ -111,6 +111,10 @@ def _card_lines(verdict: Verdict, card: CardRoom, case: Case) -> Iterator[str]:
         yield f"  The right of return of {listed(sleepers)} leaves {left} to a request that would not give way."
     if (stored := ledger.card(card.uuid)) and stored.unaccounted_mib:
         yield f"  {format_mib(stored.unaccounted_mib)} is in use without a grant, by host processes or overuse."
+    if kept_mib := sum(
+        share.memory_mib for share in kept_for_replacements(ledger, case.ask) if share.uuid == card.uuid
+    ):
+        yield f"  {format_mib(kept_mib)} is kept for the replacement of a pod that is being moved."
     for nomination in nominations_ahead(ledger, case.ask):
         for share in (share for share in nomination.devices if share.uuid == card.uuid):
             yield f"  {format_mib(share.memory_mib)} is kept for {holder_name(nomination.holder)}, which is ahead."

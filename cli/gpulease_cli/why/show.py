@@ -19,6 +19,7 @@ from gpulease_cli.why.explanation import Explanation
 from gpulease_cli.why.gang import explain_gang, gang_of
 from gpulease_cli.why.granted import explain_granted, explain_unrecorded
 from gpulease_cli.why.line import Line
+from gpulease_cli.why.moves import add_moves
 from gpulease_cli.why.wait import Wait
 from gpulease_cli.why.waiting import explain_wait
 from gpulease_cli.words import listed
@@ -100,7 +101,9 @@ async def _show_many(
     )
     for holder, *others in shown:
         if any(subject := Subject(await pod_of(session, holder), leases.get(holder))):
-            explanations.append(answer := await explain_fully(session, subject, view, known))
+            explanations.append(
+                answer := await explain_fully(session, subject, view, known, with_moves=len(shown) == 1)
+            )
             if others:
                 answer.details.append(
                     f"The same goes for {len(others)} more: {listed([other.name for other in others])}."
@@ -111,9 +114,16 @@ async def _show_many(
     session.terminal.result(explanations, lines or [line(nothing)])
 
 
-async def explain_fully(session: Session, subject: Subject, view: View, known: Line) -> Explanation:
+async def explain_fully(
+    session: Session, subject: Subject, view: View, known: Line, *, with_moves: bool = True
+) -> Explanation:
+    """To plan moves takes a list of the whole cluster, which is too much for each of many answers."""
     answer = explain(session, subject, view, known, time.time())
     await workloads.add_rollout(session, answer, subject.pod)
+    if with_moves:
+        await add_moves(
+            session, answer, next((queued.ask for queued in view.queue() if queued.holder == answer.holder), None)
+        )
     return answer
 
 

@@ -134,6 +134,7 @@ def _nominated(answer: Explanation, ask: Ask, view: View) -> bool:
             for victim in filter(None, map(ledger.grant, nomination.victims)):
                 blocker = own.status.warning(EVICTION_BLOCKED) if (own := leases.get(victim.holder)) else ""
                 held = f"{format_mib(victim.memory_mib)}, priority {victim.priority}"
+                held += ", being moved" if victim.id in nomination.moved else ""
                 answer.details.append(f"  {holder_name(victim.holder)} ({held}) {blocker}".rstrip())
             return True
     return False

@@ -36,7 +36,7 @@ from gpulease.planner.loads import Loads
 from gpulease.planner.snapshot import Snapshot, Stores
 from gpulease.settings import Settings
 
-_ON_A_NODE = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
+ON_A_NODE = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 
 
 class Cluster(Snapshot):
@@ -53,7 +53,7 @@ class Cluster(Snapshot):
         self.api = api
         self._loads_needed = asyncio.Event()
         self._load_caches = (
-            Cache(api, PODS, Load.from_json, fields=_ON_A_NODE),
+            Cache(api, PODS, Load.from_json, fields=ON_A_NODE),
             Cache(api, VOLUME_CLAIMS, VolumeClaim.from_json),
             Cache(api, VOLUMES, Volume.from_json),
             Cache(api, STORAGE_CLASSES, StorageClass.from_json),

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gpulease.model.gang import Member
 from gpulease.model.grant import Grant, Parking
+from gpulease.model.move import Move
 from gpulease.model.request import Request
 from gpulease.model.shares import Holder, Shares
 
@@ -47,6 +48,8 @@ class Ask(Struct, frozen=True):
     avoid: tuple[str, ...] = ()  # the nodes that a gang takes only if it must
     holds_a_call: bool = False  # it is a growth for which an allocation waits
     counted_by_kueue: bool = False
+    lineage: str = ""  # for a movable pod, what it has in common with its replacement
+    move: Move | None = None  # the one whose replacement it is; `Moves.claimed_by` fills it in
     controller: str = ""  # the UID, for a pod that parks
     # These two concern one node, and `Rooms.as_on` fills them in.
     rights: tuple[Right, ...] = ()
@@ -78,6 +81,11 @@ class Ask(Struct, frozen=True):
         """The request of its only member. For a gang it is empty."""
         return _NO_REQUEST if self.is_gang else self.members[0].request or _NO_REQUEST
 
+    @property
+    def inherited_charge(self) -> str:
+        """The id of the grant whose charge counts as its own: one that it takes over, or whose pod it replaces."""
+        return self.move.grant_id if self.move else self.replaces
+
     def with_request(self, request: Request) -> "Ask":
         """An ask of the same rank for this request alone."""
         purpose = Purpose.START if self.is_gang else self.purpose
@@ -96,5 +104,7 @@ class Ask(Struct, frozen=True):
             yield_after=self.request.yield_when_idle,
             parking=Parking(may_preempt=self.may_preempt) if self.request.park else None,
             sandboxed=self.sandboxed,
+            succeeds=self.move.grant_id if self.move else "",
+            moved_at=self.move.begun_at if self.move else None,
             admitted_mib=(self.request.memory_mib or 0) if self.counted_by_kueue else 0,
         )

@@ -14,6 +14,7 @@ class Budget(Struct, frozen=True):
     selector: Json | None
     allowed: int
     spares_unready: bool  # an unready pod can go without spending anything
+    allows_none_ever: bool = False  # not even while all of its pods are healthy
 
     @classmethod
     def from_json(cls, body: Json) -> "Budget":
@@ -27,6 +28,7 @@ class Budget(Struct, frozen=True):
             selector=spec.get("selector"),
             allowed=status.get("disruptionsAllowed", 0) if current else 0,
             spares_unready=satisfied or spec.get("unhealthyPodEvictionPolicy") == "AlwaysAllow",
+            allows_none_ever=current and status.get("desiredHealthy", 0) >= status.get("expectedPods", 0) > 0,
         )
 
     @property

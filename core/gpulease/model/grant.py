@@ -136,6 +136,8 @@ class Grant(Stored, frozen=True):
     sandboxed: Annotated[bool, "Its pod runs under gVisor or Kata, where the node cannot see it work."] = False
     elastic: Annotated[Elastic | None, "Set for a pod with max-memory."] = None
     admitted_mib: Annotated[int, "What Kueue has admitted it with on each card. It may not grow past that."] = 0
+    succeeds: Annotated[str, "For the replacement of a pod that was moved, the id of that pod's grant."] = ""
+    moved_at: Annotated[Time | None, "When that move began."] = None
     peak_mib: Annotated[int, "The most that the cap's library has counted on one card."] = 0
 
     @property

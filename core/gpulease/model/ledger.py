@@ -15,7 +15,8 @@ from msgspec.structs import replace
 
 from gpulease.model.card import Card, Health, SelfTest
 from gpulease.model.grant import REVOCABLE, Grant
-from gpulease.model.names import ELASTIC_FEATURE, GANG_FEATURE, MIG_FEATURE, PARK_FEATURE, Json
+from gpulease.model.move import Move
+from gpulease.model.names import ELASTIC_FEATURE, GANG_FEATURE, MIG_FEATURE, MOVE_FEATURE, PARK_FEATURE, Json
 from gpulease.model.nomination import Nomination
 from gpulease.model.reasons import Reason
 from gpulease.model.shares import LEASE, POD, Holder, per_card, seats_per_card
@@ -54,6 +55,11 @@ class LedgerSpec(Stored, frozen=True):
         "Stops new grants and evicts the holders. Removing it cancels what has not happened yet.",
         Schema(rules=[_NAMES_CARDS]),
     ] = Scope()
+    empty_since: Annotated[
+        Time | None,
+        "Stops new grants and moves the node's pods to other nodes. The operator removes it once the node is empty, "
+        "or once it cannot be emptied.",
+    ] = None
 
 
 class Refusal(Stored, frozen=True):
@@ -74,12 +80,14 @@ class Ledger(Stored, frozen=True, dict=True):
     version: int = field(default=0, name="metadata.resourceVersion")
     cordon: Scope = field(default=Scope(), name="spec.cordon")
     drain: Scope = field(default=Scope(), name="spec.drain")
+    empty_since: float | None = field(default=None, name="spec.emptySince")
     cards: Annotated[tuple[Card, ...], "The cards.", ALWAYS_WRITTEN] = field(default=(), name="gpus")
     grants: Annotated[tuple[Grant, ...], "Who holds what.", ALWAYS_WRITTEN] = ()
     nominations: Annotated[
         tuple[Nomination, ...],
         "Room kept for a waiting request, oldest first. Only it, or a higher priority, may take that room.",
     ] = ()
+    moves: Annotated[tuple[Move, ...], "Room kept for the replacements of pods that are being moved."] = ()
     refusals: Annotated[
         tuple[Refusal, ...], "Pods bound to this node that have no grant and cannot be adopted. They are evicted."
     ] = ()
@@ -100,6 +108,7 @@ class Ledger(Stored, frozen=True, dict=True):
             version=int(metadata.get("resourceVersion", 0)),
             cordon=spec.cordon,
             drain=spec.drain,
+            empty_since=spec.empty_since,
         )
 
     def to_json(self) -> Json:
@@ -112,6 +121,7 @@ class Ledger(Stored, frozen=True, dict=True):
             PARK_FEATURE: any(grant.parking for grant in self.grants),
             GANG_FEATURE: any(grant.gang for grant in self.grants) or any(kept.parts for kept in self.nominations),
             ELASTIC_FEATURE: any(grant.elastic for grant in self.grants),
+            MOVE_FEATURE: bool(self.moves) or any(kept.moved for kept in self.nominations),
             MIG_FEATURE: any(card.instance for card in self.cards),
         }
         return tuple(feature for feature, is_used in in_use.items() if is_used)
@@ -181,6 +191,11 @@ class Ledger(Stored, frozen=True, dict=True):
     def nomination(self, nomination_id: str) -> Nomination | None:
         return next((kept for kept in self.nominations if kept.id == nomination_id), None)
 
+    @property
+    def open_moves(self) -> tuple[Move, ...]:
+        """The moves whose replacements have not booked their room here."""
+        return tuple(move for move in self.moves if all(grant.succeeds != move.grant_id for grant in self.grants))
+
     def is_victim(self, grant: Grant) -> bool:
         return any(grant.id in nomination.victims for nomination in self.nominations)
 
@@ -193,7 +208,9 @@ class Ledger(Stored, frozen=True, dict=True):
 
     def accepts(self, card: Card) -> bool:
         """Whether the card is open to new grants."""
-        stopped = self.closed or self.cordon.covers(card.uuid, self) or self.drain.covers(card.uuid, self)
+        stopped = (
+            self.closed or self.empty_since or self.cordon.covers(card.uuid, self) or self.drain.covers(card.uuid, self)
+        )
         return card.health is Health.HEALTHY and not stopped
 
     def with_grant(self, grant: Grant) -> "Ledger":

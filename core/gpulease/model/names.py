@@ -85,4 +85,4 @@ RIVAL_RESOURCES = (NVIDIA_RESOURCE, "volcano.sh/vgpu-", "volcano.sh/gpu-", "aliy
 
 # What a ledger's `status.features` may say that its node offers.
 CAP_FEATURE, PARK_FEATURE, ELASTIC_FEATURE = "cap", "park", "elastic"
-GANG_FEATURE, MIG_FEATURE = "gang", "mig"  # only in `status.requires`
+GANG_FEATURE, MIG_FEATURE, MOVE_FEATURE = "gang", "mig", "move"  # only in `status.requires`

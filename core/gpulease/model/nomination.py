@@ -33,6 +33,7 @@ class Nomination(Stored, frozen=True):
     created_at: Annotated[Time, "When it was made."]
     reason: Annotated[NominationReason, "Why it was made.", ALWAYS_WRITTEN, CLOSED_ENUM] = NominationReason.PREEMPTION
     victims: Annotated[tuple[str, ...], "The ids of the grants to evict.", ALWAYS_WRITTEN] = ()
+    moved: Annotated[tuple[str, ...], "Those of the victims that are moved. Each has a move with this id."] = ()
     guaranteed: Annotated[bool, "Its team is guaranteed the room. It then ranks above any priority."] = False
     target: Annotated[str, "For Quota, whose victims make room in a quota or a team, the node of its devices."] = ""
     parts: Annotated[int, "For a gang, on how many nodes it is under this id. Nobody is evicted for fewer."] = 0

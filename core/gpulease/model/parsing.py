@@ -52,6 +52,7 @@ _MISTAKEN_KEYS = {
     "limit": "cap",
     "suspend": "park",
     "swap": "park",
+    **dict.fromkeys(("move", "moveable", "migrate", "relocate"), "movable"),
     **dict.fromkeys(("gang", "gang-name", "group", "pod-group"), "gang"),
     **dict.fromkeys(("gang-size", "group-size", "min-member", "size"), "gang-size"),
 }
@@ -188,6 +189,7 @@ KEYS = (
     Key("serial-start", None, _switch),
     Key("cap", None, _switch),
     Key("park", None, _switch),
+    Key("movable", None, _switch),
     Key("lease", None, _lease_name),
 )
 _BY_ANNOTATION = {key.annotation: key for key in KEYS}

@@ -13,6 +13,7 @@ from gpulease.model.backoff import Backoff, backoff_of
 from gpulease.model.demands import Demands
 from gpulease.model.gang import Member
 from gpulease.model.grant import place_name
+from gpulease.model.labels import digest
 from gpulease.model.names import Json
 from gpulease.model.node import outage_tolerations
 from gpulease.model.parsing import is_request_key, request_from_annotations
@@ -44,14 +45,14 @@ class Pod(Struct, frozen=True):
     stop_by: float | None  # set once it is being deleted
     grace: int  # seconds that it gets to stop, or that its deletion has given it
     revoked_at: float | None  # since when a disruption budget has kept it from being evicted
-    controller: str  # the UID, kept only for a pod that may yield or park, or is in a gang
+    controller: str  # the UID, kept only for a pod that may yield, park or move, or is in a gang
     after_yield: bool
     ready: bool
     started_at: float | None
     stopped_at: float | None
     refused: bool  # kube-scheduler has tried it, and could not bind it
     scheduler_message: str  # for display only
-    demands: Demands | None  # kept only until it is bound
+    demands: Demands | None  # kept only until it is bound, unless it is movable
     capped: bool  # a container takes a capped slot; its grant says what the library then does
     amendment_id: str  # the last resize that was committed to it
     resized_mib: tuple[int, ...]  # its size on each card since then
@@ -104,7 +105,7 @@ class Pod(Struct, frozen=True):
             grace=int(metadata.get("deletionGracePeriodSeconds", spec.get("terminationGracePeriodSeconds", 30))),
             revoked_at=optional_time(annotations.get(names.GRANT_REVOKED_AT)) if written else None,
             controller=_controller(metadata)
-            if member or (request and (request.yield_when_idle or request.park))
+            if member or (request and (request.yield_when_idle or request.park or request.movable))
             else "",
             after_yield=names.GRANT_AFTER_YIELD in annotations,
             yields=int(annotations.get(names.GRANT_YIELDS, names.GRANT_AFTER_YIELD in annotations)) if written else 0,
@@ -119,7 +120,11 @@ class Pod(Struct, frozen=True):
             stopped_at=_latest(status, "terminated", "finishedAt"),
             refused=scheduled.get("status") == "False" and scheduled.get("reason") != "SchedulingGated",
             scheduler_message=intern(scheduled.get("message", "")),
-            demands=None if node else member.demands if member else Demands.from_json(body),
+            demands=None
+            if node and not (request and request.movable)
+            else member.demands
+            if member
+            else Demands.from_json(body),
             admitted="startTime" in status,
             ends_by=_active_deadline(spec, status) if "activeDeadlineSeconds" in spec else None,
             capped=capped,
@@ -210,6 +215,7 @@ class Pod(Struct, frozen=True):
             after_yield=self.after_yield,
             wants_library=self.wants_library,
             sandboxed=self.sandboxed,
+            lineage=digest(f"{self.controller}/{request!r}", 16) if request.movable and self.controller else "",
             counted_by_kueue=self.counted_by_kueue,
             controller=self.controller if request.park else "",
         )

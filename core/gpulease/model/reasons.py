@@ -45,6 +45,7 @@ class Reason(StrEnum):
     PREEMPTED = "Preempted"
     YIELDED = "Yielded"
     RECLAIMED = "Reclaimed"
+    MOVED = "Moved"
     DRAINED = "Drained"
     NODE_LOST = "NodeLost"
     GPU_FAILED = "GPUFailed"

@@ -60,6 +60,7 @@ class Request(Struct, frozen=True):
     serial_start: bool | None = None  # unset: the chart's default
     cap: bool | None = None  # unset: the chart's default
     park: bool = False
+    movable: bool = False
     lease: str | None = None
     # The features that its cards must offer, because the pod itself asks for them. A default needs none.
     needs: tuple[str, ...] = ()

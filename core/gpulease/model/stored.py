@@ -19,12 +19,20 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, TypeVar,
 import msgspec
 from msgspec import Struct
 
-from gpulease.model.names import API_VERSION, ELASTIC_FEATURE, GANG_FEATURE, MIG_FEATURE, PARK_FEATURE, Json
+from gpulease.model.names import (
+    API_VERSION,
+    ELASTIC_FEATURE,
+    GANG_FEATURE,
+    MIG_FEATURE,
+    MOVE_FEATURE,
+    PARK_FEATURE,
+    Json,
+)
 from gpulease.model.quantities import quoted
 from gpulease.model.times import format_time, parse_time
 
 # What `status.requires` may name. Add a feature here in the change that first writes it there.
-FEATURES: frozenset[str] = frozenset({PARK_FEATURE, GANG_FEATURE, MIG_FEATURE, ELASTIC_FEATURE})
+FEATURES: frozenset[str] = frozenset({PARK_FEATURE, GANG_FEATURE, MIG_FEATURE, ELASTIC_FEATURE, MOVE_FEATURE})
 
 if TYPE_CHECKING:
     Time = float

@@ -58,6 +58,7 @@ class _Defaults(Stored, frozen=True):
     ttl: Annotated[str, "Such as 8h.", _DURATION] = ""
     yield_when_idle: Annotated[str, "Such as 30m.", _DURATION] = ""
     park: Annotated[bool, "Whether pods are parked instead of evicted."] = False
+    movable: Annotated[bool, "Whether the pods of ReplicaSets and StatefulSets may be moved."] = False
 
 
 class TeamSpec(Stored, frozen=True):
@@ -119,6 +120,7 @@ class Terms(Struct, frozen=True):
     yield_when_idle: int | None = None
     park: bool = False
     max_ttl: int | None = None
+    movable: bool = False
 
 
 class Team(Account, frozen=True):
@@ -170,7 +172,7 @@ class Team(Account, frozen=True):
             selector=encode(spec.namespace_selector) if spec.namespace_selector else None,
             entries=tuple(entries if entries and not entries[-1].models else [*entries, Entry()]),
             weight=spec.weight,
-            terms=Terms(ttl, yield_when_idle, spec.defaults.park, max_ttl),
+            terms=Terms(ttl, yield_when_idle, spec.defaults.park, max_ttl, spec.defaults.movable),
         )
 
     @classmethod

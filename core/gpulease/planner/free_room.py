@@ -38,13 +38,18 @@ def any_member_fits(snapshot: Snapshot, ask: Ask, nodes: Sequence[str], left: He
 
 
 def _fit_one(snapshot: Snapshot, ask: Ask, offered: Sequence[str], left: Headroom) -> Fits | None:
-    """The fast path, which the room table serves. A nominee takes the room that was made for it, if it can."""
-    request, own = ask.request, snapshot.nominations.get(ask.holder.uid, {})
+    """The fast path, which the room table serves. A nominee or a replacement takes its own room, if it can."""
+    request, own = (
+        ask.request,
+        {node: kept.devices for node, kept in snapshot.nominations.get(ask.holder.uid, {}).items()},
+    )
+    if ask.move:
+        own = {node: move.devices for node, move in snapshot.moves.of_grant(ask.move.grant_id)}
     if left.budget_mib < (request.memory_mib or 1):
         return None
     rooms = snapshot.rooms.shortlist(ask, offered, left)
     room = placement.best(request, (room for room in rooms if room.node in own), left) if own else None
-    prefer = [share.uuid for share in own[room.node].devices] if room else []
+    prefer = [share.uuid for share in own[room.node]] if room else []
     if not (room := room or placement.best(request, rooms, left, ask.cpu_milli)):
         return None
     return Fits(ask, [Seat.on(room, ask.members[0], placement.choose(request, room, left, prefer))])

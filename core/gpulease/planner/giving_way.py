@@ -13,15 +13,17 @@ from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import Reason
 from gpulease.model.request import Policy, Request
 from gpulease.planner import victims
-from gpulease.planner.answers import FitsAfter, Steps
+from gpulease.planner.answers import FitsAfter, Relocation, Steps
 from gpulease.planner.full_accounts import free_seats, has_displaceable_holders, make_room_in_accounts
 from gpulease.planner.options import Option, Options
+from gpulease.planner.replacements import Replacements
 from gpulease.planner.seating import Seat, Seating, Site, by_node, cost_of_seats, hardest_first, seat_all
 from gpulease.planner.sites import Sites
 from gpulease.planner.snapshot import Snapshot
-from gpulease.planner.victims import Cleared, Evictability, Shortage
+from gpulease.planner.victims import Cleared, Evictability, Shortage, loses_no_work
 from gpulease.rules import placement
 from gpulease.rules.accounts import is_charged, refund_for
+from gpulease.rules.disruption import objection
 from gpulease.rules.room import room_of
 
 _SHORT_IN_AN_ACCOUNT = (Reason.WAITING_FOR_QUOTA, Reason.WAITING_FOR_TEAM_LIMIT)
@@ -30,10 +32,13 @@ _SHORT = (Reason.WAITING_FOR_MEMORY, Reason.WAITING_FOR_COMPUTE, *_SHORT_IN_AN_A
 
 
 def make_room(snapshot: Snapshot, ask: Ask, offered: Sequence[str], refused: Reason) -> Steps[FitsAfter | None]:
-    """Looks for victims on the cards first, and then in the request's own accounts."""
+    """Looks for victims on the cards first, and then in the request's accounts. A move is preferred to lost work."""
     left = snapshot.headroom_for_nominating(ask)
     nodes = _nodes_to_search(snapshot, ask, offered, refused, left)
-    if made := (yield from _make_room_on(snapshot, ask, offered, nodes, left)):
+    made = yield from _make_room_on(snapshot, ask, offered, nodes, left)
+    if made and all(loses_no_work(grant) for grants in made.victims.values() for grant in grants):
+        return made
+    if made := (yield from _make_room_by_moves(snapshot, ask, offered, refused, left)) or made:
         return made
     if refused not in _SHORT_IN_AN_ACCOUNT or ask.is_gang or not has_displaceable_holders(snapshot, ask):
         return None
@@ -42,6 +47,45 @@ def make_room(snapshot: Snapshot, ask: Ask, offered: Sequence[str], refused: Rea
     if not choices and (made := (yield from _make_room_on(snapshot, ask, offered, offered, unbounded))):
         choices = [made]
     return make_room_in_accounts(snapshot, ask, choices)
+
+
+def _make_room_by_moves(
+    snapshot: Snapshot, ask: Ask, offered: Sequence[str], refused: Reason, left: Headroom
+) -> Steps[FitsAfter | None]:
+    """A held allocation cannot wait for a pod to stop, and a replacement moves nobody in its turn."""
+    may_move = (
+        ask.may_preempt and snapshot.settings.preemption and not (ask.after_yield or ask.holds_a_call or ask.move)
+    )
+    if not (may_move and snapshot.moves.movable_on and snapshot.loads.need()):
+        return None
+    replacements = Replacements(snapshot)
+    if ask.wakes and (own := _own_move(snapshot, ask, offered, replacements)):
+        return own
+    with_movable = sorted(snapshot.moves.movable_on.keys() & snapshot.ledgers.items.keys())
+    offered_set = set(offered)
+    if ask.is_gang:
+        nodes = list(offered) if refused in (*_SHORT, Reason.UNSCHEDULABLE) else []
+    else:
+        nodes = [node for node in with_movable if node in offered_set] if refused in _SHORT else []
+        others = [node for node in with_movable if node not in offered_set]
+        nodes += [] if ask.grows else _short_of_resources(snapshot, ask, others, offered)
+    return (yield from _Search(snapshot, ask, offered, nodes, left, replacements).run()) if nodes else None
+
+
+def _own_move(snapshot: Snapshot, ask: Ask, offered: Sequence[str], replacements: Replacements) -> FitsAfter | None:
+    """A movable pod whose wake has waited a turn is itself moved."""
+    ledgers = filter(None, map(snapshot.ledgers.get, offered))
+    own = [(ledger, grant) for ledger in ledgers for grant in ledger.grants if grant.holder == ask.holder]
+    is_overdue = snapshot.clock() >= ask.created_at + snapshot.settings.parking_turn
+    if not (own and is_overdue) or snapshot.moves.obstacle(own[0][1]):
+        return None
+    # The API server counts it as available, so its budget must allow one more, however long it has been down.
+    pod = snapshot.pod(ask.holder)
+    is_protected = pod is None or objection(
+        pod, snapshot.budgets_in[pod.namespace], snapshot.holders.stalled_in(pod.namespace)
+    )
+    moves = [] if is_protected else replacements.seat(own)
+    return FitsAfter(ask, [], {}, moves=moves) if moves else None
 
 
 def _nodes_to_search(
@@ -109,11 +153,20 @@ class _Search:
     """One search at one rank. A victim that was chosen for one member counts as leaving for the next."""
 
     def __init__(
-        self, snapshot: Snapshot, ask: Ask, offered: Sequence[str], nodes: Sequence[str], left: Headroom
+        self,
+        snapshot: Snapshot,
+        ask: Ask,
+        offered: Sequence[str],
+        nodes: Sequence[str],
+        left: Headroom,
+        replacements: Replacements | None = None,
     ) -> None:
+        """With `replacements`, those who would lose work give way only by being moved."""
+        self._replacements = replacements
         self._snapshot, self._ask, self._nodes, self._left = snapshot, ask, nodes, left
         self._sites = Sites(snapshot, ask, offered)
-        self._options = Options(nodes, self._find, self._is_affordable, self._sites.neighbours, sample=not ask.is_gang)
+        sample = not (ask.is_gang or replacements)
+        self._options = Options(nodes, self._find, self._is_affordable, self._sites.neighbours, sample=sample)
         self._rules: dict[str, Evictability] = {}  # by node
         self._victims: list[str] = []  # their `Grant.unit`, in the order of their choice
         self._spent = Counter[str]()  # evictions, by disruption budget
@@ -187,7 +240,7 @@ class _Search:
                 (card.uuid for card in cards if not left.guarantees(placement.cost_of(request, [card] * count))),
             )
         yield request
-        if self._balances and (request.gpus or 1) == 1:
+        if (self._balances or self._replacements) and (request.gpus or 1) == 1:
             for own in ledger.cards:
                 yield _avoiding(request, (card.uuid for card in ledger.cards if card is not own))
         if left.budget_mib < math.inf and not request.memory_mib:
@@ -199,8 +252,39 @@ class _Search:
 
     def _rules_at_start(self, ledger: Ledger) -> Evictability:
         if ledger.name not in self._rules:
-            self._rules[ledger.name] = self._snapshot.holders.evictability(ledger, self._ask)
+            rules = self._snapshot.holders.evictability(ledger, self._ask)
+            self._rules[ledger.name] = (
+                self._with_moves(ledger, rules, self._replacements) if self._replacements else rules
+            )
         return self._rules[ledger.name]
+
+    def _with_moves(self, ledger: Ledger, rules: Evictability, replacements: Replacements) -> Evictability:
+        """A waiter moves only pods of its own priority or a lower one."""
+        ask = self._ask
+        working = [grant for grant in ledger.outer_grants if not (loses_no_work(grant) and rules.can_end(ask, grant))]
+        moving = {
+            grant.id
+            for grant in working
+            if grant.memory_mib and grant.priority <= ask.priority and grant.holder != ask.holder
+            if not self._snapshot.moves.obstacle(grant) and replacements.has_room_elsewhere(ledger, grant)
+        }
+        staying = (grant.id for grant in working if grant.id not in moving)
+        return replace(rules, moving=moving, unevictable={*rules.unevictable, *staying})
+
+    def _moves(self, seats: Seating, chosen: Sequence[str]) -> list[Relocation] | None:
+        """Seats the replacements of those of the chosen victims that are moved. None if one finds no seat."""
+        ledgers = filter(None, map(self._sites.ledger, sorted({seat.node for seat in seats})))
+        moving = [
+            (ledger, grant)
+            for ledger in (ledgers if self._replacements else ())
+            for grant in ledger.outer_grants
+            if grant.unit in chosen and grant.id in self._rules_at_start(ledger).moving
+        ]
+        # The search pauses, and a pod may have changed meanwhile.
+        if self._replacements is None or any(self._snapshot.moves.obstacle(grant) for _, grant in moving):
+            return None if moving else []
+        found = self._replacements.seat(moving, beside=seats, paid=seats)
+        return found if len(found) == len(moving) else None
 
     def _rules_now(self, ledger: Ledger) -> Evictability:
         rules = self._rules_at_start(ledger)
@@ -223,9 +307,8 @@ class _Search:
                     self._options.forget_all()
 
     def _is_affordable(self, option: Option) -> bool:
-        return self._admits(
-            [*self._options.seats, option.seat], [*self._victims, *(grant.unit for grant in option.victims)]
-        )
+        seats, chosen = [*self._options.seats, option.seat], [*self._victims, *(grant.unit for grant in option.victims)]
+        return self._admits(seats, chosen) and self._moves(seats, chosen) is not None
 
     def _admits(self, seats: Seating, chosen: Sequence[str]) -> bool:
         left, cost = self._refunded({seat.node for seat in seats}, chosen), cost_of_seats(seats)
@@ -235,10 +318,14 @@ class _Search:
         """What its accounts admit once the chosen victims and the leaving holders of these nodes have gone."""
         left, namespace = self._left, self._ask.holder.namespace
         for ledger in filter(None, map(self._sites.ledger, nodes)) if left.is_bounded else ():
-            leaving = self._rules_at_start(ledger).leaving
+            rules = self._rules_at_start(ledger)
             for grant in filter(is_charged, ledger.outer_grants):
                 # The charge of a pod that has finished is refunded already, so its end frees no more.
-                if self._snapshot.is_in_accounts(grant) if grant.id in leaving else grant.unit in chosen:
+                # That of a moved pod goes to its replacement.
+                is_refunded = (
+                    self._snapshot.is_in_accounts(grant) if grant.id in rules.leaving else grant.unit in chosen
+                )
+                if is_refunded and grant.id not in rules.moving and not self._snapshot.moves.of_grant(grant.id):
                     left = left.less_of(-refund_for(grant, ledger), grant.holder.namespace, namespace)
         return left
 
@@ -270,7 +357,8 @@ class _Search:
         if now.keys() != on_node.keys() or not (self._victims or self._frees_room(now, on_node)):
             return None
         short = frozenset(node for node, own in on_node.items() if not now[node].has_resources_for(own))
-        return FitsAfter(self._ask, seats, named, short)
+        moves = self._moves(seats, self._victims)
+        return None if moves is None else FitsAfter(self._ask, seats, named, short, moves=moves)
 
     def _frees_room(self, now: dict[str, Site], on_node: dict[str, list[Seat]]) -> bool:
         """Without victims, a nomination is of use only for room that is not there yet."""

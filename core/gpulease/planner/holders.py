@@ -12,6 +12,7 @@ from gpulease.model.pod import Pod, same_pod
 from gpulease.model.shares import POD, Holder
 from gpulease.model.store import Index, Store, key_of
 from gpulease.model.times import Clock
+from gpulease.planner.moves import Moves
 from gpulease.planner.standings import Standings
 from gpulease.planner.victims import Evictability, Standing, displacement_reason, priority_to_displace
 from gpulease.rules.disruption import allowance, spent_by_evicting
@@ -34,11 +35,12 @@ class Holders:
         members: Index[Pod],
         budgets_in: Index[Budget],
         standings: Standings,
+        moves: Moves,
         settings: Settings,
         clock: Clock,
     ) -> None:
         self._pods, self._ledgers, self._members, self._budgets_in = pods, ledgers, members, budgets_in
-        self._standings, self._settings, self._clock = standings, settings, clock
+        self._standings, self._moves, self._settings, self._clock = standings, moves, settings, clock
         self._deleting_on: Counter[str] = Counter()  # pods, by node
         self._over_since: dict[str, dict[str, float]] = {}  # by node, then grant id: its pod is gone or finished
         self._stalled: dict[str, list[Holder]] = {}  # by node
@@ -50,7 +52,7 @@ class Holders:
 
     def may_give_way_to(self, ask: Ask) -> bool:
         """A quick test before any search. An excess gives way even to a request that may not preempt."""
-        if self._with_excess or ask.grows:
+        if self._with_excess or ask.grows or self._moves.movable_on:
             return True
         cheapest = self._cheapest_nodes() if ask.may_preempt else []
         return bool(cheapest) and (cheapest[0][0] <= ask.priority or self._standings.active)
@@ -72,7 +74,10 @@ class Holders:
         in_teams = ledger.outer_grants if self._standings.active else ()
         standings = {grant.id: self._standings.standing(grant, namespace) for grant in in_teams}
         turns = self._turns(ledger, ask, standings)
-        rules = Evictability(standings=standings, turns_over={key for key, at in turns.items() if at <= now})
+        moving = {kept.move.grant_id for kept in self._moves if kept.move.waiter == ask.holder}
+        rules = Evictability(
+            moving=moving, standings=standings, turns_over={key for key, at in turns.items() if at <= now}
+        )
         leaving, unevictable, allowed = set(), set(), {}
         spends: dict[str, list[str]] = {}
         for grant in ledger.outer_grants:
@@ -98,7 +103,7 @@ class Holders:
                     for budget in spent or ():
                         spends.setdefault(grant.id, []).append(budget.key)
                         allowed[budget.key] = allowance(budget, self.stalled_in(budget.namespace))
-        return Evictability(leaving, unevictable, spends, allowed, standings, rules.turns_over, turns.keys())
+        return Evictability(leaving, unevictable, spends, allowed, standings, rules.turns_over, turns.keys(), moving)
 
     def _turns(self, ledger: Ledger, ask: Ask, standings: Mapping[str, Standing]) -> dict[str, float]:
         """For a wake, from when each equal must give way that need not otherwise, by grant id."""

@@ -8,6 +8,7 @@ from gpulease.model.account import Cost, Headroom
 from gpulease.model.ask import Ask
 from gpulease.model.grant import Grant
 from gpulease.model.ledger import Ledger
+from gpulease.model.move import Move
 from gpulease.model.nomination import Nomination, NominationReason, as_stored_nominee
 from gpulease.model.shares import Shares
 from gpulease.planner.answers import Fits, FitsAfter
@@ -41,9 +42,25 @@ def nominations_for(answer: Fits | FitsAfter, nomination_id: str, now: float) ->
         shared = replace(shared, reason=NominationReason.QUOTA, target=target, devices=devices)
         return {node: replace(shared, victims=ids) for node, ids in victims.items()}
     return {
-        node: replace(shared, devices=devices, victims=victims[node], keeps_node=node in answer.short_of_resources)
+        node: replace(
+            shared,
+            devices=devices,
+            victims=victims[node],
+            moved=tuple(victim for victim in victims[node] if victim in answer.moved),
+            keeps_node=node in answer.short_of_resources,
+        )
         for node, devices in rooms.items()
     }
+
+
+def with_move(ledger: Ledger, move: Move, replacement: Ask) -> Ledger:
+    """Changes nothing unless the room is still free on this ledger, and none is kept here for that pod yet."""
+    is_first = all(other.grant_id != move.grant_id for other in ledger.moves)
+    return (
+        replace(ledger, moves=(*ledger.moves, move))
+        if is_first and has_room(replacement, ledger, move.devices)
+        else ledger
+    )
 
 
 def with_nomination(ledger: Ledger, nomination: Nomination, ask: Ask, evictability: Evictability) -> Ledger:
@@ -122,7 +139,11 @@ def can_succeed(nomination: Nomination, ask: Ask, ledger: Ledger, evictability: 
     staying = (
         grant for grant in map(ledger.grant, nomination.victims) if grant and grant.id not in evictability.leaving
     )
-    if not all(evictability.can_end(ask, grant) for grant in staying):
+    # One that was to be moved has been promised that, and is not preempted for lack of its replacement's room.
+    if not all(
+        evictability.can_end(ask, grant) and (grant.id not in nomination.moved or grant.id in evictability.moving)
+        for grant in staying
+    ):
         return False
     gone = {*evictability.leaving, *nomination.victims}
     return nomination.reason is NominationReason.QUOTA or _fits_without(nomination, ask, ledger, gone)

@@ -33,7 +33,7 @@ def plan_in_steps(
     snapshot: Snapshot, ask: Ask, offered: Sequence[str], *, displace: bool, keep: bool, refused: Reason | None = None
 ) -> Steps[Answer]:
     """The same, with pauses. A queue passes the reason that it has on record, since it has looked for free room."""
-    by_node: dict[str, Reason] = {}
+    ask, by_node = snapshot.as_replacement(ask), dict[str, Reason]()
     if refused is None:
         left = snapshot.headroom_after_assumptions(ask)
         if fits := fit(snapshot, ask, offered, left):

@@ -82,7 +82,7 @@ class Rooms:
         self._assumed_in: dict[str, tuple[int, int]] = {}  # MiB and leases, by namespace
         self._plain = _ByNode()  # the rooms without regard to nominations and reservations
         self._stale: set[str] = set()
-        self.with_nominations: set[str] = set()
+        self.with_nominations: set[str] = set()  # or with moves
         self._with_reservations: set[str] = set()
         self._nodes_of_parkable: dict[str, set[str]] = {}  # by the UID of a pod that has offered to be parked
         ledgers.listen(self._ledger_changed)
@@ -151,7 +151,9 @@ class Rooms:
                 usable, cpu_milli = _node_facts(self._nodes.get(node))
                 self._plain[node] = room_of(ledger, self.assumed_on(ledger), usable=usable, cpu_milli=cpu_milli)
                 if self.table:
-                    self.table.put(self._plain[node], fast_path=not (ledger.nominations or ledger.parked))
+                    self.table.put(
+                        self._plain[node], fast_path=not (ledger.nominations or ledger.moves or ledger.parked)
+                    )
             else:
                 self._plain.pop(node, None)
                 if self.table:
@@ -230,7 +232,9 @@ class Rooms:
         ledger = self._ledgers.items[node]
         usable, cpu_milli = _node_facts(self._nodes.get(node))
         ask = self.as_on(ask, ledger)
-        if not (ledger.nominations or ask.rights or ask.sibling_cards or ask.grows or ask.request.lease):
+        if not (
+            ledger.nominations or ledger.moves or ask.rights or ask.sibling_cards or ask.grows or ask.request.lease
+        ):
             return self._plain[node]
         return room_for(ask, ledger, self.assumed_on(ledger, _reservation_of(ask)), usable=usable, cpu_milli=cpu_milli)
 
@@ -271,7 +275,9 @@ class Rooms:
             for grant in (grant for grant in new.grants if grant.parking):
                 self._nodes_of_parkable.setdefault(grant.holder.uid, set()).add(new.name)
         if ledger := new or old:
-            (self.with_nominations.add if new and new.nominations else self.with_nominations.discard)(ledger.name)
+            (self.with_nominations.add if new and (new.nominations or new.moves) else self.with_nominations.discard)(
+                ledger.name
+            )
             (self._with_reservations.add if new and new.reservations else self._with_reservations.discard)(ledger.name)
             self._changed(ledger.name)
 

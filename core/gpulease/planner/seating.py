@@ -58,7 +58,8 @@ class Site(Struct, frozen=True):
             return self
         free = dict(self.free)
         for name, need in (amount for seat in seats for amount in seat.member.demands.amounts):
-            free[name] -= need
+            if name in free:
+                free[name] -= need
         return Site(
             self.node, room_less(self.room, [share for seat in seats for share in seat.devices]), free, self.kinds
         )

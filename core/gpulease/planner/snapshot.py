@@ -24,6 +24,7 @@ from gpulease.model.team import Namespace, Team
 from gpulease.model.times import Clock
 from gpulease.planner.holders import Holders
 from gpulease.planner.loads import Loads
+from gpulease.planner.moves import Moves
 from gpulease.planner.rights import Rights
 from gpulease.planner.rooms import Rooms
 from gpulease.planner.standings import following
@@ -72,10 +73,20 @@ class Snapshot:
             self.pods, replica_key, lambda pod: pod.uid
         )  # those that park, by `key_of` their controller
         self.rooms = Rooms(self.nodes, self.ledgers, self.standings, self.loads, self.rights, self.replicas)
-        self.holders = Holders(self.pods, self.ledgers, self.members, self.budgets_in, self.standings, settings, clock)
+        self.moves = Moves(self.pods, self.ledgers, settings, clock)
+        self.holders = Holders(
+            self.pods, self.ledgers, self.members, self.budgets_in, self.standings, self.moves, settings, clock
+        )
 
     def pod(self, holder: Holder) -> Pod | None:
         return same_pod(self.pods.get(holder.name, holder.namespace), holder)
+
+    def as_replacement(self, ask: Ask) -> Ask:
+        """Returns a waiting pod's ask with the move whose room is kept for it, if there is one."""
+        if not ask.lineage:
+            return ask
+        others = (made.ask for uid, made in self.rooms.assumptions.items() if uid != ask.holder.uid)
+        return self.moves.claimed_by(ask, {other.move.grant_id for other in others if other.move})
 
     def usable(self, node: str) -> bool:
         known = self.nodes.get(node)
@@ -92,10 +103,10 @@ class Snapshot:
     def accounts(self, ask: Ask) -> list[Account]:
         """Returns the accounts that the request is charged to.
 
-        The charge of a grant that it takes over counts as its own.
+        The charge of a grant that it takes over or replaces counts as its own.
         """
         accounts = self.accounts_of(ask.holder.namespace) if is_chargeable(ask) else []
-        return [account.refunded({ask.replaces}) for account in accounts]
+        return [account.refunded({ask.inherited_charge}) for account in accounts]
 
     def namespaces_of(self, account: Account) -> Sequence[str]:
         return [account.namespace] if account.namespace else self.standings.members(self.teams.items[account.name])
@@ -119,6 +130,11 @@ class Snapshot:
                 left = replace(left, guarantee=self.standings.spare(ask), members=self.standings.members(team))
         for nomination in self.account_nominations_ahead(ask) if left.is_bounded else ():
             left = left.less_of(self.cost_of(nomination, nomination.target), nomination.holder.namespace, namespace)
+        # A moved pod's charge goes with it, and is kept for its replacement.
+        for node, move in self.moves.awaited() if left.is_bounded else ():
+            is_charged = all(move.grant_id in account.charges for account in self.accounts_of(move.pod.namespace))
+            if not is_charged and move.grant_id != ask.inherited_charge:
+                left = left.less_of(Cost.of(self.ledgers.items[node], move.devices), move.pod.namespace, namespace)
         return left
 
     def headroom_after_assumptions(self, ask: Ask) -> Headroom:
@@ -134,7 +150,7 @@ class Snapshot:
         left, namespace = self.headroom_after_assumptions(ask), ask.holder.namespace
         for ledger, other in self._others_nominations(ask, NominationReason.PREEMPTION) if left.is_bounded else ():
             after = left.less_of(self.cost_of(other, ledger.name), other.holder.namespace, namespace)
-            for victim in filter(None, map(ledger.grant, other.victims)):
+            for victim in filter(None, map(ledger.grant, sorted({*other.victims} - {*other.moved}))):
                 after = after.less_of(-refund_for(victim, ledger), victim.holder.namespace, namespace)
             left = left.least(after)
         return left

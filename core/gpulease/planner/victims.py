@@ -45,11 +45,14 @@ class Evictability(Struct, frozen=True):
     standings: Mapping[str, Standing] = {}  # of other teams' grants
     turns_over: Collection[str] = ()  # for a wake, the equals that must give way although they work
     turns_to_end: Collection[str] = ()  # those, and the ones that will have to in time
+    moving: Collection[str] = ()  # they give way by being moved
 
     def standing(self, grant: Grant) -> Standing:
         return self.standings.get(grant.id, Standing.OWN)
 
     def reason(self, ask: Ask, grant: Grant) -> Reason | None:
+        if grant.id in self.moving:
+            return Reason.MOVED
         return displacement_reason(ask, grant, self.standing(grant), turn_is_over=grant.id in self.turns_over)
 
     def can_end(self, ask: Ask, grant: Grant) -> bool:
@@ -112,6 +115,11 @@ class Cleared(NamedTuple):
 
     devices: Shares
     victims: tuple[Grant, ...]
+
+
+def loses_no_work(grant: Grant) -> bool:
+    """Whether it gives way at no cost to its owner. Such a victim is preferred to a move, and a move to any other."""
+    return grant.has_yielded or (grant.parks and is_untouched(grant))
 
 
 def headcount(victims: Iterable[Grant]) -> int:

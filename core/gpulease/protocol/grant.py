@@ -121,7 +121,7 @@ async def _book(cluster: Cluster, node: str, booking: _Booking, written: dict[st
 
 async def _charge(cluster: Cluster, ask: Ask, booked: _Booked, charged: list[Account]) -> None:
     def edit(live: Account) -> Account:
-        live = live.refunded({ask.replaces})
+        live = live.refunded({ask.inherited_charge})
         for grant, ledger in booked:
             live = live.charged(grant.id, Cost.of(ledger, grant.devices))
         return live

@@ -16,7 +16,7 @@ from gpulease.model.shares import Share, Shares
 from gpulease.rules import placement
 from gpulease.rules.elastic import bounds_of
 from gpulease.rules.features import why_node_lacks, with_library
-from gpulease.rules.ranking import nominated_ahead
+from gpulease.rules.ranking import kept_for_replacements, nominated_ahead
 from gpulease.rules.room import CardRoom, Room, misfit, open_reservation, room_among, room_inside, room_of
 
 
@@ -25,9 +25,9 @@ def room_for(
 ) -> Room:
     """The room that this request may use on this node."""
     if ask.wakes or ask.holds_a_call:  # a cordon keeps new pods away, and this one is there already
-        ledger = replace(ledger, cordon=Scope())
+        ledger = replace(ledger, cordon=Scope(), empty_since=None)
     if ask.request.lease is None:
-        claims = [*assumed, *nominated_ahead(ledger, ask)]
+        claims = [*assumed, *nominated_ahead(ledger, ask), *kept_for_replacements(ledger, ask)]
         room = room_of(ledger, claims, usable=usable, cpu_milli=cpu_milli)
         return room_among(room, ask, ledger, cpu_milli) if ask.rights or ask.sibling_cards else room
     reservation = open_reservation(ledger, ask.holder.namespace, ask.request.lease, ask.reservation_id)

@@ -75,3 +75,9 @@ def with_room_kept(ledger: Ledger, ask: Ask) -> tuple[Nomination, ...] | None:
         elif kept.reason is not NominationReason.STARVATION or is_ahead:
             return None
     return tuple(staying)
+
+
+def kept_for_replacements(ledger: Ledger, ask: Ask) -> list[Share]:
+    """A replacement's room is kept against any rank, since its pod has been promised it."""
+    own = ask.move.grant_id if ask.move else ""
+    return [share for move in ledger.open_moves if move.grant_id != own for share in move.devices]

@@ -16,10 +16,12 @@ from gpulease.kube.cluster import Cluster
 from gpulease.kube.errors import ApiError
 from gpulease.model.ask import Ask
 from gpulease.model.ledger import Ledger
+from gpulease.model.move import Move
 from gpulease.model.nomination import Nomination, NominationReason
+from gpulease.model.reasons import Reason
 from gpulease.model.shares import Holder
-from gpulease.planner.answers import Answer, Fits, FitsAfter, Steps, Waits
-from gpulease.planner.nominations import has_victims_left, nominations_for, with_nomination
+from gpulease.planner.answers import Answer, Fits, FitsAfter, Relocation, Steps, Waits
+from gpulease.planner.nominations import has_victims_left, nominations_for, with_move, with_nomination
 from gpulease.planner.plan import is_starving, plan_in_steps
 from gpulease.planner.queue import EquivalenceClass, Waiter
 from gpulease.protocol import ids
@@ -51,7 +53,12 @@ class Nominator:
 
     def preempts_for(self, uid: str) -> bool:
         own, ledgers = self._cluster.nominations.get(uid, {}), self._cluster.ledgers.items
-        return uid == self._writing_for or any(has_victims_left(kept, ledgers[node]) for node, kept in own.items())
+        is_moving = any(move.waiter and move.waiter.uid == uid and not move.gone_at for _, move in self._cluster.moves)
+        return (
+            uid == self._writing_for
+            or is_moving
+            or any(has_victims_left(kept, ledgers[node]) for node, kept in own.items())
+        )
 
     def defer(self, holder: Holder, seconds: float) -> None:
         if self._is_waiting(holder):  # `forget` has already been called for one that does not wait
@@ -103,13 +110,24 @@ class Nominator:
         ask = answer.ask
         if not self._may_nominate(ask):
             return
-        first, *others = nominations_for(answer, ids.new_id(), self._cluster.clock()).items()
+        nomination_id = ids.new_id()
+        parts = list(nominations_for(answer, nomination_id, self._cluster.clock()).items())
         self._writing_for = ask.holder.uid
         try:
-            if await self._put(ask, *first):
-                await asyncio.gather(*(self._put(ask, *part) for part in others))
+            moves = answer.moves if isinstance(answer, FitsAfter) else ()
+            if moves and not await self._keep_room(ask, moves, nomination_id):
+                self.defer(ask.holder, _FIRST_BACKOFF)
+            elif parts and await self._put(ask, *parts[0]):
+                await asyncio.gather(*(self._put(ask, *part) for part in parts[1:]))
         finally:
             self._writing_for = ""
+
+    async def _keep_room(self, ask: Ask, moves: Sequence[Relocation], move_id: str) -> bool:
+        try:
+            return await keep_room_for(self._cluster, moves, move_id, ask.holder)
+        except ApiError as error:
+            log.warning("no moves for %s/%s: %s", ask.holder.namespace, ask.holder.name, error)
+            return False
 
     async def _put(self, ask: Ask, node: str, nomination: Nomination) -> bool:
         def edit(live: Ledger) -> Ledger:
@@ -131,6 +149,9 @@ class Nominator:
 
     def _back_off_on_lapse(self, old: Ledger | None, new: Ledger | None) -> None:
         now = self._cluster.clock()
+        # A pod's own move that has come to nothing is not tried again at once.
+        for move in (move for move in old.moves if move.waiter == move.pod) if old else ():
+            self.defer(move.pod, _FIRST_BACKOFF)
         for nomination in old.nominations if old else ():
             uid = nomination.holder.uid
             if uid in self._cluster.nominations or not self._is_waiting(nomination.holder):
@@ -141,6 +162,20 @@ class Nominator:
             else:
                 backoff.preempt_from = now + min(_FIRST_BACKOFF * 2 ** min(backoff.lapses, 10), _LONGEST_BACKOFF)
                 backoff.lapses += 1
+
+
+async def keep_room_for(cluster: Cluster, moves: Sequence[Relocation], move_id: str, waiter: Holder | None) -> bool:
+    """Writes the moves, and returns False at the first that has lost its room. The operator drops those before it."""
+    for relocation in moves:
+        node, move = relocation.seat.node, relocation.as_move(move_id, waiter, round(cluster.clock(), 3))
+
+        def edit(live: Ledger, relocation: Relocation = relocation, move: Move = move) -> Ledger:
+            return with_move(live, move, cluster.rooms.as_on(relocation.ask, live))
+
+        if move not in (await cluster.ledger_writer.change(node, None, edit)).moves:
+            return False
+        log_decision("move", move.pod, node, Reason.MOVED, id=move_id, source=move.source)
+    return True
 
 
 async def _run(steps: Steps[Answer]) -> Answer:

@@ -192,8 +192,8 @@ class Scheduler:
         nodes_to_try: dict[EquivalenceClass, list[str]] = {}
         without_room: set[EquivalenceClass] = set()
         for waiter in self.waiters.in_order(without_room):
-            ask, equivalents = waiter.ask, waiter.equivalents
-            is_nominee = ask.holder.uid in self._cluster.nominations
+            ask, equivalents = self._cluster.as_replacement(waiter.ask), waiter.equivalents
+            is_nominee = ask.holder.uid in self._cluster.nominations or ask.move is not None
             if equivalents in without_room and not is_nominee:
                 continue
             left = self._cluster.headroom_after_assumptions(ask)

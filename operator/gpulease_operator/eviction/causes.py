@@ -15,6 +15,7 @@ from gpulease.model.quantities import format_duration, format_mib
 from gpulease.model.reasons import DISPLACED, Reason
 from gpulease.model.shares import Holder
 from gpulease.model.times import format_time
+from gpulease.planner.moves import Kept
 from gpulease.planner.victims import Standing, displacement_reason
 from gpulease.rules.overuse import Offence
 from gpulease.settings import Settings
@@ -44,6 +45,7 @@ class CauseFacts(Struct, frozen=True):
 
     tolerated_outage: float = 0.0  # the seconds that its pods have asked to be left on a node that is down
     offence: Offence | None = None
+    move: Kept | None = None  # that calls for its eviction now
     lease_deleted: bool = False  # a reservation's, which a finalizer keeps
     shut_out: bool = False  # a reservation that is empty, on a node that is cordoned against its pods
 
@@ -182,11 +184,9 @@ def _cannot_wake(facts: CauseFacts) -> Iterator[Cause]:
 
 def _preempted(facts: CauseFacts) -> Iterator[Cause]:
     grant, rival = facts.grant, facts.preemptor
-    if grant is None or rival is None or grant.reservation or grant.vacated:
+    if grant is None or rival is None or grant.reservation or grant.vacated or grant.id in rival.nomination.moved:
         return
-    # Another namespace's names are not for this lease's owner to read.
-    holder, priority = rival.ask.holder, rival.ask.priority
-    who = holder.name if holder.namespace == grant.holder.namespace else "a request of another namespace"
+    who, priority = _name_for(rival.ask.holder, grant.holder), rival.ask.priority
     reason = displacement_reason(rival.ask, grant, rival.standing, turn_is_over=rival.turn_is_over)
     if reason is Reason.PREEMPTED and priority == grant.priority:
         why = "Its turn is over" if grant.parks else "It cannot be parked, and has taken the room of a parked pod"
@@ -199,6 +199,21 @@ def _preempted(facts: CauseFacts) -> Iterator[Cause]:
         yield Cause(reason, f"Yielded to {who}, having been idle since {format_time(int(grant.idle_since or 0))}.")
 
 
+def _moved(facts: CauseFacts) -> Iterator[Cause]:
+    if facts.move:
+        node, move = facts.move
+        if move.waiter is None:
+            why = f"to empty {move.source}"
+        else:
+            why = "since it could not wake" if move.waiter == move.pod else f"for {_name_for(move.waiter, move.pod)}"
+        yield Cause(Reason.MOVED, f"Moved {why}. Room is kept for its replacement on {node}.")
+
+
+def _name_for(rival: Holder, reader: Holder) -> str:
+    """Another namespace's names are not for this lease's owner to read."""
+    return rival.name if rival.namespace == reader.namespace else "a request of another namespace"
+
+
 _CHECKS = (
     _deleted,
     _refused_by_node,
@@ -209,6 +224,7 @@ _CHECKS = (
     _reservation_closing,
     _over_budget,
     _cannot_wake,
+    _moved,
     _preempted,
 )
 

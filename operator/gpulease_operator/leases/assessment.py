@@ -15,6 +15,7 @@ from gpulease.model.ledger import Ledger
 from gpulease.model.node import Node
 from gpulease.model.reasons import Reason
 from gpulease.model.times import format_time
+from gpulease.planner.moves import Kept
 from gpulease.rules.expiry import warning_time
 from gpulease.rules.features import may_yield
 from gpulease.rules.overuse import Offence
@@ -45,6 +46,7 @@ class GrantFacts(Struct, frozen=True):
     tolerated_outage: float = 0.0  # in seconds, by the tolerations of the pods under it
     offence: Offence | None = None  # its pod's excess is in somebody's way
     rights: tuple[Right, ...] = ()  # the rights of return that bind its growth
+    move: Kept | None = None  # that calls for its eviction now
 
 
 class Assessment(Struct, frozen=True):
@@ -73,6 +75,7 @@ def assess(lease: Lease, facts: GrantFacts, settings: Settings, now: float, sinc
         settings,
         facts.tolerated_outage,
         facts.offence,
+        facts.move,
         lease_deleted=lease.is_reservation and lease.deleting,
         shut_out=_is_shut_out(lease, facts),
     )

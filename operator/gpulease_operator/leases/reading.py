@@ -9,6 +9,7 @@ from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.eviction.rivals import growth_bounds, offences_on, preemptor_of, read_nominee
 from gpulease_operator.leases.assessment import GrantFacts
 from gpulease_operator.leases.leftovers import BookedGrant, LeftoverFacts
+from gpulease_operator.moves.decide import calls_for_eviction
 
 
 def leftover_facts(cluster: OperatorCluster, holder: Holder) -> LeftoverFacts:
@@ -38,6 +39,7 @@ def grant_facts(cluster: OperatorCluster, lease: Lease, node: str, grant_id: str
     abandoned, (left, rights) = _is_abandoned(cluster, ledger, grant), growth_bounds(cluster, lease, ledger, grant)
     team, borrowed = team_facts(cluster, grant)
     offence = offences_on(cluster, ledger).get(grant.holder.uid)
+    moves = (kept for kept in cluster.moves.of_grant(grant.id) if calls_for_eviction(kept.move, cluster.clock()))
     return GrantFacts(
         node,
         cluster.nodes.get(node),
@@ -51,6 +53,7 @@ def grant_facts(cluster: OperatorCluster, lease: Lease, node: str, grant_id: str
         tolerated,
         offence,
         rights,
+        next(moves, None),
     )
 
 
@@ -75,6 +78,8 @@ def team_facts(cluster: OperatorCluster, grant: Grant) -> tuple[str, bool]:
 async def read_live(cluster: OperatorCluster, facts: GrantFacts) -> None:
     """Brings the caches up to date on all that these facts were read from."""
     await cluster.nodes.read(facts.node_name)
+    if facts.move:
+        await cluster.ledgers.read(facts.move.node)
     ledger = await cluster.ledgers.read(facts.node_name)
     if ledger is None or facts.grant is None:
         return

@@ -9,7 +9,7 @@ from gpulease.model.lease_fields import LeaseStatus, Order
 from gpulease.model.lease_status import AWAKE, EVICTION_BLOCKED, NOT_PARKED, ORDERED, PARKABLE, PARKED, WOKEN
 from gpulease.model.names import ENABLED_LABEL
 from gpulease.model.pod import Pod
-from gpulease.model.reasons import Reason, sentence
+from gpulease.model.reasons import DISPLACED, Reason, sentence
 from gpulease.rules import amending
 from gpulease.rules.amending import wanted_sizes
 from gpulease.rules.parking import can_start_parking
@@ -41,7 +41,7 @@ class Obey(Action, frozen=True):
 def parking_actions(pod: Pod, lease: Lease, cause: Cause | None, granted: GrantFacts, obstacle: str) -> list[Action]:
     """Parks or wakes the pod. If a disruption budget refuses, the reconciler asks again with the obstacle."""
     grant = granted.grant
-    if grant and cause and granted.preemptor and can_start_parking(grant):
+    if grant and cause and cause.reason in DISPLACED and granted.preemptor and can_start_parking(grant):
         if obstacle:
             return [DropNomination(granted.node_name, granted.preemptor.nomination, EVICTION_BLOCKED)]
         return [Park(pod, grant, cause.reason, cause.message)]

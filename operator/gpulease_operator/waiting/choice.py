@@ -102,7 +102,8 @@ class Choice(Struct, frozen=True):
         where = self.node if self.nodes == 1 else f"{self.nodes} nodes"
         if self.nomination.reason is NominationReason.STARVATION:
             return reason, f"{message} Room is kept for it on {where} as it comes free."
-        return Reason.WAITING_FOR_PREEMPTION, f"Waiting for holders on {where} to stop; their room is kept for it."
+        verb = "be moved" if self.nomination.moved else "stop"
+        return Reason.WAITING_FOR_PREEMPTION, f"Waiting for holders on {where} to {verb}; their room is kept for it."
 
 
 def choose(facts: NominationFacts) -> Choice:

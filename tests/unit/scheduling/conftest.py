@@ -27,14 +27,16 @@ class Bench:
         for store in (loads.pods, loads.claims, loads.volumes, loads.storage_classes):
             store.complete = True
 
-    def node(self, name, cards, *grants, ready=True, zone="", cpus=64, **fields):
+    def node(self, name, cards_gib, *grants, ready=True, zone="", cpus=64, **fields):
         """Makes the node, or changes it. Each grant gets a running pod."""
         body = node_body(name, ready=ready, version=next(self._versions), labels={ZONE: zone, HOST: name})
         body["status"]["allocatable"] |= {"cpu": str(cpus), "pods": "110"}
         self.cluster.nodes.observe(body)
         for grant in grants:
             self.cluster.pods.observe(self._pod(grant.holder, name))
-        self.cluster.ledgers.observe(self._store(Ledger.to_json(replace(ledger(cards, *grants, **fields), name=name))))
+        self.cluster.ledgers.observe(
+            self._store(Ledger.to_json(replace(ledger(cards_gib, *grants, **fields), name=name)))
+        )
 
     def load(self, name, node, *, cpus=0, labels=None, **spec):
         """What a bound pod takes of its node, whether or not it has a grant."""

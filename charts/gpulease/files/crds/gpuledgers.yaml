@@ -99,6 +99,11 @@ spec:
                 x-kubernetes-validations:
                 - rule: (has(self.node) && self.node) || (has(self.gpus) && size(self.gpus) > 0)
                   message: set node to true or list UUIDs in gpus; to clear it, remove the whole field
+              emptySince:
+                description: Stops new grants and moves the node's pods to other nodes. The operator removes it once the node
+                  is empty, or once it cannot be emptied.
+                type: string
+                format: date-time
           status:
             description: The books. Written by gpulease, always conditional on the resourceVersion.
             type: object
@@ -502,6 +507,13 @@ spec:
                     admittedMiB:
                       description: What Kueue has admitted it with on each card. It may not grow past that.
                       type: integer
+                    succeeds:
+                      description: For the replacement of a pod that was moved, the id of that pod's grant.
+                      type: string
+                    movedAt:
+                      description: When that move began.
+                      type: string
+                      format: date-time
                     peakMiB:
                       description: The most that the cap's library has counted on one card.
                       type: integer
@@ -587,6 +599,12 @@ spec:
                       x-kubernetes-list-type: atomic
                       items:
                         type: string
+                    moved:
+                      description: Those of the victims that are moved. Each has a move with this id.
+                      type: array
+                      x-kubernetes-list-type: atomic
+                      items:
+                        type: string
                     guaranteed:
                       description: Its team is guaranteed the room. It then ranks above any priority.
                       type: boolean
@@ -603,6 +621,113 @@ spec:
                     keepsNode:
                       description: Its victims also make room in CPU or RAM, so no new pod takes any of the node's cards.
                       type: boolean
+              moves:
+                description: Room kept for the replacements of pods that are being moved.
+                type: array
+                x-kubernetes-list-type: atomic
+                items:
+                  type: object
+                  required:
+                  - id
+                  - pod
+                  - grantId
+                  - source
+                  - lineage
+                  - devices
+                  - createdAt
+                  x-kubernetes-preserve-unknown-fields: true
+                  properties:
+                    id:
+                      description: That of the waiter's nomination, if it has one. All moves for one waiter share it.
+                      type: string
+                    pod:
+                      description: The pod that is moved.
+                      type: object
+                      required:
+                      - kind
+                      - namespace
+                      - name
+                      - uid
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        kind:
+                          description: Pod or GPULease.
+                          type: string
+                        namespace:
+                          description: Its namespace.
+                          type: string
+                        name:
+                          description: Its name.
+                          type: string
+                        uid:
+                          description: Its UID.
+                          type: string
+                    grantId:
+                      description: Its grant.
+                      type: string
+                    source:
+                      description: Its node.
+                      type: string
+                    lineage:
+                      description: Names its controller and its request. The next pod that has both is its replacement.
+                      type: string
+                    devices:
+                      description: The room.
+                      type: array
+                      x-kubernetes-list-type: atomic
+                      items:
+                        type: object
+                        required:
+                        - uuid
+                        - memoryMiB
+                        x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          uuid:
+                            description: The card.
+                            type: string
+                          memoryMiB:
+                            description: Memory on this card.
+                            type: integer
+                          compute:
+                            description: Percent of this card's compute.
+                            type: integer
+                          usedMiB:
+                            description: Memory in use on this card, where it is known. Written when it changes notably.
+                            type: integer
+                    createdAt:
+                      description: When the room was set aside.
+                      type: string
+                      format: date-time
+                    waiter:
+                      description: Whom it is moved for, which may be itself. Unset if it is to empty its node.
+                      type: object
+                      required:
+                      - kind
+                      - namespace
+                      - name
+                      - uid
+                      x-kubernetes-preserve-unknown-fields: true
+                      properties:
+                        kind:
+                          description: Pod or GPULease.
+                          type: string
+                        namespace:
+                          description: Its namespace.
+                          type: string
+                        name:
+                          description: Its name.
+                          type: string
+                        uid:
+                          description: Its UID.
+                          type: string
+                    begunAt:
+                      description: When the operator decided to evict the pod.
+                      type: string
+                      format: date-time
+                    goneAt:
+                      description: When the pod was gone.
+                      type: string
+                      format: date-time
               refusals:
                 description: Pods bound to this node that have no grant and cannot be adopted. They are evicted.
                 type: array

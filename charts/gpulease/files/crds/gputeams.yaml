@@ -146,6 +146,9 @@ spec:
                   park:
                     description: Whether pods are parked instead of evicted.
                     type: boolean
+                  movable:
+                    description: Whether the pods of ReplicaSets and StatefulSets may be moved.
+                    type: boolean
               maxTtl:
                 description: The longest ttl. A request without one gets it.
                 type: string
