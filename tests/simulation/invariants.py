@@ -313,6 +313,8 @@ class Invariants:
             if (
                 not {"target", "parts"} & nomination.keys()
                 and "gang" not in victim
+                # A victim may be needed only for the room that it frees in an account of both.
+                and not self._share_an_account(key, nomination["holder"]["namespace"])
                 and not books.devices(victim).keys() & books.devices(nomination).keys()
             ):
                 self._fail("unjust victim", f"{key} is on none of the cards of {nomination['id']}")
@@ -322,6 +324,11 @@ class Invariants:
         if self._parts[nomination["id"]] >= nomination.get("parts", 1):
             for key, *reasons in self._victims[nomination["id"]]:
                 self._note_cause([key], *reasons)
+
+    def _share_an_account(self, grant_id, namespace):
+        quotas = (quota for quota in self._server.all(QUOTAS) if quota["metadata"]["namespace"] == namespace)
+        accounts = filter(None, [*quotas, teams.team_of(self._server, namespace)])
+        return any(grant_id in books.status(account).get("charges", {}) for account in accounts)
 
     def _check_commit(self, holder):
         key, kind = books.held_id(holder), holder["kind"]

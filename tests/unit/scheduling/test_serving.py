@@ -241,11 +241,14 @@ def test_parking_ahead(bench, grants, expected):
     ids=["one is hot", "two alike", "six alike", "the hot ones fit", "each half as hot"],
 )
 def test_parking_ahead_does_not_lengthen_the_mean_wait(pauses):
-    """Each server's requests come at random, with one of the mean `pauses` between them."""
+    """Each server's requests come at random, with one of the mean `pauses` between them.
 
-    def mean_wait(parks_ahead):
-        rng, cards = random.Random(1), Replay(1, 30, parks_ahead=parks_ahead)
-        end = 150 / sum(1 / pause for pause in pauses)
+    The claim is about the expected wait, so there must be enough requests for the rarest server to get a few dozen.
+    """
+
+    def mean_wait(seed, parks_ahead):
+        rng, cards = random.Random(seed), Replay(1, 30, parks_ahead=parks_ahead)
+        end = 600 / sum(1 / pause for pause in pauses)
         for number, pause in enumerate(pauses):
             server, at = Tenant(str(number), (24 if len(pauses) > 2 else 48) * GI), 500.0
             cards.at(0, partial(cards.create, server))
@@ -254,7 +257,7 @@ def test_parking_ahead_does_not_lengthen_the_mean_wait(pauses):
         cards.play(end + 1000)
         return fmean(cards.waits)
 
-    assert mean_wait(True) <= mean_wait(False) * 1.05
+    assert fmean(mean_wait(seed, True) - mean_wait(seed, False) for seed in range(4)) <= 0
 
 
 GROWER = replace(working("g", 2), elastic=Elastic((GI,), (8 * GI,), (6 * GI,), NOW))
