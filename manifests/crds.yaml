@@ -74,6 +74,10 @@ spec:
           spec:
             description: The request.
             properties:
+              cardMemory:
+                description: The smallest card that will do, such as 40Gi.
+                maxLength: 64
+                type: string
               compute:
                 description: Percent of each card's compute. Booked, not enforced.
                   With 100 it has its cards alone.
@@ -253,16 +257,18 @@ spec:
                 : !has(oldSelf.uuids)) && (has(self.excludeModels) ? has(oldSelf.excludeModels)
                 && self.excludeModels == oldSelf.excludeModels : !has(oldSelf.excludeModels))
                 && (has(self.excludeUuids) ? has(oldSelf.excludeUuids) && self.excludeUuids
-                == oldSelf.excludeUuids : !has(oldSelf.excludeUuids)) && (has(self.link)
-                ? has(oldSelf.link) && self.link == oldSelf.link : !has(oldSelf.link))
-                && (has(self.policy) ? has(oldSelf.policy) && self.policy == oldSelf.policy
-                : !has(oldSelf.policy)) && (has(self.yieldWhenIdle) ? has(oldSelf.yieldWhenIdle)
-                && self.yieldWhenIdle == oldSelf.yieldWhenIdle : !has(oldSelf.yieldWhenIdle))
-                && (has(self.nodeSelector) ? has(oldSelf.nodeSelector) && self.nodeSelector
-                == oldSelf.nodeSelector : !has(oldSelf.nodeSelector)) && (has(self.tolerations)
-                ? has(oldSelf.tolerations) && self.tolerations == oldSelf.tolerations
-                : !has(oldSelf.tolerations)) && (has(self.priorityClassName) ? has(oldSelf.priorityClassName)
-                && self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName))
+                == oldSelf.excludeUuids : !has(oldSelf.excludeUuids)) && (has(self.cardMemory)
+                ? has(oldSelf.cardMemory) && self.cardMemory == oldSelf.cardMemory
+                : !has(oldSelf.cardMemory)) && (has(self.link) ? has(oldSelf.link)
+                && self.link == oldSelf.link : !has(oldSelf.link)) && (has(self.policy)
+                ? has(oldSelf.policy) && self.policy == oldSelf.policy : !has(oldSelf.policy))
+                && (has(self.yieldWhenIdle) ? has(oldSelf.yieldWhenIdle) && self.yieldWhenIdle
+                == oldSelf.yieldWhenIdle : !has(oldSelf.yieldWhenIdle)) && (has(self.nodeSelector)
+                ? has(oldSelf.nodeSelector) && self.nodeSelector == oldSelf.nodeSelector
+                : !has(oldSelf.nodeSelector)) && (has(self.tolerations) ? has(oldSelf.tolerations)
+                && self.tolerations == oldSelf.tolerations : !has(oldSelf.tolerations))
+                && (has(self.priorityClassName) ? has(oldSelf.priorityClassName) &&
+                self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName))
                 && (has(self.gang) ? has(oldSelf.gang) && self.gang == oldSelf.gang
                 : !has(oldSelf.gang)) && (has(self.podRef) ? has(oldSelf.podRef) &&
                 self.podRef == oldSelf.podRef : !has(oldSelf.podRef))'

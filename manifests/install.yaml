@@ -431,6 +431,10 @@ spec:
           spec:
             description: The request.
             properties:
+              cardMemory:
+                description: The smallest card that will do, such as 40Gi.
+                maxLength: 64
+                type: string
               compute:
                 description: Percent of each card's compute. Booked, not enforced.
                   With 100 it has its cards alone.
@@ -610,16 +614,18 @@ spec:
                 : !has(oldSelf.uuids)) && (has(self.excludeModels) ? has(oldSelf.excludeModels)
                 && self.excludeModels == oldSelf.excludeModels : !has(oldSelf.excludeModels))
                 && (has(self.excludeUuids) ? has(oldSelf.excludeUuids) && self.excludeUuids
-                == oldSelf.excludeUuids : !has(oldSelf.excludeUuids)) && (has(self.link)
-                ? has(oldSelf.link) && self.link == oldSelf.link : !has(oldSelf.link))
-                && (has(self.policy) ? has(oldSelf.policy) && self.policy == oldSelf.policy
-                : !has(oldSelf.policy)) && (has(self.yieldWhenIdle) ? has(oldSelf.yieldWhenIdle)
-                && self.yieldWhenIdle == oldSelf.yieldWhenIdle : !has(oldSelf.yieldWhenIdle))
-                && (has(self.nodeSelector) ? has(oldSelf.nodeSelector) && self.nodeSelector
-                == oldSelf.nodeSelector : !has(oldSelf.nodeSelector)) && (has(self.tolerations)
-                ? has(oldSelf.tolerations) && self.tolerations == oldSelf.tolerations
-                : !has(oldSelf.tolerations)) && (has(self.priorityClassName) ? has(oldSelf.priorityClassName)
-                && self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName))
+                == oldSelf.excludeUuids : !has(oldSelf.excludeUuids)) && (has(self.cardMemory)
+                ? has(oldSelf.cardMemory) && self.cardMemory == oldSelf.cardMemory
+                : !has(oldSelf.cardMemory)) && (has(self.link) ? has(oldSelf.link)
+                && self.link == oldSelf.link : !has(oldSelf.link)) && (has(self.policy)
+                ? has(oldSelf.policy) && self.policy == oldSelf.policy : !has(oldSelf.policy))
+                && (has(self.yieldWhenIdle) ? has(oldSelf.yieldWhenIdle) && self.yieldWhenIdle
+                == oldSelf.yieldWhenIdle : !has(oldSelf.yieldWhenIdle)) && (has(self.nodeSelector)
+                ? has(oldSelf.nodeSelector) && self.nodeSelector == oldSelf.nodeSelector
+                : !has(oldSelf.nodeSelector)) && (has(self.tolerations) ? has(oldSelf.tolerations)
+                && self.tolerations == oldSelf.tolerations : !has(oldSelf.tolerations))
+                && (has(self.priorityClassName) ? has(oldSelf.priorityClassName) &&
+                self.priorityClassName == oldSelf.priorityClassName : !has(oldSelf.priorityClassName))
                 && (has(self.gang) ? has(oldSelf.gang) && self.gang == oldSelf.gang
                 : !has(oldSelf.gang)) && (has(self.podRef) ? has(oldSelf.podRef) &&
                 self.podRef == oldSelf.podRef : !has(oldSelf.podRef))'
@@ -2222,13 +2228,13 @@ rules:
   # To say on a pod that its end is not its fault, and to end a lease whose owner keeps changing it.
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [gpulease.io], resources: [gpuleases/status], verbs: [patch]}
-  # To tell a Job's last few pods from a gang that is still gathering.
+  # To tell a gang that is still gathering from one whose controller will make no more pods.
+  - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
   - apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai, scheduling.k8s.io]
     resources: [podgroups]
     verbs: [get]
-  - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
   # To keep autoscalers off the nodes that have grants, and to have them count as ready.
   - {apiGroups: [""], resources: [nodes, nodes/status], verbs: [patch]}
 
@@ -2302,6 +2308,11 @@ rules:
   - {apiGroups: [""], resources: [limitranges], verbs: [list, watch]}
   # To tell gVisor and Kata, under which the cap cannot work.
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [get, list, watch]}
+  # What a new pod may name: its JobSet, its queue, its DRA claims, and the class in KAI's label.
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [localqueues, clusterqueues], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [get]}
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get]}
   # For the models of the cards.
   - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [list]}
   # To count, for an eviction, the pods of its disruption budget that are parked and cannot wake.
@@ -3000,11 +3011,12 @@ webhooks:
             has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(r,
               r.startsWith('nvidia.com/gpu') || r.startsWith('nvidia.com/vgpu') || r.startsWith('nvidia.com/mig-') ||
               r.startsWith('volcano.sh/vgpu-') || r.startsWith('volcano.sh/gpu-') || r.startsWith('aliyun.com/gpu-'))) ||
+          has(object.spec.resourceClaims) ||
           object.spec.?schedulerName.orValue('') in ['hami-scheduler', 'kai-scheduler', 'volcano'] ||
           has(object.metadata.annotations) &&
             ['gpu-memory', 'gpu-fraction', 'gpu-fraction-num-devices'].exists(k, k in object.metadata.annotations) ||
           has(object.metadata.annotations) && ['scheduling.k8s.io/group-name', 'scheduling.volcano.sh/group-name',
-            'pod-group-name'].exists(k, k in object.metadata.annotations) ||
+            'pod-group-name', 'kueue.x-k8s.io/pod-group-name'].exists(k, k in object.metadata.annotations) ||
           has(object.metadata.labels) && ['scheduling.x-k8s.io/pod-group', 'kueue.x-k8s.io/pod-group-name',
             'leaderworkerset.sigs.k8s.io/group-key'].exists(k, k in object.metadata.labels) ||
           has(dyn(object.spec).schedulingGroup)
@@ -3109,6 +3121,51 @@ webhooks:
           !request.userInfo.username.startsWith('system:serviceaccount:gpulease-system:gpulease-') &&
           object.spec != oldObject.spec
 
+  # CUDA images give themselves every card of the node.
+  - name: debug.gpulease.io
+    clientConfig:
+      service:
+        name: gpulease-webhook
+        namespace: "gpulease-system"
+        path: /debug
+        port: 443
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    objectSelector:
+      matchLabels:
+        gpulease.io/managed: "true"
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods/ephemeralcontainers]
+        operations: [UPDATE]
+
+  # What this lets in is refused later, pod by pod.
+  - name: queued.gpulease.io
+    clientConfig:
+      service:
+        name: gpulease-webhook
+        namespace: "gpulease-system"
+        path: /queued
+        port: 443
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    objectSelector:
+      matchExpressions:
+        - {key: kueue.x-k8s.io/queue-name, operator: Exists}
+    rules:
+      - apiGroups: [apps, batch, jobset.x-k8s.io, leaderworkerset.x-k8s.io, kubeflow.org, ray.io]
+        apiVersions: ["*"]
+        resources: ["*"]
+        operations: [CREATE]
+    matchConditions:
+      - name: is-what-kueue-admits
+        expression: object.metadata.?ownerReferences.orValue([]).all(o, o.kind == 'CronJob')
+
   - name: quotas.gpulease.io
     clientConfig:
       service:
@@ -3175,6 +3232,7 @@ webhooks:
             [object, w, t].exists(o, o.?metadata.?annotations.orValue({}).exists(k,
               k.matches('(?i)^gpu[-_.]?lease|^gpu-(memory|fraction)'))) ||
             t.?metadata.?labels.orValue({}).exists(k, k.startsWith('gpulease.io/')) ||
+            t.?spec.?resourceClaims.hasValue() ||
             (t.?spec.?containers.orValue([]) + t.?spec.?initContainers.orValue([])).exists(c,
               c.?resources.?limits.orValue({}).exists(r, r.startsWith('gpulease.io/')) ||
               has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(r,
@@ -3238,6 +3296,7 @@ webhooks:
             [object, w, t].exists(o, o.?metadata.?annotations.orValue({}).exists(k,
               k.matches('(?i)^gpu[-_.]?lease|^gpu-(memory|fraction)'))) ||
             t.?metadata.?labels.orValue({}).exists(k, k.startsWith('gpulease.io/')) ||
+            t.?spec.?resourceClaims.hasValue() ||
             (t.?spec.?containers.orValue([]) + t.?spec.?initContainers.orValue([])).exists(c,
               c.?resources.?limits.orValue({}).exists(r, r.startsWith('gpulease.io/')) ||
               has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(r,

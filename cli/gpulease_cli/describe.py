@@ -33,6 +33,8 @@ def wish(request: Request) -> str:
         parts.append(f"up to {spec_of(request)['maxMemory']}")
     if request.compute:
         parts.append(f"{request.compute}% compute")
+    if request.card_memory:
+        parts.append(f"cards of {format_mib(request.card_memory)} or more")
     if request.link:
         parts.append(f"link {request.link}")
     for prefix, names in (

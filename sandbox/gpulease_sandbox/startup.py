@@ -17,6 +17,7 @@ from gpulease_sandbox.credentials import Login
 from gpulease_sandbox.errors import SandboxError
 from gpulease_sandbox.folder import write_whole
 from gpulease_sandbox.nodes.description import CardSpec, node_object
+from gpulease_sandbox.nodes.volumes import STORAGE_CLASS
 from gpulease_sandbox.part import Part
 from gpulease_sandbox.plan import Plan
 from gpulease_sandbox.programs import PROGRAMS, Say, fetch_kubernetes, say_on_stderr
@@ -91,7 +92,7 @@ class _Startup:
         self._sandbox.wait_ready(server.name)
 
     def _install_chart(self, webhook_url: str) -> None:
-        everything = {"apiVersion": "v1", "kind": "List", "items": list(self._chart.objects(webhook_url))}
+        everything = {"apiVersion": "v1", "kind": "List", "items": [*self._chart.objects(webhook_url), STORAGE_CLASS]}
         result = self._sandbox.kubectl("create", "--validate=false", "--filename=-", stdin=json.dumps(everything))
         if result.returncode:
             raise SandboxError(f"the API server refuses the chart: {result.stderr.strip()}")

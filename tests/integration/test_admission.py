@@ -6,7 +6,7 @@ import pytest
 
 from gpulease.kube.api import LEASES, PODS, QUOTAS
 from gpulease.kube.errors import ApiError, Forbidden
-from gpulease.model.names import API_VERSION, CAPPED_SLOT_RESOURCE, GRANT_ID, MANAGED_LABEL, NODE_LABEL
+from gpulease.model.names import API_VERSION, CAPPED_SLOT_RESOURCE, GRANT_ID, MANAGED_LABEL, NODE_LABEL, SERVING_LABEL
 from tests.support.cli import grant_role
 
 SIZES = {
@@ -85,7 +85,7 @@ def test_an_admitted_pod_is_equipped_and_loses_a_forged_grant(scene):
     pod = scene.api.create(PODS, body, dry_run=True)
     proxy, app = pod["spec"]["containers"]
     assert pod["metadata"]["annotations"] == {"gpulease.io/memory": "1Gi", "grant.gpulease.io/wants-library": "cap"}
-    assert pod["metadata"]["labels"] == {MANAGED_LABEL: "true"}
+    assert pod["metadata"]["labels"] == {MANAGED_LABEL: "true", SERVING_LABEL: "true"}
     assert pod["spec"]["schedulerName"] == "gpulease-scheduler"
     assert app["resources"]["limits"] == {CAPPED_SLOT_RESOURCE: "1"}
     assert proxy["env"] == [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
@@ -154,7 +154,7 @@ def test_a_reservation_can_be_applied_again_but_not_moved(scene):
     assert [apply(scene, body).returncode for _ in range(2)] == [0, 0]
     (lease,) = scene.find(LEASES)
     for change in ({"nodeSelector": {"a": "b"}}, {"models": ["T4"]}):
-        assert "only memory, ttl, renewTime and parking can change" in refusal(lease.patch, {"spec": change})
+        assert "only memory, maxMemory, ttl, renewTime and parking can change" in refusal(lease.patch, {"spec": change})
 
 
 def test_a_cordon_must_cover_something(scene):

@@ -2,15 +2,15 @@
 
 import pytest
 
-from gpulease.kube.api import EVENTS, LEASES, PODS, Resource
+from gpulease.kube.api import EVENTS, LEASES, PODS
 from gpulease.kube.errors import ApiError
 from gpulease.model.names import API_VERSION
 from tests.support.cli import Cli
 from tests.support.cluster import SPARES
+from tests.support.neighbours import stand_in_crd
 from tests.support.scene import at_once
 from tests.support.waiting import consistently, eventually, eventually_equal
 
-CRDS = Resource("apiextensions.k8s.io", "v1", "customresourcedefinitions", False)
 OTHERS = pytest.mark.chart_values("gangs.startDeadline=6s", "queue.starvationAfter=4s")
 
 
@@ -245,25 +245,6 @@ def test_small_pods_use_the_room_until_the_gang_starves(scene):
     assert late.node is None
 
 
-def stand_in_crd(scene, group, version, kind):
-    """Of the same name and version as the real one, with any fields."""
-    plural, schema = f"{kind.lower()}s", {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-    versions = [{"name": version, "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}]
-    spec = {"group": group, "scope": "Namespaced", "names": {"plural": plural, "kind": kind}, "versions": versions}
-    metadata = {"name": f"{plural}.{group}", "annotations": {"api-approved.kubernetes.io": "unapproved"}}
-    crd = scene.create(CRDS, {"metadata": metadata, "spec": spec})
-    crd.wait(lambda: crd.status.get("conditions") and crd.condition("Established").get("status") == "True")
-
-    def create(name, namespace, annotations=None, **spec):
-        body = {"apiVersion": f"{group}/{version}", "kind": kind, "spec": spec}
-        scene.create(
-            Resource(group, version, plural, True),
-            body | {"metadata": {"name": name, "namespace": namespace, "annotations": annotations}},
-        )
-
-    return create
-
-
 @OTHERS
 @pytest.mark.parametrize(
     ("group", "version", "marker"),
@@ -293,16 +274,15 @@ def test_a_leader_worker_set_is_a_gang_unless_it_could_never_be_whole(scene):
         "leaderworkerset.sigs.k8s.io/",
     )
 
-    def member(name, index="0", **terms):
+    def member(name, **terms):
         create(name, None, **terms)
-        labels = {prefix + "name": name, prefix + "group-key": name, prefix + "worker-index": index}
+        labels = {prefix + "name": name, prefix + "group-key": name, prefix + "worker-index": "0"}
         return scene.pod("1Gi", labels=labels, annotations={prefix + "size": "2"})
 
     member("together", startupPolicy="LeaderCreated").gang.wait_pending("WaitingForMembers")
     for pod, cause in (
         (member("in-turn", startupPolicy="LeaderReady"), "LeaderCreated"),
         (member("exclusive", annotations={prefix + "exclusive-topology": "rack"}), "exclusive topology"),
-        (member("plain-leader", index="1"), "Its leader asks for no GPU"),
     ):
         assert cause in pod.wait_running().wait_event("RunsAlone")["message"]
 

@@ -49,7 +49,7 @@ def test_a_pod_that_backs_off_yields(scene, failing):
 def test_a_pod_that_was_parked_while_its_image_was_missing_starts_once_it_has_that(scene):
     scene.node("16Gi")
     broken = scene.pod("12Gi", yield_when_idle="1s", park=True, **playing("pull-fails")).wait_bound()
-    other = scene.running_pod("12Gi")
+    other = scene.running_pod("12Gi", park=True)
     broken.lease.wait_phase("Parked", "Yielded")
     other.delete()
     broken.play(pull_fails=None)

@@ -35,7 +35,7 @@ def test_an_idle_pod_that_cannot_be_parked_does_not_yield(scene, known):
         pod = scene.running_pod("12Gi", yield_when_idle="1s", idle=True)
     else:
         pod = notebook(scene, park_fails=True)
-    waiter = scene.pod("12Gi")
+    waiter = scene.pod("12Gi", park=known != "before")  # an equal that cannot park may not take a notebook's room
     assert "It does not yield" in pod.lease.wait_event("CannotPark")["message"]
     waiter.wait_pending("WaitingForMemory")
     consistently(lambda: not pod.told_to_stop, 4)

@@ -1,5 +1,12 @@
 """The stand-in kubelet plays what the annotations say. These pods ask for no GPU, so gpulease has no part in it."""
 
+import json
+
+import pytest
+
+from gpulease.kube.api import VOLUME_CLAIMS
+from gpulease.model.names import SLOT_RESOURCE
+from tests.support.cluster import KUBERNETES
 from tests.support.waiting import consistently, eventually, eventually_equal
 
 
@@ -49,3 +56,34 @@ def test_a_mistyped_annotation_shows_in_the_pods_status(scene):
     pod = scene.pod(run_for="soon")
     (container,) = eventually(lambda: pod.status.get("containerStatuses"))
     assert "sandbox.gpulease.io/run-for" in container["state"]["waiting"]["message"]
+
+
+def test_a_volume_binds_where_its_first_pod_runs_and_keeps_the_next_there(scene):
+    first, _ = scene.node("8Gi"), scene.node("8Gi")
+    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    scene.create(VOLUME_CLAIMS, {"metadata": {"name": "data"}, "spec": claim})
+    volumes = {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]}
+    holder = scene.running_pod("8Gi", on=first, spec=volumes)
+    follower = scene.pod("8Gi", spec=volumes).wait_unschedulable()
+    holder.delete()
+    assert follower.wait_running().node == first.name
+
+
+@pytest.mark.skipif(KUBERNETES < "1.33", reason="in-place resizing is off by default before Kubernetes 1.33")
+def test_cpu_that_a_pod_gives_up_in_place_goes_to_a_waiter(scene):
+    scene.node("8Gi", cpu=4)
+    pod = scene.running_pod("1Gi", cpu=3)
+    waiter = scene.pod("1Gi", cpu=2).wait_unschedulable()
+    resized = json.dumps({"spec": {"containers": [{"name": "main", "resources": {"requests": {"cpu": "1"}}}]}})
+    scene.cluster.kubectl("patch", "pod", pod.name, "-n", scene.namespace, "--subresource=resize", "-p", resized)
+    waiter.wait_running()
+    assert pod.status["containerStatuses"][0]["resources"]["requests"]["cpu"] == "1"
+
+
+def test_a_node_without_its_plugin_offers_no_slots(scene):
+    node = scene.node("8Gi")
+    node.play(fault="no-plugin")
+    eventually_equal(lambda: node.status["allocatable"][SLOT_RESOURCE], "0")
+    pod = scene.pod("1Gi").wait_unschedulable()
+    node.play(fault=None)
+    pod.wait_running()

@@ -25,7 +25,7 @@ def test_idle_cards_are_borrowed_and_reclaimed_whatever_the_priority(scene, tmp_
     owners = scene.team({"models": ["A100"], "guaranteed": 1.5}, namespaceSelector={"matchLabels": {"team": scene.id}})
     guests = scene.team({"guaranteed": 0.5})
     kept = scene.running_pod("8Gi", namespace=guests.home, priority=100)
-    parks = scene.running_pod("8Gi", namespace=guests.home, priority=100, park=True)
+    parks = scene.running_pod("8Gi", namespace=guests.home, priority=100, park=True, policy="pack")
     whole = scene.running_pod(gpus=1, namespace=guests.home, priority=100, stop_delay="2s")
     eventually_equal(lambda: [borrowed(pod) for pod in (kept, parks, whole)], [False, True, True])
     eventually_equal(lambda: report(guests), ("0.5", "2", "1.5", 0))

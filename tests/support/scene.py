@@ -55,6 +55,7 @@ class Scene:
         self.id = f"t{secrets.token_hex(4)}"
         self.selector = {SCENE_LABEL: self.id}
         self.ledger_history = []  # every version of every ledger
+        self.foreign = []  # other tools' objects, which go with the test
         self._overbookings = []
         self._counters = Counter()
         self._numbering = threading.Lock()
@@ -141,7 +142,7 @@ class Scene:
 
     def job(self, size, memory=None, *, job=None, owner=None, **options):
         """An indexed Job whose pods are one gang. `job` adds to its spec, and `owner` are its annotations."""
-        pod = self.pod_body(memory, **options | ({} if owner else {"gang_size": size}))
+        pod = self.pod_body(memory, **({} if owner else {"gang_size": size}) | options)
         metadata, template = pod["metadata"], {key: pod["metadata"][key] for key in ("labels", "annotations")}
         spec = {"completions": size, "parallelism": size, "completionMode": "Indexed", "backoffLimit": 100} | (
             job or {}
@@ -236,6 +237,8 @@ class Scene:
         self.api.delete_all(NODES)
         for namespace, resource in itertools.product(self._namespaces, (*_OWNERS, PODS, LEASES, QUOTAS, BUDGETS)):
             self.api.delete_all(resource, namespace)
+        for made in self.foreign:
+            made.delete()
         self.api.delete_all(LEDGERS)
         self.api.delete_all(TEAMS)
         self.api.delete_all(PRIORITY_CLASSES, labels=f"{SCENE_LABEL}={self.id}")

@@ -33,6 +33,7 @@ FOREIGN = [
         "2",
         "",
     ),
+    ({"annotations": {"kueue.x-k8s.io/pod-group-name": "g", "kueue.x-k8s.io/pod-group-total-count": "2"}}, "2", ""),
     ({"spec": {"schedulingGroup": {"podGroupName": "g"}}}, "", "kubernetes/g"),
 ]
 

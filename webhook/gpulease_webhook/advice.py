@@ -12,6 +12,7 @@ from gpulease.model.quantities import quoted
 from gpulease.model.request import InvalidRequest, names_model
 from gpulease.settings import Settings
 from gpulease_webhook.jobs import backoff_warnings
+from gpulease_webhook.references import KAI_PRIORITY_LABEL
 from gpulease_webhook.surroundings import Surroundings
 from gpulease_webhook.templates import pod_of, template_holders, try_admission
 
@@ -27,6 +28,14 @@ def advise(body: Json, settings: Settings, around: Surroundings) -> list[str]:
     warnings = list(_misspelt(pod["metadata"]))
     for metadata in (container.get("metadata") or {} for container in outer):
         warnings += _misplaced(metadata, pod["metadata"], "spec.jobTemplate." * (len(outer) - 1))
+    if (
+        around.translates
+        and KAI_PRIORITY_LABEL
+        in (body["metadata"].get("labels") or {}).keys() - (pod["metadata"].get("labels") or {}).keys()
+    ):
+        warnings.append(
+            f"the label {KAI_PRIORITY_LABEL} is not on the pods, so it has no effect; move it to their template"
+        )
     try:
         warnings += try_admission(pod, settings, around)
         warnings += _unknown_models(pod, around)

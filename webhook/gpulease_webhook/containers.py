@@ -132,3 +132,17 @@ def _default_container(spec: Json, annotations: dict[str, str], authored: Collec
         return name != annotations.get(DEFAULT_CONTAINER), not chosen_before, name not in authored, name in MESH_PROXIES
 
     return str(min(spec["containers"], key=unsuitability)["name"])
+
+
+def admit_debug_containers(pod: Json, old: Json) -> list[str]:
+    """An ephemeral container can take no slot, so it would get round the cap. It sees no card."""
+    present = {container["name"] for container in old["spec"].get("ephemeralContainers") or ()}
+    added = [
+        container for container in pod["spec"].get("ephemeralContainers") or () if container["name"] not in present
+    ]
+    for container in added:
+        own = (variable for variable in container.get("env") or () if variable["name"] not in VARIABLES)
+        container["env"] = [_NO_RUNTIME_DELIVERY, *own]
+    return ["a debug container sees no GPU; to use the pod's cards, `kubectl exec` into its GPU container"] * bool(
+        added
+    )

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpulease.model import names
-from gpulease.model.gang import MAX_MEMBERS
-from gpulease.model.labels import digest, suffixed_name
+from gpulease.model.gang import MAX_MEMBERS, gang_name
 from gpulease.model.names import GANG, GANG_GATE, GANG_SIZE, Json
-from gpulease.model.parsing import whole_number
+from gpulease.model.parsing import has_request, whole_number
 from gpulease.model.quantities import quoted
 from gpulease.model.request import InvalidRequest
 from gpulease.settings import Settings
+from gpulease_webhook.containers import all_containers, resources_of
+from gpulease_webhook.job_sets import binds_leader_first, stage_of
+from gpulease_webhook.surroundings import Surroundings
 
 _LEADER_WORKER_SET = "leaderworkerset.sigs.k8s.io/"
 # Where each tool names the group, and the kind of PodGroup that then has its size, or the annotation that does.
@@ -19,6 +21,7 @@ _LEADER_WORKER_SET = "leaderworkerset.sigs.k8s.io/"
 MARKERS = (
     ("labels", _LEADER_WORKER_SET + "group-key", "", _LEADER_WORKER_SET + "size"),
     ("labels", "kueue.x-k8s.io/pod-group-name", "", "kueue.x-k8s.io/pod-group-total-count"),
+    ("annotations", "kueue.x-k8s.io/pod-group-name", "", "kueue.x-k8s.io/pod-group-total-count"),
     ("labels", "scheduling.x-k8s.io/pod-group", "coscheduling", ""),
     ("annotations", "scheduling.k8s.io/group-name", "volcano", ""),
     ("annotations", "scheduling.volcano.sh/group-name", "volcano", ""),
@@ -47,7 +50,9 @@ def earlier_verdict(pod: Json) -> dict[str, str]:
     return {key: annotations[key] for key in _WRITTEN if key in annotations} if gated else {}
 
 
-def admit_member(pod: Json, settings: Settings, earlier: dict[str, str], *, reads_markers: bool) -> list[str]:
+def admit_member(
+    pod: Json, settings: Settings, around: Surroundings, earlier: dict[str, str], *, reads_markers: bool
+) -> list[str]:
     """Gates the pod if it is in a gang. Returns the warnings."""
     metadata, spec = pod["metadata"], pod["spec"]
     annotations, marked = metadata.get("annotations", {}), next(_marked(pod), None)
@@ -57,6 +62,13 @@ def admit_member(pod: Json, settings: Settings, earlier: dict[str, str], *, read
         return _singly(spec, f"{marked.marker} has no effect, so the pod starts by itself; for a gang, add {GANG_SIZE}")
     else:
         gang = marked or _by_owner(pod, earlier) if reads_markers and settings.gang_other_markers else None
+    if gang and binds_leader_first(pod) and _size(gang) != 1:
+        cause = "with exclusive placement, a JobSet makes a Job's other pods only once its first is bound"
+        if gang.marker:
+            return _singly(spec, f"{gang.marker} has no effect, because {cause}")
+        raise InvalidRequest(f"the gang could never start, because {cause}; remove exclusive-topology or {GANG_SIZE}")
+    if gang and around.references.job_set and GANG not in annotations and _size(gang) != 1:
+        gang = _of_job_set(pod, gang, around)
     size = _size(gang) if gang else 0
     if gang is None or size == 1:
         return _singly(spec)
@@ -66,8 +78,7 @@ def admit_member(pod: Json, settings: Settings, earlier: dict[str, str], *, read
         raise InvalidRequest(f"a gang reserves its own room; remove {names.REQUEST_PREFIX}lease or {GANG_SIZE}")
     owner = _controller(metadata)
     sources = [gang.source, _source("completions", owner["name"]) if owner.get("kind") == "Job" else ""]
-    readable = re.sub(r"[^a-z0-9]+", "-", gang.name.lower()).strip("-")[:56] or "gang"
-    written = suffixed_name(readable, digest(f"gang/{gang.identity}", 6)), str(size or ""), " ".join(sources).strip()
+    written = gang_name(gang.name, gang.identity), str(size or ""), " ".join(sources).strip()
     metadata.setdefault("annotations", {}).update(
         (key, text) for key, text in zip(_WRITTEN, written, strict=True) if text
     )
@@ -95,6 +106,25 @@ def _own(pod: Json, marked: _Gang | None) -> _Gang:
     if not owner:
         raise InvalidRequest(f"the pod has no controller to name its gang; add {GANG}, the same on every member")
     return _Gang(owner["name"], owner["uid"], size)
+
+
+def _of_job_set(pod: Json, gang: _Gang, around: Surroundings) -> _Gang:
+    """A PodGroup's size is of no use here, since it also counts the Jobs that start earlier or later."""
+
+    def members_in(template: Json, pods: int) -> int:
+        made = {"metadata": template.get("metadata") or {}, "spec": template["spec"]}
+        annotations = made["metadata"].get("annotations") or {}
+        if GANG_SIZE in annotations:
+            stated = _size(_Gang("", "", annotations[GANG_SIZE]))
+            return min(stated, pods) if stated > 1 and GANG not in annotations else 0
+        limits = (name for container in all_containers(made["spec"]) for name in resources_of(container))
+        is_seen = (
+            around.translates or has_request(annotations) or any(name in names.REQUEST_RESOURCES for name in limits)
+        )
+        return pods if is_seen and any(_marked(made)) else 0
+
+    stage = stage_of(pod, around.references.job_set or {}, members_in)
+    return _Gang(stage.name, stage.identity, str(stage.size), marker=gang.marker) if stage and stage.size else gang
 
 
 def _marked(pod: Json) -> Iterator[_Gang]:

@@ -7,6 +7,7 @@ from kubernetes.utils.quantity import parse_quantity
 
 from gpulease.model import names
 from gpulease.model.names import Json
+from gpulease.model.parsing import whole_number
 from gpulease.model.quantities import format_mib, quoted
 from gpulease.model.request import InvalidRequest, Request
 from gpulease.settings import Settings
@@ -53,6 +54,11 @@ def add_parking_ram(spec: Json, request: Request, settings: Settings) -> list[st
     return [f"{PARK}: {format_mib(mib)} of RAM was added to container {name}, for when it is parked" for name in added]
 
 
+def parking_ram(spec: Json) -> dict[str, int]:
+    """MiB that the pod's containers say they have for parking, by container."""
+    return {container["name"]: mib for container in all_containers(spec) if (mib := _added_to(container)["requests"])}
+
+
 def keep_parking_ram(spec: Json, old_spec: Json) -> None:
     """Keeps the raised RAM when a manifest is applied again with the amounts from before `add_parking_ram`."""
     containers = zip(all_containers(spec), all_containers(old_spec), strict=False)
@@ -66,8 +72,10 @@ def keep_parking_ram(spec: Json, old_spec: Json) -> None:
 
 def _added_to(container: Json) -> Counter[str]:
     values = {variable["name"]: variable.get("value") for variable in container.get("env", ())}
-    requested = int(values.get(RAM_ADDED) or 0)
-    return Counter(requests=requested, limits=int(values.get(LIMIT_ADDED) or requested))
+    requested, limited = (
+        whole_number(values.get(name) or "0", 0, 10**9 - 1, f"{name} counts MiB") for name in (RAM_ADDED, LIMIT_ADDED)
+    )
+    return Counter(requests=requested, limits=limited or requested)
 
 
 def _raise_memory(resources: Json, request_mib: int, limit_mib: int, *, always_request: bool) -> None:

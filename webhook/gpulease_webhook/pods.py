@@ -13,8 +13,9 @@ from gpulease_webhook.containers import all_containers, equip_containers, hide_c
 from gpulease_webhook.dialects import SCHEDULERS, is_foreign
 from gpulease_webhook.elastic import admit_elastic
 from gpulease_webhook.gangs import admit_member, earlier_verdict
+from gpulease_webhook.kueue import Written, check_counted, check_ram_counted, note_what_kueue_sees
 from gpulease_webhook.moves import check_movable
-from gpulease_webhook.parking import add_parking_ram, check_parking
+from gpulease_webhook.parking import add_parking_ram, check_parking, parking_ram
 from gpulease_webhook.surroundings import Surroundings
 from gpulease_webhook.team_terms import add_pod_defaults
 from gpulease_webhook.tolerations import add_tolerations
@@ -32,7 +33,8 @@ def admit_foreign_pod(
     """Admits a pod of a namespace that has opted in to translation."""
     spec = pod["spec"]
     limited = [container for container in all_containers(spec) if any(map(is_foreign, resources_of(container)))]
-    warnings = translate(pod, settings, around) + admit_pod(pod, settings, around, authored, translates=True)
+    counted = note_what_kueue_sees(pod)
+    warnings = translate(pod, settings, around) + _admit(pod, settings, around, authored, counted, translates=True)
     if has_request(pod["metadata"].get("annotations", {})):
         return warnings
     for container in limited:  # it has asked for none
@@ -44,12 +46,19 @@ def admit_foreign_pod(
 
 
 def admit_pod(
+    pod: Json, settings: Settings, around: Surroundings = _NOWHERE, authored: Collection[str] = ()
+) -> list[str]:
+    return _admit(pod, settings, around, authored, note_what_kueue_sees(pod), translates=False)
+
+
+def _admit(
     pod: Json,
     settings: Settings,
-    around: Surroundings = _NOWHERE,
-    authored: Collection[str] = (),
+    around: Surroundings,
+    authored: Collection[str],
+    counted: Written | None,
     *,
-    translates: bool = False,
+    translates: bool,
 ) -> list[str]:
     metadata, spec = pod["metadata"], pod["spec"]
     check_new_limits(spec)
@@ -57,7 +66,7 @@ def admit_pod(
     earlier, asks = earlier_verdict(pod), has_request(metadata.get("annotations", {}))
     _strip_grant(metadata)
     _refuse_labels(metadata, {names.GANG, names.GANG_SIZE} if asks else _KEYS)
-    warnings += admit_member(pod, settings, earlier, reads_markers=asks or translates or bool(earlier))
+    warnings += admit_member(pod, settings, around, earlier, reads_markers=asks or translates or bool(earlier))
     annotations = metadata.get("annotations", {})
     in_gang = names.GRANT_GANG in annotations
     if not asks:
@@ -77,6 +86,8 @@ def admit_pod(
         add_pod_defaults(pod, request_from_annotations(annotations), team, settings)
     request = request_from_annotations(annotations)
     warnings += check_new_annotations(annotations)
+    if counted:
+        warnings += check_counted(pod, counted, request, around.references.queue_resources)
     _manage(pod, settings)
     metadata["labels"][names.SERVING_LABEL] = "true"
     if settings.autoscaler == names.CLUSTER_AUTOSCALER:
@@ -93,7 +104,10 @@ def admit_pod(
     if request.is_elastic:
         warnings += admit_elastic(pod, request)
     if request.park and not in_gang:
+        before = parking_ram(spec)
         warnings += add_parking_ram(spec, request, settings)
+        if counted and counted.is_from_template:
+            check_ram_counted({name: mib for name, mib in parking_ram(spec).items() if name not in before})
     if sandboxed:
         warnings += _sandbox_warnings(spec, request, purpose)
     return warnings + _set_scheduler(spec, settings) + runtime_warnings

@@ -9,11 +9,13 @@ from gpulease.model.names import Json
 from gpulease.model.parsing import has_request
 from gpulease.settings import Settings
 from gpulease_webhook import dialects
+from gpulease_webhook.claims import remove_claims
 from gpulease_webhook.containers import VARIABLES, all_containers, remove_resource, resources_of
 from gpulease_webhook.parking import RAM_ADDED, keep_parking_ram
+from gpulease_webhook.references import KAI_PRIORITY_LABEL
 from gpulease_webhook.surroundings import Surroundings
 from gpulease_webhook.tolerations import add_tolerations
-from gpulease_webhook.translation import absorb_limits, absorb_whole_cards, translate
+from gpulease_webhook.translation import absorb_limits, absorb_whole_cards, translate_sizes
 
 
 def admit_again(pod: Json, old: Json, settings: Settings, around: Surroundings, *, translates: bool) -> list[str]:
@@ -29,6 +31,8 @@ def admit_again(pod: Json, old: Json, settings: Settings, around: Surroundings, 
                 if dialects.is_foreign(name):  # a size beside a count of zero
                     remove_resource(container, name)
         return []
+    if translates:
+        _keep_translated(spec, old)
     if has_request(old["metadata"].get("annotations") or {}):
         _translate_again(pod, old, settings, around, translates=translates)
     add_tolerations(
@@ -46,12 +50,20 @@ def admit_again(pod: Json, old: Json, settings: Settings, around: Surroundings, 
     return []
 
 
+def _keep_translated(spec: Json, old: Json) -> None:
+    """Takes out the claims that became the pod's request, and puts back the priority that came from a label."""
+    sent, stored = ({claim["name"] for claim in part.get("resourceClaims") or ()} for part in (spec, old["spec"]))
+    remove_claims(spec, sent - stored)
+    if (name := old["spec"].get("priorityClassName")) and name == old["metadata"]["labels"].get(KAI_PRIORITY_LABEL):
+        spec["priorityClassName"] = name
+
+
 def _translate_again(pod: Json, old: Json, settings: Settings, around: Surroundings, *, translates: bool) -> None:
     """It raises if the manifest now asks for something else. What the first translation wrote stays as it is."""
     annotations, stored = pod["metadata"].setdefault("annotations", {}), old["metadata"]["annotations"]
     sent = set(annotations)
     if translates:
-        translate(pod, settings, around)
+        translate_sizes(pod, settings, around)
     absorb_limits(pod)
     absorb_whole_cards(pod, settings, around)
     for key in annotations.keys() - sent - stored.keys():  # an earlier version did not write it

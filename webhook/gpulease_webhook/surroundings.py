@@ -20,6 +20,7 @@ from gpulease.model.store import Index
 from gpulease.model.team import Team
 from gpulease.model.times import Clock
 from gpulease_webhook.dialects import is_foreign
+from gpulease_webhook.references import References
 
 _LIMIT_RANGES = Resource("", "v1", "limitranges", True)
 RUNTIME_CLASSES = Resource("node.k8s.io", "v1", "runtimeclasses", False)
@@ -30,7 +31,7 @@ _MODELS_PATIENCE, _REST_FACTOR = 1.5, 50
 
 
 class Maximum(NamedTuple):
-    """A LimitRange's bound on another tool's resource."""
+    """A LimitRange's bound on another tool's resource. It is infinite where the range has only a default."""
 
     limit_range: str
     per_pod: bool
@@ -46,6 +47,7 @@ class Surroundings(Struct, frozen=True):
     maxima: Sequence[Maximum] = ()
     models: Collection[str] = ()  # empty if they are not known
     sandboxed_classes: Collection[str] = ()  # the names of the RuntimeClasses of gVisor and Kata
+    references: References = References()
 
 
 class _RuntimeClass(NamedTuple):
@@ -71,9 +73,11 @@ class _LimitRange(NamedTuple):
     def from_json(cls, body: Json) -> "_LimitRange":
         metadata = body["metadata"]
         maxima = [
-            Maximum(metadata["name"], limit["type"] == "Pod", resource, parse_quantity(most))
+            Maximum(
+                metadata["name"], limit["type"] == "Pod", resource, parse_quantity(most) if most else Decimal("inf")
+            )
             for limit in body["spec"].get("limits") or ()
-            for resource, most in (limit.get("max") or {}).items()
+            for resource, most in (dict.fromkeys(limit.get("default") or ()) | (limit.get("max") or {})).items()
             if is_foreign(resource)
         ]
         return cls(metadata["namespace"], metadata["name"], int(metadata["resourceVersion"]), maxima)

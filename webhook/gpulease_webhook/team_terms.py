@@ -7,6 +7,7 @@ from gpulease.model.request import InvalidRequest, Request
 from gpulease.model.team import Team
 from gpulease.settings import Settings
 from gpulease_webhook.cap import set_by_default, takes_only_instances
+from gpulease_webhook.kueue import POD_SET_LABEL
 from gpulease_webhook.moves import MOVABLE, takes_default
 from gpulease_webhook.parking import PARK, check_parking
 
@@ -51,6 +52,8 @@ def _default_ttl(team: Team) -> int | None:
 
 
 def _could_park(pod: Json, request: Request) -> bool:
+    if POD_SET_LABEL in pod["metadata"].get("labels", {}):  # Kueue has counted its RAM already
+        return False
     if GRANT_SANDBOXED in pod["metadata"]["annotations"] or takes_only_instances(request):
         return False
     try:

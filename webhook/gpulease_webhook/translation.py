@@ -21,8 +21,10 @@ from gpulease.model.request import InvalidRequest
 from gpulease.settings import Settings
 from gpulease_webhook import dialects
 from gpulease_webhook.cap import set_by_default
+from gpulease_webhook.claims import Claimed, take_claims
 from gpulease_webhook.containers import all_containers, is_sidecar, remove_resource, resources_of
 from gpulease_webhook.dialects import ForeignRequest, Kind
+from gpulease_webhook.priorities import translate_priority
 from gpulease_webhook.surroundings import Maximum, Surroundings
 
 _NUMA_BIND = "nvidia.com/numa-bind"
@@ -30,12 +32,24 @@ _SHARED = "the pod's GPU containers share one grant, and each of them sees all o
 
 
 def translate(pod: Json, settings: Settings, around: Surroundings) -> list[str]:
+    """Returns the warnings."""
+    claimed = take_claims(pod["spec"], around.references.claimed)
+    warnings = translate_sizes(pod, settings, around, claimed)
+    return warnings + (translate_priority(pod, around.references) if warnings else [])
+
+
+def translate_sizes(pod: Json, settings: Settings, around: Surroundings, claimed: Claimed | None = None) -> list[str]:
+    """Says what it has translated in the first of its warnings."""
     annotations = pod["metadata"].get("annotations", {})
     sources, asks = _take_resources(pod["spec"], settings, around.maxima)
     keys = _container_keys(pod["spec"], asks, pod["metadata"].get("annotations", {}))
     if sizes := {key: annotations.pop(key) for key in dialects.SIZE_ANNOTATIONS if key in annotations}:
         keys = _annotation_keys(sizes, sources if asks else [], settings)
         sources += sizes
+    if claimed:
+        if keys:
+            raise InvalidRequest(f"{sources[0]} and {claimed.source} both ask for GPUs; keep one")
+        sources, keys = [claimed.source], claimed.keys
     if not keys:
         return []
     warnings = _overridden(asks) + _ignored(pod["metadata"])
@@ -123,7 +137,8 @@ def _take_resources(
 ) -> tuple[list[str], dict[str, ForeignRequest]]:
     """Takes the foreign resources away. Returns their names, and what each container asked for.
 
-    A LimitRange demands a limit on each resource that it bounds, so such a one stays, at zero, and is checked here.
+    A LimitRange demands a limit on each resource that it bounds, and puts its default back where there is none. So
+    such a resource stays, at zero, and is checked here.
     """
     sources: set[str] = set()
     asks, bounded = {}, {maximum.resource for maximum in maxima}

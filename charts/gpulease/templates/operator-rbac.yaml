@@ -23,14 +23,14 @@ rules:
   # To say on a pod that its end is not its fault, and to end a lease whose owner keeps changing it.
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [gpulease.io], resources: [gpuleases/status], verbs: [patch]}
-  # To tell a Job's last few pods from a gang that is still gathering.
+  # To tell a gang that is still gathering from one whose controller will make no more pods.
+  - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   - {apiGroups: [leaderworkerset.x-k8s.io], resources: [leaderworkersets], verbs: [get]}
   {{- if .Values.gangs.otherMarkers }}
   - apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh, scheduling.run.ai, scheduling.k8s.io]
     resources: [podgroups]
     verbs: [get]
-  - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [get]}
   {{- end }}
   # To keep autoscalers off the nodes that have grants, and to have them count as ready.
   - {apiGroups: [""], resources: [nodes{{ if .Values.autoscaling.standInResource }}, nodes/status{{ end }}], verbs: [patch]}

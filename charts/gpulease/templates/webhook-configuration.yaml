@@ -30,6 +30,7 @@ has(c.resources) && has(c.resources.limits) && c.resources.limits.exists(r,
   [object, w, t].exists(o, o.?metadata.?annotations.orValue({}).exists(k,
     k.matches('(?i)^gpu[-_.]?lease|^gpu-(memory|fraction)'))) ||
   t.?metadata.?labels.orValue({}).exists(k, k.startsWith('gpulease.io/')) ||
+  t.?spec.?resourceClaims.hasValue() ||
   (t.?spec.?containers.orValue([]) + t.?spec.?initContainers.orValue([])).exists(c,
     {{ include "gpulease.takesSlot" . }} ||
     {{- include "gpulease.namesForeignResource" . | nindent 4 }})))
@@ -61,12 +62,13 @@ webhooks:
             {{- include "gpulease.namesForeignResource" . | nindent 12 }}) ||
           object.spec.?initContainers.orValue([]).exists(c,
             {{- include "gpulease.namesForeignResource" . | nindent 12 }}) ||
+          has(object.spec.resourceClaims) ||
           object.spec.?schedulerName.orValue('') in ['hami-scheduler', 'kai-scheduler', 'volcano'] ||
           has(object.metadata.annotations) &&
             ['gpu-memory', 'gpu-fraction', 'gpu-fraction-num-devices'].exists(k, k in object.metadata.annotations)
           {{- if .Values.gangs.otherMarkers }} ||
           has(object.metadata.annotations) && ['scheduling.k8s.io/group-name', 'scheduling.volcano.sh/group-name',
-            'pod-group-name'].exists(k, k in object.metadata.annotations) ||
+            'pod-group-name', 'kueue.x-k8s.io/pod-group-name'].exists(k, k in object.metadata.annotations) ||
           has(object.metadata.labels) && ['scheduling.x-k8s.io/pod-group', 'kueue.x-k8s.io/pod-group-name',
             'leaderworkerset.sigs.k8s.io/group-key'].exists(k, k in object.metadata.labels) ||
           has(dyn(object.spec).schedulingGroup)
@@ -122,6 +124,31 @@ webhooks:
           !request.userInfo.username.startsWith('system:serviceaccount:{{ $.Release.Namespace }}:gpulease-') &&
           object.spec != oldObject.spec
   {{- end }}
+
+  # CUDA images give themselves every card of the node.
+  - name: debug.gpulease.io
+    {{- include "gpulease.webhookCall" (dict "namespace" .Release.Namespace "path" "/debug") | nindent 4 }}
+    {{- $managed | toYaml | nindent 4 }}
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods/ephemeralcontainers]
+        operations: [UPDATE]
+
+  # What this lets in is refused later, pod by pod.
+  - name: queued.gpulease.io
+    {{- include "gpulease.webhookCall" (merge (dict "path" "/queued") $helping) | nindent 4 }}
+    objectSelector:
+      matchExpressions:
+        - {key: kueue.x-k8s.io/queue-name, operator: Exists}
+    rules:
+      - apiGroups: [apps, batch, jobset.x-k8s.io, leaderworkerset.x-k8s.io, kubeflow.org, ray.io]
+        apiVersions: ["*"]
+        resources: ["*"]
+        operations: [CREATE]
+    matchConditions:
+      - name: is-what-kueue-admits
+        expression: object.metadata.?ownerReferences.orValue([]).all(o, o.kind == 'CronJob')
 
   - name: quotas.gpulease.io
     {{- include "gpulease.webhookCall" (dict "namespace" .Release.Namespace "path" "/accounts") | nindent 4 }}

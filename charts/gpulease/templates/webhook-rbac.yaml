@@ -15,6 +15,11 @@ rules:
   - {apiGroups: [""], resources: [limitranges], verbs: [list, watch]}
   # To tell gVisor and Kata, under which the cap cannot work.
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [get, list, watch]}
+  # What a new pod may name: its JobSet, its queue, its DRA claims, and the class in KAI's label.
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [get]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [localqueues, clusterqueues], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims, resourceclaimtemplates], verbs: [get]}
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get]}
   # For the models of the cards.
   - {apiGroups: [gpulease.io], resources: [gpuledgers], verbs: [list]}
   # To count, for an eviction, the pods of its disruption budget that are parked and cannot wake.

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 import click
 
 from gpulease.kube.errors import ApiError, Forbidden
-from gpulease_cli.doctor import audit, install, limits, nodes, probe, teams
+from gpulease_cli.doctor import audit, install, limits, neighbours, nodes, probe, teams
 from gpulease_cli.doctor.finding import Finding, Status
 from gpulease_cli.doctor.trial import Trial
 from gpulease_cli.doctor.trial import check as check_trial
@@ -39,6 +39,8 @@ async def show(session: Session, *, read_only: bool, patience: float, trial: Tri
         await run("nodes", nodes.check)
         await run("teams", teams.check)
         await run("quotas", limits.check)
+        await run("kueue", neighbours.check_kueue)
+        await run("volcano", neighbours.check_volcano)
         if trial:
             await run("run", functools.partial(check_trial, trial=trial))
         await run("books", functools.partial(audit.check, patience=patience))

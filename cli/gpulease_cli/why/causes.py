@@ -143,6 +143,8 @@ def _no_match(answer: Explanation, reason: Reason, case: Case) -> None:
     request = case.ask.request
     if request.models or request.exclude_models:
         answer.fixes.append("Name a model that exists. Whole words match, so A10 is not A100.")
+    if request.card_memory:
+        answer.fixes.append("Lower gpulease.io/card-memory. It is compared with the total that nvidia-smi shows.")
     if request.uuids or request.exclude_uuids:
         answer.fixes.append(f"Name a card that exists; `{case.session.hint('top -o yaml')}` lists the UUIDs.")
 

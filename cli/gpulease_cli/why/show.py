@@ -8,10 +8,11 @@ from gpulease.model import names
 from gpulease.model.lease_fields import Phase
 from gpulease.model.parsing import has_request
 from gpulease.model.pod import MANAGED_PODS, Pod
+from gpulease.model.quantities import quoted
 from gpulease.model.shares import Holder
 from gpulease_cli.lookup import Subject, look_up, pod_of
 from gpulease_cli.reading import if_allowed, load, warn_of_set_aside
-from gpulease_cli.session import Session
+from gpulease_cli.session import Failure, Session
 from gpulease_cli.terminal import line
 from gpulease_cli.view import View
 from gpulease_cli.why import workloads
@@ -20,6 +21,7 @@ from gpulease_cli.why.gang import explain_gang, gang_of
 from gpulease_cli.why.granted import explain_granted, explain_unrecorded
 from gpulease_cli.why.line import Line
 from gpulease_cli.why.moves import add_moves
+from gpulease_cli.why.neighbours import VOLCANO_NAMES, add_claims, stalled_volcano_jobs
 from gpulease_cli.why.wait import Wait
 from gpulease_cli.why.waiting import explain_wait
 from gpulease_cli.words import listed
@@ -37,6 +39,9 @@ class _Entry(NamedTuple):
 async def show(session: Session, name: str | None, *, everywhere: bool) -> None:
     if name is None:
         await _show_queue(session, await _load(session, None if everywhere else session.namespace))
+        return
+    if name.rpartition("/")[0].lower() in VOLCANO_NAMES:
+        await _show_volcano_job(session, name.rpartition("/")[2])
         return
     if kind := workloads.kind_named(name.rpartition("/")[0]):
         await _show_workload(session, kind, name.rpartition("/")[2])
@@ -70,7 +75,15 @@ async def _show_queue(session: Session, view: View) -> None:
         for queued in view.queue()
     ]
     nothing = f"Nothing waits for a GPU{f' in the namespace {view.namespace}' if view.namespace else ''}."
-    await _show_many(session, view, await workloads.refusals(session, view.namespace), waiting, nothing)
+    podless = await workloads.refusals(session, view.namespace) + await stalled_volcano_jobs(session, view.namespace)
+    await _show_many(session, view, podless, waiting, nothing)
+
+
+async def _show_volcano_job(session: Session, name: str) -> None:
+    stalled = [job for job in await stalled_volcano_jobs(session, session.namespace) if job.holder.name == name]
+    if not stalled:
+        raise Failure(f"no Volcano Job {quoted(name)} waits for its pods here; ask about one of its pods")
+    session.terminal.result(stalled, stalled[0].lines())
 
 
 async def _show_workload(session: Session, kind: workloads.Kind, name: str) -> None:
@@ -120,6 +133,7 @@ async def explain_fully(
     """To plan moves takes a list of the whole cluster, which is too much for each of many answers."""
     answer = explain(session, subject, view, known, time.time())
     await workloads.add_rollout(session, answer, subject.pod)
+    await add_claims(session, answer, subject.pod)
     if with_moves:
         await add_moves(
             session, answer, next((queued.ask for queued in view.queue() if queued.holder == answer.holder), None)

@@ -41,7 +41,11 @@ _FREED_BY_ITS_OWN = (
     Reason.WAITING_FOR_QUOTA,
     Reason.WAITING_FOR_TEAM_LIMIT,
 )
-_GPU_WORDS = re.compile(r"gpulease\.io|gpu-(memory|fraction)|(nvidia\.com|volcano\.sh|aliyun\.com)/v?gpu")
+_GPU_WORDS = re.compile(r"gpulease\.io|gpu-(memory|fraction)|ResourceClaim|(nvidia\.com|volcano\.sh|aliyun\.com)/v?gpu")
+
+
+def speaks_of_gpus(*parts: object) -> bool:
+    return any(_GPU_WORDS.search(str(part)) for part in parts)
 
 
 def kind_named(typed: str) -> Kind | None:
@@ -78,7 +82,7 @@ async def refusals(session: Session, namespace: str | None, only: set[str] | Non
             body
             and body["metadata"]["uid"] == uid
             and _lacks_pods(body)
-            and (only or _GPU_WORDS.search(f"{body['spec']} {message}"))
+            and (only or speaks_of_gpus(body["spec"], message))
         ):
             owner = _controller(body) if _controller(body).get("kind") == "Deployment" else about
             holder = Holder(owner["kind"], about["namespace"], owner["name"], owner["uid"])

@@ -3,6 +3,7 @@
 Each member has a place. To the ledger, a place with GPUs is a reservation for one pod, which the gang's lease holds.
 """
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated
@@ -11,7 +12,7 @@ from msgspec import Struct, field
 
 from gpulease.model import names
 from gpulease.model.demands import Demands, Load
-from gpulease.model.labels import digest
+from gpulease.model.labels import digest, suffixed_name
 from gpulease.model.names import Json
 from gpulease.model.request import Request
 from gpulease.model.shares import POD, Holder, Shares
@@ -23,6 +24,16 @@ MAX_MEMBERS = 512
 ALONE = "none"
 
 _JOB_INDEX = "batch.kubernetes.io/job-completion-index"
+
+
+def gang_name(name: str, identity: str) -> str:
+    """The name of a gang's lease. `identity` tells gangs of one name apart."""
+    readable = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")[:56] or "gang"
+    return suffixed_name(readable, _suffix(identity))
+
+
+def _suffix(identity: str) -> str:
+    return digest(f"gang/{identity}", 6)
 
 
 class Member(Struct, frozen=True, dict=True):
@@ -61,6 +72,10 @@ class Member(Struct, frozen=True, dict=True):
         return Load(
             0, self.holder.uid, node, demands.amounts, self.holder.namespace, self.labels, demands.anti_affinities
         )
+
+    def is_gang_of(self, controller: str) -> bool:
+        """Whether its gang is all of this controller's pods and no others, as when nothing else names one."""
+        return bool(controller) and self.gang.endswith(_suffix(controller))
 
     @property
     def alone(self) -> bool:

@@ -70,6 +70,7 @@ class LeaseSpec(Stored, frozen=True):
     uuids: Annotated[tuple[str, ...], "Allowed cards.", _NAMES] = ()
     exclude_models: Annotated[tuple[str, ...], "Models to avoid.", _NAMES] = ()
     exclude_uuids: Annotated[tuple[str, ...], "Cards to avoid.", _NAMES] = ()
+    card_memory: Annotated[str, "The smallest card that will do, such as 40Gi.", _SHORT_TEXT] = ""
     link: Annotated[
         str, "The least that each pair of its cards must share.", Schema(enum=["nvlink", "switch", "numa"])
     ] = ""

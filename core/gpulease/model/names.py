@@ -79,6 +79,11 @@ SLOT_RESOURCES = (SLOT_RESOURCE, CAPPED_SLOT_RESOURCE)
 MEMORY_RESOURCE, GPUS_RESOURCE = "gpulease.io/memory", "gpulease.io/gpus"
 REQUEST_RESOURCES = (MEMORY_RESOURCE, GPUS_RESOURCE)
 KUEUE_PREFIX = "kueue.x-k8s.io/"
+KUEUE_QUEUE_LABEL = KUEUE_PREFIX + "queue-name"
+# Kueue makes this of the two limits above, by a rule in its own configuration.
+TOTAL_MEMORY_RESOURCE = "gpulease.io/total-memory"
+# The name of NVIDIA's DRA driver, which is also its class of whole cards, and its class of MIG instances.
+NVIDIA_DRIVER, NVIDIA_MIG_CLASS = "gpu.nvidia.com", "mig.nvidia.com"
 NVIDIA_RESOURCE = "nvidia.com/gpu"
 # What the device plugins of NVIDIA, HAMi, Volcano and gpushare offer. They know nothing of our ledgers.
 RIVAL_RESOURCES = (NVIDIA_RESOURCE, "volcano.sh/vgpu-", "volcano.sh/gpu-", "aliyun.com/gpu-")

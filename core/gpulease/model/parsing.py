@@ -97,6 +97,12 @@ def _containers(text: str) -> tuple[str, ...]:
     return _items(text, _DNS_LABEL, "is not a container name; separate names with commas")
 
 
+def _card_memory(text: str) -> int:
+    if mib := parse_memory(text).checked().mib:
+        return mib
+    raise InvalidRequest(f"{quoted(text)} is a share; write the size of the smallest card that will do, such as 40Gi")
+
+
 def _split(text: str) -> list[tuple[str, int, Memory | None]]:
     complaint = "is not a container's part; write CONTAINER=CARDS for whole cards, or CONTAINER=CARDSxMEMORY"
     items = (re.split(r" ?[=x] ?(?=[0-9.][^=]*$)", item) for item in _items(text, _PART, complaint))
@@ -179,6 +185,7 @@ KEYS = (
     Key("uuids", "uuids", _uuids, list),
     Key("exclude-models", "excludeModels", _models, list),
     Key("exclude-uuids", "excludeUuids", _uuids, list),
+    Key("card-memory", "cardMemory", _card_memory, format_mib),
     Key("link", "link", _link),
     Key("policy", "policy", _policy),
     Key("node-policy", None, _policy),

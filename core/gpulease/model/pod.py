@@ -186,6 +186,10 @@ class Pod(Struct, frozen=True):
         return self.workload.startswith("Job/")
 
     @property
+    def is_of_deployment(self) -> bool:
+        return self.workload.startswith("Deployment/")
+
+    @property
     def in_gang(self) -> Member | None:
         """None once it has been let go."""
         return None if self.member is None or self.member.alone else self.member

@@ -50,6 +50,7 @@ class Request(Struct, frozen=True):
     uuids: tuple[str, ...] = ()
     exclude_models: tuple[str, ...] = ()
     exclude_uuids: tuple[str, ...] = ()
+    card_memory: int = 0  # MiB; the least that each card has in all
     link: Link = Link.NONE  # the least that each pair of its cards must share
     policy: Policy = Policy.PACK
     node_policy: Policy = Policy.PACK

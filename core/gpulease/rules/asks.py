@@ -72,8 +72,10 @@ def gang_ask(lease: Lease, pods: Sequence[Pod], now: float) -> Ask | None:
     """
     record, waiting = lease.gang or GangRecord(), waiting_members(pods)
     sizes = {member.size for _, member in waiting if member.size} or {record.size}
-    chosen = [(pod, member) for pod, member in waiting if not member.other_gates][: min(sizes)]
-    if len(sizes) > 1 or not 1 < len(chosen) == min(sizes) <= MAX_MEMBERS or now < (record.retry_at or 0):
+    # The record has a smaller size where the operator has found that fewer members will ever come.
+    size = min(*sizes, record.size or MAX_MEMBERS + 1)
+    chosen = [(pod, member) for pod, member in waiting if not member.other_gates][:size]
+    if len(sizes) > 1 or not 1 < len(chosen) == size <= MAX_MEMBERS or now < (record.retry_at or 0):
         return None
     return Ask(
         lease.holder,

@@ -46,6 +46,7 @@ def allows(request: Request, card: CardRoom) -> bool:
         or (request.uuids and not _names_uuid(request.uuids, card.uuid))
         or (request.exclude_models and names_model(request.exclude_models, card.model))
         or (request.exclude_uuids and _names_uuid(request.exclude_uuids, card.uuid))
+        or card.total_mib < request.card_memory
         or (card.instance and not _takes_instance(request, card.instance.profile))
         or (request.needs and not offers_needs(request, card))
     )

@@ -53,6 +53,7 @@ class CardRoom(NamedTuple):
     features: tuple[str, ...] = ()  # those of the cap and parking that a pod can have on it
     free_seats: int = ALL_SEATS  # see `shares.seats_for`
     parked_mib: int = 0  # what the pods that are parked off it get back when they wake
+    total_mib: int = 0  # with what the driver keeps
     left_by_rights: Amounts | None = None  # the most that their rights of return leave this request
     siblings: int = 0  # the other pods of this request's controller that are on it
 
@@ -115,7 +116,7 @@ class Room:
         self.uuids = frozenset(card.uuid.casefold() for card in self.cards)
         self.least_compute = min((card.most_compute for card in self.cards), default=0)
         # Most nodes have cards of one model and size. What a request makes of such a card is then worked out only once.
-        kinds = {(card.model, card.card_mib, card.features) for card in self.cards}
+        kinds = {(card.model, card.card_mib, card.total_mib, card.features) for card in self.cards}
         wiring, self.even = _wiring(
             frozenset((card.index, card.links) for card in self.cards if card.links), len(self.cards)
         )
@@ -218,6 +219,7 @@ def _card_room(ledger: Ledger, card: Card, size: tuple[int, int], taken: tuple[i
         offered_on(ledger, card),
         ALL_SEATS - taken_seats,
         ledger.parked.get(card.uuid, (0, 0))[0],
+        card.total_mib or card.memory_mib,
     )
 
 

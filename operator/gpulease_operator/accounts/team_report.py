@@ -21,6 +21,7 @@ class TeamFacts(Struct, frozen=True):
     position: Position
     members: Sequence[str]
     lost: Mapping[str, str]  # the namespaces that it names and an older team has, with that team
+    absent: Sequence[str]  # those that it names and that do not exist
     waiting: int
     teams: Sequence[Team]
     cards: Mapping[str, int]  # how many there are, by model
@@ -59,7 +60,9 @@ def report(facts: TeamFacts) -> dict[str, Any]:
 
 
 def _ready(facts: TeamFacts) -> TeamCondition:
-    problems = [found for check in (_conflict, _unknown_model, _oversubscribed) if (found := check(facts))]
+    problems = [
+        found for check in (_conflict, _unknown_namespace, _unknown_model, _oversubscribed) if (found := check(facts))
+    ]
     status, before = str(not problems), find_condition(facts.stored.conditions, "Ready")
     return TeamCondition(
         type="Ready",
@@ -75,6 +78,12 @@ def _conflict(facts: TeamFacts) -> tuple[str, str] | None:
     for namespace, owner in sorted(facts.lost.items()):
         return "NamespaceConflict", f"The older GPUTeam {owner} has the namespace {namespace}; take it out of one."
     return None
+
+
+def _unknown_namespace(facts: TeamFacts) -> tuple[str, str] | None:
+    if not facts.absent:
+        return None
+    return "UnknownNamespace", f"There is no namespace {', '.join(facts.absent[:10])}; create it, or correct its name."
 
 
 def _unknown_model(facts: TeamFacts) -> tuple[str, str] | None:

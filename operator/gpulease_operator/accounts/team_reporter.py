@@ -36,6 +36,7 @@ class TeamReports:
         self._due = Wakeup()
         cluster.ledgers.listen(self._due.set)
         cluster.leases.listen(self._lease_changed)
+        cluster.namespaces.listen(self._due.set)
         cluster.standings.on_new_terms.append(self._due.set)
 
     async def run(self) -> None:
@@ -86,7 +87,8 @@ class TeamReports:
                 lost[loser.name][namespace] = claimants[0].name
 
         def facts(team: Team) -> TeamFacts:
-            own = standings.position(team), standings.members(team), lost[team.name], waiting[team.name]
+            absent = sorted(name for name in team.namespaces if name not in cluster.namespaces.items)
+            own = standings.position(team), standings.members(team), lost[team.name], absent, waiting[team.name]
             return TeamFacts(*own, teams, cards, team.status, cluster.clock())
 
         return [(team, report(facts(team))) for team in teams]

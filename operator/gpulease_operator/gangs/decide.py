@@ -93,7 +93,9 @@ class _GangLifecycle(Lifecycle):
         rivals = ((granted.node_name, granted.preemptor) for granted in facts.granted.values()) if blocked else ()
         drops = (DropNomination(node, rival.nomination, EVICTION_BLOCKED) for node, rival in rivals if rival)
         stops = stopping_pods(facts, strays(facts.pods, record.places), Reason.RELEASED)
-        requeue_at = min(next_at, self.now + _RETRY if blocked or stops else math.inf)
+        # Nothing tells of a change to the controller of an empty place, so that is read again.
+        is_short = any(not place.pod_uid for place in record.places)
+        requeue_at = min(next_at, self.now + _RETRY if blocked or stops or is_short else math.inf)
         return Decision(status, (*telling_places(facts, record), *drops, *stops), requeue_at, together=True)
 
     def is_room_back(self, cause: Cause) -> bool:

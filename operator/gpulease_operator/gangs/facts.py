@@ -15,6 +15,8 @@ from gpulease_operator.decision import Action
 from gpulease_operator.leases.assessment import GrantFacts
 from gpulease_operator.waiting.turn import Turn
 
+_WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
+
 
 class GrantGang(Action, frozen=True):
     """Run the grant protocol for all of a gang's places. `status` commits them."""
@@ -39,6 +41,9 @@ class Findings(Struct, frozen=True):
     size: int = 0
     of_job: bool = False
     remaining: int | None = None  # of a Job's completions, once some have succeeded
+    replicas: int | None = None  # how many pods their controller wants now
+    rollout_replicas: int = 0  # how many its Deployment wants in the end
+    partly_admitted: bool = False  # Kueue may have lowered `replicas` to fit a quota
     leader_first: bool = False
     bound_leader_first: bool = False
 
@@ -53,8 +58,8 @@ class GangFacts(Struct, frozen=True):
     settings: Settings
     now: float
 
+    findings: Findings = Findings()  # read while members are missing
     # These are read while it holds nothing.
-    findings: Findings = Findings()
     turn: Turn | None = None  # once it is complete
     attempt_id: str = ""
 
@@ -73,3 +78,23 @@ def strays(pods: Sequence[Pod], places: Sequence[Place] = ()) -> list[Pod]:
     seated = {(place.pod_uid, place.id) for place in places}
     loose = (pod for pod in pods if pod.in_gang and not (pod.request or pod.in_gang.gated or pod.leaving))
     return [pod for pod in loose if pod.in_gang and (pod.uid, pod.in_gang.place) not in seated]
+
+
+def controller_source(pods: Sequence[Pod]) -> list[str]:
+    """Names the one controller that makes all of these members, if it makes no other gang."""
+    for pod in pods[:1]:
+        kind, _, name = pod.workload.partition("/")
+        if pod.is_of_deployment:
+            kind, name = "ReplicaSet", f"{name}-{pod.labels.get('pod-template-hash')}"
+        makes_them_all = (pod.member and pod.member.is_gang_of(pod.controller)) or are_workers_alone(pods)
+        if makes_them_all and kind in ("Job", "ReplicaSet", "StatefulSet"):
+            return [f"replicas-of-{kind}/{name}"]
+    return []
+
+
+def are_workers_alone(pods: Sequence[Pod]) -> bool:
+    """Whether these are a LeaderWorkerSet's workers without their leader.
+
+    A leader is made before its workers. If it is not among them, it runs already or has never asked for a GPU.
+    """
+    return bool(pods) and not {pod.labels.get(_WORKER_INDEX) for pod in pods} & {None, "0"}

@@ -19,13 +19,12 @@ from gpulease.model.times import format_time
 from gpulease.planner.seating import Seating
 from gpulease.rules.asks import waiting_members
 from gpulease_operator.decision import Decision
-from gpulease_operator.gangs.facts import GangFacts, GrantGang
+from gpulease_operator.gangs.facts import GangFacts, GrantGang, are_workers_alone, controller_source
 from gpulease_operator.waiting.choice import Choice
 
 # Some controllers make the PodGroup only after its first pod.
 _SIZE_PATIENCE = 15.0
 _RETRY, _LONGEST_LOOK = 2.0, 30.0
-_WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 _REFUSALS = {
     Reason.NEVER_FITS: "Its members would not all fit, even if every node that they may use were empty.",
     Reason.NOT_OFFERED: "Its members ask for the cap, which too few of the GPUs that would fit them offer.",
@@ -37,9 +36,11 @@ _REFUSALS = {
 
 def needs_findings(pods: Sequence[Pod]) -> list[str]:
     """The sources to read: none if the members say how many they are, and all are there."""
-    members = [member for _, member in waiting_members(pods)]
-    complete = all(0 < member.size <= len(members) for member in members)
-    return [] if complete else list(dict.fromkeys(source for member in members for source in member.sources))
+    waiting = waiting_members(pods)
+    if all(0 < member.size <= len(waiting) for _, member in waiting):
+        return []
+    named = dict.fromkeys(source for _, member in waiting for source in member.sources)
+    return [*named, *controller_source([pod for pod, _ in waiting])]
 
 
 def is_a_gang(facts: GangFacts) -> bool:
@@ -73,8 +74,14 @@ def decide_wait(facts: GangFacts) -> Decision:
 
 
 def size_of(facts: GangFacts) -> int:
-    """Returns the gang's size, or 0 if that is not known."""
-    return max(member.size for _, member in waiting_members(facts.pods)) or facts.findings.size
+    """Returns how many members start together, or 0 if that is not known."""
+    waiting, findings = waiting_members(facts.pods), facts.findings
+    stated = max(member.size for _, member in waiting) or findings.size
+    if findings.partly_admitted:
+        return min(stated, findings.replicas or stated)
+    if stated > len(waiting) and are_workers_alone([pod for pod, _ in waiting]):
+        return min(stated, findings.replicas or stated - 1)
+    return stated
 
 
 def why_singly(facts: GangFacts) -> str | None:
@@ -91,17 +98,20 @@ def why_singly(facts: GangFacts) -> str | None:
         return ""
     if not size or len(waiting) >= size:
         return None
-    if findings.leader_first:
+    lacks_leader = are_workers_alone([pod for pod, _ in waiting])
+    if findings.replicas is not None and findings.replicas < size <= findings.rollout_replicas:
+        return (
+            "Its Deployment replaces a few pods at a time. To have all start together, give it the strategy Recreate."
+        )
+    if findings.leader_first and not lacks_leader:
         return "Its LeaderWorkerSet makes workers only once the leader is Ready. For a gang, use LeaderCreated."
-    if findings.bound_leader_first:
+    if findings.bound_leader_first and not lacks_leader:
         return "With exclusive topology, its LeaderWorkerSet makes workers only once the leader is bound."
-    # A leader is made before its workers, so one that is not among them has never been through admission.
-    if (indexes := {pod.labels.get(_WORKER_INDEX) for pod in facts.pods}) and not indexes & {None, "0"}:
-        return f"Its leader asks for no GPU, and is not in the gang. For a gang, give the leader {GANG_SIZE}."
+    peers = [pod for pod in facts.pods if are_workers_alone([pod]) or not lacks_leader]
     # A Job can have many rounds, so its pods that have succeeded say nothing of those to come.
     controllers = set() if findings.of_job else {pod.controller for pod, _ in waiting} - {""}
     done = sum(pod.phase == "Succeeded" and not pod.deleting and pod.controller in controllers for pod in facts.pods)
-    running = sum(pod.in_gang is None and not pod.leaving for pod in facts.pods)
+    running = sum(pod.in_gang is None and not pod.leaving for pod in peers)
     if len(waiting) + done + running >= size or (findings.remaining is not None and findings.remaining < size):
         return "The rest of its gang runs already, or has finished."
     return None

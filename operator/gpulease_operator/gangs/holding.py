@@ -40,9 +40,13 @@ def reseated(facts: GangFacts) -> GangRecord:
                 heirs.remove(heir)
                 places[at] = replace(place, pod=heir.holder.name, pod_uid=heir.holder.uid, role=heir.role)
     # Where the size is only a minimum, the pods beyond it may keep the gang whole.
-    beyond = sum(pod.in_gang is None and bool(pod.node) and not pod.leaving for pod in facts.pods)
+    # A Deployment's surplus pod counts while it waits, since it may need the very room of the empty place.
+    alone = (pod for pod in facts.pods if pod.in_gang is None and not pod.leaving)
+    beyond = sum(bool(pod.node) or pod.is_of_deployment for pod in alone)
+    # A controller that has been scaled down, as in a rollout, sends no replacement.
+    wanted = record.size if facts.findings.replicas is None else min(record.size, facts.findings.replicas)
     occupied = [place for place in places if place.pod_uid]
-    record = replace(record, places=tuple(occupied if len(occupied) + beyond >= record.size else places))
+    record = replace(record, places=tuple(occupied if len(occupied) + beyond >= wanted else places))
     if unbound_places(facts, record):
         return replace(record, start_by=record.start_by or facts.now + facts.settings.gang_start_deadline)
     return replace(record, start_by=None, failures=0, last_failure="", avoid=())

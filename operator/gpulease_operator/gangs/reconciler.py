@@ -19,7 +19,7 @@ from gpulease_operator.decision import Decision
 from gpulease_operator.events import Notice
 from gpulease_operator.eviction.actions import Evict
 from gpulease_operator.gangs.decide import decide_gang
-from gpulease_operator.gangs.facts import GangFacts, GrantGang, TellMember
+from gpulease_operator.gangs.facts import GangFacts, GrantGang, TellMember, controller_source
 from gpulease_operator.gangs.gathering import is_a_gang, needs_findings
 from gpulease_operator.gangs.sources import GangSources
 from gpulease_operator.leases.reading import grant_facts, read_live
@@ -85,12 +85,15 @@ class GangReconciler(LeaseReconciler[GangFacts]):
 
         pods = self._pods(lease)
         with_ttl = filter(None, (cluster.lease(pod.holder) for pod in pods if pod.request and pod.request.ttl))
-        running = (pod for pod in pods if pod.in_gang and pod.node)
+        running = [pod for pod in pods if pod.in_gang and pod.node]
+        staying = [pod for pod in running if not pod.leaving]
+        sources = controller_source(staying) if len(staying) < len(places) else []
         return GangFacts(
             lease,
             pods,
             cluster.settings,
             cluster.clock(),
+            await self._sources.findings(lease.namespace, sources),
             granted={place.id: grant_facts(cluster, lease, place.node, place.id) for place in places},
             deadlines={own.holder.uid: own.deadline for own in with_ttl if own.deadline},
             protected=bool(cluster.budgets_in[lease.namespace]) and cluster.holders.are_protected(running),

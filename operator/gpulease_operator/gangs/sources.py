@@ -1,11 +1,10 @@
 """What other objects say of a gang: its size, and whether all of its members will ever exist together."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from gpulease.kube.api import Api, Resource
-from gpulease.kube.errors import Forbidden, NotFound
+from gpulease.kube.api import Api
+from gpulease.kube.neighbours import ForeignKind
 from gpulease.model.names import Json
 from gpulease.model.times import Clock
 from gpulease_operator.gangs.facts import Findings
@@ -13,15 +12,15 @@ from gpulease_operator.gangs.facts import Findings
 # A gang is reconciled for each member that appears, and one read serves them all.
 _FRESH = 1.0
 _EXCLUSIVE_TOPOLOGY = "leaderworkerset.sigs.k8s.io/exclusive-topology"
+_PARTIAL_ADMISSION = "kueue.x-k8s.io/job-min-parallelism"
+_ROLLOUT_REPLICAS = "deployment.kubernetes.io/desired-replicas"
 _SIZE_ON_AN_OWNER = ("scheduling.volcano.sh/group-min-member", "kai.scheduler/batch-min-member")
 
 
 class _Source(NamedTuple):
     """A kind of object that a pod can name. It is read live, since its CRD may be absent."""
 
-    group: str
-    versions: Sequence[str]
-    plural: str
+    kind: ForeignKind
     read: Callable[[Json], dict[str, Any]]
 
 
@@ -43,6 +42,16 @@ def _job(body: Json) -> dict[str, Any]:
     return {"remaining": body["spec"].get("completions", succeeded) - succeeded if succeeded else None, "of_job": True}
 
 
+def _job_replicas(body: Json) -> dict[str, Any]:
+    is_partial = _PARTIAL_ADMISSION in (body["metadata"].get("annotations") or {})
+    return {"replicas": body["spec"]["parallelism"], "partly_admitted": is_partial}
+
+
+def _replicas(body: Json) -> dict[str, Any]:
+    in_the_end = (body["metadata"].get("annotations") or {}).get(_ROLLOUT_REPLICAS, "")
+    return {"replicas": body["spec"]["replicas"], "rollout_replicas": _number(in_the_end)}
+
+
 def _leader_worker_set(body: Json) -> dict[str, Any]:
     return {
         "leader_first": body.get("spec", {}).get("startupPolicy") == "LeaderReady",
@@ -55,18 +64,26 @@ def _number(value: object) -> int:
     return max(int(text), 1) if text.isdecimal() and len(text) < 10 else 0
 
 
+_JOBS = ForeignKind("batch", ("v1",), "jobs")
+_REPLICA_SETS = ForeignKind("apps", ("v1",), "replicasets")
+_STATEFUL_SETS = ForeignKind("apps", ("v1",), "statefulsets")
 _SOURCES = {
-    "coscheduling": _Source("scheduling.x-k8s.io", ["v1alpha1"], "podgroups", _pod_group),
-    "volcano": _Source("scheduling.volcano.sh", ["v1beta1"], "podgroups", _pod_group),
-    "kai": _Source("scheduling.run.ai", ["v2alpha2"], "podgroups", _pod_group),
+    "coscheduling": _Source(ForeignKind("scheduling.x-k8s.io", ("v1alpha1",), "podgroups"), _pod_group),
+    "volcano": _Source(ForeignKind("scheduling.volcano.sh", ("v1beta1",), "podgroups"), _pod_group),
+    "kai": _Source(ForeignKind("scheduling.run.ai", ("v2alpha2",), "podgroups"), _pod_group),
     "kubernetes": _Source(
-        "scheduling.k8s.io", ["v1", "v1beta1", "v1alpha3", "v1alpha2"], "podgroups", _native_pod_group
+        ForeignKind("scheduling.k8s.io", ("v1", "v1beta1", "v1alpha3", "v1alpha2"), "podgroups"), _native_pod_group
     ),
-    "leaderworkerset": _Source("leaderworkerset.x-k8s.io", ["v1"], "leaderworkersets", _leader_worker_set),
-    "completions": _Source("batch", ["v1"], "jobs", _job),
-    "Job": _Source("batch", ["v1"], "jobs", _owner),
-    "ReplicaSet": _Source("apps", ["v1"], "replicasets", _owner),
-    "StatefulSet": _Source("apps", ["v1"], "statefulsets", _owner),
+    "leaderworkerset": _Source(
+        ForeignKind("leaderworkerset.x-k8s.io", ("v1",), "leaderworkersets"), _leader_worker_set
+    ),
+    "completions": _Source(_JOBS, _job),
+    "Job": _Source(_JOBS, _owner),
+    "ReplicaSet": _Source(_REPLICA_SETS, _owner),
+    "StatefulSet": _Source(_STATEFUL_SETS, _owner),
+    "replicas-of-Job": _Source(_JOBS, _job_replicas),
+    "replicas-of-ReplicaSet": _Source(_REPLICA_SETS, _replicas),
+    "replicas-of-StatefulSet": _Source(_STATEFUL_SETS, _replicas),
 }
 
 
@@ -90,8 +107,5 @@ class GangSources:
         kind, _, name = written.partition("/")
         if (source := _SOURCES.get(kind)) is None:
             return {"unknown_owner": True}
-        for version in source.versions:
-            with contextlib.suppress(NotFound, Forbidden):
-                resource = Resource(source.group, version, source.plural, namespaced=True)
-                return source.read(await self._api.get(resource, name, namespace))
-        return {}
+        body = await source.kind.get(self._api, name, namespace)
+        return source.read(body) if body else {}

@@ -2,13 +2,14 @@
 
 import logging
 import time
+from typing import Any
 
 from msgspec.structs import replace
 
 from gpulease.kube.api import NODES
-from gpulease.model.names import SLOT_RESOURCE, Json
+from gpulease.model.names import SLOT_RESOURCE, SLOT_RESOURCES, Json
 from gpulease.model.times import format_time
-from gpulease_sandbox.nodes.description import CARDS, OFFLINE, Description, node_resources, ready_condition
+from gpulease_sandbox.nodes.description import CARDS, NO_PLUGIN, OFFLINE, Description, node_resources, ready_condition
 from gpulease_sandbox.nodes.host import Host
 from gpulease_sandbox.nodes.pod_runner import PodRunner
 from gpulease_sandbox.nodes.retry import until_answered
@@ -28,7 +29,7 @@ class Kubelet:
         self._assigned: dict[str, Json] = {}  # by UID: what the API server has bound here, whether seen or not
         self._runners: dict[str, PodRunner] = {}
         self._leftovers: dict[str, PodRunner] = {}
-        self._marked: tuple[str, bool] | None = None
+        self._marked: tuple[str, bool, str] | None = None
 
     def node_changed(self, node: Json | None) -> None:
         self._node = node
@@ -44,7 +45,7 @@ class Kubelet:
         self._host.connect(online=online)
         if description.kill_leftovers:
             self._kill_leftovers()
-        if node is not None and self._marked != (mark := (node["metadata"]["uid"], online)):
+        if node is not None and self._marked != (mark := (node["metadata"]["uid"], online, description.fault)):
             self._marked = mark
             self._host.shared.tasks.create_task(self._mark_node())
 
@@ -94,15 +95,22 @@ class Kubelet:
     async def _write_status(self) -> None:
         if self._node is None:
             return
-        before, status = self._node["status"], {}
+        before, status = self._node["status"], dict[str, Any]()
         ready = ready_condition(online=self._host.online.is_set())
         if not any(
             condition["type"] == "Ready" and condition["status"] == ready["status"]
             for condition in before.get("conditions", ())
         ):
             status = {"conditions": [ready]}
-        if SLOT_RESOURCE not in before.get("allocatable", ()):
-            status |= node_resources(self._host.shared.settings.slots if self._host.machine.description.cards else 0)
+        description, allocatable = self._host.machine.description, before.get("allocatable", {})
+        slots = self._host.shared.settings.slots if description.cards else 0
+        if SLOT_RESOURCE not in allocatable:
+            status |= node_resources(slots)
+        # A kubelet keeps the capacity of a plugin that has gone, and offers none of it.
+        is_gone = description.fault == NO_PLUGIN
+        if is_gone != (allocatable.get(SLOT_RESOURCE) == "0") and slots:
+            offered = dict.fromkeys(SLOT_RESOURCES, "0" if is_gone else str(slots))
+            status["allocatable"] = status.get("allocatable", {}) | offered
         if status:
             await self._patch(self._node, {"status": status}, "status")
 

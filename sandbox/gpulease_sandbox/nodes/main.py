@@ -1,20 +1,23 @@
 """The one process that simulates every node of a sandbox."""
 
 import asyncio
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import click
 
-from gpulease.kube.api import NODES, PODS, Api
+from gpulease.kube.api import NODES, PODS, VOLUME_CLAIMS, Api
 from gpulease.kube.cache import Cache
 from gpulease.kube.client import connect
 from gpulease.model.names import Json
 from gpulease.service import EXISTING_FILE, health_options, run, serve_health, service_options
 from gpulease.settings import Settings
 from gpulease_device_plugin.watch import NodeWatch
+from gpulease_sandbox.nodes import volumes
 from gpulease_sandbox.nodes.host import Host, Shared
 from gpulease_sandbox.nodes.kubelet import Kubelet
+from gpulease_sandbox.nodes.retry import until_answered
 
 
 class _Seen(NamedTuple):
@@ -35,6 +38,8 @@ class Simulation:
         self._kubelets: dict[str, Kubelet] = {}
         self._pods = Cache(shared.api, PODS, _Seen.of, fields="spec.nodeName!=")
         self._nodes = Cache(shared.api, NODES, _Seen.of)
+        self._claims = Cache(shared.api, VOLUME_CLAIMS, _Seen.of)
+        self._claims.listen(self._claim_changed)
         self._pods.listen(self._pod_changed)
         self._nodes.listen(self._node_changed)
 
@@ -44,12 +49,18 @@ class Simulation:
     async def run(self) -> None:
         self._shared.tasks.create_task(self._shared.watch.run())
         self._shared.tasks.create_task(self._pods.run())
+        self._shared.tasks.create_task(self._claims.run())
         await self._pods.synced.wait()  # an agent must not see an empty machine where pods are running
         await self._nodes.run()
 
     def _node_changed(self, old: _Seen | None, new: _Seen | None) -> None:
         if known := new or old:
             self._kubelet(known.body["metadata"]["name"]).node_changed(new.body if new else None)
+
+    def _claim_changed(self, old: _Seen | None, new: _Seen | None) -> None:
+        if claim := new or old:
+            step = partial(volumes.provision if new else volumes.release, self._shared.api, claim.body)
+            self._shared.tasks.create_task(until_answered(step))
 
     def _pod_changed(self, old: _Seen | None, new: _Seen | None) -> None:
         if old and not (new and _uid(new) == _uid(old)):

@@ -53,7 +53,10 @@ class PodRunner:
         if pod is None:
             self._gone = True
         elif _version(pod) >= _version(self._pod):
-            self._pod = pod
+            is_resized, self._pod = _resources(pod) != _resources(self._pod), pod
+            if is_resized and (report := self._reported):
+                self._reported = None
+                self._host.shared.tasks.create_task(self._report(report))
             self._read_workload()
             if (granted := _granted_mib(pod)) != self._processes.granted_mib:
                 self._processes.granted_mib = granted
@@ -201,7 +204,7 @@ class PodRunner:
 
     async def _report(self, report: pod_status.Report) -> None:
         async def write() -> None:
-            if not (self._gone or self._finished):
+            if not (self._gone or self._finished) and self._reported == report:
                 seen = {"resourceVersion": self._pod["metadata"]["resourceVersion"]}
                 patch = {"metadata": seen, "status": report.status(self._pod)}
                 written = await self._host.shared.api.patch(PODS, self._name, self._namespace, patch, sub="status")
@@ -218,6 +221,10 @@ class PodRunner:
 
 def _version(pod: Json) -> int:
     return int(pod["metadata"]["resourceVersion"])
+
+
+def _resources(pod: Json) -> list[Json | None]:
+    return [container.get("resources") for container in pod["spec"]["containers"]]
 
 
 def _slots_of(pod: Json) -> set[str]:

@@ -20,6 +20,13 @@ class Report(Struct, frozen=True):
     ready: bool = False
     restarts: int = 0
 
+    def _resources(self, container: Json) -> Json:
+        """What a running container really has. An in-place resize takes effect at once."""
+        resources = container.get("resources") or {}
+        return (
+            {"resources": resources, "allocatedResources": resources.get("requests")} if "running" in self.state else {}
+        )
+
     def status(self, pod: Json) -> Json:
         """Returns the status as a merge patch. That replaces lists whole, so it repeats the conditions of others."""
         before = pod.get("status", {})
@@ -37,7 +44,7 @@ class Report(Struct, frozen=True):
             "podIPs": [{"ip": address}],
             "conditions": list(conditions.values()),
             "containerStatuses": [
-                {"name": container["name"], "image": container["image"], **shared}
+                {"name": container["name"], "image": container["image"], **shared, **self._resources(container)}
                 for container in pod["spec"]["containers"]
             ],
         }

@@ -119,6 +119,10 @@ spec:
                   type: string
                   maxLength: 128
                 maxItems: 256
+              cardMemory:
+                description: The smallest card that will do, such as 40Gi.
+                type: string
+                maxLength: 64
               link:
                 description: The least that each pair of its cards must share.
                 type: string
@@ -235,7 +239,8 @@ spec:
                 (has(self.models) ? has(oldSelf.models) && self.models == oldSelf.models : !has(oldSelf.models)) && (has(self.uuids)
                 ? has(oldSelf.uuids) && self.uuids == oldSelf.uuids : !has(oldSelf.uuids)) && (has(self.excludeModels) ? has(oldSelf.excludeModels)
                 && self.excludeModels == oldSelf.excludeModels : !has(oldSelf.excludeModels)) && (has(self.excludeUuids) ?
-                has(oldSelf.excludeUuids) && self.excludeUuids == oldSelf.excludeUuids : !has(oldSelf.excludeUuids)) && (has(self.link)
+                has(oldSelf.excludeUuids) && self.excludeUuids == oldSelf.excludeUuids : !has(oldSelf.excludeUuids)) && (has(self.cardMemory)
+                ? has(oldSelf.cardMemory) && self.cardMemory == oldSelf.cardMemory : !has(oldSelf.cardMemory)) && (has(self.link)
                 ? has(oldSelf.link) && self.link == oldSelf.link : !has(oldSelf.link)) && (has(self.policy) ? has(oldSelf.policy)
                 && self.policy == oldSelf.policy : !has(oldSelf.policy)) && (has(self.yieldWhenIdle) ? has(oldSelf.yieldWhenIdle)
                 && self.yieldWhenIdle == oldSelf.yieldWhenIdle : !has(oldSelf.yieldWhenIdle)) && (has(self.nodeSelector) ?
