@@ -25,7 +25,7 @@ from gpulease.model.node import Node
 from gpulease.model.pod import Pod
 from gpulease.model.request import Request
 from gpulease.planner.answers import Fits, FitsAfter, Relocation, Waits
-from gpulease.planner.defrag import plan_defrag
+from gpulease.planner.defrag import next_to_empty
 from gpulease.planner.nominations import nominations_for
 from gpulease.planner.plan import plan
 from gpulease.planner.seating import Seat
@@ -168,8 +168,8 @@ class Cluster:
         """A node is part-filled if it has a grant and also a card without one."""
         if self._waiting:
             self._serve()
-        elif self._defrags and self._snapshot.moves.movable_on:
-            self._move(next((found.moves for found in plan_defrag(self._snapshot) if found.moves), ()))
+        elif self._defrags and self._snapshot.moves.movable_on and (found := next_to_empty(self._snapshot)):
+            self._move(found.moves)
         if self._now >= self._start:
             self.part_filled.append(sum(0 < len(ledger.booked) < 8 for ledger in self._snapshot.ledgers.values()))
             self.pod_seconds += len(self._running) * _LOOK_INTERVAL

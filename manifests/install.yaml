@@ -2090,8 +2090,8 @@ spec:
                 type: object
                 x-kubernetes-map-type: atomic
               conditions:
-                description: Ready, which is false for NamespaceConflict, UnknownModel
-                  or Oversubscribed.
+                description: Ready, which is false for NamespaceConflict, UnknownNamespace,
+                  UnknownModel or Oversubscribed.
                 items:
                   properties:
                     lastTransitionTime:

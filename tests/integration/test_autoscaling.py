@@ -26,6 +26,7 @@ ONE = pytest.mark.parametrize("kind", [using("cluster-autoscaler")])
 def pool(kind, cluster, scene, request):
     scene.node()  # kube-scheduler refuses nothing while it knows no node
     with cluster.chart_objects(*chart_values(request.node)):
+        cluster.api.delete_all(PODS, "gpulease-system")  # made again for the last test's pods, after it had ended
         yield Autoscaler(scene, kind, {"pool": "a100"}, "80Gi")
     cluster.api.delete_all(PODS, "gpulease-system")
 

@@ -30,6 +30,7 @@ def kuberay(spec):
 
 def production_stack(values):
     (model,) = values["servingEngineSpec"]["modelSpec"]
+    assert values["servingEngineSpec"]["runtimeClassName"] == "", "the chart's default names a class that may not exist"
     return model["podAnnotations"], [{"name": "vllm", "resources": {"limits": {"nvidia.com/gpu": model["requestGPU"]}}}]
 
 

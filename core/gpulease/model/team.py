@@ -109,7 +109,8 @@ class TeamStatus(AccountStatus, frozen=True):
     borrowed: Annotated[str, "Of those, the borrowed ones."] = ""
     waiting: Annotated[int | None, "Its Pending leases."] = None
     conditions: Annotated[
-        tuple[TeamCondition, ...], "Ready, which is false for NamespaceConflict, UnknownModel or Oversubscribed."
+        tuple[TeamCondition, ...],
+        "Ready, which is false for NamespaceConflict, UnknownNamespace, UnknownModel or Oversubscribed.",
     ] = ()
 
 

@@ -1,6 +1,7 @@
 """Plans the moves that would empty nodes, so that an autoscaler can remove them or a large request can have them."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from gpulease.model.grant import Grant
@@ -12,6 +13,8 @@ from gpulease.planner.seating import Seat, Seating
 from gpulease.planner.snapshot import Snapshot
 from gpulease.rules.disruption import spent_by_evicting
 
+_MOST_CANDIDATES = 20
+
 
 class Emptying(NamedTuple):
     """What it takes to empty one node. It can be done if nobody is in the way."""
@@ -21,12 +24,17 @@ class Emptying(NamedTuple):
     in_the_way: Mapping[Holder, str]  # each with why, as a clause
 
 
-def plan_defrag(snapshot: Snapshot) -> Iterator[Emptying]:
+def plan_defrag(snapshot: Snapshot, spared: Container[str] = ()) -> Iterator[Emptying]:
     """Takes the nodes with the least on them first. A node that is to take a replacement is not emptied itself."""
     replacements, seats, emptied = Replacements(snapshot), list[Seat](), set[str]()
     occupied = (ledger for ledger in snapshot.ledgers.values() if ledger.grants and snapshot.usable(ledger.name))
     for ledger in sorted(occupied, key=lambda ledger: (not ledger.empty_since, _held_mib(ledger), ledger.name)):
-        if ledger.moves or ledger.nominations or any(seat.node == ledger.name for seat in seats):
+        if (
+            ledger.name in spared
+            or ledger.moves
+            or ledger.nominations
+            or any(seat.node == ledger.name for seat in seats)
+        ):
             continue
         emptying = plan_emptying(snapshot, ledger, replacements, seats, emptied)
         if not emptying.in_the_way:
@@ -71,3 +79,17 @@ def _is_on_its_way(snapshot: Snapshot, grant: Grant) -> bool:
 
 def _held_mib(ledger: Ledger) -> int:
     return sum(total_mib(grant.entitled) for grant in ledger.outer_grants)
+
+
+def next_to_empty(snapshot: Snapshot) -> Emptying | None:
+    """The node that gpulease would empty by itself.
+
+    A pod that has run for less than `moves.interval` is likely to end soon without help, so its node is left alone.
+    """
+    settled_by = snapshot.clock() - snapshot.settings.move_interval
+    young = {
+        ledger.name
+        for ledger in snapshot.ledgers.values()
+        if any(grant.granted_at > settled_by for grant in ledger.grants)
+    }
+    return next((found for found in islice(plan_defrag(snapshot, young), _MOST_CANDIDATES) if found.moves), None)

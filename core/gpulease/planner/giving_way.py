@@ -61,6 +61,8 @@ def _make_room_by_moves(
     replacements = Replacements(snapshot)
     if ask.wakes and (own := _own_move(snapshot, ask, offered, replacements)):
         return own
+    if not _is_enough_free_in_all(snapshot, ask):
+        return None
     with_movable = sorted(snapshot.moves.movable_on.keys() & snapshot.ledgers.items.keys())
     offered_set = set(offered)
     if ask.is_gang:
@@ -70,6 +72,25 @@ def _make_room_by_moves(
         others = [node for node in with_movable if node not in offered_set]
         nodes += [] if ask.grows else _short_of_resources(snapshot, ask, others, offered)
     return (yield from _Search(snapshot, ask, offered, nodes, left, replacements).run()) if nodes else None
+
+
+def _is_enough_free_in_all(snapshot: Snapshot, ask: Ask) -> bool:
+    """Moves gather free memory and add none, so on a cluster that is too full this spares the whole search."""
+    ledgers = snapshot.ledgers.values()
+    smallest_mib = min((card.memory_mib for ledger in ledgers for card in ledger.cards if card.memory_mib), default=0)
+    missing_mib = sum(
+        (request.gpus or 1) * (request.memory_mib or smallest_mib * request.whole)
+        for request in (member.request for member in ask.members)
+        if request and not request.mib_by_card
+    )
+    for ledger in ledgers:
+        missing_mib -= sum(card.memory_mib for card in ledger.cards)
+        for grant in ledger.outer_grants:
+            pod = snapshot.pod(grant.holder)
+            missing_mib += grant.memory_mib if pod and not (pod.leaving or loses_no_work(grant)) else 0
+        if missing_mib <= 0:
+            return True
+    return False
 
 
 def _own_move(snapshot: Snapshot, ask: Ask, offered: Sequence[str], replacements: Replacements) -> FitsAfter | None:

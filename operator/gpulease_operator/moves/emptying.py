@@ -5,7 +5,6 @@ import contextlib
 import logging
 import math
 from collections.abc import Sequence
-from itertools import islice
 
 from gpulease.kube.api import LEDGERS
 from gpulease.kube.errors import ApiError
@@ -14,7 +13,7 @@ from gpulease.model.ledger import Ledger
 from gpulease.model.reasons import Reason
 from gpulease.model.times import format_time
 from gpulease.planner.answers import Relocation
-from gpulease.planner.defrag import plan_defrag, plan_emptying
+from gpulease.planner.defrag import next_to_empty, plan_emptying
 from gpulease.planner.replacements import Replacements
 from gpulease.protocol import ids
 from gpulease.scheduling.nominator import keep_room_for
@@ -27,7 +26,6 @@ _RECHECK = 1.0
 # A node that takes longer than this to empty, as behind a budget that never recovers, is opened again.
 _LONGEST = 3600.0
 DEFRAG_INTERVAL = 60.0
-_MOST_CANDIDATES = 20
 _WAITING_FOR_ROOM = Reason.WAITING_FOR_MEMORY, Reason.WAITING_FOR_COMPUTE, Reason.WAITING_FOR_PREEMPTION
 
 
@@ -81,7 +79,7 @@ class NodeEmptier:
             )
             if is_busy or not (cluster.moves.movable_on and cluster.loads.need()):
                 continue
-            if chosen := next((found for found in islice(plan_defrag(cluster), _MOST_CANDIDATES) if found.moves), None):
+            if chosen := next_to_empty(cluster):
                 with contextlib.suppress(ApiError):
                     await self._mark(cluster.ledgers.items[chosen.node], format_time(cluster.clock()))
 

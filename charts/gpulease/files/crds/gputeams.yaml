@@ -228,7 +228,7 @@ spec:
                 description: Its Pending leases.
                 type: integer
               conditions:
-                description: Ready, which is false for NamespaceConflict, UnknownModel or Oversubscribed.
+                description: Ready, which is false for NamespaceConflict, UnknownNamespace, UnknownModel or Oversubscribed.
                 type: array
                 x-kubernetes-list-type: atomic
                 items:
