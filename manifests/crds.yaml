@@ -11,6 +11,110 @@ metadata:
     app.kubernetes.io/instance: gpulease
     app.kubernetes.io/name: gpulease
     app.kubernetes.io/version: 0.1.0
+  name: gpuhistories.gpulease.io
+spec:
+  group: gpulease.io
+  names:
+    categories:
+    - gpu
+    kind: GPUHistory
+    listKind: GPUHistoryList
+    plural: gpuhistories
+    shortNames:
+    - gh
+    singular: gpuhistory
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: How the namespace's leases ended in the last week, for `why`.
+          It has 300 at most.
+        properties:
+          spec:
+            description: The record. Written by gpulease.
+            properties:
+              endings:
+                description: The newest first.
+                items:
+                  properties:
+                    endedAt:
+                      description: When its memory came back.
+                      format: date-time
+                      type: string
+                    grantedAt:
+                      description: When it was granted.
+                      format: date-time
+                      type: string
+                    holder:
+                      description: The pod or the reservation.
+                      properties:
+                        kind:
+                          description: Pod or GPULease.
+                          type: string
+                        name:
+                          description: Its name.
+                          type: string
+                        namespace:
+                          description: Its namespace.
+                          type: string
+                        uid:
+                          description: Its UID.
+                          type: string
+                      required:
+                      - kind
+                      - namespace
+                      - name
+                      - uid
+                      type: object
+                    message:
+                      description: The same in a sentence, with whom it gave way to.
+                      type: string
+                    node:
+                      description: The node of its grant.
+                      type: string
+                    peakMiB:
+                      description: The most that it used on one card.
+                      type: integer
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    sizesMiB:
+                      description: What it held on each card.
+                      items:
+                        type: integer
+                      type: array
+                    workload:
+                      description: Its controller, such as Job/train.
+                      type: string
+                  required:
+                  - holder
+                  - endedAt
+                  - reason
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+---
+# Source: gpulease/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    helm.sh/resource-policy: keep
+  labels:
+    app.kubernetes.io/instance: gpulease
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/version: 0.1.0
   name: gpuleases.gpulease.io
 spec:
   group: gpulease.io
@@ -278,6 +382,13 @@ spec:
               amendmentId:
                 description: The last resize or wake that was committed.
                 type: string
+              bookedMiB:
+                description: After a shrink, what stays booked on each card until
+                  it is given up.
+                items:
+                  type: integer
+                type: array
+                x-kubernetes-list-type: atomic
               borrowed:
                 description: It is beyond its team's guarantee, so another team may
                   reclaim its room.
@@ -316,6 +427,13 @@ spec:
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
                 x-kubernetes-list-type: atomic
+              copiedMiB:
+                description: While it is parked, what it has in host RAM from each
+                  card.
+                items:
+                  type: integer
+                type: array
+                x-kubernetes-list-type: atomic
               devices:
                 description: The granted part of each card.
                 items:
@@ -328,6 +446,10 @@ spec:
                       type: integer
                     usedMiB:
                       description: Memory in use on this card, where it is known.
+                        Written when it changes notably.
+                      type: integer
+                    utilisation:
+                      description: Percent of the time that its kernels ran lately.
                         Written when it changes notably.
                       type: integer
                     uuid:
@@ -385,6 +507,10 @@ spec:
                               usedMiB:
                                 description: Memory in use on this card, where it
                                   is known. Written when it changes notably.
+                                type: integer
+                              utilisation:
+                                description: Percent of the time that its kernels
+                                  ran lately. Written when it changes notably.
                                 type: integer
                               uuid:
                                 description: The card.
@@ -525,6 +651,10 @@ spec:
               usedMiB:
                 description: Memory in use over all its cards, where it is known.
                 type: integer
+              wakeAt:
+                description: Since when it wants to wake.
+                format: date-time
+                type: string
             type: object
             x-kubernetes-preserve-unknown-fields: true
         required:
@@ -793,6 +923,10 @@ spec:
                       description: Memory in use on this card, where it is known.
                         Written when it changes notably.
                       type: integer
+                    utilisation:
+                      description: Percent of the time that any kernel ran lately.
+                        Written when it changes notably.
+                      type: integer
                     uuid:
                       description: The driver's UUID.
                       type: string
@@ -881,6 +1015,10 @@ spec:
                           usedMiB:
                             description: Memory in use on this card, where it is known.
                               Written when it changes notably.
+                            type: integer
+                          utilisation:
+                            description: Percent of the time that its kernels ran
+                              lately. Written when it changes notably.
                             type: integer
                           uuid:
                             description: The card.
@@ -995,6 +1133,13 @@ spec:
                         compute:
                           description: The compute that it gets back.
                           type: integer
+                        copiedMiB:
+                          description: What its last parking copied to host RAM, in
+                            the order of devices.
+                          items:
+                            type: integer
+                          type: array
+                          x-kubernetes-list-type: atomic
                         failure:
                           description: Why the last try to park or wake it failed.
                           type: string
@@ -1144,6 +1289,10 @@ spec:
                             description: Memory in use on this card, where it is known.
                               Written when it changes notably.
                             type: integer
+                          utilisation:
+                            description: Percent of the time that its kernels ran
+                              lately. Written when it changes notably.
+                            type: integer
                           uuid:
                             description: The card.
                             type: string
@@ -1251,6 +1400,10 @@ spec:
                           usedMiB:
                             description: Memory in use on this card, where it is known.
                               Written when it changes notably.
+                            type: integer
+                          utilisation:
+                            description: Percent of the time that its kernels ran
+                              lately. Written when it changes notably.
                             type: integer
                           uuid:
                             description: The card.

@@ -368,6 +368,110 @@ metadata:
     app.kubernetes.io/instance: gpulease
     app.kubernetes.io/name: gpulease
     app.kubernetes.io/version: 0.1.0
+  name: gpuhistories.gpulease.io
+spec:
+  group: gpulease.io
+  names:
+    categories:
+    - gpu
+    kind: GPUHistory
+    listKind: GPUHistoryList
+    plural: gpuhistories
+    shortNames:
+    - gh
+    singular: gpuhistory
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: How the namespace's leases ended in the last week, for `why`.
+          It has 300 at most.
+        properties:
+          spec:
+            description: The record. Written by gpulease.
+            properties:
+              endings:
+                description: The newest first.
+                items:
+                  properties:
+                    endedAt:
+                      description: When its memory came back.
+                      format: date-time
+                      type: string
+                    grantedAt:
+                      description: When it was granted.
+                      format: date-time
+                      type: string
+                    holder:
+                      description: The pod or the reservation.
+                      properties:
+                        kind:
+                          description: Pod or GPULease.
+                          type: string
+                        name:
+                          description: Its name.
+                          type: string
+                        namespace:
+                          description: Its namespace.
+                          type: string
+                        uid:
+                          description: Its UID.
+                          type: string
+                      required:
+                      - kind
+                      - namespace
+                      - name
+                      - uid
+                      type: object
+                    message:
+                      description: The same in a sentence, with whom it gave way to.
+                      type: string
+                    node:
+                      description: The node of its grant.
+                      type: string
+                    peakMiB:
+                      description: The most that it used on one card.
+                      type: integer
+                    reason:
+                      description: Why, in one word.
+                      type: string
+                    sizesMiB:
+                      description: What it held on each card.
+                      items:
+                        type: integer
+                      type: array
+                    workload:
+                      description: Its controller, such as Job/train.
+                      type: string
+                  required:
+                  - holder
+                  - endedAt
+                  - reason
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        type: object
+    served: true
+    storage: true
+---
+# Source: gpulease/templates/crds.yaml
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    helm.sh/resource-policy: keep
+  labels:
+    app.kubernetes.io/instance: gpulease
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/version: 0.1.0
   name: gpuleases.gpulease.io
 spec:
   group: gpulease.io
@@ -635,6 +739,13 @@ spec:
               amendmentId:
                 description: The last resize or wake that was committed.
                 type: string
+              bookedMiB:
+                description: After a shrink, what stays booked on each card until
+                  it is given up.
+                items:
+                  type: integer
+                type: array
+                x-kubernetes-list-type: atomic
               borrowed:
                 description: It is beyond its team's guarantee, so another team may
                   reclaim its room.
@@ -673,6 +784,13 @@ spec:
                   x-kubernetes-preserve-unknown-fields: true
                 type: array
                 x-kubernetes-list-type: atomic
+              copiedMiB:
+                description: While it is parked, what it has in host RAM from each
+                  card.
+                items:
+                  type: integer
+                type: array
+                x-kubernetes-list-type: atomic
               devices:
                 description: The granted part of each card.
                 items:
@@ -685,6 +803,10 @@ spec:
                       type: integer
                     usedMiB:
                       description: Memory in use on this card, where it is known.
+                        Written when it changes notably.
+                      type: integer
+                    utilisation:
+                      description: Percent of the time that its kernels ran lately.
                         Written when it changes notably.
                       type: integer
                     uuid:
@@ -742,6 +864,10 @@ spec:
                               usedMiB:
                                 description: Memory in use on this card, where it
                                   is known. Written when it changes notably.
+                                type: integer
+                              utilisation:
+                                description: Percent of the time that its kernels
+                                  ran lately. Written when it changes notably.
                                 type: integer
                               uuid:
                                 description: The card.
@@ -882,6 +1008,10 @@ spec:
               usedMiB:
                 description: Memory in use over all its cards, where it is known.
                 type: integer
+              wakeAt:
+                description: Since when it wants to wake.
+                format: date-time
+                type: string
             type: object
             x-kubernetes-preserve-unknown-fields: true
         required:
@@ -1150,6 +1280,10 @@ spec:
                       description: Memory in use on this card, where it is known.
                         Written when it changes notably.
                       type: integer
+                    utilisation:
+                      description: Percent of the time that any kernel ran lately.
+                        Written when it changes notably.
+                      type: integer
                     uuid:
                       description: The driver's UUID.
                       type: string
@@ -1238,6 +1372,10 @@ spec:
                           usedMiB:
                             description: Memory in use on this card, where it is known.
                               Written when it changes notably.
+                            type: integer
+                          utilisation:
+                            description: Percent of the time that its kernels ran
+                              lately. Written when it changes notably.
                             type: integer
                           uuid:
                             description: The card.
@@ -1352,6 +1490,13 @@ spec:
                         compute:
                           description: The compute that it gets back.
                           type: integer
+                        copiedMiB:
+                          description: What its last parking copied to host RAM, in
+                            the order of devices.
+                          items:
+                            type: integer
+                          type: array
+                          x-kubernetes-list-type: atomic
                         failure:
                           description: Why the last try to park or wake it failed.
                           type: string
@@ -1501,6 +1646,10 @@ spec:
                             description: Memory in use on this card, where it is known.
                               Written when it changes notably.
                             type: integer
+                          utilisation:
+                            description: Percent of the time that its kernels ran
+                              lately. Written when it changes notably.
+                            type: integer
                           uuid:
                             description: The card.
                             type: string
@@ -1608,6 +1757,10 @@ spec:
                           usedMiB:
                             description: Memory in use on this card, where it is known.
                               Written when it changes notably.
+                            type: integer
+                          utilisation:
+                            description: Percent of the time that its kernels ran
+                              lately. Written when it changes notably.
                             type: integer
                           uuid:
                             description: The card.
@@ -2225,6 +2378,7 @@ rules:
   - apiGroups: [gpulease.io]
     resources: [gpuleases/status, gpuledgers/status, gpuquotas/status, gputeams/status]
     verbs: [update]
+  - {apiGroups: [gpulease.io], resources: [gpuhistories], verbs: [get, list, create, update, delete]}
   # To say on a pod that its end is not its fault, and to end a lease whose owner keeps changing it.
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [gpulease.io], resources: [gpuleases/status], verbs: [patch]}
@@ -2237,7 +2391,6 @@ rules:
     verbs: [get]
   # To keep autoscalers off the nodes that have grants, and to have them count as ready.
   - {apiGroups: [""], resources: [nodes, nodes/status], verbs: [patch]}
-
 ---
 # Source: gpulease/templates/scheduler-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -2272,7 +2425,9 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
   # Ledgers and teams are cluster-wide, so only a ClusterRoleBinding gives access to them.
-  - {apiGroups: [gpulease.io], resources: [gpuleases, gpuquotas, gpuledgers, gputeams], verbs: [get, list, watch]}
+  - apiGroups: [gpulease.io]
+    resources: [gpuleases, gpuquotas, gpuhistories, gpuledgers, gputeams]
+    verbs: [get, list, watch]
 ---
 # Source: gpulease/templates/user-roles.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -2287,7 +2442,19 @@ metadata:
     rbac.authorization.k8s.io/aggregate-to-admin: "true"
 rules:
   - {apiGroups: [gpulease.io], resources: [gpuleases], verbs: [create, update, patch, delete, deletecollection]}
-
+---
+# Source: gpulease/templates/user-roles.yaml
+# Any user may see the operator's heartbeat, so that the page can say when no operator runs.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpulease-heartbeat
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpulease-operator], verbs: [list]}
 ---
 # Source: gpulease/templates/webhook-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -2410,6 +2577,20 @@ subjects:
     name: gpulease-scheduler
     namespace: "gpulease-system"
 ---
+# Source: gpulease/templates/user-roles.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpulease-heartbeat
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: gpulease-heartbeat}
+subjects:
+  - {apiGroup: rbac.authorization.k8s.io, kind: Group, name: "system:authenticated"}
+
+---
 # Source: gpulease/templates/webhook-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -2427,6 +2608,22 @@ subjects:
   - kind: ServiceAccount
     name: gpulease-webhook
     namespace: "gpulease-system"
+---
+# Source: gpulease/templates/operator-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpulease-operator
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/component: operator
+rules:
+  # Its heartbeat. RBAC cannot limit create to one name.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpulease-operator], verbs: [patch]}
 ---
 # Source: gpulease/templates/scheduler-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -2458,6 +2655,26 @@ rules:
   # RBAC cannot limit create to one name.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [gpulease-webhook-tls], verbs: [get, update]}
+---
+# Source: gpulease/templates/operator-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpulease-operator
+  namespace: "gpulease-system"
+  labels:
+    app.kubernetes.io/name: gpulease
+    app.kubernetes.io/instance: "gpulease"
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: gpulease-operator
+subjects:
+  - kind: ServiceAccount
+    name: gpulease-operator
+    namespace: "gpulease-system"
+
 ---
 # Source: gpulease/templates/scheduler-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
@@ -2546,7 +2763,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: device-plugin
       annotations:
-        checksum/settings: "3851141838f506aa2da1ed6c0ee04e0bdb1e333dd5488404ccb20fee092b648d"
+        checksum/settings: "5f49da4c2f9bc719120944f3a712f0e9ad5ac5e4d6aae1606d336a1e561a47f0"
     spec:
       serviceAccountName: gpulease-device-plugin
       enableServiceLinks: false
@@ -2663,7 +2880,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: operator
       annotations:
-        checksum/settings: "3851141838f506aa2da1ed6c0ee04e0bdb1e333dd5488404ccb20fee092b648d"
+        checksum/settings: "5f49da4c2f9bc719120944f3a712f0e9ad5ac5e4d6aae1606d336a1e561a47f0"
     spec:
       serviceAccountName: gpulease-operator
       enableServiceLinks: false
@@ -2757,7 +2974,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: scheduler
       annotations:
-        checksum/settings: "3851141838f506aa2da1ed6c0ee04e0bdb1e333dd5488404ccb20fee092b648d"
+        checksum/settings: "5f49da4c2f9bc719120944f3a712f0e9ad5ac5e4d6aae1606d336a1e561a47f0"
         checksum/scheduler: "7206c955960a89c384bb3ce58bb8c374ed509a62d8f51fa9069f41f7ce7ed653"
         kubectl.kubernetes.io/default-container: extender
     spec:
@@ -2890,7 +3107,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
         app.kubernetes.io/component: webhook
       annotations:
-        checksum/settings: "3851141838f506aa2da1ed6c0ee04e0bdb1e333dd5488404ccb20fee092b648d"
+        checksum/settings: "5f49da4c2f9bc719120944f3a712f0e9ad5ac5e4d6aae1606d336a1e561a47f0"
     spec:
       serviceAccountName: gpulease-webhook
       enableServiceLinks: false

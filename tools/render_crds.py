@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 import msgspec
 import yaml
 
+from gpulease.model import history
 from gpulease.model.lease import Lease
 from gpulease.model.ledger import Ledger
 from gpulease.model.names import GROUP, VERSION, Json
@@ -24,7 +25,7 @@ from gpulease.model.stored import (
 from gpulease.model.team import Team
 
 CRDS = Path(__file__).parents[1] / "charts/gpulease/files/crds"
-KINDS = (Lease.KIND, Quota.KIND, Team.KIND, Ledger.KIND)
+KINDS = (Lease.KIND, Quota.KIND, Team.KIND, Ledger.KIND, history.KIND)
 
 _HEADER = "# Written by `make manifests` from the structs in core/gpulease/model. Do not edit.\n"
 _SCALARS = {bool: "boolean", int: "integer", float: "number", str: "string"}
@@ -32,24 +33,25 @@ _SCALARS = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 def render_crds() -> dict[str, str]:
     return {
-        f"{kind.name.lower()}s.yaml": _HEADER
-        + yaml.safe_dump(msgspec.to_builtins(crd_of(kind)), sort_keys=False, width=120)
+        f"{kind.plural}.yaml": _HEADER + yaml.safe_dump(msgspec.to_builtins(crd_of(kind)), sort_keys=False, width=120)
         for kind in KINDS
     }
 
 
 def crd_of(kind: Kind) -> Json:
     singular = kind.name.lower()
-    names = {"kind": kind.name, "listKind": f"{kind.name}List", "plural": f"{singular}s", "singular": singular}
+    names = {"kind": kind.name, "listKind": f"{kind.name}List", "plural": kind.plural, "singular": singular}
     columns = [
         {"name": column.name, "type": column.type, "jsonPath": column.path} | ({"priority": 1} if column.wide else {})
         for column in kind.columns
     ]
-    version = {"name": VERSION, "served": True, "storage": True, "subresources": {"status": {}}}
+    version = {"name": VERSION, "served": True, "storage": True} | (
+        {"subresources": {"status": {}}} if kind.status else {}
+    )
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{singular}s.{GROUP}"},
+        "metadata": {"name": f"{kind.plural}.{GROUP}"},
         "spec": {
             "group": GROUP,
             "scope": "Namespaced" if kind.namespaced else "Cluster",
@@ -62,7 +64,7 @@ def crd_of(kind: Kind) -> Json:
 
 
 def schema_of(kind: Kind) -> Json:
-    sections = {"spec": kind.spec, "status": kind.status}
+    sections = {"spec": kind.spec} | ({"status": kind.status} if kind.status else {})
     properties = {key: _field(describe(key, key, declared), key == "status") for key, declared in sections.items()}
     required = {"required": ["spec"]} if kind.requires_spec else {}
     return {"description": kind.description, "type": "object", **required, "properties": properties}

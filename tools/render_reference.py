@@ -87,7 +87,7 @@ def _default(value: Any) -> str:
 
 
 def _metrics() -> str:
-    collected = operator_metrics.ClusterCollector(Mock()).describe()
+    collected = operator_metrics.ClusterCollector(Mock(), None).describe()
     exporters = {
         "The operator, the same from every replica": [_metric(metric, metric._labelnames) for metric in collected],
         "The extender and the operator, each process its own share": _declared(scheduling_metrics),

@@ -2,19 +2,22 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, TypeVar, cast
 
-from gpulease.kube.api import TEAMS, Api, Resource
+from gpulease.kube.api import HEARTBEATS, LEASES, TEAMS, Api, Resource
 from gpulease.kube.cache import Cache, T
 from gpulease.kube.errors import ApiError, Forbidden, NotFound
-from gpulease.model.names import Json
+from gpulease.model.names import HEARTBEAT_NAME, Json
 from gpulease.model.team import Team
+from gpulease.model.times import parse_time
 from gpulease_cli.session import UPGRADE, Failure, Session, explained, is_unknown_resource
 from gpulease_cli.words import listed
 
 R = TypeVar("R")
-_PING_SECONDS, _PING_TIMEOUT = 3, 10
+_PING_SECONDS, _PING_TIMEOUT, _CLOCK_MARGIN = 3, 10, 120
 
 
 class _InNamespace:
@@ -102,10 +105,11 @@ async def changes(*caches: Cache[Any] | None) -> AsyncIterator[asyncio.Event]:
 
 
 class Contact:
-    """Notices an outage, since a broken watch looks like a quiet cluster."""
+    """Notices an outage, since a broken watch or a dead operator looks like a quiet cluster."""
 
-    def __init__(self, session: Session, caches: Iterable[Cache[Any] | None]) -> None:
-        self._api, self._caches, self._error = session.api, list(filter(None, caches)), ""
+    def __init__(self, session: Session, namespace: str | None, caches: Iterable[Cache[Any] | None]) -> None:
+        self._api, self._namespace, self._caches, self._error = session.api, namespace, list(filter(None, caches)), ""
+        self._heartbeat, self._beat_at = "", time.monotonic()
 
     @property
     def outage(self) -> str:
@@ -115,14 +119,27 @@ class Contact:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_PING_SECONDS)
             try:
-                await asyncio.wait_for(self._api.call("GET", "/version"), _PING_TIMEOUT)
-                self._error = ""
+                self._error = await asyncio.wait_for(self._check(), _PING_TIMEOUT)
             except ApiError as error:
                 self._error = explained(error)
             except TimeoutError:
-                self._error = "the API server does not answer"
+                self._error = "the API server does not answer, or cannot read its storage"
+            await asyncio.sleep(_PING_SECONDS)
+
+    async def _check(self) -> str:
+        """Unlike a call for its version, a list needs the API server's storage."""
+        await self._api.list(LEASES, self._namespace, limit=1)
+        listing = await if_allowed(self._api.list(HEARTBEATS, fields=named(HEARTBEAT_NAME)))
+        beats = [body["spec"] for body in listing.items if "renewTime" in body["spec"]] if listing else []
+        if (beat := max(beats, key=lambda spec: spec["renewTime"], default=None)) is None:
+            return ""
+        # Clocks differ, so the time that it names counts only for the first look, and with a wide margin.
+        if beat["renewTime"] != self._heartbeat:
+            age = 0 if self._heartbeat else max(time.time() - parse_time(beat["renewTime"]) - _CLOCK_MARGIN, 0)
+            self._heartbeat, self._beat_at = beat["renewTime"], time.monotonic() - age
+        is_dead = time.monotonic() - self._beat_at > beat.get("leaseDurationSeconds", math.inf)
+        return "no gpulease operator runs, so leases are not kept current" if is_dead else ""
 
 
 async def until(done: Callable[[], bool], *caches: Cache[Any] | None, timeout: float) -> bool:

@@ -24,7 +24,9 @@ from gpulease.model.shares import Holder
 from gpulease.model.team import Namespace, Team
 from gpulease.planner.queue import Queue
 from gpulease.planner.snapshot import Snapshot
+from gpulease.rules.amending import growth_ask, wanted_sizes
 from gpulease.rules.asks import gang_ask, nodes_for, reservation_ask
+from gpulease.rules.stalls import Stall, stall_of
 from gpulease.settings import Settings
 from gpulease_cli.reading import if_allowed, load, load_teams
 from gpulease_cli.session import Session
@@ -33,7 +35,7 @@ _REASONS = {reason.value: reason for reason in Reason}
 
 
 class Queued(NamedTuple):
-    """A waiting pod or reservation, with the reason last given for it."""
+    """A pod, a reservation, a gang, a wake or a growth that waits, with the reason last given for it."""
 
     holder: Holder
     request: Request | None
@@ -43,6 +45,7 @@ class Queued(NamedTuple):
     message: str
     ask: Ask | None  # with its rank among teams, as it will be when its turn comes
     gang: Lease | None = None  # then it stands for all of its members
+    stall: Stall | None = None  # then it has its grant, and waits to wake or to grow
 
 
 @dataclass
@@ -120,7 +123,10 @@ class View:
         """Returns the waiters in the order of the scheduler's own queue, taking each to be served before the next."""
         snapshot = self._new_snapshot()
         queue, offered = Queue(snapshot), dict[str, frozenset[str]]()
-        waiting = {queued.holder: queued for queued in sorted(self._waiting(), key=lambda queued: queued.holder.name)}
+        waiting = {
+            queued.holder: queued
+            for queued in sorted([*self._waiting(), *self._stalled()], key=lambda queued: queued.holder.name)
+        }
         for queued in waiting.values():
             ask = queued.ask or Ask.of(queued.holder, Request(), queued.priority, queued.created_at)
             if (kind := "" if ask.is_gang else ask.members[0].kind) not in offered:
@@ -149,6 +155,18 @@ class View:
                 recorded = pending.get(pod.holder)
                 why = _recorded(recorded) if recorded else explain_scheduler_message(pod.scheduler_message)
                 yield Queued(pod.holder, pod.request, pod.priority, pod.created_at, *why, pod.ask)
+
+    def _stalled(self) -> Iterator[Queued]:
+        for lease in self.leases.values():
+            if not (lease.phase is Phase.PARKED or lease.spec.resize_time or lease.status.max_mib):
+                continue
+            ledger = self.ledgers.get(lease.node) if self.ledgers else None
+            grant = ledger.grant(lease.grant_id) if ledger else None
+            if stall := stall_of(lease, grant):
+                wanted = (ledger, grant, wanted_sizes(lease, ledger, grant)) if ledger and grant else None
+                ask = growth_ask(*wanted, stall.since) if wanted else None
+                rank = lease.status.priority, stall.since
+                yield Queued(lease.holder, lease.request, *rank, stall.reason, stall.message, ask, stall=stall)
 
     def _waits_with_gang(self, pod: Pod) -> bool:
         if pod.member is None:

@@ -33,6 +33,7 @@ from gpulease_device_plugin.selftest.schedule import SelfTestSchedule
 from gpulease_device_plugin.usage.accounting import Readings, answerable_pods, with_figures, with_verdicts
 from gpulease_device_plugin.usage.idleness import Calls, Idleness
 from gpulease_device_plugin.usage.peaks import Peaks
+from gpulease_device_plugin.usage.utilisation import Utilisation
 from gpulease_device_plugin.watch import NodeWatch
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,7 @@ class NodeAgent:
         self._wakeup = Wakeup()
         self._departures = Departures(watch, machine)
         self._idleness = Idleness(settings.idle_after)
+        self._utilisation = Utilisation()
         self._caps, self._capping = caps, Capping(caps)
         self._peaks, self._holds = Peaks(caps), Holds(watch, node, caps, clock)
         self._parker = Parker(watch, node, machine, caps, checkpointer, settings, clock, self._wakeup.set)
@@ -152,6 +154,7 @@ class NodeAgent:
         readings_changed = probing and (
             self._last_unchanged != (ledger, self._readings)
             or self._peaks.with_peaks(self._peaks.with_trims(self._idleness.marked(ledger))) is not ledger
+            or self._utilisation.applied(ledger) is not ledger
         )
         offered = self._with_offer(ledger.without_self_test_booking(), closed, self._clock())
         outdated = offered != ledger or self._self_tests.can_start(ledger) or self._has_stale_refusals(ledger)
@@ -217,7 +220,7 @@ class NodeAgent:
         self._parker.written(reports)
 
     def _with_figures(self, ledger: Ledger, readings: Readings) -> Ledger:
-        return self._peaks.with_peaks(with_figures(ledger, readings))
+        return self._utilisation.applied(self._peaks.with_peaks(with_figures(ledger, readings)))
 
     def _with_offer(self, ledger: Ledger, closed: str, now: float) -> Ledger:
         """Sets whether the node is open, what it can do, and the self-tests that this rests on."""
@@ -263,6 +266,7 @@ class NodeAgent:
             self._readings, self._probe_error = {}, f"the probe of the GPUs failed: {error}"
         self._capping.compare(counts, self._readings)
         self._capping.count_refusals()
+        self._utilisation.record(ledger, self._readings)
         self._peaks.record(ledger, self._clock())
         pods = self._watch.pods_on.groups.get(self._node, {})
         self._idleness.record(ledger, self._readings, pods, self._calls(ledger), self._clock())

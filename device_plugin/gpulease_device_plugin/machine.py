@@ -33,6 +33,7 @@ class PodUse(Struct, frozen=True):
 
     memory_mib: int | None
     busy: bool | None
+    utilisation: int = 0  # percent
 
 
 class CardReading(Struct, frozen=True):
@@ -52,6 +53,7 @@ class CardReading(Struct, frozen=True):
     links: Links = ()
     instance: Instance | None = None
     instance_ids: tuple[int, ...] = ()  # the driver's, of its GPU instance and its compute instance
+    utilisation: int = 0  # percent
 
 
 class Use(NamedTuple):

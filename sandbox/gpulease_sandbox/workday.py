@@ -38,10 +38,10 @@ class Workday:
         )
         for number in range(3):
             gang = {"gpus": "1", "models": "A100", "gang": "pretrain", "gang-size": "3"}
-            self._pod("research", f"pretrain-{number}", gang, uses="74Gi")
+            self._pod("research", f"pretrain-{number}", gang, uses="74Gi", utilisation="100")
         self._pod("research", "forgotten", {"gpus": "1", "models": "A100"}, uses="2Gi", idle="true")
-        self._pod("serving", "chat", {"memory": "48Gi"}, uses="44Gi")
-        self._pod("serving", "reranker", {"memory": "32Gi"}, uses="9Gi")
+        self._pod("serving", "chat", {"memory": "48Gi"}, uses="44Gi", utilisation="30")
+        self._pod("serving", "reranker", {"memory": "32Gi"}, uses="9Gi", utilisation="60")
         for name in ("embed-0", "embed-1", "speech"):
             self._pod("serving", name, {"memory": "10Gi"}, uses="8Gi")
         for name in ("thesis", "homework"):

@@ -53,6 +53,8 @@ FAULTS = [
     ("GPULeaseUnaccountedMemory", f"gpulease_gpu_unaccounted_bytes{CARD}", "11+0"),
     ("GPULeaseOverBudget", 'gpulease_over_budget_leases{namespace="team"}', "1+0"),
     ("GPULeaseLongWait", 'gpulease_longest_wait_seconds{namespace="team"}', "3000+60"),
+    ("GPULeaseCannotWake", 'gpulease_longest_stall_seconds{namespace="team",purpose="wake"}', "600+60"),
+    ("GPULeaseCannotGrow", 'gpulease_longest_stall_seconds{namespace="team",purpose="grow"}', "3000+60"),
 ]
 
 

@@ -173,7 +173,7 @@ def test_only_the_crds_outlive_an_uninstall():
             if "helm.sh/resource-policy" in each["metadata"].get("annotations", {})
         ]
 
-    assert kept(render()) == ["CustomResourceDefinition"] * 4
+    assert kept(render()) == ["CustomResourceDefinition"] * 5
     assert kept(render("--set=crds.keep=false")) == []
 
 
@@ -187,3 +187,11 @@ def test_monitoring_is_optional_and_carries_its_files_unchanged():
     assert rules["metadata"]["labels"]["release"] == "prometheus"
     assert dashboard["data"]["gpulease.json"] == (CHART / "files/dashboard.json").read_text()
     assert dashboard["metadata"]["labels"]["grafana_dashboard"] == "1"
+
+
+def test_a_change_of_price_replaces_no_pod():
+    def workloads(*options):
+        return {key: body for key, body in render(*options).items() if key[0] in ("Deployment", "DaemonSet")}
+
+    assert workloads("--set=prices.perCardHour.A100=2,prices.currency=EUR") == workloads()
+    assert workloads("--set=parking.turn=3m") != workloads()

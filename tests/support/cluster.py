@@ -87,6 +87,15 @@ class Cluster:
         eventually(lambda: self.sandbox.pid(part) != pid or pid is None, what=f"{part} is alive")
 
     @contextlib.contextmanager
+    def frozen(self, part):
+        """Meanwhile it keeps its connections, and answers nothing."""
+        self.sandbox.send_signal(part, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.sandbox.send_signal(part, signal.SIGCONT)
+
+    @contextlib.contextmanager
     def chart_objects(self, *values):
         """For a while, the chart's roles and webhook conditions are those of these values."""
         self._apply_chart(values)

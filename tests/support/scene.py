@@ -33,7 +33,17 @@ DEPLOYMENTS = Resource("apps", "v1", "deployments", True)
 JOBS = Resource("batch", "v1", "jobs", True)
 SCENE_LABEL = "test.gpulease.io/scene"
 
-_WORKLOAD = ("start_delay", "ready_after", "run_for", "exit_code", "stop_delay", "uses", "idle", "park_fails")
+_WORKLOAD = (
+    "start_delay",
+    "ready_after",
+    "run_for",
+    "exit_code",
+    "stop_delay",
+    "uses",
+    "idle",
+    "utilisation",
+    "park_fails",
+)
 _OWNERS = (DEPLOYMENTS, Resource("apps", "v1", "replicasets", True), Resource("apps", "v1", "statefulsets", True), JOBS)
 
 

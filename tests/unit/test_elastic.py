@@ -85,9 +85,9 @@ def test_a_trim_leaves_a_little_to_spare_and_then_rests(size_gib, used_mib, expe
     assert elastic.trimmed(settled, settled.grant("p"), {"a": used_mib}) is settled
 
 
-def parked(own, copied_mib):
+def parked(own, needed_mib):
     books = parking.start_parking(ledger([80], own), own, "one", Reason.YIELDED, "", 1.0)
-    return parking.parked(books, books.grant("p"), 2.0, copied_mib=copied_mib)
+    return parking.parked(books, books.grant("p"), 2.0, needed_mib=needed_mib)
 
 
 @pytest.mark.parametrize(("copied", "expected"), [({"a": 10_000}, 10_240), ({}, 4 * GI), (None, 30 * GI)])

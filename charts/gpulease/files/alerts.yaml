@@ -115,3 +115,17 @@ groups:
         annotations:
           summary: A request in {{ $labels.namespace }} has waited {{ $value | humanizeDuration }} for a GPU.
           description: "`kubectl get gpuleases -n {{ $labels.namespace }}` gives the reason."
+      - alert: GPULeaseCannotWake
+        expr: max by (namespace) (gpulease_longest_stall_seconds{purpose="wake"}) > 600
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A parked pod in {{ $labels.namespace }} has hung for {{ $value | humanizeDuration }}, waiting to wake.
+          description: "`kubectl gpulease why -n {{ $labels.namespace }}` says who is in its way."
+      - alert: GPULeaseCannotGrow
+        expr: max by (namespace) (gpulease_longest_stall_seconds{purpose="grow"}) > 3600
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: A resize in {{ $labels.namespace }} has waited {{ $value | humanizeDuration }} for room.
+          description: "`kubectl gpulease why -n {{ $labels.namespace }}` gives the reason."

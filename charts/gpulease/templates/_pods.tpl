@@ -1,6 +1,9 @@
 {{/* What the pods of all components share. */}}
 
-{{/* Takes (list $ component values). The services read their settings once, so a change must replace the pods. */}}
+{{/*
+Takes (list $ component values). The services read their settings once, so a change must replace the pods.
+Prices are the exception: the operator reads those again at each scrape.
+*/}}
 {{- define "gpulease.podMetadata" -}}
 {{- $root := index . 0 -}}
 {{- $component := index . 1 -}}
@@ -8,7 +11,7 @@ labels:
   {{- include "gpulease.labels" $root | nindent 2 }}
   app.kubernetes.io/component: {{ $component }}
 annotations:
-  checksum/settings: {{ include "gpulease.settings" $root | sha256sum | quote }}
+  checksum/settings: {{ omit (include "gpulease.settings" $root | fromJson) "prices" "currency" | toJson | sha256sum | quote }}
   {{- with (index . 2).podAnnotations }}
   {{- toYaml . | nindent 2 }}
   {{- end }}

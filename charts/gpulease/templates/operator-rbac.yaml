@@ -20,6 +20,7 @@ rules:
   - apiGroups: [gpulease.io]
     resources: [gpuleases/status, gpuledgers/status, gpuquotas/status, gputeams/status]
     verbs: [update]
+  - {apiGroups: [gpulease.io], resources: [gpuhistories], verbs: [get, list, create, update, delete]}
   # To say on a pod that its end is not its fault, and to end a lease whose owner keeps changing it.
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [gpulease.io], resources: [gpuleases/status], verbs: [patch]}
@@ -34,3 +35,13 @@ rules:
   {{- end }}
   # To keep autoscalers off the nodes that have grants, and to have them count as ready.
   - {apiGroups: [""], resources: [nodes{{ if .Values.autoscaling.standInResource }}, nodes/status{{ end }}], verbs: [patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "gpulease.metadata" (list . "operator") | nindent 2 }}
+rules:
+  # Its heartbeat. RBAC cannot limit create to one name.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpulease-operator], verbs: [patch]}
+---
+{{ include "gpulease.binding" (list . "operator" "Role" "gpulease-operator" "gpulease-operator") }}

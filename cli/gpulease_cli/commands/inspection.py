@@ -49,13 +49,19 @@ def why(invocation: Invocation, name: str | None, all_namespaces: bool) -> None:
 
 
 _min_age_option = click.option(
-    "--min-age", type=Duration(), default="10m", show_default=True, help="Call no busy holder too large before this."
+    "--min-age",
+    type=Duration(),
+    default="10m",
+    show_default=True,
+    help="Advise no size for a holder younger than this.",
 )
 
 
 @click.command()
 @click.option("--since", type=Duration(), help="Add up this much of the past, such as 7d. It needs Prometheus.")
-@click.option("--by", type=click.Choice(["team", "namespace", "model"]), help="With --since. Default: namespace.")
+@click.option(
+    "--by", type=click.Choice(["team", "namespace", "workload", "model"]), help="With --since. Default: namespace."
+)
 @click.option("--prometheus", metavar="URL", envvar="GPULEASE_PROMETHEUS", show_envvar=True, help="With --since.")
 @click.option(
     "--match",

@@ -3,11 +3,11 @@
 from collections.abc import AsyncIterator, Iterator
 
 from gpulease.kube.api import LEDGERS, NODES
-from gpulease.model.card import SELF_TESTING, Health
+from gpulease.model.card import SELF_TESTING, Card, Health
 from gpulease.model.ledger import Ledger
 from gpulease.model.names import ENABLED_LABEL
 from gpulease.model.node import Node
-from gpulease_cli.describe import card_trouble
+from gpulease_cli.describe import card_trouble, holder_name
 from gpulease_cli.doctor import self_tests
 from gpulease_cli.doctor.finding import Finding, Status
 from gpulease_cli.reading import load
@@ -72,7 +72,19 @@ def _card_findings(ledger: Ledger) -> Iterator[Finding]:
         elif trouble := card_trouble(ledger, card):
             indexes.setdefault((Status.WARNING, trouble, None), []).append(str(card.index))
         elif card.stray_mib:
-            stray = f"{size(card.stray_mib)} is in use without a grant"
-            indexes.setdefault((Status.WARNING, stray, "nvidia-smi names the process"), []).append(str(card.index))
+            indexes.setdefault((Status.WARNING, *_stray_use(ledger, card)), []).append(str(card.index))
     for (status, trouble, fix), cards in indexes.items():
         yield Finding("nodes", status, f"{ledger.name}, GPU {listed(cards, 8)}: {trouble}", fix)
+
+
+def _stray_use(ledger: Ledger, card: Card) -> tuple[str, str]:
+    """Names only the pods whose own use the node has measured. Returns the trouble and the fix."""
+    excess = {part.holder: part.memory_mib for part in card.excess}
+    for grant in ledger.grants:
+        for share in grant.devices if grant.over_since is not None else ():
+            if share.uuid == card.uuid and (share.used_mib or 0) > share.memory_mib:
+                excess.setdefault(grant.holder, (share.used_mib or 0) - share.memory_mib)
+    if not excess:
+        return f"{size(card.stray_mib)} is in use without a grant", "nvidia-smi names the process"
+    pods = listed([f"{holder_name(holder)} ({size(mib)})" for holder, mib in excess.items()])
+    return f"{size(card.stray_mib)} is in use beyond the grants, by {pods}", "give each a grant as large as its use"

@@ -25,6 +25,7 @@ class Series(NamedTuple):
     state: str
     group: str
     model: str
+    rest: tuple[str, ...] = ()  # the values of its other labels
 
 
 class Reading(NamedTuple):
@@ -117,7 +118,8 @@ def merged(
             if since - reached >= 1:
                 gaps.append((reached, since))
             for series, value in after.card_seconds.items():
-                grown = max(value - before.card_seconds.get(series, 0), 0)
+                earlier = before.card_seconds.get(series, 0)
+                grown = value - earlier if value >= earlier else value  # its namespace was deleted and made again
                 seconds[series] += grown * (to - since) / (after.at - before.at)
             reached = to
     if end - reached > _USUAL_LAG or reached == start:

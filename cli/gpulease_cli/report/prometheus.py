@@ -13,13 +13,14 @@ import aiohttp
 from yarl import URL
 
 from gpulease.model.names import Json
-from gpulease.model.usage import CARD_PRICE, CARD_SECONDS, METERED_UNTIL
+from gpulease.model.usage import CARD_PRICE, CARD_SECONDS, METERED_UNTIL, WORKLOAD_CARD_SECONDS
 from gpulease_cli.report.history import Prices, Reading, Series, UsageReport, usage_of
 from gpulease_cli.session import Failure
 from gpulease_cli.words import listed
 
 TOKEN_VARIABLE = "GPULEASE_PROMETHEUS_TOKEN"
 _STEPS = 200
+_OTHER_LABELS = ("team", "namespace", "workload", "since")
 _TIMEOUT = aiohttp.ClientTimeout(total=120, connect=10)
 # What Prometheus and its agents call the labels that tell apart the pods of one Deployment, or two Prometheus replicas.
 _DIFFERS_BY_REPLICA = re.compile(
@@ -64,11 +65,11 @@ async def ask(question: Question, now: float) -> UsageReport:
             first = end - step * math.ceil(question.seconds / step)
             return await _call(http, url, {"query": query, "start": str(first), "end": str(end), "step": str(step)})
 
-        # The inner `max` is for servers that keep the copies of two Prometheus replicas.
-        counted = f"max by (started, state, team, namespace, model) ({latest(CARD_SECONDS, own)})"
+        counted = latest(WORKLOAD_CARD_SECONDS if by == "workload" else CARD_SECONDS, own)
         check_one_cluster([series["metric"] for series in await series_of(latest(METERED_UNTIL, question.labels))])
         clocks = await series_of(f"max by (started) ({latest(METERED_UNTIL, question.labels)})")
-        counters = await series_of(f"sum by (started, state, model, {by}) ({counted})")
+        # `max` is for servers that keep the copies of two Prometheus replicas. A sum would fall when a series ends.
+        counters = await series_of(f"max by (started, state, model, {', '.join(_OTHER_LABELS)}) ({counted})")
         prices = await series_of(f"max by (models, currency) ({latest(CARD_PRICE, question.labels)})")
     if not clocks:
         raise Failure(_NO_DATA)
@@ -120,7 +121,9 @@ def _runs(clocks: list[Json], counters: list[Json], by: str) -> dict[float, list
     values = defaultdict[tuple[str, float], dict[Series, float]](dict)
     for counter in counters:
         labels = counter["metric"]
-        series = Series(labels["state"], labels.get(by, ""), labels.get("model", ""))
+        group = f"{labels['namespace']}/{labels[by]}" if by == "workload" else labels.get(by, "")
+        rest = tuple(labels.get(name, "") for name in _OTHER_LABELS)
+        series = Series(labels["state"], group, labels.get("model", ""), rest)
         for step, value in counter["values"]:
             values[labels["started"], step][series] = float(value)
     return {

@@ -14,11 +14,11 @@ from gpulease.model.times import parse_time
 from gpulease_cli.reading import warn_of_set_aside
 from gpulease_cli.report import prometheus
 from gpulease_cli.report.history import UsageReport, UsageRow
-from gpulease_cli.report.waste import Waste, WasteReport, waste_of
+from gpulease_cli.report.waste import Waste, WasteReport, verdict_of, waste_of
 from gpulease_cli.session import Session
 from gpulease_cli.terminal import Part, Terminal, camel_case, heading, line, table
 from gpulease_cli.view import widest_view
-from gpulease_cli.words import counted, listed, printable, size, span
+from gpulease_cli.words import listed, printable, size, span
 
 # What a spreadsheet takes for a formula, a number, a truth value or a date.
 _NOT_TEXT = re.compile(r"[^a-z]|(true|false)$|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[- ./]?\d+$", re.I)
@@ -50,8 +50,7 @@ async def show_usage(terminal: Terminal, question: prometheus.Question) -> None:
 
 
 def _waste_lines(report: WasteReport, now: float, min_age: int) -> Iterator[Text]:
-    scope = f" in {report.namespace}" if report.namespace else ""
-    yield line((f"{size(report.spare_mib)} of the {size(report.held_mib)} held{scope} could be given back.", "bold"))
+    yield line((verdict_of(report, min_age), "bold"))
     rows = [heading("WORKLOAD", "SPARE", "HOLDS", "PER CARD", "PEAK", "IDLE")]
     for workload in report.workloads:
         idle = span(now - parse_time(workload.idle_since)) if workload.idle_since else "-"
@@ -64,9 +63,6 @@ def _waste_lines(report: WasteReport, now: float, min_age: int) -> Iterator[Text
         rows += ([line("  ", (advice, "cyan"))] for advice in workload.advice)
     if report.workloads:
         yield from (line(), *table(rows, right=(1, 2, 3, 4)))
-    if report.unjudged:
-        left_out = counted(report.unjudged, "holder")
-        yield from (line(), line((f"Not judged: {left_out} younger than {span(min_age)}, or of unknown use.", "dim")))
 
 
 def _usage_lines(report: UsageReport) -> Iterator[Text]:

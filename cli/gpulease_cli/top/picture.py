@@ -58,6 +58,8 @@ class HolderPicture(Struct, frozen=True):
     peak_mib: int | None = None  # on any one of its cards
     certain_mib: int | None = None  # these two are an elastic pod's
     max_mib: int | None = None
+    copied_mib: int | None = None  # what it has in host RAM while it is parked
+    utilisation: int | None = None  # percent
 
 
 class CardPicture(Struct, frozen=True):
@@ -74,6 +76,7 @@ class CardPicture(Struct, frozen=True):
     nominated_mib: int = 0
     free_mib: int | None = None
     closed: str | None = None
+    utilisation: int | None = None  # percent
 
 
 class NodePicture(Struct, frozen=True):
@@ -120,6 +123,8 @@ class WaiterPicture(Struct, frozen=True):
     reason: str
     message: str
     gang: bool = False
+    members: list[str] | None = None  # of a gang
+    waits_to: str | None = None  # wake or grow, for one that has its grant
 
 
 class Picture(Struct, frozen=True):
@@ -150,7 +155,7 @@ def picture_of(view: View, only_nodes: Collection[str] = (), drawn: Drawn | None
         whole_cards=view.ledgers is not None,
         nodes=sorted((node for node in nodes if not only_nodes or node.name in only_nodes), key=_natural_order),
         quotas=[_quota(quota) for quota in quotas],
-        queue=[_waiter(queued) for queued in view.queue()],
+        queue=[_waiter(queued, view) for queued in view.queue()],
         teams=_teams(view, nodes),
     )
 
@@ -215,6 +220,7 @@ def _node(ledger: Ledger, view: View, leases: Mapping[str, Lease]) -> NodePictur
             nominated_mib=set_aside,
             free_mib=free - set_aside if ledger.accepts(card) and not trouble else 0,
             closed=card_trouble(ledger, card) or None,
+            utilisation=card.utilisation or None,
         )
 
     return NodePicture(ledger.name, trouble or None, [card_picture(card) for card in ledger.cards])
@@ -236,6 +242,7 @@ def _holder(grant: Grant, share: Share, ledger: Ledger, lease: Lease | None) -> 
         reservation=outer.holder.name if outer else None,
         gang=grant.gang or None,
         ending=revoked or grant.closing or None,
+        utilisation=share.utilisation or None,
         over_budget=grant.over_since is not None,
         yielding=grant.has_yielded,
         idle_since=format_optional(grant.quiet_since or grant.idle_since),
@@ -252,6 +259,7 @@ def _holder(grant: Grant, share: Share, ledger: Ledger, lease: Lease | None) -> 
         picture,
         parked_at=format_optional(grant.parking.since),
         parked_mib=next(own.memory_mib for own in grant.entitled if own.uuid == share.uuid),
+        copied_mib=grant.parking.copied[grant.devices.index(share)] if grant.parking.copied else None,
         waits_for=reason if grant.parking.wake_at else None,
     )
 
@@ -272,17 +280,21 @@ def _nodes_from_leases(leases: Iterable[Lease]) -> list[NodePicture]:
 
 def _own_card(uuid: str, holders: list[HolderPicture]) -> CardPicture:
     outer = [holder for holder in holders if not holder.reservation]
-    used = [holder.used_mib for holder in outer if holder.used_mib is not None]
+    # A gang's lease records no use, and its members' leases do.
+    used = [holder.used_mib for holder in holders if holder.kind == POD and holder.used_mib is not None]
     return CardPicture(uuid, sum(holder.memory_mib for holder in outer), holders, used_mib=sum(used) if used else None)
 
 
 def _own_holder(lease: Lease, share: Share) -> HolderPicture:
-    parked = lease.phase is Phase.PARKED
+    parked, uuids = lease.phase is Phase.PARKED, [own.uuid for own in lease.status.devices]
+    booked, copied = (dict(zip(uuids, sizes, strict=False)) for sizes in (lease.booked, lease.status.copied))
     return HolderPicture(
         kind=lease.holder.kind,
         namespace=lease.namespace,
         name=lease.holder.name,
-        memory_mib=0 if parked else share.memory_mib,
+        memory_mib=booked.get(share.uuid, share.memory_mib),
+        copied_mib=copied.get(share.uuid),
+        utilisation=share.utilisation or None,
         used_mib=share.used_mib,
         compute=share.compute or None,
         priority=lease.status.priority,
@@ -310,15 +322,29 @@ def _quota(quota: Quota) -> QuotaPicture:
     return QuotaPicture(quota.namespace, quota.name, quota.used_mib, memory, len(quota.charges), leases)
 
 
-def _waiter(queued: Queued) -> WaiterPicture:
+def _waiter(queued: Queued, view: View) -> WaiterPicture:
     return WaiterPicture(
         kind=queued.holder.kind,
         namespace=queued.holder.namespace,
         name=queued.holder.name,
         request=gang_wish(queued.gang) if queued.gang else wish(queued.request) if queued.request else "invalid",
         gang=queued.gang is not None,
+        members=sorted(pod.name for pod in view.unbound_members(queued.gang)) if queued.gang else None,
+        waits_to=queued.stall.purpose if queued.stall else None,
         priority=queued.priority,
         since=format_time(queued.created_at),
         reason=queued.reason,
         message=queued.message,
     )
+
+
+def scope_note(picture: Picture) -> str:
+    """Says whose view this is, so that a tenant does not take their own corner for the cluster."""
+    if picture.whole_cards or not picture.namespace:
+        return f"Only the holders of {picture.namespace} are shown." if picture.namespace else ""
+    own = "Only the cards that it uses are shown" if picture.nodes else "It holds no GPU memory"
+    return f"This is the namespace {picture.namespace}. {own}, and you may not see the rest of the cluster."
+
+
+def closed_cards(picture: Picture) -> int:
+    return sum(bool(node.closed or card.closed) for node in picture.nodes for card in node.gpus if card.memory_mib)

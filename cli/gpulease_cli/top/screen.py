@@ -11,7 +11,16 @@ from gpulease.model.reasons import HOPELESS
 from gpulease.model.shares import POD
 from gpulease.model.times import optional_time, parse_time
 from gpulease_cli.terminal import Part, heading, line, table
-from gpulease_cli.top.picture import CardPicture, HolderPicture, NodePicture, Picture, QuotaPicture
+from gpulease_cli.top.picture import (
+    CardPicture,
+    HolderPicture,
+    NodePicture,
+    Picture,
+    QuotaPicture,
+    WaiterPicture,
+    closed_cards,
+    scope_note,
+)
 from gpulease_cli.words import counted, size, span
 
 BAR_WIDTH = 32
@@ -68,7 +77,7 @@ class Screen:
 
     def _cards(self, picture: Picture, *, with_holders: bool) -> list[Text]:
         if not picture.nodes:
-            empty = "No node has published a GPU. `doctor` says why." if picture.whole_cards else "No leases are held."
+            empty = "No node has published a GPU. `doctor` says why." if picture.whole_cards else scope_note(picture)
             return [line(empty)]
         rows = [heading("GPU / HOLDER", "BOOKED", "USED", "FREE", "AGE", "")]
         for node in picture.nodes:
@@ -92,6 +101,8 @@ class Screen:
             _NOMINATED: card.nominated_mib,
         }
         notes: list[Part] = [card.model or ""] if len({card.model for card in node.gpus}) > 1 else []
+        if card.utilisation:
+            notes.append(f"{card.utilisation}% busy")
         if card.closed:
             notes.append((card.closed, "red" if card.closed.startswith("failed") else "yellow"))
         if card.unaccounted_mib:
@@ -123,6 +134,8 @@ class Screen:
     def _notes(self, holder: HolderPicture) -> Iterator[Part]:
         if holder.kind != POD:
             yield f"gang of {holder.gang}" if holder.gang else "reservation", "cyan"
+        if holder.utilisation:
+            yield f"{holder.utilisation}% busy"
         if holder.max_mib:
             yield f"elastic from {size(holder.certain_mib or 0)} to {size(holder.max_mib)}", "cyan"
         if holder.priority:
@@ -138,6 +151,8 @@ class Screen:
             return
         if holder.parked_at:
             yield f"{size(holder.parked_mib or 0)} parked for {span(self._now - parse_time(holder.parked_at))}", "cyan"
+        if holder.parked_at and holder.copied_mib is not None:
+            yield f"{size(holder.copied_mib)} in host RAM", "dim"
         if holder.waits_for:
             yield f"wants to wake ({holder.waits_for})", "yellow"
         idle = f"idle for {span(self._now - parse_time(holder.idle_since))}" if holder.idle_since else "idle"
@@ -179,7 +194,7 @@ class Screen:
             rows.append(
                 [
                     line((f"{waiter.namespace}/", "dim"), waiter.name),
-                    waiter.request + ("" if waiter.kind == POD else " (gang)" if waiter.gang else " (reservation)"),
+                    waiter.request + _kind_note(waiter),
                     str(waiter.priority),
                     span(self._now - parse_time(waiter.since)),
                     (waiter.reason, "red" if waiter.reason in HOPELESS else "yellow"),
@@ -201,13 +216,22 @@ class Screen:
 def _summary(picture: Picture) -> Text:
     cards = [card for node in picture.nodes for card in node.gpus]
     booked, capacity = sum(card.booked_mib for card in cards), sum(card.memory_mib or 0 for card in cards)
-    parts: list[Part] = [(f"{counted(len(cards), 'GPU')} on {counted(len(picture.nodes), 'node')}", "bold")]
+    where = f"{counted(len(cards), 'GPU')} on {counted(len(picture.nodes), 'node')}"
+    parts: list[Part] = [(where if picture.whole_cards else f"Leases on {where}" if cards else "No leases", "bold")]
+    if closed := closed_cards(picture):
+        parts.append((f"{closed} closed", "yellow"))
     parts.append(f"{size(booked)} of {size(capacity)} booked" if picture.whole_cards else f"{size(booked)} booked")
     if any(card.used_mib is not None for card in cards):
         parts.append(f"{size(sum(card.used_mib or 0 for card in cards))} used")
     parts.append((f"{len(picture.queue)} waiting", "yellow") if picture.queue else "nobody waiting")
     scope = f"  (holders in {picture.namespace} only)" if picture.whole_cards else f"  (leases in {picture.namespace})"
     return line(_joined(parts), (scope if picture.namespace else "", "dim"))
+
+
+def _kind_note(waiter: WaiterPicture) -> str:
+    if waiter.waits_to:
+        return f" (to {waiter.waits_to})"
+    return "" if waiter.kind == POD else " (gang)" if waiter.gang else " (reservation)"
 
 
 def _node_title(node: NodePicture) -> Text:

@@ -62,7 +62,7 @@ async def _stream(session: Session, view: View, draw: Callable[[], Picture]) -> 
 
 
 async def _redraw(session: Session, view: View, draw: Callable[[], Picture]) -> None:
-    console, contact = session.terminal.console, Contact(session, view.caches)
+    console, contact = session.terminal.console, Contact(session, view.namespace, view.caches)
     async with changes(*view.caches) as changed, asyncio.TaskGroup() as group:
         group.create_task(contact.run())
         picture = draw()

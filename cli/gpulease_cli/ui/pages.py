@@ -10,12 +10,21 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpulease.model.names import Json
-from gpulease_cli.report.waste import WasteReport, waste_of
+from gpulease_cli.report.waste import WasteReport, verdict_of, waste_of
 from gpulease_cli.session import Session
 from gpulease_cli.terminal import plain
 from gpulease_cli.top.order import in_order
-from gpulease_cli.top.picture import CardPicture, Drawn, HolderPicture, NodePicture, picture_of
+from gpulease_cli.top.picture import (
+    CardPicture,
+    Drawn,
+    HolderPicture,
+    NodePicture,
+    closed_cards,
+    picture_of,
+    scope_note,
+)
 from gpulease_cli.view import View
+from gpulease_cli.words import counted
 
 Tab = Literal["cards", "queue", "teams", "waste"]
 _PER_PAGE = {"cards": 24, "queue": 50, "teams": 24, "waste": 50}
@@ -69,6 +78,8 @@ class Pages:
         return {
             "namespace": picture.namespace,
             "wholeCards": picture.whole_cards,
+            "scope": scope_note(picture),
+            "closed": closed_cards(picture),
             "readsTeams": self._view.teams is not None,
             "nodes": len(picture.nodes),
             "cards": len(cards),
@@ -76,7 +87,8 @@ class Pages:
             "bookedMiB": sum(card.booked_mib for card in cards),
             "usedMiB": sum(card.used_mib or 0 for card in cards),
             "spareMiB": self.waste.spare_mib,
-            "unjudged": self.waste.unjudged,
+            "judged": self.waste.judged,
+            "verdict": verdict_of(self.waste, self._min_age),
             "waiting": len(picture.queue),
             "parked": len({(holder.namespace, holder.name) for holder in holders if holder.parked_at}),
             "namespaces": _choices(row.namespace for part in (holders, picture.queue) for row in part),
@@ -85,14 +97,17 @@ class Pages:
         }
 
     def page(self, tab: Tab, query: Query) -> Json:
-        found = {"cards": self._nodes, "queue": self._queue, "teams": self._teams, "waste": self._waste}[tab](query)
+        finders = {"cards": self._nodes, "queue": self._queue, "teams": self._teams, "waste": self._waste}
+        found = finders[tab](query)
+        shared = Query(query.q, query.namespace, query.team)  # the other filters stay behind with their view
+        others = [other for other, find in finders.items() if query.q and not found and other != tab and find(shared)]
         size = _PER_PAGE[tab]
         pages = max(math.ceil(len(found) / size), 1)
         page = min(max(query.page, 1), pages)
         items = plain(found[(page - 1) * size : page * size])
         quotas = [quota for quota in self.picture.quotas if tab == "teams" and self._shows(quota.namespace, query)]
         paging = {"total": len(found), "page": page, "pages": pages}
-        return {"overview": self.overview, "items": items, "quotas": plain(quotas)} | paging
+        return {"overview": self.overview, "items": items, "quotas": plain(quotas), "elsewhere": others} | paging
 
     def _nodes(self, query: Query) -> Sequence[Any]:
         def shows(node: NodePicture, card: CardPicture) -> bool:
@@ -114,14 +129,16 @@ class Pages:
             for node, cards in narrowed
             if cards or (not node.gpus and unfiltered and query.finds(node.name))
         ]
-        return in_order(replace(self.picture, nodes=nodes), query.sort).nodes
+        titles = {node.name: _cards_title(node) for node in self.picture.nodes}
+        ordered = in_order(replace(self.picture, nodes=nodes), query.sort).nodes
+        return [{"node": node, "title": titles[node.name]} for node in ordered]
 
     def _queue(self, query: Query) -> Sequence[Any]:
         return [
             {"place": place, "waiter": waiter}
             for place, waiter in enumerate(self.picture.queue, 1)
             if query.owns(waiter.namespace, self._team_of(waiter.namespace))
-            and query.finds(f"{waiter.namespace}/{waiter.name}", waiter.reason, waiter.request)
+            and query.finds(f"{waiter.namespace}/{waiter.name}", waiter.reason, waiter.request, *waiter.members or ())
         ]
 
     def _teams(self, query: Query) -> Sequence[Any]:
@@ -148,6 +165,13 @@ class Pages:
         if team := self._standings.team_of(namespace):
             return team.name
         return next(iter(self.overview["teams"]), None) if self.picture.namespace else None
+
+
+def _cards_title(node: NodePicture) -> str:
+    """Describes all of a node's cards, whichever a filter shows."""
+    models = {card.model for card in node.gpus}
+    model = models.pop() if len(models) == 1 else None
+    return f"{len(node.gpus)} \N{MULTIPLICATION SIGN} {model}" if model else counted(len(node.gpus), "card")
 
 
 def _name(holder: HolderPicture) -> str:

@@ -37,7 +37,7 @@ class Live:
     """The newest snapshot. One is made only when a browser asks, and at most once a second."""
 
     def __init__(self, session: Session, view: View, changed: asyncio.Event, min_age: int) -> None:
-        self.session, self.view, self.contact = session, view, Contact(session, view.caches)
+        self.session, self.view, self.contact = session, view, Contact(session, view.namespace, view.caches)
         self._changed, self._min_age, self._drawn = changed, min_age, Drawn()
         self._snapshot: tuple[float, Pages] | None = None
         self._line: tuple[float, Line] | None = None

@@ -2,32 +2,88 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
 from gpulease.model.account import Cost
+from gpulease.model.card import Health
 from gpulease.model.cards import CARD, format_cards
 from gpulease.model.lease_fields import Phase
-from gpulease.model.ledger import MAX_GRANTS
+from gpulease.model.ledger import MAX_GRANTS, Ledger
 from gpulease.model.links import Link
-from gpulease.model.names import ENABLED_LABEL
+from gpulease.model.names import ENABLED_LABEL, REQUEST_PREFIX
 from gpulease.model.quantities import format_mib
 from gpulease.model.quota import MAX_CHARGES, Quota
 from gpulease.model.reasons import Reason
 from gpulease.model.shares import total_mib
 from gpulease.rules import placement
-from gpulease_cli.describe import card_trouble, granted
+from gpulease_cli.describe import card_trouble, granted, shares_by_node
 from gpulease_cli.why.case import MOST_NODES, Case
 from gpulease_cli.why.explanation import Explanation
 from gpulease_cli.why.features import how_to_do_without
 from gpulease_cli.why.shortage import explain_shortage
+from gpulease_cli.why.survey import Survey
 from gpulease_cli.words import counted, listed
+
+ACCOUNT_REASONS = (
+    Reason.WAITING_FOR_QUOTA,
+    Reason.EXCEEDS_QUOTA,
+    Reason.WAITING_FOR_TEAM_LIMIT,
+    Reason.EXCEEDS_TEAM_LIMIT,
+)
+CARDS_ARE_FULL_TOO = "Besides, the cards have no room for it now. It needs room in both."
 
 
 def add_figures(answer: Explanation, reason: Reason, case: Case) -> None:
     if explain := _CAUSES.get(reason):
         explain(answer, reason, case)
+    if reason in ACCOUNT_REASONS:
+        _add_full_cards(answer, case)
+    elif reason in (Reason.NO_MATCHING_GPU, Reason.NEVER_FITS, Reason.WAITING_FOR_MEMORY):
+        _add_instances(answer, case)
+
+
+def models_lines(ledgers: Iterable[Ledger]) -> list[str]:
+    models = Counter(card.model for ledger in ledgers for card in ledger.cards if card.health is not Health.EXCLUDED)
+    return [f"The cards are {listed([f'{n} x {model}' for model, n in models.most_common()], 8)}."] if models else []
+
+
+def _add_full_cards(answer: Explanation, case: Case) -> None:
+    """The planner names an account before the cards, and more room in the account alone would not help."""
+    request = case.ask.request
+    if not case.survey.verdicts or any(placement.choose(request, verdict.room) for verdict in case.survey.verdicts):
+        return
+    verdicts = [verdict._replace(reason=placement.why_not(request, verdict.room)) for verdict in case.survey.verdicts]
+    for_cards = case._replace(survey=Survey(case.survey.left, verdicts))
+    answer.details.append(CARDS_ARE_FULL_TOO)
+    if reason := for_cards.survey.reason:
+        of_account, answer.fixes = answer.fixes, []
+        add_figures(answer, reason, for_cards)
+        # Only the cards' own advice names a size that both they and the account have room for.
+        answer.fixes = [fix for fix in of_account if not fix.startswith("Ask for")] + answer.fixes
+
+
+def _add_instances(answer: Explanation, case: Case) -> None:
+    """MIG instances look like free GPUs, and take only some requests."""
+    request, verdicts = case.ask.request, case.survey.verdicts
+    cards = (card for verdict in verdicts for card in verdict.room.cards if card.free_mib > 0)
+    free = [card for card in cards if card.instance and not placement.takes_instance(request, card.instance.profile)]
+    if largest := max(free, key=lambda card: card.free_mib, default=None):
+        assert largest.instance is not None
+        answer.details.append(
+            f"There is room on {counted(len(free), 'MIG instance')}. Those take a request that names their profile, or "
+            "one for an amount of memory on one card with no compute."
+        )
+        answer.fixes.insert(
+            0,
+            f"If {format_mib(largest.free_mib)} of an instance will do, ask for that amount, or for "
+            f"{REQUEST_PREFIX}models: {largest.instance.profile}",
+        )
+    for ledger in (verdict.ledger for verdict in verdicts[:MOST_NODES]):
+        unused = (card for card in ledger.cards if card.health is Health.EXCLUDED)
+        if not any(card.instance for card in ledger.cards) and (card := next(unused, None)):
+            answer.details.append(f"{ledger.name}, GPU {card.index} takes no pods: {card.reason}.")
 
 
 def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
@@ -66,7 +122,10 @@ def _quota(answer: Explanation, reason: Reason, case: Case) -> None:
         and not lease.status.reservation
     ]
     if charged and reason is Reason.WAITING_FOR_QUOTA:
-        sized = sorted(((total_mib(lease.status.devices), lease.holder.name) for lease in charged), reverse=True)
+        sized = sorted(
+            ((total_mib(share for _, share in shares_by_node(lease)), lease.holder.name) for lease in charged),
+            reverse=True,
+        )
         holders = listed([f"{name} ({format_mib(mib)})" for mib, name in sized])
         answer.fixes.append(f"End other leases of the namespace. It has {holders}.")
 
@@ -137,9 +196,7 @@ def _never_fits(answer: Explanation, reason: Reason, case: Case) -> None:
 
 
 def _no_match(answer: Explanation, reason: Reason, case: Case) -> None:
-    models = Counter(card.model for verdict in case.survey.verdicts for card in verdict.ledger.cards)
-    if models:
-        answer.details.append(f"The cards are {listed([f'{n} x {model}' for model, n in models.most_common()], 8)}.")
+    answer.details += models_lines(verdict.ledger for verdict in case.survey.verdicts)
     request = case.ask.request
     if request.models or request.exclude_models:
         answer.fixes.append("Name a model that exists. Whole words match, so A10 is not A100.")

@@ -1,5 +1,6 @@
 """A gang, as one thing: what it waits for or holds, and how far each member has got."""
 
+import math
 from collections import Counter
 
 from gpulease.model.gang import GangRecord
@@ -11,10 +12,14 @@ from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import HOPELESS, Reason
 from gpulease.model.shares import LEASE, Holder, total_mib
 from gpulease.model.store import key_of
+from gpulease.planner.seating import seat_all
+from gpulease.planner.sites import Sites
+from gpulease.rules.asks import gang_ask
 from gpulease.rules.room import room_of
 from gpulease_cli.describe import gang_wish, wish
 from gpulease_cli.session import Session
 from gpulease_cli.view import View
+from gpulease_cli.why.causes import ACCOUNT_REASONS, CARDS_ARE_FULL_TOO, models_lines
 from gpulease_cli.why.explanation import Explanation, GangExplanation
 from gpulease_cli.why.features import not_offered_lines
 from gpulease_cli.why.line import Line
@@ -31,6 +36,7 @@ _FIXES = {
         "See whether its controller is refused pods, as by a ResourceQuota.",
     ),
     Reason.INVALID_REQUEST: ("Give every member the same size, and create them again.",),
+    Reason.NO_MATCHING_GPU: ("Name a model that exists. Whole words match, so A10 is not A100.",),
     Reason.NEVER_FITS: (_SMALLER, "Loosen its selectors, affinity or tolerations, or add or uncordon nodes."),
     Reason.NOT_OFFERED: (
         "Remove gpulease.io/cap and gpulease.io/park from its members, and they may run uncapped.",
@@ -61,13 +67,15 @@ def explain_gang(session: Session, holder: Holder, view: View, line: Line, now: 
     answer = GangExplanation(lease.holder, lease.phase, lease.reason, summary, [lease.status.message])
     if lease.phase is Phase.PENDING:
         answer.details += _waiting_members(unbound) + _not_offered(unbound, view)
+        answer.details += _about_cards(lease, unbound, view)
         answer.details += filter(None, [line.place_of(lease.holder)] if lease.reason not in HOPELESS else [])
     else:
         answer.details += _places(lease.gang, {pod.uid: pod for pod in unbound})
     if lease.status.borrowed:
         answer.details.append("It is borrowed, so a team that is inside its guarantee may reclaim all of its room.")
     answer.details += filter(None, [lease.status.warning("EvictionBlocked")])
-    answer.fixes += _FIXES.get(Reason(lease.reason), ())
+    lacks_members = lease.reason == Reason.WAITING_FOR_MEMBERS and len(unbound) < lease.gang.size
+    answer.fixes += _FIXES.get(Reason.MISSING_MEMBERS if lacks_members else Reason(lease.reason), ())
     return answer
 
 
@@ -76,6 +84,16 @@ def _waiting_members(pods: list[Pod]) -> list[str]:
     for pod in sorted(pods, key=lambda pod: pod.name):
         kinds.setdefault(wish(pod.request) if pod.request else "no GPU", []).append(pod.name)
     return [f"{counted(len(names), 'member')} with {wanted}: {listed(names)}." for wanted, names in kinds.items()]
+
+
+def _about_cards(lease: Lease, pods: list[Pod], view: View) -> list[str]:
+    if view.ledgers is None or (ask := gang_ask(lease, pods, math.inf)) is None:
+        return []
+    if lease.reason == Reason.NO_MATCHING_GPU:
+        return models_lines(view.ledgers.values())
+    if lease.reason in ACCOUNT_REASONS and not seat_all(ask.members, Sites(view.snapshot, ask).now(view.ledgers.items)):
+        return [CARDS_ARE_FULL_TOO]
+    return []
 
 
 def _not_offered(pods: list[Pod], view: View) -> list[str]:

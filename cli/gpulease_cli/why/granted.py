@@ -8,6 +8,7 @@ from gpulease.model.names import Json
 from gpulease.model.pod import Pod
 from gpulease.model.quantities import format_mib
 from gpulease.model.reasons import Reason
+from gpulease.rules.stalls import stall_of
 from gpulease_cli.describe import granted, holder_name, is_waking
 from gpulease_cli.session import Session
 from gpulease_cli.view import View
@@ -50,7 +51,16 @@ def _active(session: Session, lease: Lease, view: View, now: float) -> Explanati
         card = ledger.card(share.uuid) if ledger else None
         name = f"GPU {card.index} ({card.model}, {share.uuid})" if card else share.uuid
         use = "" if share.used_mib is None else f", {format_mib(share.used_mib)} used"
+        use += f", {share.utilisation}% busy" if share.utilisation else ""
         answer.details.append(f"{name}: {format_mib(share.memory_mib)} granted{use}.")
+        if card and card.utilisation > share.utilisation:
+            answer.details.append(f"  With its neighbours' work, the card is {card.utilisation}% busy.")
+    if stall := stall_of(lease, ledger.grant(lease.grant_id) if ledger else None):
+        answer.reason = stall.reason
+        answer.summary += f", and has waited {span(now - stall.since)} to grow"
+        back = session.hint(f"resize {lease.holder.name} --memory {lease.status.memory}", lease.namespace)
+        answer.fixes.append("Stop or park a pod on its cards, or in its quota. It cannot move to other cards.")
+        answer.fixes += [f"To stop waiting: {back}"] if lease.status.is_true(lease_status.RESIZING) else []
     if lease.status.max_mib:
         certain, most = format_mib(lease.status.certain_mib), format_mib(lease.status.max_mib)
         answer.details.append(
@@ -98,8 +108,9 @@ def _parked(session: Session, lease: Lease, view: View, now: float) -> Explanati
         return answer
     ledger = view.ledgers.get(lease.node) if view.ledgers else None
     grant, cards = ledger.grant(lease.grant_id) if ledger else None, {share.uuid for share in lease.status.devices}
-    if ledger and grant and grant.parking and grant.parking.wake_at:
-        answer.details.append(f"It has wanted to wake for {span(now - grant.parking.wake_at)}.")
+    if lease.status.wake_at:
+        answer.details.append(f"It has wanted to wake for {span(now - lease.status.wake_at)}.")
+    if ledger and grant:
         for other in ledger.outer_grants if grant.vacated else ():
             if mib := sum(share.memory_mib for share in other.devices if share.uuid in cards):
                 own = view.namespace is None or other.holder.namespace == lease.namespace

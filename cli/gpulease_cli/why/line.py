@@ -46,7 +46,7 @@ class Line(Struct, frozen=True):
             self._contenders(ask.holder),
         )
         place = next((at for at, rival in enumerate(contenders) if rival.holder == ask.holder), 0)
-        line, ends = [*(rival for rival in contenders[:place] if not rival.is_gang), ask], []
+        line, ends = [*(rival for rival in contenders[:place] if not (rival.is_gang or rival.grows)), ask], []
         for name, ledger in books.items():
             for grant in ledger.grants:
                 if end := min(filter(None, (grant.expires_at, self.deadlines.get(grant.holder.uid))), default=0):

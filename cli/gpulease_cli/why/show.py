@@ -1,10 +1,13 @@
 """Finds what to explain, and which kind of explanation it needs."""
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpulease.kube.api import PODS
 from gpulease.model import names
+from gpulease.model.history import ROUTINE
+from gpulease.model.lease import Lease
 from gpulease.model.lease_fields import Phase
 from gpulease.model.parsing import has_request
 from gpulease.model.pod import MANAGED_PODS, Pod
@@ -16,6 +19,7 @@ from gpulease_cli.session import Failure, Session
 from gpulease_cli.terminal import line
 from gpulease_cli.view import View
 from gpulease_cli.why import workloads
+from gpulease_cli.why.endings import is_of, past_leases
 from gpulease_cli.why.explanation import Explanation
 from gpulease_cli.why.gang import explain_gang, gang_of
 from gpulease_cli.why.granted import explain_granted, explain_unrecorded
@@ -46,11 +50,27 @@ async def show(session: Session, name: str | None, *, everywhere: bool) -> None:
     if kind := workloads.kind_named(name.rpartition("/")[0]):
         await _show_workload(session, kind, name.rpartition("/")[2])
         return
-    subject = await look_up(session, name, pods_first=True, everywhere=everywhere)
+    subject = await _look_up_or_recall(session, name, everywhere=everywhere)
     namespace = subject.lease.namespace if subject.lease else (subject.pod or {})["metadata"]["namespace"]
     view = await _load(session, namespace)
     explanation = await explain_fully(session, subject, view, await line_of(session, view))
     session.terminal.result(explanation, explanation.lines())
+
+
+async def _look_up_or_recall(session: Session, name: str, *, everywhere: bool) -> Subject:
+    try:
+        subject = await look_up(session, name, pods_first=True, everywhere=everywhere)
+    except Failure:
+        past = (
+            lease for lease in await past_leases(session, session.namespace) if lease.name == name.rpartition("/")[2]
+        )
+        if (lease := next(past, None)) is None:
+            raise
+        return Subject(None, lease)
+    if subject.lease is None and subject.pod and (pod := Pod.from_json(subject.pod)).leaving:
+        past = (lease for lease in await past_leases(session, pod.namespace) if lease.holder == pod.holder)
+        return Subject(subject.pod, next(past, None))
+    return subject
 
 
 async def _load(session: Session, namespace: str | None) -> View:
@@ -71,7 +91,10 @@ async def line_of(session: Session, view: View) -> Line:
 
 async def _show_queue(session: Session, view: View) -> None:
     waiting = [
-        _Entry(queued.holder, (queued.request, queued.priority, queued.reason, queued.gang and queued.holder))
+        _Entry(
+            queued.holder,
+            (queued.request, queued.priority, queued.reason, (queued.gang or queued.stall) and queued.holder),
+        )
         for queued in view.queue()
     ]
     nothing = f"Nothing waits for a GPU{f' in the namespace {view.namespace}' if view.namespace else ''}."
@@ -87,20 +110,33 @@ async def _show_volcano_job(session: Session, name: str) -> None:
 
 
 async def _show_workload(session: Session, kind: workloads.Kind, name: str) -> None:
-    (bodies, owners), view = await workloads.pods_of(session, kind, name), await _load(session, session.namespace)
-    reasons, entries = {lease.holder: lease.reason for lease in view.leases.values()}, dict[Holder, _Entry]()
+    view = await _load(session, session.namespace)
+    leases = {lease.holder: lease for lease in (*await past_leases(session, session.namespace), *view.leases.values())}
+    ended = [lease for lease in leases.values() if lease.phase is Phase.ENDED and is_of(lease, kind.name, name)]
+    if (found := await workloads.pods_of(session, kind, name)) is None and not ended:
+        raise Failure(f"there is no {kind.name} {name} in the namespace {session.namespace}; is it in another (-n)?")
+    bodies, owners = found or ([], set())
+    reasons, entries = {holder: lease.reason for holder, lease in leases.items()}, dict[Holder, _Entry]()
     for pod in sorted(
         map(Pod.from_json, bodies), key=lambda pod: (not pod.waiting, pod.leaving, pod.created_at, pod.name)
     ):
         holder = gang_of(pod, None) or pod.holder
         state = pod.request, pod.waiting, pod.phase, reasons.get(pod.holder), pod.controller
         entries.setdefault(holder, _Entry(pod.holder, state if holder is pod.holder else (holder,)))
+    for lease in sorted(ended, key=lambda lease: (lease.reason in ROUTINE, -(lease.status.ended_at or 0))):
+        if not (bodies and lease.reason in ROUTINE):
+            entries.setdefault(lease.holder, _Entry(lease.holder, (lease.reason,)))
     refused = await workloads.refusals(session, session.namespace, owners)
-    await _show_many(session, view, refused, list(entries.values()), f"The {kind.name} {name} has no pods.")
+    await _show_many(session, view, refused, list(entries.values()), f"The {kind.name} {name} has no pods.", ended)
 
 
 async def _show_many(
-    session: Session, view: View, first: list[Explanation], entries: list[_Entry], nothing: str
+    session: Session,
+    view: View,
+    first: list[Explanation],
+    entries: list[_Entry],
+    nothing: str,
+    ended: Sequence[Lease] = (),
 ) -> None:
     """Prints several explanations. As text, one of each group stands for the rest. As data, each has its own."""
     groups: dict[object, list[Holder]] = {}
@@ -108,7 +144,7 @@ async def _show_many(
         groups.setdefault(holder if session.terminal.output else (holder.namespace, likeness), []).append(holder)
     shown = list(groups.values())[: None if session.terminal.output else _MOST_GROUPS]
     leases, known, explanations = (
-        {lease.holder: lease for lease in view.leases.values()},
+        {lease.holder: lease for lease in (*ended, *view.leases.values())},
         await line_of(session, view),
         first,
     )

@@ -12,7 +12,7 @@ from gpulease.model.reasons import Reason
 from gpulease.model.shares import Holder
 from gpulease_cli.lookup import checked_name
 from gpulease_cli.reading import find, if_allowed
-from gpulease_cli.session import Failure, Session
+from gpulease_cli.session import Session
 from gpulease_cli.why.explanation import Explanation
 from gpulease_cli.why.shortage import DO_NOTHING
 
@@ -56,11 +56,11 @@ def kind_named(typed: str) -> Kind | None:
     )
 
 
-async def pods_of(session: Session, kind: Kind, name: str) -> tuple[list[Json], set[str]]:
-    """A workload's pods, and the UIDs of the controllers that make them."""
+async def pods_of(session: Session, kind: Kind, name: str) -> tuple[list[Json], set[str]] | None:
+    """A workload's pods, and the UIDs of the controllers that make them. None if there is no such workload."""
     api, namespace = session.api, session.namespace
     if (body := await find(api, kind.resource, checked_name(name), namespace)) is None:
-        raise Failure(f"there is no {kind.name} {name} in the namespace {namespace}; is it in another (-n)?")
+        return None
     owners = {body["metadata"]["uid"]}
     if below := {"Deployment": "ReplicaSet", "CronJob": "Job"}.get(kind.name):
         made = (await api.list(_BY_NAME[below].resource, namespace)).items

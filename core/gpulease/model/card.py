@@ -63,6 +63,7 @@ class Card(Stored, frozen=True):
     used_mib: Annotated[
         int | None, "Memory in use on this card, where it is known. Written when it changes notably."
     ] = None
+    utilisation: Annotated[int, "Percent of the time that any kernel ran lately. Written when it changes notably."] = 0
     health: Annotated[
         Health,
         "Only a Healthy card takes grants. The holders of a Failed one are evicted.",

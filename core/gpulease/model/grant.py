@@ -65,6 +65,9 @@ class Parking(Stored, frozen=True):
     holds: Annotated[Sizes, "The least that it can be restored into, in the order of devices."] = field(
         default=(), name="holdsMiB"
     )
+    copied: Annotated[Sizes, "What its last parking copied to host RAM, in the order of devices."] = field(
+        default=(), name="copiedMiB"
+    )
     park_ms: Annotated[int | None, "How long its last parking took, in milliseconds."] = None
     restore_ms: Annotated[int | None, "How long its last restore took, in milliseconds."] = None
     resumed_at: Annotated[tuple[Time, ...], "The last few times that it went back to work after it had yielded."] = ()

@@ -11,7 +11,7 @@ from gpulease.model.lease_fields import SPEC_RULES, LeaseSpec, LeaseStatus, Phas
 from gpulease.model.names import ENDED_ANNOTATION, GRANT_YIELDS, WORKLOAD_ANNOTATION, Json
 from gpulease.model.parsing import request_from_spec
 from gpulease.model.request import InvalidRequest, Request
-from gpulease.model.shares import LEASE, POD, Holder
+from gpulease.model.shares import LEASE, POD, Holder, Sizes
 from gpulease.model.stored import Column, Kind, Schema, decode, encode
 from gpulease.model.times import optional_time
 
@@ -175,6 +175,12 @@ class Lease(Struct, frozen=True):
     def peak_mib(self) -> int:
         """The most that it was seen to use on one card."""
         return max([self.status.peak_mib, *(share.used_mib or 0 for share in self.status.devices)])
+
+    @property
+    def booked(self) -> Sizes:
+        """What is booked for it on each card. After a shrink, that can be more than it may use."""
+        entitled = tuple(share.memory_mib for share in self.status.devices)
+        return tuple(0 for _ in entitled) if self.phase is Phase.PARKED else self.status.booked or entitled
 
     @property
     def renewed_at(self) -> float | None:

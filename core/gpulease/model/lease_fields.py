@@ -3,10 +3,12 @@
 from enum import StrEnum
 from typing import Annotated
 
+from msgspec import field
+
 from gpulease.model.conditions import Condition, find_condition
 from gpulease.model.gang import GangRecord
 from gpulease.model.reasons import StoredReason
-from gpulease.model.shares import Shares
+from gpulease.model.shares import Shares, Sizes
 from gpulease.model.stored import CLOSED_ENUM, Requires, Schema, Stored, Time, stored_fields
 
 _NAMES, _SHORT_TEXT = Schema(maxItems=256, items={"maxLength": 128}), Schema(maxLength=64)
@@ -154,6 +156,12 @@ class LeaseStatus(Stored, frozen=True):
     certain_mib: Annotated[int, "For an elastic pod, the least that it has on a card."] = 0
     max_mib: Annotated[int, "For an elastic pod, the most that it may grow to on a card."] = 0
     devices: Annotated[Shares, "The granted part of each card."] = ()
+    booked: Annotated[Sizes, "After a shrink, what stays booked on each card until it is given up."] = field(
+        default=(), name="bookedMiB"
+    )
+    copied: Annotated[Sizes, "While it is parked, what it has in host RAM from each card."] = field(
+        default=(), name="copiedMiB"
+    )
     used_mib: Annotated[int | None, "Memory in use over all its cards, where it is known."] = None
     peak_mib: Annotated[
         int, "The most that it has used on one card: exact under the cap, and else sampled. It stays after the end."
@@ -167,6 +175,7 @@ class LeaseStatus(Stored, frozen=True):
     granted_at: Annotated[Time | None, "When it was granted."] = None
     expires_at: Annotated[Time | None, "When its ttl ends."] = None
     parked_at: Annotated[Time | None, "Since when it is parked."] = None
+    wake_at: Annotated[Time | None, "Since when it wants to wake."] = None
     revoked_at: Annotated[Time | None, "When it was told to end."] = None
     ended_at: Annotated[Time | None, "When its memory came back."] = None
     nomination: Annotated[Pin | None, "The one nomination that may evict for this request."] = None

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpulease.model.ask import Ask
 from gpulease.model.conditions import Condition
 from gpulease.model.gang import GangRecord, Place
-from gpulease.model.grant import Grant
+from gpulease.model.grant import Grant, Parking
 from gpulease.model.lease import NO_STATUS, Lease
 from gpulease.model.lease_fields import LeaseStatus, Phase, Pin
 from gpulease.model.names import GANG_FEATURE
@@ -72,11 +72,13 @@ def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> LeaseSt
     deadlines = [recorded_deadline] if is_same_grant and lease.renewed_at else [grant.expires_at, recorded_deadline]
     # The lease's devices keep their own unknown fields, and do not take those of the ledger's.
     unknown = {share.uuid: share.unknown for share in stored.devices}
+    is_shrinking = bool(grant.amendment and grant.amendment.in_use) and not grant.vacated
     status = LeaseStatus(
         node=node,
         gpus=len(grant.devices),
         memory=",".join(dict.fromkeys(format_mib(share.memory_mib) for share in grant.entitled)),
         devices=tuple(replace(share, unknown=unknown.get(share.uuid)) for share in grant.entitled),
+        booked=grant.booked if is_shrinking else (),
         used_mib=sum(used) if used else None,
         peak_mib=max([lease.peak_mib if is_same_grant else 0, grant.peak_mib, *used]),
         certain_mib=max(grant.elastic.certain) if grant.elastic else 0,
@@ -91,9 +93,9 @@ def granted_status(lease: Lease, grant: Grant, node: str, now: float) -> LeaseSt
     )
     cards = "1 GPU" if len(grant.devices) == 1 else f"each of {len(grant.devices)} GPUs"
     mig = " That is a MIG instance, where the cap is off." if grant.on_instance else ""
-    return _in_phase(
-        lease, status, Phase.ACTIVE, Reason.GRANTED, f"Holds {status.memory} on {cards} of {node}.{mig}", now
-    )
+    more = f" {format_mib(max(grant.booked))} stays booked until it is given up." if is_shrinking else ""
+    message = f"Holds {status.memory} on {cards} of {node}.{more}{mig}"
+    return _in_phase(lease, status, Phase.ACTIVE, Reason.GRANTED, message, now)
 
 
 def gang_status(lease: Lease, record: GangRecord, message: str, now: float, **changes: Any) -> LeaseStatus:
@@ -110,9 +112,10 @@ def joined_sizes(sizes: Iterable[str]) -> str:
 
 
 def parked_status(
-    lease: Lease, held: LeaseStatus, since: float, reason: Reason, message: str, now: float
+    lease: Lease, held: LeaseStatus, parking: Parking, reason: Reason, message: str, now: float
 ) -> LeaseStatus:
-    return _in_phase(lease, replace(held, parked_at=since), Phase.PARKED, reason, message, now)
+    status = replace(held, parked_at=parking.since or now, wake_at=parking.wake_at, copied=parking.copied)
+    return _in_phase(lease, status, Phase.PARKED, reason, message, now)
 
 
 def revoking_status(
@@ -131,6 +134,9 @@ def ended_status(lease: Lease, reason: Reason, message: str, now: float) -> Leas
         used_mib=None,
         nomination=None,
         parked_at=None,
+        wake_at=None,
+        booked=(),
+        copied=(),
         borrowed=False,
         conditions=_lasting_conditions(last),
         ended_at=lease.status.ended_at or now,

@@ -60,6 +60,7 @@ ENABLED_LABEL = "gpulease.io/enabled"
 TRANSLATE_LABEL = "gpulease.io/translate"
 
 WORKLOAD_ANNOTATION = "gpulease.io/workload"  # on a pod's lease
+SPLIT_LABEL = "gpulease.io/split"  # on the lease of a pod whose containers have parts of their own
 PLACEHOLDER_LABEL = "gpulease.io/placeholder"
 COUNTED_LABEL = "gpulease.io/counted"
 KEPT_ANNOTATION = "gpulease.io/kept"  # lists those of the autoscalers' annotations that gpulease has set
@@ -70,6 +71,7 @@ KEEP_ANNOTATIONS = {
     KARPENTER: "karpenter.sh/do-not-disrupt",
 }
 DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
+HEARTBEAT_NAME = "gpulease-operator"
 HOSTNAME_LABEL = "kubernetes.io/hostname"
 NO_BACKUP_LABEL = "velero.io/exclude-from-backup"
 SLOT_RESOURCE = "gpulease.io/slot"

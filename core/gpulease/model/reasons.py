@@ -85,7 +85,7 @@ REFUSALS = {
     Reason.NOT_OFFERED: "the pod asks for the cap or for parking, which the GPUs that would fit do not offer",
     Reason.WAITING_FOR_RESERVATION: "the reservation is not active on a node that the pod can use",
     Reason.NEVER_FITS: "the request can never fit, as the GPUs are too small or too few",
-    Reason.NO_MATCHING_GPU: "no GPU has an allowed model and UUID",
+    Reason.NO_MATCHING_GPU: "no GPU is of a kind that the request can use",
     Reason.NO_GPUS: "the node has published no GPUs",
 }
 _RANK = {reason: rank for rank, reason in enumerate(REFUSALS)}

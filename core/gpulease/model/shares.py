@@ -32,6 +32,7 @@ class Share(Stored, frozen=True):
     used_mib: Annotated[
         int | None, "Memory in use on this card, where it is known. Written when it changes notably."
     ] = None
+    utilisation: Annotated[int, "Percent of the time that its kernels ran lately. Written when it changes notably."] = 0
 
 
 Shares = tuple[Share, ...]

@@ -122,6 +122,10 @@ class Kind(NamedTuple):
             metadata["namespace"] = namespace
         return {"apiVersion": API_VERSION, "kind": self.name, "metadata": metadata, "status": encode(status)}
 
+    @property
+    def plural(self) -> str:
+        return re.sub("ys$", "ies", f"{self.name.lower()}s")
+
 
 class StoredField(NamedTuple):
     """What a struct declares of one field."""

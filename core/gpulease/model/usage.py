@@ -3,6 +3,7 @@
 from enum import StrEnum
 
 CARD_SECONDS = "gpulease_card_seconds_total"
+WORKLOAD_CARD_SECONDS = "gpulease_workload_card_seconds_total"
 METERED_UNTIL = "gpulease_metered_until_seconds"
 CARD_PRICE = "gpulease_card_price_per_hour"
 

@@ -1,14 +1,16 @@
 """Seats a request in the room that is free now, or says why it cannot be seated."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from gpulease.model.account import Cost, Headroom
 from gpulease.model.ask import Ask
+from gpulease.model.gang import Member
 from gpulease.model.reasons import Reason, nearest
+from gpulease.model.request import Request
 from gpulease.planner.answers import Fits
-from gpulease.planner.seating import Seat, cost_of_seats, fill, seat_all
+from gpulease.planner.seating import Seat, Site, cost_of_seats, fill, seat_all
 from gpulease.planner.sites import Sites
 from gpulease.planner.snapshot import Snapshot
 from gpulease.rules import placement
@@ -74,7 +76,9 @@ def _why_gang_is_refused(snapshot: Snapshot, ask: Ask, offered: Sequence[str], l
     """As for a pod, an account is named before the cards, unless the gang could never fit those."""
     sites = Sites(snapshot, ask)
     if not (ever := seat_all(ask.members, empty := sites.empty(offered))):
-        return Reason.NOT_OFFERED if _lacks_only_features(snapshot, ask, offered) else Reason.NEVER_FITS
+        if _lacks_only_features(snapshot, ask, offered):
+            return Reason.NOT_OFFERED
+        return Reason.NO_MATCHING_GPU if any(unmatched_requests(ask.members, empty)) else Reason.NEVER_FITS
     leases = Cost(leases=cost_of_seats(ever).leases)
     if any(
         need > limit
@@ -97,6 +101,14 @@ def _why_gang_is_refused(snapshot: Snapshot, ask: Ask, offered: Sequence[str], l
         could_ever = seat_all(ask.members, empty, neighbours=sites.neighbours)
         return Reason.WAITING_FOR_MEMORY if could_ever else Reason.UNSCHEDULABLE
     return Reason.UNSCHEDULABLE
+
+
+def unmatched_requests(members: Sequence[Member], sites: Sequence[Site]) -> Iterator[Request]:
+    """The requests that allow none of the cards there, if there are any."""
+    cards = [card for site in sites for card in site.room.cards]
+    for request in dict.fromkeys(member.request for member in members) if cards else ():
+        if request and not any(placement.matches(request, card) for card in cards):
+            yield request
 
 
 def _lacks_only_features(snapshot: Snapshot, ask: Ask, offered: Sequence[str]) -> bool:

@@ -146,20 +146,36 @@ def with_obstacle(ledger: Ledger, seen: Grant, obstacle: str) -> Ledger:
 
 
 def parked(
-    ledger: Ledger, seen: Grant, now: float, copy_seconds: float = 0.0, copied_mib: Mapping[str, int] | None = None
+    ledger: Ledger,
+    seen: Grant,
+    now: float,
+    copy_seconds: float = 0.0,
+    needed_mib: Mapping[str, int] | None = None,
+    copied_mib: Mapping[str, int] | None = None,
 ) -> Ledger:
     """The node has measured that the pod holds nothing. An elastic pod gets back only what its copy needs."""
     if (grant := _same(ledger, seen)) is None or (parking := grant.parking) is None:
         return ledger
     message = f"{parking.message} Parking took {_seconds(parking.since, now)}."
     park_ms = round(copy_seconds * 1000)
-    holds = grant.booked if copied_mib is None else tuple(map(min, grant.booked, elastic.covering(grant, copied_mib)))
+    holds = grant.booked if needed_mib is None else tuple(map(min, grant.booked, elastic.covering(grant, needed_mib)))
+    copied = () if copied_mib is None else tuple(copied_mib.get(share.uuid, 0) for share in grant.devices)
     sizes = tuple(map(min, grant.booked, map(max, holds, grant.elastic.certain))) if grant.elastic else grant.booked
     ledger = _with(
-        ledger, grant, state=ParkState.PARKED, message=message, since=now, sizes=sizes, holds=holds, park_ms=park_ms
+        ledger,
+        grant,
+        state=ParkState.PARKED,
+        message=message,
+        since=now,
+        sizes=sizes,
+        holds=holds,
+        copied=copied,
+        park_ms=park_ms,
     )
     ledger = elastic.withdrawn(ledger, grant)
-    nothing = tuple(replace(share, compute=0) for share in resized(grant.devices, (0 for _ in grant.devices)))
+    nothing = tuple(
+        replace(share, compute=0, utilisation=0) for share in resized(grant.devices, (0 for _ in grant.devices))
+    )
     return ledger.changed(grant.id, devices=nothing, amendment=None, idle_since=None)
 
 

@@ -47,7 +47,7 @@ def allows(request: Request, card: CardRoom) -> bool:
         or (request.exclude_models and names_model(request.exclude_models, card.model))
         or (request.exclude_uuids and _names_uuid(request.exclude_uuids, card.uuid))
         or card.total_mib < request.card_memory
-        or (card.instance and not _takes_instance(request, card.instance.profile))
+        or (card.instance and not takes_instance(request, card.instance.profile))
         or (request.needs and not offers_needs(request, card))
     )
 
@@ -61,7 +61,12 @@ def without_needs(request: Request) -> Request:
     return replace(request, needs=())
 
 
-def _takes_instance(request: Request, profile: str) -> bool:
+def matches(request: Request, card: CardRoom) -> bool:
+    """Whether the card is of the right kind. A GPU in MIG mode has no memory to grant, and is of none."""
+    return card.card_mib > 0 and allows(without_needs(request), card)
+
+
+def takes_instance(request: Request, profile: str) -> bool:
     """Whole cards, percentages and compute would come to less there than was meant, and CUDA uses only one instance."""
     if request.lease or request.uuids or any(names_model((profile,), model) for model in request.models):
         return True
@@ -303,5 +308,5 @@ def why_not(request: Request, room: Room) -> Reason:
         return Reason.EXCEEDS_RESERVATION if room.reservation else Reason.WAITING_FOR_RESERVATION
     if not cards:
         return Reason.NO_GPUS
-    matches = any(allows(without_needs(request), card) for card in cards)
-    return Reason.NEVER_FITS if matches else Reason.NO_MATCHING_GPU
+    has_match = any(matches(request, card) for card in cards)
+    return Reason.NEVER_FITS if has_match else Reason.NO_MATCHING_GPU

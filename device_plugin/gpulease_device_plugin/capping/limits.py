@@ -54,6 +54,7 @@ class Capping:
         self._suspected: dict[str, str] = {}  # by grant id: what the last probe showed
         self._bypasses: dict[str, str] = {}  # what two in a row showed; empty for a grant that is found in order
         self._shrinks: list[tuple[Grant, Mapping[str, int]]] = []  # each with what it uses
+        self._counted_namespaces: set[str] = set()
 
     def follow(self, ledger: Ledger) -> bool:
         """Returns whether a shrink has come that is yet to be measured."""
@@ -87,8 +88,12 @@ class Capping:
 
     def count_refusals(self) -> None:
         """Zeros too, since a series that first appeared with its first refusal would show no increase."""
+        before, self._counted_namespaces = self._counted_namespaces, set()
         for grant in self._on_cards():
             CAP_REFUSALS.labels(grant.holder.namespace).inc(self._caps.refusals(grant.id))
+            self._counted_namespaces.add(grant.holder.namespace)
+        for namespace in before - self._counted_namespaces:
+            CAP_REFUSALS.remove(namespace)
 
     def compare(self, before: Counts, readings: Readings) -> None:
         """The count moves while the cards are read, so it is taken on both sides, and the larger one counts."""

@@ -1,8 +1,8 @@
 """Every call into NVML. They all block, for ever if the driver hangs, so only a Worker may make them."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import combinations
 from typing import Any
@@ -47,7 +47,8 @@ class CardFacts(Struct, frozen=True):
     mig: bool = False
     memory: MemoryInfo | None = None
     processes: tuple[GpuProcess, ...] | None = None
-    busy_pids: frozenset[int] | None = None  # those that did any work since the last reading
+    # Those that did any work since the last reading, each with the percent of the time that its kernels ran.
+    busy_pids: Mapping[int, int] | None = None
     needs_recovery: bool = False
 
     minor: int | None = None
@@ -147,7 +148,7 @@ class Driver:
         with suppress(pynvml.NVMLError):
             pynvml.nvmlEventSetFree(self._event_sets.pop(uuid))
 
-    def _busy_pids(self, uuid: str, handle: Any) -> frozenset[int] | None:
+    def _busy_pids(self, uuid: str, handle: Any) -> dict[int, int] | None:
         started = time.time_ns() // 1000
         try:
             samples = pynvml.nvmlDeviceGetProcessUtilization(handle, self._sampled_until.get(uuid, 0))
@@ -156,9 +157,11 @@ class Driver:
                 return None
             samples = []
         self._sampled_until[uuid] = started
-        return frozenset(
-            sample.pid for sample in samples if sample.smUtil or sample.memUtil or sample.encUtil or sample.decUtil
-        )
+        percents = defaultdict[int, list[int]](list)
+        for sample in samples:
+            if sample.smUtil or sample.memUtil or sample.encUtil or sample.decUtil:
+                percents[sample.pid].append(sample.smUtil)
+        return {pid: sum(own) // len(own) for pid, own in percents.items()}
 
 
 def _optional(query: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,6 +1,6 @@
 """From what the driver says to what it means: capacity, health, and each pod's use. No I/O."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
@@ -31,6 +31,7 @@ def reading_of(
         _pods(facts, owners),
         facts.minor,
         facts.driver,
+        utilisation=min(sum((facts.busy_pids or {}).values()), 100),
     )
 
 
@@ -51,7 +52,7 @@ def unreadable(last: CardReading, health: Health, reason: str) -> CardReading:
     """A card that gives no answer keeps its name and size. If it was Failed or Excluded, it stays so."""
     if health is Health.UNKNOWN and last.health in (Health.FAILED, Health.EXCLUDED):
         health, reason = last.health, last.reason
-    return replace(last, health=health, reason=reason, used_mib=None, pods=None)
+    return replace(last, health=health, reason=reason, used_mib=None, pods=None, utilisation=0)
 
 
 def _sizes(facts: CardFacts, settings: Settings, host_mib: int) -> tuple[int, int, int | None]:
@@ -85,16 +86,20 @@ def _health(facts: CardFacts, total: int, capacity: int, xid_fault: Fault | None
 def _pods(facts: CardFacts, owners: Owners | None) -> dict[str, PodUse] | None:
     if facts.processes is None or owners is None:
         return None
-    busy_pids = facts.busy_pids or frozenset()
-    if any(pid not in owners for pid in busy_pids | {process.pid for process in facts.processes}):
+    busy_pids = facts.busy_pids or {}
+    if any(pid not in owners for pid in busy_pids.keys() | {process.pid for process in facts.processes}):
         return None  # it could be any pod's, and a pod that is left out would pass for idle
     by_pod: defaultdict[str | None, list[GpuProcess]] = defaultdict(list)
     for process in facts.processes:
         by_pod[owners[process.pid]].append(process)
-    busy_pods = {owners[pid] for pid in busy_pids}
+    busy_pods = Counter[str | None]()
+    for pid, percent in busy_pids.items():
+        busy_pods[owners[pid]] += percent
     return {
-        pod: PodUse(_memory_of(by_pod[pod]), True if pod in busy_pods else _quiet(facts, by_pod[pod]))
-        for pod in by_pod.keys() | busy_pods
+        pod: PodUse(
+            _memory_of(by_pod[pod]), True if pod in busy_pods else _quiet(facts, by_pod[pod]), min(busy_pods[pod], 100)
+        )
+        for pod in by_pod.keys() | busy_pods.keys()
         if pod is not None
     }
 

@@ -146,12 +146,12 @@ class Parker:
 
     async def _park(self, grant: Grant, watched: _Watched) -> None:
         began, watched.restore_by = self._clock(), math.inf
-        copied_mib = None
+        needed_mib = copied_mib = None
 
         def measure() -> None:
-            nonlocal copied_mib
+            nonlocal needed_mib, copied_mib
             use = self._caps.use(grant.id, highest=False)
-            copied_mib = use.needed_mib if use else {}
+            copied_mib, needed_mib = use or ({}, {})
 
         try:
             await self._mover.park(grant, measure)
@@ -172,6 +172,7 @@ class Parker:
                         seen=grant,
                         now=self._now(),
                         copy_seconds=self._clock() - began,
+                        needed_mib=needed_mib,
                         copied_mib=copied_mib,
                     ),
                 )

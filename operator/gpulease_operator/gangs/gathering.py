@@ -27,6 +27,7 @@ _SIZE_PATIENCE = 15.0
 _RETRY, _LONGEST_LOOK = 2.0, 30.0
 _REFUSALS = {
     Reason.NEVER_FITS: "Its members would not all fit, even if every node that they may use were empty.",
+    Reason.NO_MATCHING_GPU: "No GPU is of a kind that some of its members can use.",
     Reason.NOT_OFFERED: "Its members ask for the cap, which too few of the GPUs that would fit them offer.",
     Reason.UNSCHEDULABLE: "There are GPUs for all of its members, but their nodes lack CPU, RAM or another resource, "
     "or the members' spread or pod affinity rules them out.",
@@ -133,6 +134,9 @@ def _why_it_waits(facts: GangFacts, size: int) -> tuple[Reason, str, float]:
         return Reason.INVALID_REQUEST, f"It has {size} members, and {MAX_MEMBERS} is the most. Split it.", look_at
     if not size:
         return Reason.WAITING_FOR_MEMBERS, "Waiting for its PodGroup, which says how many members it has.", look_at
+    if (made := facts.findings.replicas) is not None and len(waiting) <= made < size:
+        message = f"It has the size {size}, and {waiting[0][0].workload} makes only {made} at a time."
+        return Reason.MISSING_MEMBERS, message, look_at
     if len(waiting) < size:
         missing_at = waiting[-1][0].created_at + facts.settings.gang_start_deadline
         if now < missing_at:

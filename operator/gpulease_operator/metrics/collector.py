@@ -1,8 +1,10 @@
 """The state of the cluster's GPUs, read from the caches at each scrape. Every replica reports the same values."""
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
@@ -11,8 +13,10 @@ from gpulease.model.card import Health
 from gpulease.model.cards import CARD
 from gpulease.model.grant import ParkState
 from gpulease.model.lease_fields import Phase
-from gpulease.model.usage import CARD_PRICE, CARD_SECONDS, METERED_UNTIL
+from gpulease.model.usage import CARD_PRICE, CARD_SECONDS, METERED_UNTIL, WORKLOAD_CARD_SECONDS
 from gpulease.rules.accounts import is_charged
+from gpulease.rules.stalls import stall_of
+from gpulease.settings import InvalidSettings, Settings
 from gpulease_operator.accounts.team_reporter import waiting_by_team
 from gpulease_operator.cluster import OperatorCluster
 from gpulease_operator.metrics.meter import Meter
@@ -27,6 +31,7 @@ GAUGES = {
     "gpulease_gpu_booked_bytes": ("Memory that is granted on a card.", _CARD),
     "gpulease_gpu_used_bytes": ("Memory in use on a card, where it is known.", _CARD),
     "gpulease_gpu_unaccounted_bytes": ("Memory in use on a card that no grant covers.", _CARD),
+    "gpulease_gpu_utilisation_ratio": ("The share of the time that a card worked lately, in coarse steps.", _CARD),
     "gpulease_gpu_healthy": ("1 if a card is Healthy, else 0.", _CARD),
     "gpulease_ledger_closed": ("1 if a node's plugin allows no new grants, else 0.", ("node",)),
     "gpulease_self_test_failed": ("1 if a node's last self-test on a model of card failed, else 0.", ("node", "model")),
@@ -41,6 +46,8 @@ GAUGES = {
     "gpulease_team_waiters": ("A team's Pending leases.", ("team",)),
     "gpulease_waiters": ("Pending leases.", ("namespace", "reason")),
     "gpulease_longest_wait_seconds": ("The age of the oldest Pending lease.", ("namespace",)),
+    "gpulease_stalled_leases": ("Holders that wait for room to wake or to grow.", ("namespace", "purpose", "reason")),
+    "gpulease_longest_stall_seconds": ("The longest of those waits.", ("namespace", "purpose")),
     "gpulease_namespace_booked_bytes": ("Memory that is granted to a namespace.", ("namespace",)),
     "gpulease_elastic_bytes": (
         "Memory of elastic pods: what is certain, what is booked, and their maximum.",
@@ -59,6 +66,10 @@ COUNTERS = {
         "Cards times time that were granted, used, idle, parked or borrowed, since the replica `started` to count.",
         ("state", "team", "namespace", "model", "started"),
     ),
+    WORKLOAD_CARD_SECONDS: (
+        "The same by workload. A series ends once it has stopped growing, and the next has another `since`.",
+        ("state", "team", "namespace", "model", "started", "workload", "since"),
+    ),
 }
 
 Sample = tuple[str, tuple[str, ...], float]
@@ -67,8 +78,9 @@ Sample = tuple[str, tuple[str, ...], float]
 class ClusterCollector(Collector):
     """It exports nothing until the caches are full."""
 
-    def __init__(self, cluster: OperatorCluster) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: OperatorCluster, settings_file: Path | None) -> None:
+        self._cluster, self._settings_file = cluster, settings_file
+        self._priced = cluster.settings
         self._meter = Meter(cluster)
 
     def describe(self) -> list[Metric]:
@@ -83,6 +95,7 @@ class ClusterCollector(Collector):
             self._cards,
             self._quotas,
             self._namespaces,
+            self._stalls,
             self._parked,
             self._elastic,
             self._teams,
@@ -92,12 +105,19 @@ class ClusterCollector(Collector):
         yield from families.values()
 
     def _metered(self) -> Iterator[Sample]:
-        meter, settings = self._meter, self._cluster.settings
+        # The kubelet keeps the file current. During an upgrade it may already be a later version's.
+        with contextlib.suppress(InvalidSettings):
+            self._priced = Settings.load(self._settings_file)
+        meter, settings = self._meter, self._priced
         meter.read()
         started = f"{meter.started_at:.3f}"
         yield METERED_UNTIL, (started,), meter.read_at
-        for (use, team), seconds in meter.card_seconds.items():
-            yield CARD_SECONDS, (use.state.value, team, use.namespace, use.model, started), seconds
+        for (use, team), total in meter.card_seconds.items():
+            labels = use.state.value, team, use.namespace, use.model, started
+            if use.workload:
+                yield WORKLOAD_CARD_SECONDS, (*labels, use.workload, f"{total.since:.0f}"), total.seconds
+            else:
+                yield CARD_SECONDS, labels, total.seconds
         yield from ((_BYTE_SECONDS, (namespace,), amounts * _MIB) for namespace, amounts in meter.mib_seconds.items())
         yield from ((CARD_PRICE, (name, settings.currency), float(price)) for name, price in settings.prices.items())
 
@@ -111,6 +131,7 @@ class ClusterCollector(Collector):
                 yield "gpulease_gpu_capacity_bytes", labels, card.memory_mib * _MIB
                 yield "gpulease_gpu_booked_bytes", labels, ledger.booked.get(card.uuid, (0, 0))[0] * _MIB
                 yield "gpulease_gpu_unaccounted_bytes", labels, card.unaccounted_mib * _MIB
+                yield "gpulease_gpu_utilisation_ratio", labels, card.utilisation / 100
                 yield "gpulease_gpu_healthy", labels, card.health is Health.HEALTHY
                 if card.used_mib is not None:
                     yield "gpulease_gpu_used_bytes", labels, card.used_mib * _MIB
@@ -141,6 +162,17 @@ class ClusterCollector(Collector):
                 yield "gpulease_team_borrowed_cards", labels, borrowed / CARD
                 if entry.limit < math.inf:
                     yield "gpulease_team_limit_cards", labels, entry.limit / CARD
+
+    def _stalls(self) -> Iterator[Sample]:
+        cluster, counts, longest = self._cluster, Counter[tuple[str, str, str]](), dict[tuple[str, str], float]()
+        for _, grant in cluster.bookings.values():
+            longest.setdefault((grant.holder.namespace, "wake"), 0)
+            if (lease := cluster.lease(grant.holder)) and not grant.gang and (stall := stall_of(lease, grant)):
+                counts[lease.namespace, stall.purpose, stall.reason] += 1
+                key = lease.namespace, stall.purpose
+                longest[key] = max(longest.get(key, 0), cluster.clock() - stall.since)
+        yield from (("gpulease_stalled_leases", labels, count) for labels, count in counts.items())
+        yield from (("gpulease_longest_stall_seconds", labels, seconds) for labels, seconds in longest.items())
 
     def _parked(self) -> Iterator[Sample]:
         leases, mib = Counter[tuple[str, str]](), Counter[str]()

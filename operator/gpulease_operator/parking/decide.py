@@ -80,7 +80,7 @@ def with_parking(
     if not is_parked:
         return status
     why = _why_parked(lease, grant, parking, facts)
-    return lease_status.parked_status(lease, status, parking.since or now, *choice.explain(*why), now)
+    return lease_status.parked_status(lease, status, parking, *choice.explain(*why), now)
 
 
 def _last_step(parking: Parking) -> str:

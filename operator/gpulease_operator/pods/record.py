@@ -12,6 +12,7 @@ def marks_of(pod: Pod) -> Json:
     """The labels and annotations of its lease, which is derived from the pod and has no place in a backup."""
     labels = {names.POD_LABEL: safe_label(pod.name), names.NO_BACKUP_LABEL: "true"}
     labels |= {names.CONTROLLER_LABEL: safe_label(pod.controller)} if pod.controller else {}
+    labels |= {names.SPLIT_LABEL: "true"} if pod.split else {}
     annotations = {names.WORKLOAD_ANNOTATION: pod.workload} if pod.workload else {}
     annotations |= {names.GRANT_YIELDS: str(pod.yields)} if pod.yields else {}
     return {"labels": labels} | ({"annotations": annotations} if annotations else {})

@@ -179,12 +179,16 @@ class SimulatedMachine:
             uid: PodUse(
                 _used_mib(processes, uuid, card),
                 busy=processes.works and not processes.workload.only_copies,
+                utilisation=processes.workload.utilisation if processes.works else 0,
             )
             for uid, processes in self.processes.items()
             if processes.on_card and _is_on(processes, uuid, index)
         }
         used = self.description.host_uses_mib.get(index, 0) + sum(use.memory_mib or 0 for use in pods.values())
-        return CardReading(*identity, used_mib=min(used, card.memory_mib), pods=pods, driver=DRIVER)
+        percent = min(sum(use.utilisation for use in pods.values()), 100)
+        return CardReading(
+            *identity, used_mib=min(used, card.memory_mib), pods=pods, driver=DRIVER, utilisation=percent
+        )
 
 
 def _is_on(processes: Processes, uuid: str, index: int) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from gpulease.model.names import Json
+from gpulease.model.parsing import whole_number
 from gpulease.model.quantities import Memory, parse_duration, parse_memory, quoted
 from gpulease_sandbox.nodes.description import PREFIX
 
@@ -21,6 +22,7 @@ class Workload(Struct, frozen=True):
     stop_delay: float = 0
     uses: Memory | None = None  # on each of its cards; unset means all that it was granted
     idle: bool = False
+    utilisation: int = 0  # percent, while it works
     only_copies: bool = False  # its work is seen by the cap's library, and not by NVML
     bypasses_cap: bool = False
     park_fails: bool = False
@@ -66,6 +68,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "stop-delay": parse_duration,
     "uses": _memory,
     "idle": _flag,
+    "utilisation": lambda text: whole_number(text.removesuffix("%"), 0, 100, "it is a percentage"),
     "only-copies": _flag,
     "bypasses-cap": _flag,
     "park-fails": _flag,

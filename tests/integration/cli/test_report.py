@@ -40,8 +40,10 @@ def test_waste_is_listed_largest_first_and_its_advice_gives_it_back(scene, gpule
     table = list(csv.DictReader(io.StringIO(member("report", "--min-age=0s", "-o", "csv"))))
     assert [(each["workload"], int(each["spareMiB"])) for each in table] == [(each[0], each[-1]) for each in own]
 
-    for each in member.data("report")["workloads"]:
-        member(*shlex.split(each["advice"][-1])[1:])
+    assert [len(each["advice"]) for each in member.data("report")["workloads"]] == [1, 1]  # no size, at that age
+    for each in member.data("report", "--min-age=0s")["workloads"][::2]:
+        for command in each["advice"][:1]:
+            member(*shlex.split(command)[1:])
     forgotten.play(idle=False)
     eventually_equal(lambda: rows(member), [own[1]])
     assert forgotten.lease.status["memory"] == "3Gi"
@@ -116,6 +118,8 @@ def test_card_hours_count_once_through_the_loss_of_each_operator(cluster, scene,
     assert found == {"A100": about(1, 0.25, 0, 0.25, 0), "T4": about(0.5, 0.5, 0.5, 0, 0.5)}
     assert (data["gaps"], data["currency"], data["unpricedModels"]) == ([], "EUR", ["T4"])
     assert [row.get("cost") for row in data["rows"]] == [pytest.approx(data["rows"][0]["granted"] * 3600, abs=1), None]
+
+    assert cards("workload")[0][f"{scene.namespace}/Pod/{idle.name}"] == about(0.5, 0.5, 0.5, 0, 0.5)
 
     cluster.stop("operator", "operator-1")
     time.sleep(4)

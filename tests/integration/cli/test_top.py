@@ -107,7 +107,7 @@ def test_a_pipe_gets_no_colour_and_an_ascii_locale_gets_ascii(scene, gpulease):
 def test_watch_follows_changes_until_interrupted(scene, member, terminal):
     scene.node("8Gi")
     with member.started("top", "--watch", terminal=terminal) as top:
-        top.expect("No leases are held.")
+        top.expect("It holds no GPU memory")
         scene.pod("6Gi", name="newcomer")
         top.expect("6Gi booked")
         top.process.send_signal(signal.SIGINT)

@@ -44,7 +44,7 @@ def test_an_admin_sees_cards_the_queue_teams_and_waste_as_the_commands_do(scene,
     node, other = scene.node("16Gi", "16Gi"), scene.node("8Gi", model="<img src=x onerror=alert(1)>")
     team = scene.team({"guaranteed": 1}, namespaces=[scene.namespace])
     scene.running_pod("16Gi", name="chat", uses="4Gi", uuids=node.uuid(0))
-    scene.running_pod("8Gi", name="nap", park=True, idle=True, uuids=node.uuid(1)).lease.wait_active()
+    scene.running_pod("8Gi", name="nap", uses="3Gi", park=True, idle=True, uuids=node.uuid(1)).lease.wait_active()
     gpulease("park", "nap", "--hold")
     scene.running_pod("12Gi", name="lazy", idle=True, uuids=node.uuid(1))
     scene.pod("10Gi", name="first").wait_pending("WaitingForMemory")
@@ -54,7 +54,7 @@ def test_an_admin_sees_cards_the_queue_teams_and_waste_as_the_commands_do(scene,
         expect(cards.get_by_role("img").first).to_have_accessible_name("16Gi granted, 4Gi used, 0 free of 16Gi")
         bar, used = (cards.locator(each).first.bounding_box()["width"] for each in (".bar", ".bar .used"))
         assert used / bar == pytest.approx(0.25, abs=0.02)
-        expect(cards.locator("li.parked")).to_contain_text("8Gi in host RAM")
+        expect(cards.locator("li.parked")).to_contain_text("3Gi in host RAM, wakes with 8Gi")
         expect(cards.locator("li", has_text="lazy")).to_contain_text(re.compile(r"borrowed\s*idle \d"))
         expect(page.get_by_role("region", name=other.name)).to_contain_text("<img src=x onerror=alert(1)>")
         scene.api.patch(LEDGERS, other.name, None, {"spec": {"cordon": {"node": True}}})
@@ -64,7 +64,7 @@ def test_an_admin_sees_cards_the_queue_teams_and_waste_as_the_commands_do(scene,
         expect(page.locator(".waiter b")).to_have_text(["first", "huge"])
         for name in ("first", "huge"):
             expect(page.locator(".why")).to_contain_text(f"/{name} has waited")
-            said = gpulease.shell("gpulease", "why", name).stdout.replace("  - ", "")
+            said = gpulease.shell("gpulease", "why", name).stdout.replace("  - ", "").replace("`", "")
             assert ageless(page.locator(".why").inner_text()) == ageless(said)
             page.get_by_role("link", name="huge").click()
 
@@ -124,15 +124,23 @@ def test_it_says_when_it_has_lost_the_cluster_or_the_command_and_recovers(cluste
     scene.node("16Gi")
     with opened(gpulease) as (page, running):
         cluster.stop("apiserver")
-        expect(page.get_by_role("alert")).to_contain_text("Lost the cluster")
+        expect(page.get_by_role("alert")).to_contain_text("Out of date")
         cluster.start("apiserver")
         scene.node("16Gi", wait=False)
         expect(page.locator(".node")).to_have_count(2)
         expect(page.get_by_text("● Live")).to_be_visible()
 
+        cluster.stop("operator")
+        expect(page.get_by_role("alert")).to_contain_text("no gpulease operator runs")
+        cluster.start("operator")
+        expect(page.get_by_text("● Live")).to_be_visible()
+        with cluster.frozen("etcd"):
+            expect(page.get_by_role("alert")).to_contain_text("cannot read its storage")
+        expect(page.get_by_text("● Live")).to_be_visible()
+
         running.process.send_signal(signal.SIGINT)
         assert running.wait() == 0
-        expect(page.get_by_role("alert")).to_contain_text("Is it still running?")
+        expect(page.get_by_role("alert")).to_contain_text("Lost kubectl gpulease ui. Is it still running?")
 
 
 def test_only_the_browser_with_the_ticket_is_answered(scene, gpulease):
@@ -158,3 +166,31 @@ def test_only_the_browser_with_the_ticket_is_answered(scene, gpulease):
             expect(other.get_by_role("alert")).to_contain_text("has no key")
         other.goto(fresh)
         expect(other.get_by_label("Search")).to_have_value("shared")
+
+
+def test_a_filter_keeps_the_count_a_search_leads_on_and_the_focus_stays(scene, gpulease):
+    node = scene.node("16Gi", "16Gi", "16Gi")
+    scene.running_pod("4Gi", name="chat", uses="0", utilisation=70)
+    gpulease("cordon", node.name, "--gpu", "2")
+    member = scene.gang(2, "99Gi")[0]
+    scene.pod("98Gi", name="later").wait_pending("NeverFits")
+
+    with opened(gpulease) as (page, _):
+        expect(page.locator(".totals")).to_contain_text("1 closed")
+        page.get_by_label("Search").fill("chat")
+        expect(page.locator(".card")).to_have_count(1)
+        expect(page.locator(".node header")).to_contain_text("3 \N{MULTIPLICATION SIGN} A100")
+        expect(page.locator(".holders")).to_contain_text("70% busy")
+
+        page.get_by_label("Search").fill(member.name)
+        page.get_by_role("link", name="See the matches in Queue").click()
+        expect(page.locator(".waiter b")).to_have_text([member.gang.name])
+
+        page.get_by_label("Search").fill("")
+        page.get_by_role("link", name="later").focus()
+        scene.pod("97Gi", name="urgent", priority=10)
+        expect(page.locator(".waiter b").first).to_have_text("urgent")
+        expect(page.get_by_role("link", name="later")).to_be_focused()
+
+        tab(page, "Waste")
+        expect(page.locator(".empty")).to_contain_text("Not judged: 1 holder")

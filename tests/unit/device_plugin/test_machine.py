@@ -237,7 +237,7 @@ async def test_unified_memory_needs_a_size(machine, driver, proc):
 USES = {
     "a pod's processes add up, and one at work makes it busy": (
         [Process(100, 1000), Process(101, 24, utilisation=3, kind="graphics"), Process(200, 512)],
-        {POD_A: PodUse(1024, True), POD_B: PodUse(512, False)},
+        {POD_A: PodUse(1024, True, 3), POD_B: PodUse(512, False)},
     ),
     "a host process is no pod's": ([Process(1, 9000, utilisation=99)], {}),
     "a process listed twice counts once": (

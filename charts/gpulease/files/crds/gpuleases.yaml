@@ -316,6 +316,21 @@ spec:
                     usedMiB:
                       description: Memory in use on this card, where it is known. Written when it changes notably.
                       type: integer
+                    utilisation:
+                      description: Percent of the time that its kernels ran lately. Written when it changes notably.
+                      type: integer
+              bookedMiB:
+                description: After a shrink, what stays booked on each card until it is given up.
+                type: array
+                x-kubernetes-list-type: atomic
+                items:
+                  type: integer
+              copiedMiB:
+                description: While it is parked, what it has in host RAM from each card.
+                type: array
+                x-kubernetes-list-type: atomic
+                items:
+                  type: integer
               usedMiB:
                 description: Memory in use over all its cards, where it is known.
                 type: integer
@@ -351,6 +366,10 @@ spec:
                 format: date-time
               parkedAt:
                 description: Since when it is parked.
+                type: string
+                format: date-time
+              wakeAt:
+                description: Since when it wants to wake.
                 type: string
                 format: date-time
               revokedAt:
@@ -437,6 +456,9 @@ spec:
                                 type: integer
                               usedMiB:
                                 description: Memory in use on this card, where it is known. Written when it changes notably.
+                                type: integer
+                              utilisation:
+                                description: Percent of the time that its kernels ran lately. Written when it changes notably.
                                 type: integer
                   startBy:
                     description: When it is taken down, unless every place has a bound pod by then.

@@ -144,6 +144,9 @@ spec:
                     usedMiB:
                       description: Memory in use on this card, where it is known. Written when it changes notably.
                       type: integer
+                    utilisation:
+                      description: Percent of the time that any kernel ran lately. Written when it changes notably.
+                      type: integer
                     health:
                       description: Only a Healthy card takes grants. The holders of a Failed one are evicted.
                       type: string
@@ -296,6 +299,9 @@ spec:
                           usedMiB:
                             description: Memory in use on this card, where it is known. Written when it changes notably.
                             type: integer
+                          utilisation:
+                            description: Percent of the time that its kernels ran lately. Written when it changes notably.
+                            type: integer
                     grantedAt:
                       description: When it was added.
                       type: string
@@ -442,6 +448,12 @@ spec:
                           x-kubernetes-list-type: atomic
                           items:
                             type: integer
+                        copiedMiB:
+                          description: What its last parking copied to host RAM, in the order of devices.
+                          type: array
+                          x-kubernetes-list-type: atomic
+                          items:
+                            type: integer
                         parkMs:
                           description: How long its last parking took, in milliseconds.
                           type: integer
@@ -579,6 +591,9 @@ spec:
                           usedMiB:
                             description: Memory in use on this card, where it is known. Written when it changes notably.
                             type: integer
+                          utilisation:
+                            description: Percent of the time that its kernels ran lately. Written when it changes notably.
+                            type: integer
                     priority:
                       description: The request's priority.
                       type: integer
@@ -693,6 +708,9 @@ spec:
                             type: integer
                           usedMiB:
                             description: Memory in use on this card, where it is known. Written when it changes notably.
+                            type: integer
+                          utilisation:
+                            description: Percent of the time that its kernels ran lately. Written when it changes notably.
                             type: integer
                     createdAt:
                       description: When the room was set aside.

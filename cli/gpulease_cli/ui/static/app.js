@@ -5,7 +5,7 @@ import { cards } from "./cards.js";
 import { explained, queue, teams, waste } from "./lists.js";
 import { changed, link, route, TABS } from "./route.js";
 import { html, nothing, render } from "./vendor/lit-html.js";
-import { counted, size } from "./words.js";
+import { counted, prose, size } from "./words.js";
 
 const REFRESH_MS = 1500;
 const TIMEOUT_MS = 30000;
@@ -17,7 +17,6 @@ const EMPTY = {
   cards: "No cards to show. `kubectl gpulease doctor` says why a node has published none.",
   queue: "Nobody waits for a GPU.",
   teams: "There is no GPUTeam.",
-  waste: "Nothing is idle, or much larger than its peak.",
 };
 const STATES = { free: "With room", idle: "With idle holders", parked: "With parked pods", borrowed: "Borrowed", closed: "Closed" };
 const ORDERS = { free: "Most free", booked: "Most granted", used: "Most used", idle: "Longest idle" };
@@ -56,6 +55,7 @@ function draw() {
   const { q, namespace, team } = query;
   const trouble = troubleText();
   document.title = `${TABS[tab]} · gpulease`;
+  const restoreFocus = noteFocus();
   render(
     html`<header class="top">
         <h1><img src="icon.svg" alt="" width="24" height="24" />gpulease</h1>
@@ -67,30 +67,43 @@ function draw() {
         <span class="state ${trouble ? "off" : ""}">${trouble ? "○ Out of date" : data ? "● Live" : "○ Loading"}</span>
         <button @click=${switchTheme}>${isDark() ? "Light" : "Dark"} theme</button>
       </header>
-      <div role="alert">${trouble ? html`<p class="banner">${trouble}</p>` : nothing}</div>
-      <main class=${trouble ? "stale" : ""}>
+      <div role="alert">${trouble ? html`<p class="banner">${prose(trouble)}</p>` : nothing}</div>
+      <main tabindex="-1" class=${trouble ? "stale" : ""}>
         ${data ? [totals(data.overview), filters(tab, query, data.overview), data.tab === tab ? content(tab, query) : nothing] : nothing}
       </main>`,
     document.body,
   );
+  restoreFocus();
+}
+
+// lit-html reuses a row's elements for whatever comes to stand in its place, so the focus must follow the row's key.
+function noteFocus() {
+  const focused = document.activeElement;
+  const row = focused?.closest("[data-key]");
+  if (!row) return () => {};
+  const [key, at] = [row.dataset.key, [...row.querySelectorAll("a")].indexOf(focused)];
+  return () => {
+    const same = [...document.querySelectorAll("[data-key]")].find((other) => other.dataset.key === key);
+    (same?.querySelectorAll("a")[at] ?? document.querySelector("main")).focus({ preventScroll: true });
+  };
 }
 
 function troubleText() {
   if (failure instanceof Locked) return "This browser has no key. Run `kubectl gpulease ui`, and open the last link that it printed.";
   if (failure) return "Lost `kubectl gpulease ui`. Is it still running? This page keeps trying.";
-  return data?.outage ? `Lost the cluster: ${data.outage}. This page keeps trying.` : "";
+  return data?.outage ? `Out of date: ${data.outage}. This page keeps trying.` : "";
 }
 
 function totals(all) {
   const total = (target, figure, label) => html`<a class="panel total" href=${target}><b>${figure}</b><span class="dim">${label}</span></a>`;
   return html`<div class="totals">
-      ${total(link("cards"), counted(all.cards, "card"), `on ${counted(all.nodes, "node")}`)}
+      ${total(link("cards"), counted(all.cards, "card"), `${all.wholeCards ? "" : "in use here, "}on ${counted(all.nodes, "node")}${all.closed ? `, ${all.closed} closed` : ""}`)}
       ${total(link("cards", { sort: "booked" }), size(all.bookedMiB), all.wholeCards ? `granted of ${size(all.memoryMiB)}` : "granted")}
       ${total(link("cards", { sort: "used" }), size(all.usedMiB), "in use")}
-      ${total(link("waste"), size(all.spareMiB), "to get back")}
+      ${total(link("waste"), all.judged ? size(all.spareMiB) : "?", "to get back")}
       ${total(link("cards", { state: "parked" }), all.parked, "parked")} ${total(link("queue"), all.waiting, "waiting")}
     </div>
-    ${all.namespace ? html`<p class="dim note">Only the holders of ${all.namespace} are shown${all.wholeCards ? "" : ", since you may not read the nodes' ledgers"}.</p>` : nothing}
+    ${all.scope ? html`<p class="dim note">${all.scope}</p>` : nothing}
     ${data.setAside ? html`<p class="note">${counted(data.setAside, "object")} left out: install the command that matches the cluster's gpulease.</p>` : nothing}`;
 }
 
@@ -115,21 +128,25 @@ function search(event) {
 }
 
 function content(tab, { q, namespace, team, model, state }) {
-  const { page, pages, total, overview, quotas } = data;
+  const { page, pages, total, overview, quotas, elsewhere } = data;
   const hidden = tab === "teams" && !overview.readsTeams;
   const own = overview.teams.length ? ` Your namespace is in ${overview.teams.join(", ")}.` : "";
   const note = hidden ? html`<p class="dim note">You may not read GPUTeams.${own}</p>` : nothing;
   if (!total && !quotas.length) {
-    if (hidden) return note;
+    const others = elsewhere.map((other) => html` <a href=${link(other, { q, namespace, team })}>See the matches in ${TABS[other]}</a>`);
+    if (hidden) return html`${note}${others}`;
     const filtered = q || namespace || team || model || state;
-    return html`<p class="panel empty">${filtered ? html`Nothing matches. <a href=${link(tab)}>Clear the filters</a>` : EMPTY[tab]}</p>`;
+    const empty = { waste: overview.verdict, cards: overview.wholeCards ? undefined : "No pod of this namespace holds a GPU." };
+    return html`<p class="panel empty">
+      ${filtered ? html`Nothing matches here. ${others} <a href=${link(tab)}>Clear the filters</a>` : prose(empty[tab] ?? EMPTY[tab])}
+    </p>`;
   }
   const turn = (to, text) => (to >= 1 && to <= pages ? html`<a href=${changed({ page: to })} @click=${() => scrollTo(0, 0)}>${text}</a>` : nothing);
-  const unjudged = tab === "waste" && overview.unjudged ? `. Not judged: ${counted(overview.unjudged, "holder")} too young, or of unknown use` : "";
+  const verdict = tab === "waste" ? `. ${overview.verdict}` : "";
   return html`${note}${VIEWS[tab](data)}
     <nav class="pages" aria-label="Pages">
       ${turn(page - 1, "Previous")}
-      <span class="dim">${hidden ? "" : counted(total, NOUNS[tab])}${pages > 1 ? `, page ${page} of ${pages}` : ""}${unjudged}</span>
+      <span class="dim">${hidden ? "" : counted(total, NOUNS[tab])}${pages > 1 ? `, page ${page} of ${pages}` : ""}${verdict}</span>
       ${turn(page + 1, "Next")}
     </nav>`;
 }

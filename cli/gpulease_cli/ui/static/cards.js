@@ -2,7 +2,7 @@
 
 import { link } from "./route.js";
 import { html, nothing } from "./vendor/lit-html.js";
-import { counted, since, size, span } from "./words.js";
+import { since, size, span } from "./words.js";
 
 export const width = (part, whole) => `width: ${whole > 0 ? Math.min(100, (100 * part) / whole) : 0}%`;
 export const tag = (text, kind = "") => html`<span class="tag ${kind}">${text}</span>`;
@@ -16,15 +16,14 @@ export function cards({ items, overview }) {
   return html`${legend(...own, ...(overview.wholeCards ? rest : []))}<div class="grid">${items.map(node)}</div>`;
 }
 
-function node({ name, closed, gpus }) {
-  const models = [...new Set(gpus.map((each) => each.model))];
-  return html`<section class="panel node" aria-label=${name}>
+function node({ node: { name, closed, gpus }, title }) {
+  return html`<section class="panel node" aria-label=${name} data-key=${name}>
     <header>
       <h2><a href=${link("cards", { q: name })}>${name}</a></h2>
-      <span class="dim">${models.length === 1 && models[0] ? `${gpus.length} × ${models[0]}` : counted(gpus.length, "card")}</span>
+      <span class="dim">${title}</span>
       ${closed ? tag(`closed: ${closed}`, "bad") : nothing}
     </header>
-    ${gpus.map((each) => card(each, models.length > 1))}
+    ${gpus.map((each) => card(each, !title.endsWith(each.model)))}
   </section>`;
 }
 
@@ -36,6 +35,7 @@ function card(gpu, withModel) {
   const figures = [`${size(gpu.bookedMiB)} granted`];
   if (gpu.usedMiB !== undefined) figures.push(`${size(gpu.usedMiB)} used`);
   if (gpu.memoryMiB !== undefined) figures.push(`${size(gpu.freeMiB)} free of ${size(gpu.memoryMiB)}`);
+  if (gpu.utilisation) figures.push(`${gpu.utilisation}% busy`);
   const part = (kind, mib, title) =>
     mib > 0 ? html`<span class="part ${kind}" .style=${width(mib, whole)} title="${size(mib)} ${title}"></span>` : nothing;
   return html`<div class="card">
@@ -66,7 +66,8 @@ const segment = (each, whole) =>
   >`;
 
 function holder(each) {
-  const amount = each.parkedAt ? `${size(each.parkedMiB)} in host RAM` : `${size(each.usedMiB)} of ${size(each.memoryMiB)}`;
+  const copy = each.copiedMiB === undefined ? "" : `${size(each.copiedMiB)} in host RAM, `;
+  const amount = each.parkedAt ? `${copy}wakes with ${size(each.parkedMiB)}` : `${size(each.usedMiB)} of ${size(each.memoryMiB)}`;
   return html`<li class="${each.reservation ? "inside" : ""} ${each.parkedAt ? "parked" : ""}">
     <span class="name"><span class="dim">${each.namespace}/</span>${each.name}</span>${notes(each)}
     <span class="amount">${each.usedMiB === undefined && !each.parkedAt ? size(each.memoryMiB) : amount}</span>
@@ -75,6 +76,7 @@ function holder(each) {
 
 function* notes(each) {
   if (each.kind !== "Pod") yield tag(each.gang ? `gang of ${each.gang}` : "reservation", "info");
+  if (each.utilisation) yield tag(`${each.utilisation}% busy`);
   if (each.maxMiB) yield tag(`elastic from ${size(each.certainMiB)} to ${size(each.maxMiB)}`, "info");
   if (each.borrowed) yield tag("borrowed", "info");
   if (each.overBudget) yield tag("over its grant", "bad");

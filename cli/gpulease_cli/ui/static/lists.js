@@ -3,7 +3,7 @@
 import { legend, tag, width } from "./cards.js";
 import { changed, link, route } from "./route.js";
 import { html, nothing } from "./vendor/lit-html.js";
-import { counted, since, size } from "./words.js";
+import { counted, prose, since, size } from "./words.js";
 
 const pathOf = ({ namespace, kind, name }) => `${namespace}/${kind}/${name}`;
 
@@ -16,25 +16,26 @@ export function queue(data) {
     ${data.items.map(({ place, waiter }) => {
       const isOpen = pathOf(waiter) === open;
       const target = changed({ why: isOpen ? "none" : pathOf(waiter), page: route().query.page });
-      return html`<li>
+      return html`<li data-key=${pathOf(waiter)}>
         <a class="waiter" href=${target} aria-expanded=${isOpen}>
           <span class="place">${place}</span>
           <span class="name"><span class="dim">${waiter.namespace}/</span><b>${waiter.name}</b></span>
-          ${waiter.kind === "Pod" ? nothing : tag(waiter.gang ? "gang" : "reservation", "info")} ${tag(waiter.reason, "warn")}
+          ${waiter.kind === "Pod" ? nothing : tag(waiter.gang ? "gang" : "reservation", "info")}
+          ${waiter.waitsTo ? tag(`to ${waiter.waitsTo}`, "bad") : nothing} ${tag(waiter.reason, "warn")}
           <span class="amount dim">${waiter.request} · priority ${waiter.priority} · ${since(waiter.since)}</span>
         </a>
-        ${isOpen ? explanation(data.why) : html`<p class="dim message">${waiter.message}</p>`}
+        ${isOpen ? explanation(data.why) : html`<p class="dim message">${prose(waiter.message)}</p>`}
       </li>`;
     })}
   </ol>`;
 }
 
 function explanation(why) {
-  if (!why?.holder) return html`<p class="dim message">${why?.message ?? "Working it out…"}</p>`;
+  if (!why?.holder) return html`<p class="dim message">${prose(why?.message ?? "Working it out…")}</p>`;
   return html`<div class="why">
     <p>${why.noun} ${why.holder.namespace}/${why.holder.name} ${why.summary}: <b>${why.reason}</b></p>
-    ${why.details.map((each) => html`<p class="detail">${each}</p>`)}
-    ${why.fixes.length ? html`<h2>What would help</h2><ul>${why.fixes.map((each) => html`<li>${each}</li>`)}</ul>` : nothing}
+    ${why.details.map((each) => html`<p class="detail">${prose(each)}</p>`)}
+    ${why.fixes.length ? html`<h2>What would help</h2><ul>${why.fixes.map((each) => html`<li>${prose(each)}</li>`)}</ul>` : nothing}
   </div>`;
 }
 
@@ -44,7 +45,7 @@ export function teams({ items, quotas }) {
 }
 
 const team = ({ team, holders }) =>
-  html`<section class="panel" aria-label=${team.name}>
+  html`<section class="panel" aria-label=${team.name} data-key=${team.name}>
     <header>
       <h2>${team.name}</h2>
       <a href=${link("cards", { team: team.name })}>${counted(holders, "holder")}</a>
@@ -90,7 +91,7 @@ export const waste = ({ items }) =>
             holds ${size(each.heldMiB)} · ${each.peakMiB ? `peak ${size(each.peakMiB)} of ${size(each.eachMiB)} on a card` : "never seen to use any"}
           </span>
         </div>
-        ${each.advice.map((text) => html`<p class="message advice">${/^(kubectl )?gpulease /.test(text) ? html`<code>${text}</code>` : text}</p>`)}
+        ${each.advice.map((text) => html`<p class="message advice">${/^(kubectl|gpulease) /.test(text) ? html`<code>${text}</code>` : prose(text)}</p>`)}
       </li>`,
     )}
   </ol>`;

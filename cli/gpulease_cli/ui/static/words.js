@@ -1,5 +1,7 @@
 // Figures as words.py writes them.
 
+import { html } from "./vendor/lit-html.js";
+
 export function size(mib = 0) {
   if (mib < 1024) return mib > 0 ? `${Math.floor(mib)}Mi` : "0";
   const [unit, amount] = mib < 10 << 20 ? ["Gi", mib / 1024] : ["Ti", mib / (1 << 20)];
@@ -19,3 +21,6 @@ export function span(seconds) {
 
 export const since = (time) => span((Date.now() - Date.parse(time)) / 1000);
 export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+
+// Messages mark a command as Markdown does, which suits a terminal.
+export const prose = (text) => text.split(/`([^`]*)`/).map((part, at) => (at % 2 ? html`<code>${part}</code>` : part));
