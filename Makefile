@@ -15,7 +15,7 @@ WORKERS ?= 4
 # The tests start hundreds of Python processes, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-pytorch lint e2e image dist publish-image publish requirements manifests bench bench-packing soak clean
+.PHONY: demo test test-slow test-pytorch lint e2e image dist publish-image publish requirements manifests bench bench-packing soak fuzz sign clean
 
 demo: $(VENV) ## Show sharing, the cap, parking, a reclaim and serving, on a throwaway local cluster
 	@$(BIN)/gpulease demo
@@ -45,14 +45,17 @@ e2e: $(VENV) ## helm install on kind, or as root on a real local kubelet
 image: $(VENV)
 	$(BIN)/python -m tools.build_image $(IMAGE)
 
-dist: $(VENV) ## The wheel and the chart of the release TAG, in dist/
-	$(RELEASE) dist
+dist: $(VENV) ## The wheel, the chart and the krew plugin of the release TAG, in dist/
+	$(RELEASE) dist $(if $(DOWNLOADS),--downloads="$$DOWNLOADS")
 
 publish-image: $(VENV) ## Build this architecture's image, and push it to REGISTRY
 	$(RELEASE) image $(ARGS)
 
 publish: $(VENV) ## Join the architectures' images, and push the chart
 	$(RELEASE) publish $(ARGS)
+
+sign: $(VENV) ## Sign the published image and chart, attach the SBOMs, and sign the files in dist/
+	$(RELEASE) sign $(ARGS)
 
 requirements: $(VENV) ## Pin the image's dependencies again, at their newest versions
 	$(BIN)/python -m tools.pin_requirements
@@ -71,6 +74,11 @@ bench-packing: $(VENV) ## Replay the pod list TRACE through the placement code
 
 soak: $(VENV) ## Ten minutes of churn and faults on a real control plane
 	$(BIN)/python -m tests.soak $(ARGS)
+
+fuzz: $(VENV) ## Fuzz the parsers for two minutes, and the cap's library with 300 seeds
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python -m tests.fuzz_parsers -max_total_time=120 -max_len=200 -use_value_profile=1
+	GPULEASE_FUZZ_SEEDS=300 $(BIN)/pytest -n 2 tests/cap/test_fuzz.py
 
 clean:
 	rm -rf .venv .mypy_cache .ruff_cache .pytest_cache .import_linter_cache .hypothesis

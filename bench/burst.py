@@ -10,7 +10,7 @@ from statistics import median
 import click
 
 from bench.harness import timing
-from bench.harness.contenders import DRA_GATE, Contender, Dra, GpuLease, Plain, Sampling, WithTeams
+from bench.harness.contenders import DRA_GATE, Contender, Dra, GpuLease, Mixed, Plain, Sampling, WithTeams
 from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, EXTENDER, Rig, gpu_nodes, progress, rig_for
 from gpulease.kube.api import PODS
 from gpulease_sandbox.plan import Plan
@@ -18,7 +18,7 @@ from gpulease_sandbox.plan import Plan
 _GIB = 8
 _WARM_UP = 40
 _PROFILED_SINGLES = 10
-_CONTENDERS = ("plain", "dra", "gpulease", "teams")
+_CONTENDERS = ("plain", "dra", "gpulease", "mixed", "teams")
 
 
 @dataclass
@@ -54,7 +54,7 @@ def main(nodes: int, pods: int, rounds: int, singles: int, only: tuple[str, ...]
             timing.burst(contender, min(pods, _WARM_UP))
             contender.clear()
         alone = (
-            [contender for contender in contenders if not isinstance(contender, WithTeams | Sampling)]
+            [contender for contender in contenders if not isinstance(contender, Mixed | WithTeams | Sampling)]
             if singles
             else []
         )
@@ -77,7 +77,7 @@ def _contenders(keys: tuple[str, ...], nodes: int, pods: int) -> Iterator[list[C
     plan, found = Plan(gpu_nodes(nodes), feature_gates=[DRA_GATE]), list[Contender]()
     with ExitStack() as stack:
         rig = stack.enter_context(rig_for(plan))
-        found += [kind(rig, _GIB) for kind in (Plain, Dra, GpuLease, Sampling) if kind.name.lower() in keys]
+        found += [kind(rig, _GIB) for kind in (Plain, Dra, GpuLease, Mixed, Sampling) if kind.name.lower() in keys]
         if "teams" in keys:
             found.append(WithTeams(rig, _GIB, pods))
         yield found
@@ -132,8 +132,8 @@ def _measure_burst(contender: Contender, pods: int, kubelets: bool, result: Resu
     result.cpu += cpu_at_end - cpu
     result.trailing_cpu += rig.cpu_seconds() - cpu_at_end
     result.requests += rig.requests() - requests
-    if (booked := contender.booked_gib()) != pods * _GIB:
-        raise click.ClickException(f"{contender.name} booked {booked:g} GiB for {pods} pods of {_GIB} GiB")
+    if (booked := contender.booked_gib()) != (expected := contender.expected_gib(pods)):
+        raise click.ClickException(f"{contender.name} booked {booked:g} GiB for pods that ask for {expected:g}")
     rig.sandbox.start("nodes")
     contender.clear()
 
@@ -180,7 +180,7 @@ def _report_speeds(results: dict[Contender, Results]) -> None:
         click.echo(f"{contender.name:10}{median(result.rates):16.1f}{spread:>18}{latency}")
     click.echo()
     rates = {type(contender): result.rates for contender, result in results.items()}
-    to_plain = ((kind, Plain) for kind in (GpuLease, WithTeams))
+    to_plain = ((kind, Plain) for kind in (GpuLease, Mixed, WithTeams))
     for one, other in (*to_plain, (GpuLease, Dra), (Sampling, Dra)):
         if one in rates and other in rates:
             ratio = median(rates[one]) / median(rates[other])

@@ -6,7 +6,7 @@ It runs on simulated time, and every decision is the product's planner's. bench/
 import heapq
 import itertools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -104,17 +104,18 @@ class Cluster:
 
     def _arrive(self, job: Job) -> None:
         self._waiting.append((job, self._pod(job)))
-        self._serve()
+        self._serve([job])
 
-    def _serve(self) -> None:
+    def _serve(self, may_move: Container[Job] = ()) -> None:
+        """Free room is handed on at once. Moves are searched for when a pod arrives, and then once a minute."""
         snapshot, without_room = self._snapshot, set[Request]()
         for job, pod in self._waiting.copy():
             ask, own = pod.ask, snapshot.nominations.get(pod.uid, {})
             assert ask is not None
             if (kind := job.shape.request) in without_room and not own:
                 continue
-            is_making_room = any(kept.moved for kept in own.values())
-            answer = plan(snapshot, ask, list(snapshot.ledgers.items), displace=not is_making_room, keep=not own)
+            displace = job in may_move and not any(kept.moved for kept in own.values())
+            answer = plan(snapshot, ask, list(snapshot.ledgers.items), displace=displace, keep=not own)
             if isinstance(answer, Fits):
                 self._waiting.remove((job, pod))
                 self.waits[job] = self._now - job.arrives_at
@@ -167,7 +168,7 @@ class Cluster:
     def _look(self) -> None:
         """A node is part-filled if it has a grant and also a card without one."""
         if self._waiting:
-            self._serve()
+            self._serve({job for job, _ in self._waiting})
         elif self._defrags and self._snapshot.moves.movable_on and (found := next_to_empty(self._snapshot)):
             self._move(found.moves)
         if self._now >= self._start:
@@ -193,7 +194,7 @@ def jobs_at(
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.argument("trace", type=click.Path(path_type=Path))
 @click.option("--nodes", type=click.IntRange(2, 200), default=12)
-@click.option("--days", type=click.IntRange(1, 60), default=6, help="After a day to fill the cluster.")
+@click.option("--days", type=click.IntRange(1, 60), default=4, help="After a day to fill the cluster.")
 @click.option("--seed", default=1)
 def main(trace: Path, nodes: int, days: int, seed: int) -> None:
     shapes, end = read_shapes(trace, longest=DAY), (days + 1) * DAY

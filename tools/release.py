@@ -14,6 +14,8 @@ from msgspec import Struct
 
 from gpulease_sandbox.programs import DEFAULT_KUBERNETES, fetch_kubernetes
 from tools.build_image import ROOT, build_with_buildah, debian_base, run
+from tools.krew import write_plugin
+from tools.signing import Signer
 
 CHART = ROOT / "charts/gpulease"
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -64,8 +66,9 @@ def command(context: click.Context, tag: str, registry: str, folder: Path, plain
 
 
 @command.command()
+@click.option("--downloads", metavar="URL", help="Where the files will be. With it, the krew plugin is built too.")
 @click.pass_obj
-def dist(release: Release) -> None:
+def dist(release: Release, downloads: str | None) -> None:
     """Build the wheel, and a chart that names the released image."""
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", f"--outdir={release.folder}", ROOT)
     with tempfile.TemporaryDirectory() as folder:
@@ -73,6 +76,8 @@ def dist(release: Release) -> None:
         # As text, which keeps the comments that `helm show values` prints.
         values.write_text(values.read_text().replace("repository: gpulease\n", f"repository: {release.repository}\n"))
         run(_helm(), "package", values.parent, f"--destination={release.folder}")
+    if downloads:
+        write_plugin(release.folder / f"gpulease-{release.version}-py3-none-any.whl", release.version, downloads)
 
 
 @command.command()
@@ -98,6 +103,22 @@ def publish(release: Release, arch: tuple[str, ...]) -> None:
         run("buildah", "manifest", "add", release.tls_option, release.image, f"docker://{release.image}-{name}")
     run("buildah", "manifest", "push", "--all", "--rm", release.tls_option, release.image, f"docker://{release.image}")
     run(_helm(), "push", f"--plain-http={release.plain_http}", chart, f"oci://{release.registry}/charts")
+
+
+@command.command()
+@click.option("--arch", type=click.Choice(ARCHITECTURES.values()), multiple=True, default=tuple(ARCHITECTURES.values()))
+@click.option(
+    "--key", type=click.Path(exists=True, path_type=Path), help="A cosign key. Default: the workflow's identity."
+)
+@click.pass_obj
+def sign(release: Release, arch: tuple[str, ...], key: Path | None) -> None:
+    """Sign the published image and chart, attach each architecture's SBOM, and sign the release's files."""
+    signer = Signer(key, plain_http=release.plain_http)
+    for name in arch:
+        signer.attach_sbom(f"{release.image}-{name}", release.folder / f"gpulease-{release.version}-{name}.spdx.json")
+    signer.sign(release.image)
+    signer.sign(f"{release.registry}/charts/gpulease:{release.version}")
+    signer.sign_files(release.folder)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ permissions:
 env:
   TAG: ${{ github.ref_name }}
   REGISTRY: ghcr.io/${{ github.repository_owner }}
+  DOWNLOADS: ${{ github.server_url }}/${{ github.repository }}/releases/download/${{ github.ref_name }}
 
 jobs:
   test:
@@ -53,19 +54,20 @@ jobs:
     permissions:
       contents: write
       packages: write
+      id-token: write # cosign signs as this workflow, so there is no key to keep
     steps:
       - uses: actions/checkout@v4
       - uses: actions/download-artifact@v4
         with:
           name: dist
           path: dist
-      # buildah and Helm both read Docker's login.
+      # buildah, Helm, cosign and syft all read Docker's login.
       - uses: docker/login-action@v3
         with:
           registry: ghcr.io
           username: ${{ github.actor }}
           password: ${{ github.token }}
-      - run: make publish
+      - run: make publish sign
       - run: gh release create "$TAG" dist/* --verify-tag --generate-notes
         env:
           GH_TOKEN: ${{ github.token }}

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle
+from itertools import cycle, islice
 
 from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, NAMESPACE, Rig
 from gpulease.kube.api import EVENTS, LEASES, LEDGERS, NAMESPACES, NODES, PODS, TEAMS, Resource
@@ -40,6 +40,9 @@ class Contender:
     def booked_gib(self) -> float:
         """By its own records, which shows that the pods were not bound for nothing."""
         raise NotImplementedError
+
+    def expected_gib(self, pods: int) -> float:
+        return pods * self.gib
 
     def clear(self) -> None:
         self.rig.remove_all(PODS, self.namespaces)
@@ -121,6 +124,39 @@ class GpuLease(Contender):
         self.rig.wait(lambda: not self.booked_gib(), "the ledgers did not empty", pause=1)
         self.rig.wait_quiet()
         self.rig.remove_all(LEASES, self.namespaces)
+
+
+class Mixed(GpuLease):
+    name = "mixed"
+    summary = (
+        "the same with what a team sends: sizes from 1Gi to 24Gi, percentages and two cards, under the one GPUQuota"
+    )
+    # Each with the GiB that it books. Their mean is 8.
+    _REQUESTS = (
+        ("1Gi", 1, 1),
+        ("2Gi", 1, 2),
+        ("4Gi", 2, 8),
+        ("5%", 1, 4),
+        ("6Gi", 1, 6),
+        ("3Gi", 1, 3),
+        ("16Gi", 1, 16),
+        ("24Gi", 1, 24),
+    )
+
+    def __init__(self, rig: Rig, gib: int) -> None:
+        super().__init__(rig, gib)
+        self._requests = cycle(self._REQUESTS)
+
+    def prepare(self) -> None:
+        self._requests = cycle(self._REQUESTS)
+
+    def expected_gib(self, pods: int) -> float:
+        return sum(gib for *_, gib in islice(cycle(self._REQUESTS), pods))
+
+    def pod(self, name: str) -> Json:
+        pod, (memory, gpus, _) = super().pod(name), next(self._requests)
+        pod["metadata"]["annotations"] = {REQUEST_PREFIX + "memory": memory, REQUEST_PREFIX + "gpus": str(gpus)}
+        return pod
 
 
 class WithTeams(GpuLease):

@@ -16,7 +16,7 @@ import psutil
 from prometheus_client.samples import Sample
 
 from gpulease.kube.api import QUOTAS, Resource
-from gpulease.kube.errors import Unavailable
+from gpulease.kube.errors import Conflict, Unavailable
 from gpulease.model.names import API_VERSION
 from gpulease_sandbox import startup
 from gpulease_sandbox.client import path_of
@@ -120,7 +120,8 @@ class Rig:
         """One that every grant is charged to, and that never refuses."""
         metadata = {"name": "bench", "namespace": NAMESPACE}
         body = {"apiVersion": API_VERSION, "kind": "GPUQuota", "metadata": metadata, "spec": {"memory": "100Pi"}}
-        self.api.create(QUOTAS, body)
+        with suppress(Conflict):  # contenders share it
+            self.api.create(QUOTAS, body)
         self.wait(lambda: self.api.get(QUOTAS, "bench", NAMESPACE).get("status", {}).get("swept"), "no quota was swept")
 
     def remove_all(self, resource: Resource, namespaces: Sequence[str] = (NAMESPACE,)) -> None:

@@ -267,7 +267,8 @@ static int control(struct call call) {
         show_grant(control, info->fbInfoList, info->fbInfoListSize);
     } else if (control->cmd == NV2080_CTRL_CMD_FB_GET_INFO_V2) {
         NV2080_CTRL_FB_GET_INFO_V2_PARAMS *info = control->params;
-        if (sizeof *info + info->fbInfoListSize * sizeof *info->fbInfoList <= control->paramsSize)
+        bool has_count = control->paramsSize >= sizeof *info;
+        if (has_count && sizeof *info + info->fbInfoListSize * sizeof *info->fbInfoList <= control->paramsSize)
             show_grant(control, info->fbInfoList, info->fbInfoListSize);
     } else if (control->cmd == NV0000_CTRL_CMD_OS_UNIX_EXPORT_OBJECT_TO_FD ||
                control->cmd == NV0000_CTRL_CMD_OS_UNIX_EXPORT_OBJECTS_TO_FD) {

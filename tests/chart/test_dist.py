@@ -1,5 +1,6 @@
 """What a release publishes."""
 
+import hashlib
 import tarfile
 import zipfile
 
@@ -12,12 +13,17 @@ from tools import release
 VERSION = yaml.safe_load((release.CHART / "Chart.yaml").read_text())["version"]
 
 
-def run(folder, step, tag=f"v{VERSION}", registry="Registry.example.com/ML/"):
-    return CliRunner().invoke(release.command, [f"--tag={tag}", f"--registry={registry}", f"--folder={folder}", step])
+def run(folder, *step, tag=f"v{VERSION}", registry="Registry.example.com/ML/"):
+    return CliRunner().invoke(release.command, [f"--tag={tag}", f"--registry={registry}", f"--folder={folder}", *step])
 
 
 def test_the_wheel_is_pure_python_and_the_chart_names_the_released_image(tmp_path):
-    assert run(tmp_path, "dist").exit_code == 0
+    assert run(tmp_path, "dist", "--downloads=https://example.com/v/").exit_code == 0
+    (platform,) = yaml.safe_load((tmp_path / "gpulease.yaml").read_text())["spec"]["platforms"]
+    archive = tmp_path / platform["uri"].removeprefix("https://example.com/v/")
+    assert hashlib.sha256(archive.read_bytes()).hexdigest() == platform["sha256"]
+    with tarfile.open(archive) as plugin:
+        assert plugin.getmember(platform["bin"]).mode & 0o111 and len(plugin.getnames()) == 3
     with zipfile.ZipFile(tmp_path / f"gpulease-{VERSION}-py3-none-any.whl") as wheel:
         assert [name for name in wheel.namelist() if wheel.read(name).startswith(b"\x7fELF")] == []
         assert any(name.endswith("/index.html") for name in wheel.namelist())

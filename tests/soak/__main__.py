@@ -19,6 +19,7 @@ from gpulease_sandbox.follower import Follower
 from tests.soak.auditor import Auditor
 from tests.soak.churn import Churn
 from tests.soak.havoc import SPARED, Havoc
+from tests.soak.regulars import Regulars
 from tests.support.cluster import QUICK_VALUES, SPARES, Cluster
 from tests.support.scene import Scene
 from tests.support.waiting import eventually_equal
@@ -28,6 +29,8 @@ _VALUES = (
     "leases.retention=10s",
     "queue.starvationAfter=20s",
     "gangs.startDeadline=15s",
+    "parking.turn=2s",
+    "moves.interval=1s",
 )
 # Under the five minutes after which kube-scheduler would retry a forgotten pod by itself.
 _DRAIN_TIME = 240
@@ -54,7 +57,8 @@ class Soak:
         self.pods = Follower(cluster.api, PODS, lambda old, new: self.auditor.pod_changed(old, new, self.pods.version))
         self.leases = Follower(cluster.api, LEASES, self._lease_changed)
         self.churn = Churn(self.scene, namespaces, random.Random(seed))
-        self.havoc = Havoc(cluster, nodes, random.Random(seed))
+        self.regulars = Regulars(self.scene, random.Random(seed))
+        self.havoc = Havoc(cluster, nodes + self.regulars.nodes, random.Random(seed))
         # Nothing gives it cause to stop, so it must be there at the end.
         quiet = self.scene.node("8Gi", name="quiet", taints=[{"key": "quiet", "effect": "NoSchedule"}])
         self.resident = self.scene.running_pod("8Gi", on=quiet, spec={"tolerations": [{"key": "quiet"}]})
@@ -71,6 +75,7 @@ class Soak:
         pool = ThreadPoolExecutor()
         loops = [
             pool.submit(repeat, lambda: self.churn.step(*self._seen()), 0.1),
+            pool.submit(repeat, lambda: self.regulars.step(self._seen()[0]), 0.5),
             pool.submit(repeat, self.havoc.step, 2),
         ]
         try:
@@ -85,6 +90,7 @@ class Soak:
 
     def verdict(self):
         self.cluster.start(*self.cluster.sandbox.state["ready"])
+        self.regulars.leave()
         faults = []
         for what, check in (("stuck", self._drain), ("leak", self.scene.assert_books_right)):
             try:
@@ -145,11 +151,18 @@ class Soak:
             "parked": after.get("phase") == "Parked" != before.get("phase"),
             "woken": (before.get("phase"), after.get("phase")) == ("Parked", "Active"),
             "resized": before.get("phase") == after.get("phase") == "Active"
+            and "maxMiB" not in after
             and before.get("memory") != after.get("memory"),
+            "turns": after.get("phase") == "Parked" != before.get("phase") and "turn" in str(after["conditions"]),
+            "grown": "maxMiB" in before and after.get("phase") == "Active" and _mib(after) > _mib(before),
             "borrowed": after.get("borrowed") and not before.get("borrowed"),
             "gangs granted": "gang" in after and after.get("phase") == "Active" != before.get("phase"),
         }
         self.steps.update(name for name, happened in steps.items() if happened)
+
+
+def _mib(status):
+    return sum(share["memoryMiB"] for share in status["devices"])
 
 
 @click.command(context_settings={"show_default": True})

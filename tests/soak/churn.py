@@ -33,6 +33,9 @@ class Churn:
             for namespace in self._namespaces:
                 if sum(pod["metadata"]["namespace"] == namespace for pod in pods) < _PODS:
                     self._submit(namespace, reservations)
+            pods, leases = (
+                [each for each in part if each["metadata"]["namespace"] in self._namespaces] for part in (pods, leases)
+            )
             if pods and rng.random() < 0.1:
                 self._delete(PODS, rng.choice(pods), grace=rng.choice([None, 0]))
                 self.done["pods deleted early"] += 1

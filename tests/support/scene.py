@@ -148,7 +148,9 @@ class Scene:
         metadata = {"labels": pod["metadata"]["labels"] | {"app": name}, "annotations": pod["metadata"]["annotations"]}
         template = {"metadata": metadata, "spec": pod["spec"] | {"restartPolicy": "Always"}}
         spec = {"replicas": replicas, "selector": {"matchLabels": {"app": name}}, "template": template}
-        return self.create(DEPLOYMENTS, {"metadata": {"name": name}, "spec": spec})
+        return self.create(
+            DEPLOYMENTS, {"metadata": {"name": name, "namespace": options.get("namespace")}, "spec": spec}
+        )
 
     def job(self, size, memory=None, *, job=None, owner=None, **options):
         """An indexed Job whose pods are one gang. `job` adds to its spec, and `owner` are its annotations."""

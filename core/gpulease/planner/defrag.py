@@ -1,5 +1,6 @@
 """Plans the moves that would empty nodes, so that an autoscaler can remove them or a large request can have them."""
 
+import math
 from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from gpulease.planner.snapshot import Snapshot
 from gpulease.rules.disruption import spent_by_evicting
 
 _MOST_CANDIDATES = 20
+_DAY = 86400.0
 
 
 class Emptying(NamedTuple):
@@ -85,11 +87,12 @@ def next_to_empty(snapshot: Snapshot) -> Emptying | None:
     """The node that gpulease would empty by itself.
 
     A pod that has run for less than `moves.interval` is likely to end soon without help, so its node is left alone.
+    So is that of a pod which was moved in the last day, or the pods that stay would be carried from node to node.
     """
-    settled_by = snapshot.clock() - snapshot.settings.move_interval
-    young = {
+    settled_by, rested_by = snapshot.clock() - snapshot.settings.move_interval, snapshot.clock() - _DAY
+    spared = {
         ledger.name
         for ledger in snapshot.ledgers.values()
-        if any(grant.granted_at > settled_by for grant in ledger.grants)
+        if any(grant.granted_at > settled_by or (grant.moved_at or -math.inf) > rested_by for grant in ledger.grants)
     }
-    return next((found for found in islice(plan_defrag(snapshot, young), _MOST_CANDIDATES) if found.moves), None)
+    return next((found for found in islice(plan_defrag(snapshot, spared), _MOST_CANDIDATES) if found.moves), None)

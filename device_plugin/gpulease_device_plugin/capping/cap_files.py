@@ -237,7 +237,8 @@ def _uuids(folder: Path) -> list[str]:
     content = (folder / LIMITS).read_bytes()
     count = _HEADER.unpack_from(content)[1] if len(content) == _SIZE else 0
     return [
-        uuid.rstrip(b"\0").decode() for uuid, *_ in _CARD.iter_unpack(content[_HEADER.size :][: count * _CARD.size])
+        uuid.rstrip(b"\0").decode(errors="replace")
+        for uuid, *_ in _CARD.iter_unpack(content[_HEADER.size :][: count * _CARD.size])
     ]
 
 
