@@ -290,7 +290,7 @@ bool card_figures(int card, u64 *size_kib, u64 *free_kib) {
     if (card < 0 || !pod_limits() || !has_count()) return false;
     *size_kib = pod_limits()->card[card].shown_kib;
     int64_t room_to_grow = (int64_t)(*size_kib - pod_limits()->card[card].limit_kib);
-    int64_t left = left_with(card, own[card].kib) + (room_to_grow > 0 ? room_to_grow : 0);
+    int64_t left = (int64_t)((u64)left_with(card, own[card].kib) + (room_to_grow > 0 ? (u64)room_to_grow : 0));
     *free_kib = left > 0 ? (u64)left : 0;
     return true;
 }

@@ -38,6 +38,7 @@ def test_a_pod_grows_as_it_allocates_and_everything_shows_it(scene, tmp_path):
     assert "grows up to 16Gi" in gpulease("resize", pod.name, "--max-memory", "16Gi")
     assert "GPUQuota has no room" in allocate(pod, 16)
 
+    eventually_equal(lambda: pod.get()["metadata"]["annotations"]["grant.gpulease.io/max-mib"], "16384")
     node.ledger.delete()
     pod.lease.delete()
     eventually(lambda: node.ledger.exists and node.grants and pod.lease.exists)

@@ -123,7 +123,7 @@ def test_the_job_is_parked_for_an_urgent_pod_and_goes_on(scene, apply):
 def test_the_teams_have_their_guarantees(scene, apply):
     scene.node(*["80Gi"] * 8)
     scene.node(*["24Gi"] * 8, model="L4")
-    apply("teams")
+    apply("teams", "research, research-dev", f"{scene.new_namespace()}, {scene.new_namespace()}")
 
     def said():
         statuses = (team.get("status", {}) for team in scene.api.items(TEAMS))

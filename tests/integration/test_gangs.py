@@ -292,7 +292,7 @@ def test_a_size_on_the_owner_counts_and_one_that_cannot_be_learned_is_warned_of(
     scene.node("8Gi")
     unknown = scene.pod("1Gi", annotations={"scheduling.volcano.sh/group-name": "absent"})
     job = scene.job(2, "1Gi", spec={"schedulerName": "kai-scheduler"}, owner={"kai.scheduler/batch-min-member": "3"})
-    job.gang.wait_message("2 of its 3")
+    job.gang.wait_message("makes only 2")
     assert "could not be learned" in unknown.wait_running().wait_event("RunsAlone")["message"]
     owner = {"apiVersion": "kubeflow.org/v1", "kind": "TFJob", "name": "tf", "uid": "1", "controller": True}
     body = scene.pod_body("1Gi", spec={"schedulerName": "kai-scheduler"})

@@ -6,7 +6,7 @@ import pytest
 
 from gpulease.kube.api import PODS
 from gpulease.model.names import INTERRUPTED_CONDITION, TRANSLATE_LABEL
-from gpulease_webhook.jobs import POLICY
+from gpulease_webhook.jobs import has_our_policy
 from tests.support.scene import JOBS
 from tests.support.waiting import eventually, eventually_equal
 
@@ -95,7 +95,7 @@ def test_a_manifest_can_be_applied_again(scene, again):
     else:
         kubectl(scene, body, *again)
     stored = scene.api.get(JOBS, "train", scene.namespace)
-    assert (stored["spec"]["podFailurePolicy"], stored["spec"]["podReplacementPolicy"]) == (POLICY, "Failed")
+    assert (has_our_policy(stored["spec"]), stored["spec"]["podReplacementPolicy"]) == (True, "Failed")
     assert stored["metadata"]["labels"]["run"] == "2"
 
 
@@ -113,15 +113,15 @@ OWN_POLICY = {"rules": [{"action": "FailJob", "onExitCodes": {"operator": "In", 
 def test_a_job_that_cannot_have_the_policy_is_made_with_a_warning(scene, written, fix):
     body = job_body(scene, **written)
     assert fix in kubectl(scene, body, "apply")
-    assert scene.api.get(JOBS, "train", scene.namespace)["spec"].get("podFailurePolicy") != POLICY
+    assert not has_our_policy(scene.api.get(JOBS, "train", scene.namespace)["spec"])
 
 
 def test_only_jobs_with_gpu_pods_get_the_policy_and_none_is_ever_blocked(cluster, scene):
     def policy(memory=None, **options):
-        return scene.api.create(JOBS, job_body(scene, memory, **options), dry_run=True)["spec"].get("podFailurePolicy")
+        return has_our_policy(scene.api.create(JOBS, job_body(scene, memory, **options), dry_run=True)["spec"])
 
     foreign = {"containers": [{"name": "main", "image": "none", "resources": {"limits": {"nvidia.com/gpu": "1"}}}]}
     translating = scene.new_namespace({TRANSLATE_LABEL: "true"})
-    assert [policy(), policy(spec=foreign), policy(spec=foreign, namespace=translating)] == [None, None, POLICY]
+    assert [policy(), policy(spec=foreign), policy(spec=foreign, namespace=translating)] == [False, False, True]
     cluster.stop("webhook")
-    assert policy("8Gi") is None
+    assert not policy("8Gi")

@@ -12,6 +12,7 @@ from gpulease.model.names import API_VERSION, TRANSLATE_LABEL
 from gpulease_sandbox.client import path_of
 from tests.integration.test_translation import GPU, GPUMEM, container
 from tests.support.cli import Cli, grant_role
+from tests.support.cluster import KUBERNETES
 from tests.support.injector import injecting
 from tests.support.scene import DEPLOYMENTS
 from tests.support.waiting import eventually, eventually_equal
@@ -127,6 +128,7 @@ def test_doctor_names_a_resource_quota_that_no_longer_holds(scene, translating, 
         quota.delete()
 
 
+@pytest.mark.skipif(KUBERNETES < "1.31", reason="an older kubectl always keeps the annotations")
 def test_a_debug_copy_runs_or_is_told_how(scene):
     scene.node("8Gi")
     debug = (

@@ -36,7 +36,7 @@ def test_a_pod_waits_for_cards_that_share_nvlink(scene, tmp_path):
 @MIG
 def test_instances_are_granted_whole_or_shared(scene):
     node, translating = scene.node(sliced("1g.10gb", "3g.20gb")), scene.new_namespace({TRANSLATE_LABEL: "true"})
-    scene.pod(gpus=1).wait_pending("NeverFits")
+    scene.pod(gpus=1).wait_pending("NoMatchingGPU")
     container = {"name": "main", "image": "none", "resources": {"limits": {"nvidia.com/mig-1g.10gb": 1}}}
     whole = scene.running_pod(namespace=translating, spec={"containers": [container]})
     scene.pod("8Gi", cap=True).wait_pending("NotOffered")

@@ -23,7 +23,7 @@ def admit_job(job: Json, old: Json | None, settings: Settings, around: Surroundi
     spec = job["spec"]
     if old is not None:
         # A manifest that is applied again lacks both, and the policy can never change.
-        if old["spec"].get("podFailurePolicy") == spec.get("podFailurePolicy", POLICY) == POLICY:
+        if has_our_policy(old["spec"]) and ("podFailurePolicy" not in spec or has_our_policy(spec)):
             spec.update(podFailurePolicy=POLICY, podReplacementPolicy="Failed")
         return []
     if "podFailurePolicy" in spec or not _allows_policy(spec) or not _has_gpu_pods(job, settings, around):
@@ -43,6 +43,12 @@ def backoff_warnings(spec: Json) -> list[str]:
     if handled.isdisjoint((INTERRUPTED_CONDITION, "DisruptionTarget")):
         return [f"{_COUNTS}; have the first rule of its podFailurePolicy ignore the condition {INTERRUPTED_CONDITION}"]
     return []
+
+
+def has_our_policy(spec: Json) -> bool:
+    """Kubernetes 1.30 returns the fields that a rule lacks as null."""
+    rules = (spec.get("podFailurePolicy") or {}).get("rules") or ()
+    return [{key: value for key, value in rule.items() if value is not None} for rule in rules] == POLICY["rules"]
 
 
 def _allows_policy(spec: Json) -> bool:

@@ -50,7 +50,7 @@ class PodReconciler(LeaseReconciler[PodFacts]):
             lease = await self._create_lease(pod)
         try:
             return await super()._reconcile_lease(holder, lease)
-        except NotFound:
+        except (NotFound, Conflict):
             if pod is None or not pod.node or self._cluster.lease(holder):
                 raise
         # An owner who deletes each lease as soon as it is made must not put off the pod's end by that.
