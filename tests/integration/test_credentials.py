@@ -93,7 +93,8 @@ def shipped_python(tmp_path):
     python = programs.fetch(f"python-{version}", [f"python {version}.*"]) / "python"
     install = [sys.executable, "-m", "pip", f"--python={python}", "install", "--quiet", "--no-compile"]
     pins = f"--constraint={ROOT / 'requirements.txt'}"
-    subprocess.run([*install, f"--target={tmp_path / 'site'}", pins, "kubernetes", "aiohttp", "orjson"], check=True)
+    needed = "kubernetes", "aiohttp", "orjson", "msgspec"
+    subprocess.run([*install, f"--target={tmp_path / 'site'}", pins, *needed], check=True)
     return python, os.environ | {"PYTHONPATH": f"{ROOT / 'core'}:{tmp_path / 'site'}"}
 
 

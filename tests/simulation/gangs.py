@@ -5,6 +5,7 @@ from collections import Counter
 
 from gpulease.kube.api import BUDGETS, LEASES, LEDGERS, PODS, QUOTAS
 from gpulease_webhook.gangs import admit_member
+from gpulease_webhook.surroundings import Surroundings
 from tests.simulation import books, teams
 from tests.simulation.books import status
 from tests.simulation.scheduler import offered_nodes
@@ -51,7 +52,7 @@ class Jobs:
             name = f"{metadata['ownerReferences'][0]['name']}-{self._server.version}"
             named = {**metadata, "name": name, "annotations": dict(metadata["annotations"])}
             pod = {"kind": "Pod", "metadata": named, "spec": dict(spec)}
-            admit_member(pod, self._world.settings, {}, reads_markers=True)
+            admit_member(pod, self._world.settings, Surroundings(), {}, reads_markers=True)
             self._templates[books.uid(self._server.create(PODS, pod))] = metadata, spec
 
     def _notice(self, change):

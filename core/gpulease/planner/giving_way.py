@@ -375,14 +375,14 @@ class _Search:
             self._sites.offered,
         )
         now = {site.node.name: site for site in unnominated.now(on_node)}
-        if now.keys() != on_node.keys() or not (self._victims or self._frees_room(now, on_node)):
+        if now.keys() != on_node.keys() or not self._frees_room(now, on_node):
             return None
         short = frozenset(node for node, own in on_node.items() if not now[node].has_resources_for(own))
         moves = self._moves(seats, self._victims)
         return None if moves is None else FitsAfter(self._ask, seats, named, short, moves=moves)
 
     def _frees_room(self, now: dict[str, Site], on_node: dict[str, list[Seat]]) -> bool:
-        """Without victims, a nomination is of use only for room that is not there yet."""
+        """A nomination is of use only for room that is not there yet. A full account alone displaces nobody here."""
         return not all(now[node].holds(own) for node, own in on_node.items())
 
 
