@@ -1,4 +1,4 @@
-"""The values in docs/recipes.md, as the pods that each tool makes of them."""
+"""The values that the guides give for other tools, as the pods that each tool makes of them."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,9 @@ import yaml
 from gpulease.kube.api import PODS
 from gpulease.model.names import SLOT_RESOURCES
 
-PAGE = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+PAGE = "".join(
+    (Path(__file__).parents[2] / f"docs/{name}.md").read_text() for name in ("notebooks", "serving", "training")
+)
 
 
 def jupyterhub(values):

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from gpulease.model.grant import Parking, ParkState
+from gpulease.model.request import Policy
 from gpulease.model.volumes import Volume, VolumeClaim
 from gpulease.planner.answers import Fits, FitsAfter, NeverFits
 from gpulease.planner.plan import plan
@@ -107,6 +108,12 @@ def test_no_victim_dies_for_cpus_that_its_end_would_not_free(bench):
     bench.load("x", "n", cpus=1)
     bench.load("not a GPU pod", "n", cpus=60)
     assert not isinstance(bench.plan(ask(8, priority=1, cpus=8), []), FitsAfter)
+
+
+def test_nobody_is_displaced_for_a_card_that_is_free_already(bench):
+    bench.node("n", [8, 8], grant("x", 6, "b", **IDLE))
+    bench.quota("8Gi", x=6 * GI)
+    assert summary(bench.plan(ask(6, park=True, policy=Policy.SPREAD))) == "WaitingForQuota"
 
 
 def rule(kind, app, key):
