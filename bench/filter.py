@@ -48,6 +48,7 @@ def main(nodes: int, grants_per_node: int, calls: int, holders: bool, preferring
         rig.sandbox.start(EXTENDER)
         ready_after = time.perf_counter() - start
         rig.wait_quiet()
+        quiet_after = time.perf_counter() - start
         schedulers = {layout: _Scheduler(rig, names) for layout in (_SHARED, _APART)[: len(os.sched_getaffinity(0))]}
         # In turns, since the machine's speed drifts and the cluster fills.
         for done in range(0, calls, _TURN):
@@ -63,7 +64,8 @@ def main(nodes: int, grants_per_node: int, calls: int, holders: bool, preferring
         click.echo("is bound and another grant is freed. No scheduler, operator or node agent runs.")
         for layout, scheduler in schedulers.items():
             _report(layout, scheduler)
-        click.echo(f"\nextender: ready in {ready_after:.1f} s, peak memory {rig.peak_mib(EXTENDER):.0f} MiB")
+        click.echo(f"\nextender: ready in {ready_after:.1f} s, has read every pod within {quiet_after:.1f} s")
+        click.echo(f"extender: peak memory {rig.peak_mib(EXTENDER):.0f} MiB")
 
 
 def _report(layout: str, scheduler: "_Scheduler") -> None:

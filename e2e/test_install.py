@@ -15,7 +15,11 @@ def test_the_ledger_lists_the_cards_less_reserve_and_margin(cluster):
 def test_the_node_has_tested_the_cap_and_parking_before_it_offers_them(cluster):
     status = cluster.ledger()["status"]
     (result,) = status["selfTests"]
-    assert (status["features"], result["model"], result["triedParking"]) == (["cap", "park", "elastic"], "Tesla T4", True), result
+    assert (status["features"], result["model"], result["triedParking"]) == (
+        ["cap", "park", "elastic"],
+        "Tesla T4",
+        True,
+    ), result
 
 
 def test_helm_test_passes(cluster):

@@ -73,8 +73,7 @@ def create_app(extender: Extender) -> FastAPI:
 
     @app.get("/readyz")
     async def readyz() -> Response:
-        ready = extender.ready and extender.cluster.current
-        return PlainTextResponse("ok") if ready else PlainTextResponse("not ready", 503)
+        return PlainTextResponse("ok") if extender.is_serving else PlainTextResponse("not ready", 503)
 
     @app.get("/metrics")
     async def export() -> Response:

@@ -49,14 +49,24 @@ class Extender:
         async with asyncio.TaskGroup() as group:
             for loop in (self.cluster.run(), self.scheduler.run(), self._waker.run()):
                 group.create_task(loop)
-            await self.cluster.synced()
+            # Pods take far the longest to list, and only the search for victims needs them all. A bind reads its own.
+            for cache in self.cluster.caches:
+                if cache is not self.cluster.pods:
+                    await cache.synced.wait()
+            self.scheduler.rooms.refresh()
             self.ready = True
+            await self.cluster.synced()
             # The queue of an earlier process is lost, so every waiting pod is woken and filtered again.
             asks = [
                 pod.ask for pod in self.cluster.pods.values() if pod.waiting and not (pod.member and pod.member.gates)
             ]
             for ask in sorted(filter(None, asks), key=queue_key):
                 self._waker.wake(ask.holder)
+
+    @property
+    def is_serving(self) -> bool:
+        """It has become ready, and none of its watches has failed since."""
+        return self.ready and all(cache.current for cache in self.cluster.caches if cache.complete)
 
     def filter(self, args: Json) -> Json:
         pod, offered = wire.pod_in(args), wire.offered_in(args)

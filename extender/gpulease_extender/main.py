@@ -68,9 +68,7 @@ async def _serve(
     stop = stop_signal()
     async with connect(kubeconfig, settings) as api:
         extender = Extender(api, settings)
-        health = serve_health(
-            *health_address, lambda: extender.ready and extender.cluster.current and not stop.is_set()
-        )
+        health = serve_health(*health_address, lambda: extender.is_serving and not stop.is_set())
         async with health, running(extender.run(), _freeze_when_synced(extender)):
             await serve(create_app(extender), *address, stop, context)
 
