@@ -124,6 +124,17 @@ def test_an_extender_is_not_ready_until_its_caches_are(cluster, proxy, scene):
     assert cluster.extenders[1].bind(pod, node) == ""
 
 
+def test_an_extender_that_is_still_listing_pods_binds_only_what_fits(cluster, proxy, scene):
+    node = scene.node("8Gi")
+    first, second = scene.unscheduled_pod("6Gi"), scene.unscheduled_pod("6Gi")
+    with proxy.refuse(matching("list", "pods"), by="extender-1", status=500):
+        cluster.kill("extender-1")
+        cluster.start("extender-1")
+        assert cluster.extenders[1].bind(first, node) == ""
+        assert "waiting for free GPU memory" in cluster.extenders[1].bind(second, node)
+    scene.assert_books_right()
+
+
 POD = {
     "metadata": {"namespace": "a", "name": "b", "uid": "c", "annotations": {"gpulease.io/memory": "1Gi"}},
     "spec": {},
