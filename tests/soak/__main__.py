@@ -153,7 +153,7 @@ class Soak:
             "resized": before.get("phase") == after.get("phase") == "Active"
             and "maxMiB" not in after
             and before.get("memory") != after.get("memory"),
-            "turns": after.get("phase") == "Parked" != before.get("phase") and "turn" in str(after["conditions"]),
+            "turns": after.get("phase") == "Parked" != before.get("phase") and "Its turn is over" in str(after),
             "grown": "maxMiB" in before and after.get("phase") == "Active" and _mib(after) > _mib(before),
             "borrowed": after.get("borrowed") and not before.get("borrowed"),
             "gangs granted": "gang" in after and after.get("phase") == "Active" != before.get("phase"),

@@ -42,7 +42,7 @@ class Auditor:
         return sum(map(len, self._ledgers.values()))
 
     def ledger_changed(self, old, new):
-        if new:
+        if new and new != old:  # a list after a gap repeats the ledgers that have not changed
             self._faults += audit.overbookings(new, old)
             self._cards |= {card["uuid"]: card["memoryMiB"] for card in new.get("status", {}).get("gpus", ())}
             booked = {grant["id"]: audit.size_of(grant) for grant in audit.grants_in(new)}

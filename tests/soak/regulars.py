@@ -15,7 +15,7 @@ class Regulars:
     def __init__(self, scene, rng):
         self.namespace = scene.new_namespace()
         self._scene, self._rng = scene, rng
-        counts = {"serves": 1, "takes-turns": 2, "grows": 1, "gang": 1, "moves": 4}
+        counts = {"serves": 1, "takes-turns": 7, "grows": 1, "gang": 1, "moves": 7}
         taints = [{"key": _TAINT, "effect": "NoSchedule"}]
         self._nodes = {
             role: [scene.node("40Gi", "40Gi", taints=taints) for _ in range(count)] for role, count in counts.items()
