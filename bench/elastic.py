@@ -17,12 +17,11 @@ from bench.harness import timing
 from bench.harness.contenders import GpuLease
 from bench.harness.real_plugin import real_plugin
 from bench.harness.rig import CARD_MIB, Rig, gpu_nodes, rig_for
-from gpulease.kube.api import LEDGERS, NODES
+from gpulease.kube.api import LEDGERS
 from gpulease.model.ledger import Ledger
 from gpulease.model.names import REQUEST_PREFIX
 from gpulease_device_plugin.capping import cap_files
 from gpulease_device_plugin.capping.folders import CapFolders
-from gpulease_sandbox.nodes.description import NO_PLUGIN, PREFIX
 from gpulease_sandbox.plan import Plan
 from tests.cap.cuda.node import TENANT, Tenant, environment
 from tests.cap.rig import build_library
@@ -48,7 +47,7 @@ def main(rounds: int, seconds: int) -> None:
             body["metadata"]["annotations"] |= most | {REQUEST_PREFIX + "policy": "spread"}
         with timing.leases_with(rig, phase="Active") as active:
             active.last_of(timing.create_all(rig, bodies))
-        rig.api.patch(NODES, _ledger(rig).name, None, {"metadata": {"annotations": {PREFIX + "fault": NO_PLUGIN}}})
+        rig.stop("nodes")
         rig.wait_settled()
         click.echo(f"\n{rig.describe()}")
         asyncio.run(_measure(rig, Path(folder), rounds, seconds))

@@ -16,7 +16,7 @@ from bench.harness import timing
 from bench.harness.contenders import GpuLease
 from bench.harness.real_plugin import real_plugin
 from bench.harness.rig import CARD_MIB, CARDS_PER_NODE, NAMESPACE, Rig, gpu_nodes, rig_for
-from gpulease.kube.api import LEASES, LEDGERS, NODES
+from gpulease.kube.api import LEASES, LEDGERS
 from gpulease.model.grant import Grant
 from gpulease.model.labels import lease_name
 from gpulease.model.ledger import Ledger
@@ -24,7 +24,7 @@ from gpulease.model.names import REQUEST_PREFIX
 from gpulease_device_plugin.capping import cap_files
 from gpulease_device_plugin.capping.limits import limits_of
 from gpulease_device_plugin.machine import Mode
-from gpulease_sandbox.nodes.description import NO_PLUGIN, PREFIX
+from gpulease_sandbox.nodes.description import PREFIX
 from gpulease_sandbox.plan import Plan
 from tests.cap.cuda.node import TENANT, Tenant, environment
 from tests.cap.rig import build_library
@@ -59,7 +59,7 @@ def _park_all(rig: Rig, pods: int) -> Ledger:
         order = {"spec": {"parking": {"action": "Park", "id": "bench"}}}
         rig.api.patch(LEASES, lease_name(grant.holder.name, grant.holder.uid), NAMESPACE, order)
     rig.wait(lambda: all(grant.vacated for grant in _ledger(rig).grants), "not all were parked", pause=2)
-    rig.api.patch(NODES, _ledger(rig).name, None, {"metadata": {"annotations": {PREFIX + "fault": NO_PLUGIN}}})
+    rig.stop("nodes")
     rig.wait_settled()
     return _ledger(rig)
 

@@ -20,6 +20,7 @@ from tests.soak.auditor import Auditor
 from tests.soak.churn import Churn
 from tests.soak.havoc import SPARED, Havoc
 from tests.soak.regulars import Regulars
+from tests.support import audit
 from tests.support.cluster import QUICK_VALUES, SPARES, Cluster
 from tests.support.scene import Scene
 from tests.support.waiting import eventually_equal
@@ -53,7 +54,7 @@ class Soak:
         self.auditor = Auditor()
         self.steps = Counter()
         self.endings = Counter()
-        self.ledgers = Follower(cluster.api, LEDGERS, self.auditor.ledger_changed)
+        self.ledgers = Follower(cluster.api, LEDGERS, self._ledger_changed)
         self.pods = Follower(cluster.api, PODS, lambda old, new: self.auditor.pod_changed(old, new, self.pods.version))
         self.leases = Follower(cluster.api, LEASES, self._lease_changed)
         self.churn = Churn(self.scene, namespaces, random.Random(seed))
@@ -142,27 +143,34 @@ class Soak:
             quarter = len(samples) // 4
             yield part, (median(samples[quarter : 2 * quarter]), median(samples[-quarter:]))
 
+    def _ledger_changed(self, old, new):
+        """These steps are counted here, since a lease may skip a state that is soon over."""
+        self.auditor.ledger_changed(old, new)
+        earlier = {grant["id"]: grant for grant in audit.grants_in(old)}
+        for grant in (grant for grant in audit.grants_in(new) if grant["id"] in earlier):
+            was, now = (each.get("parking", {}) for each in (earlier[grant["id"]], grant))
+            is_newly_parked = now.get("state") == "Parked" != was.get("state")
+            steps = {
+                "parked": is_newly_parked,
+                "woken": was.get("state") == "Parked" and now.get("state") == "Awake",
+                "turns": is_newly_parked and "Its turn is over" in now.get("message", ""),
+                "grown": "elastic" in grant and audit.size_of(grant) > audit.size_of(earlier[grant["id"]]),
+            }
+            self.steps.update(name for name, happened in steps.items() if happened)
+
     def _lease_changed(self, old, new):
         self.auditor.lease_changed(old, new, self.leases.version)
         before, after = ((each or {}).get("status", {}) for each in (old, new))
         if after.get("phase") == "Ended" != before.get("phase"):
             self.endings[after["reason"]] += 1
         steps = {
-            "parked": after.get("phase") == "Parked" != before.get("phase"),
-            "woken": (before.get("phase"), after.get("phase")) == ("Parked", "Active"),
             "resized": before.get("phase") == after.get("phase") == "Active"
             and "maxMiB" not in after
             and before.get("memory") != after.get("memory"),
-            "turns": after.get("phase") == "Parked" != before.get("phase") and "Its turn is over" in str(after),
-            "grown": "maxMiB" in before and after.get("phase") == "Active" and _mib(after) > _mib(before),
             "borrowed": after.get("borrowed") and not before.get("borrowed"),
             "gangs granted": "gang" in after and after.get("phase") == "Active" != before.get("phase"),
         }
         self.steps.update(name for name, happened in steps.items() if happened)
-
-
-def _mib(status):
-    return sum(share["memoryMiB"] for share in status["devices"])
 
 
 @click.command(context_settings={"show_default": True})
