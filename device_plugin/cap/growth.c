@@ -10,6 +10,9 @@
 
 enum { PATIENCE_SECONDS = 30 };
 
+/* libcuda and the frameworks each try a failed allocation again, and every try would otherwise wait afresh. */
+static _Atomic int64_t gives_up_until_ns;
+
 int64_t now_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
@@ -41,7 +44,9 @@ bool keep_holding(struct hold *hold, int card, u64 need_kib) {
     u64 refused_kib = answers->refused_kib[card];
     if (is_new || promises != hold->promises) hold->answered_at_ns = now_ns();
     if (!is_new && refusals != hold->refusals && refused_kib && need_kib >= refused_kib) hold->refusal = answers->why;
-    if (now_ns() - hold->answered_at_ns > (int64_t)PATIENCE_SECONDS * SECOND_NS)
+    bool has_timed_out = now_ns() - hold->answered_at_ns > (int64_t)PATIENCE_SECONDS * SECOND_NS;
+    if (has_timed_out) gives_up_until_ns = now_ns() + SECOND_NS;
+    if (has_timed_out || (is_new && now_ns() < gives_up_until_ns))
         hold->refusal = "gpulease has not answered in 30 s. Run: kubectl gpulease doctor";
     if (hold->refusal) return false;
     hold->refusals = refusals;

@@ -11,6 +11,7 @@ from gpulease.planner.victims import Standing
 from gpulease.protocol import amend, undo
 from gpulease.protocol.holders import PodState, ReservationState
 from gpulease.rules.room import room_of
+from gpulease_device_plugin.machine import Mode
 from gpulease_device_plugin.parking.mover import Mover
 from gpulease_device_plugin.selftest import schedule
 from gpulease_operator.gangs import decide as gangs_decide
@@ -20,6 +21,10 @@ from tests.simulation.host import Host
 
 async def _nothing(*_, **__):
     return set()
+
+
+async def _only_mark_parked(mover, grant, _when_locked):
+    mover._checkpointer.set_mode(grant.id, Mode.PARKED)
 
 
 async def _conflict(*_):
@@ -44,7 +49,7 @@ SAFEGUARDS = {
     "pod-version": [(PodState, "_preconditions", property(lambda state: {"uid": state._pod.uid}))],
     "rollback": [(undo, "roll_back", _nothing)],
     "growth-charge": [(amend, "_charge", _nothing)],
-    "parked-check": [(Mover, "_park", _nothing)],
+    "parked-check": [(Mover, "_park", _only_mark_parked)],
     "takedown": [(gangs_decide, "causes_against", lambda *_: ())],
     "test-room": [(schedule, "room_of", lambda ledger, _: room_of(replace(ledger, grants=())))],
     "past-owner": [(LeaseWriter, "_write_past_owner", _conflict)],

@@ -15,7 +15,7 @@ class Regulars:
     def __init__(self, scene, rng):
         self.namespace = scene.new_namespace()
         self._scene, self._rng = scene, rng
-        counts = {"serves": 1, "takes-turns": 7, "grows": 1, "gang": 1, "moves": 7}
+        counts = {"serves": 1, "takes-turns": 2, "grows": 1, "gang": 1, "moves": 7}
         taints = [{"key": _TAINT, "effect": "NoSchedule"}]
         self._nodes = {
             role: [scene.node("40Gi", "40Gi", taints=taints) for _ in range(count)] for role, count in counts.items()
@@ -23,7 +23,7 @@ class Regulars:
         parks = {"park": True, "yield_when_idle": "1s"}
         self._deployments = [
             *(self._deploy(5, "24Gi", "serves", node, idle=True, **parks) for node in self._nodes["serves"]),
-            *(self._deploy(4, "24Gi", "takes-turns", node, **parks) for node in self._nodes["takes-turns"]),
+            *(self._deploy(4, "24Gi", "takes-turns", node, idle=True, **parks) for node in self._nodes["takes-turns"]),
             *(self._deploy(2, "8Gi", "moves", node, movable=True, policy="spread") for node in self._nodes["moves"]),
         ]
 
@@ -36,7 +36,7 @@ class Regulars:
         for pod in pods:
             if pod["metadata"]["namespace"] == self.namespace and pod["status"]["phase"] in ("Pending", "Running"):
                 own[pod["metadata"]["labels"][_ROLE]].append(pod)
-        for act in (self._serve, self._grow, self._gather, self._crowd):
+        for act in (self._serve, self._compete, self._grow, self._gather, self._crowd):
             with contextlib.suppress(ApiError):
                 act(own)
 
@@ -47,6 +47,14 @@ class Regulars:
     def _serve(self, own):
         for pod in self._rng.sample(servers := own[self._label("serves")], min(len(servers), 1)):
             self._play(pod, {_IDLE: str(self._rng.random() < 0.6).lower()})
+
+    def _compete(self, own):
+        """Replicas get onto a full card only while the others are idle. Once all are there, they work without end."""
+        for node in self._nodes["takes-turns"]:
+            running = [pod for pod in own[self._label("takes-turns", node)] if pod["status"]["phase"] == "Running"]
+            idle = str(len(running) < 4).lower()
+            for pod in (pod for pod in running if pod["metadata"]["annotations"][_IDLE] != idle):
+                self._play(pod, {_IDLE: idle})
 
     def _grow(self, own):
         growing = own[self._label("grows")]

@@ -45,11 +45,19 @@ def test_a_refusal_ends_only_the_larger_need_and_says_why(node):
     small.send("allocate(1200)")
     while await_need(node)[1] == large_kib:
         time.sleep(0.01)
-    cap_files.refuse(node.pod.folder, uuid, large_kib, "its card is full: chat has 70Gi.")
+    while not large.has_answered(0.3):  # libcuda may try again, and the plugin answers each try
+        cap_files.refuse(node.pod.folder, uuid, large_kib, "its card is full: chat has 70Gi.")
     assert large.receive() == OUT_OF_MEMORY and not small.has_answered(0.1)
     grant(node, 2048)
     assert small.receive() == 0
     assert "cannot grow for 3000 MiB more: its card is full: chat has 70Gi.\n" in large.end()
+
+
+def test_without_an_answer_it_gives_up_and_its_next_tries_are_not_held(node):
+    grant(node)
+    tenant = node.start("start()")
+    assert tenant("[allocate(3000) for _ in range(3)]") == [OUT_OF_MEMORY] * 3
+    assert "has not answered in 30 s" in tenant.end()
 
 
 def test_past_the_maximum_it_is_refused_at_once(node):
