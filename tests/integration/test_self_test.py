@@ -63,6 +63,8 @@ def test_a_full_node_waits_for_room_and_its_last_result_stands(scene, tmp_path):
 def test_a_parked_pod_wakes_on_a_node_that_has_since_failed(scene):
     node = scene.node("16Gi")
     notebook = scene.running_pod("12Gi", park=True, yield_when_idle="1s", idle=True)
+    # One that is preempted at work asks to wake at once, and the self-test would leave it all of the free room.
+    eventually(lambda: "idleSince" in node.grants[0])
     other = scene.running_pod("12Gi", priority=10)
     node.play(selftest="cap-fails")
     eventually_equal(lambda: offers(node), set())

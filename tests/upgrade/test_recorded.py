@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from gpulease.kube.api import LEASES, LEDGERS, PODS, QUOTAS, TEAMS
 from gpulease.model import lease_status
 from gpulease.model.card import Card
-from gpulease.model.grant import Parking
+from gpulease.model.grant import Parking, ParkState
 from gpulease.model.grant_annotations import from_annotations, to_annotations
 from gpulease.model.lease import Lease
 from gpulease.model.lease_fields import Phase
@@ -92,7 +92,8 @@ def rewritten(lease):
         status = lease_status.granted_status(lease, lease_status.recorded_grant(lease), lease.node, now)
     if lease.phase is Phase.PARKED:
         pinned = replace(status, nomination=stored.nomination)
-        status = lease_status.parked_status(lease, pinned, stored.parked_at, reason, message, now)
+        parking = Parking(ParkState.PARKED, since=stored.parked_at)
+        status = lease_status.parked_status(lease, pinned, parking, reason, message, now)
     if lease.phase is Phase.REVOKING:
         status = lease_status.revoking_status(lease, status, reason, message, now)
     return encode(status)
