@@ -36,9 +36,11 @@ def test_a_pod_grows_as_it_allocates_and_everything_shows_it(scene, tmp_path):
     assert "elastic from 2Gi to 14Gi" in gpulease("top")
     assert "2Gi is certain, 12Gi is booked, and 14Gi is its maximum" in gpulease("why", pod.name)
     assert "grows up to 16Gi" in gpulease("resize", pod.name, "--max-memory", "16Gi")
+    # The end of the resize clears any refusal, so the allocation comes after it.
+    eventually_equal(lambda: pod.get()["metadata"]["annotations"]["grant.gpulease.io/max-mib"], "16384")
+    eventually(lambda: "amendment" not in node.grants[0])
     assert "GPUQuota has no room" in allocate(pod, 16)
 
-    eventually_equal(lambda: pod.get()["metadata"]["annotations"]["grant.gpulease.io/max-mib"], "16384")
     node.ledger.delete()
     pod.lease.delete()
     eventually(lambda: node.ledger.exists and node.grants and pod.lease.exists)
