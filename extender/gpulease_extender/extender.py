@@ -81,7 +81,7 @@ class Extender:
         node = answer.seats[0].node
         is_nominated = node in self.cluster.nominations.get(pod.uid, ()) or answer.ask.move is not None
         if not is_nominated and (has_preferences or self.cluster.nodes.items[node].discouraged):
-            return wire.passing(args, list(self.scheduler.ranks(ask, offered)))
+            return wire.passing(args, self.scheduler.fitting(ask, offered))
         return wire.passing(args, [node])
 
     def prioritize(self, args: Json) -> list[Json]:

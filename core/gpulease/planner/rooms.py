@@ -33,7 +33,7 @@ from gpulease.rules.booking import explainer, room_for
 from gpulease.rules.room import Room, room_of
 
 if TYPE_CHECKING:
-    from gpulease.planner.room_table import RoomTable
+    from gpulease.planner.room_table import RoomTable, Scan
 
 # This many rooms are judged one by one sooner than numpy is set to work on them.
 _FEW_NODES = 16
@@ -115,34 +115,39 @@ class Rooms:
         """The rooms among which the best for this request is."""
         if self.table is None or len(nodes) <= _FEW_NODES:
             return self.of(ask, nodes)
-        self.refresh()
-        return self.of(
-            ask, self.table.scan(ask.request, nodes, left, ask.cpu_milli, self._sibling_nodes(ask)).shortlist
-        )
+        return self.of(ask, self._scan(ask, nodes, left).shortlist)
 
     def refusals(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> dict[str, Reason]:
         """Returns each node's reason, for a request that fits on none of them."""
         explain = explainer(ask.request, left)
         if self.table is None or len(nodes) <= _FEW_NODES:
             return {room.node: explain(room) for room in self.of(ask, nodes)}
-        self.refresh()
-        scan = self.table.scan(ask.request, nodes, left, ask.cpu_milli, self._sibling_nodes(ask))
+        scan = self._scan(ask, nodes, left)
         samples = scan.samples
         by_kind = dict(zip(samples, map(explain, self.of(ask, samples.values())), strict=True))
         refusals = dict(zip(scan.nodes, map(by_kind.__getitem__, scan.kinds.tolist()), strict=True))
         refusals.update((room.node, explain(room)) for room in self.of(ask, scan.slow_path))
         return refusals
 
+    def fitting(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> list[str]:
+        """Returns the nodes that fit, in no order. It needs the table."""
+        scan = self._scan(ask, nodes, left)
+        return [*scan.fitting, *self._scores(ask, scan.slow_path, left)]
+
     def ranks(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> dict[str, int]:
         """Ranks the nodes that fit, from 0 for the best. It needs the table."""
+        scan = self._scan(ask, nodes, left)
+        return scan.ranks(self._scores(ask, scan.slow_path, left))
+
+    def _scan(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> "Scan":
         assert self.table is not None
         self.refresh()
-        scan = self.table.scan(ask.request, nodes, left, ask.cpu_milli, self._sibling_nodes(ask))
-        scored = (
-            (room.node, placement.score(ask.request, room, left, ask.cpu_milli))
-            for room in self.of(ask, scan.slow_path)
-        )
-        return scan.ranks({node: score for node, score in scored if score})
+        return self.table.scan(ask.request, nodes, left, ask.cpu_milli, self._sibling_nodes(ask))
+
+    def _scores(self, ask: Ask, nodes: Sequence[str], left: Headroom) -> dict[str, placement.Score]:
+        """Judges the nodes one by one, and leaves out those that do not fit."""
+        scored = ((room.node, placement.score(ask.request, room, left, ask.cpu_milli)) for room in self.of(ask, nodes))
+        return {node: score for node, score in scored if score}
 
     def refresh(self) -> None:
         while self._stale:

@@ -6,7 +6,8 @@ takes the node to the grant protocol, and the ledger decides.
 
 import asyncio
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from gpulease.kube.cluster import Cluster
 from gpulease.model.account import Headroom
@@ -77,14 +78,23 @@ class Scheduler:
             return Waits(Reason.TOO_MANY_WAITERS, dict.fromkeys(offered, Reason.TOO_MANY_WAITERS))
         return answer
 
+    def fitting(self, ask: Ask, offered: Sequence[str]) -> list[str]:
+        with self._unassumed(ask) as left:
+            return self.rooms.fitting(ask, offered, left)
+
     def ranks(self, ask: Ask, offered: Sequence[str]) -> dict[str, int]:
-        """Ranks the nodes that fit, from 0 for the best. The request's own assumption is not in its way."""
+        """Ranks the nodes that fit, from 0 for the best."""
+        with self._unassumed(ask) as left:
+            return self.rooms.ranks(ask, offered, left)
+
+    @contextmanager
+    def _unassumed(self, ask: Ask) -> Iterator[Headroom]:
+        """Takes the request's own assumption out of its way for a while, and gives what its accounts have left."""
         own = self.rooms.assumptions.get(ask.holder.uid)
         self.rooms.forget(ask.holder.uid)
-        ranks = self.rooms.ranks(ask, offered, self._cluster.headroom_after_assumptions(ask))
+        yield self._cluster.headroom_after_assumptions(ask)
         if own:
             self.rooms.assume(ask, [own.seat], own.expires_at)
-        return ranks
 
     def enqueue(self, ask: Ask, offered: Sequence[str]) -> None:
         """Queues a request without answering it, as for those that were waiting before this process started."""

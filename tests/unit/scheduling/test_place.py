@@ -59,6 +59,7 @@ def test_all_fitting_nodes_and_their_ranks(bench):
         bench.node(name, *books)
     assert bench.place(ask(4)) == "mixed"
     assert bench.scheduler.ranks(ask(4), ["alike", "full", "mixed", "tiny"]) == {"alike": 1, "mixed": 0}
+    assert sorted(bench.scheduler.fitting(ask(4), ["alike", "full", "mixed", "tiny"])) == ["alike", "mixed"]
     assert bench.scheduler.rooms.assumptions["uid-asker"].seat.node == "mixed"
 
 
