@@ -302,12 +302,14 @@ def test_a_size_on_the_owner_counts_and_one_that_cannot_be_learned_is_warned_of(
 
 def test_a_gang_with_a_required_spread_starts_at_its_first_try(scene):
     zone = "topology.kubernetes.io/zone"
-    east, west = scene.node(*["8Gi"] * 4, labels={zone: "east"}), scene.node("8Gi", "8Gi", labels={zone: "west"})
+    east, west = scene.node(*["8Gi"] * 8, labels={zone: "east"}), scene.node(*["8Gi"] * 4, labels={zone: "west"})
     selector = {"matchLabels": {"app": "spread"}}
     rule = {"maxSkew": 1, "topologyKey": zone, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": selector}
-    pods = running(scene.gang(4, gpus=1, labels={"app": "spread"}, spec={"topologySpreadConstraints": [rule]}))
-    assert sorted(pod.node for pod in pods) == [east.name] * 2 + [west.name] * 2
-    assert "StartDeadline" not in {event["reason"] for event in scene.api.items(EVENTS, scene.namespace)}
+    pods = running(scene.gang(8, gpus=1, labels={"app": "spread"}, spec={"topologySpreadConstraints": [rule]}))
+    assert sorted(pod.node for pod in pods) == [east.name] * 4 + [west.name] * 4
+    events = scene.api.items(EVENTS, scene.namespace)
+    assert "StartDeadline" not in {event["reason"] for event in events}
+    assert [event["message"] for event in events if "topology spread" in event["message"]] == []
 
 
 def test_why_and_top_give_a_gang_the_place_that_the_scheduler_does(scene, tmp_path):

@@ -23,11 +23,11 @@ from gpulease_operator.gangs.gathering import active_status, decide_wait, why_si
 from gpulease_operator.gangs.holding import (
     causes_against,
     closing_places,
+    due_places,
     is_back,
     reseated,
     stopping_pods,
     telling_places,
-    unbound_places,
 )
 from gpulease_operator.leases.actions import DeleteLease
 from gpulease_operator.leases.lifecycle import Lifecycle
@@ -107,7 +107,7 @@ class _GangLifecycle(Lifecycle):
     def stopping(self, cause: Cause) -> Decision:
         facts, record, is_new = self._facts, self._facts.record, self.lease.phase is not Phase.REVOKING
         if is_new and cause.reason is Reason.START_DEADLINE:
-            failed = {place.node for place in unbound_places(facts, self._reseated) if place.pod_uid}
+            failed = {place.node for place in due_places(facts, self._reseated) if place.pod_uid}
             record = replace(record, failures=self._reseated.failures + 1, avoid=tuple(sorted(failed)))
         status = self.revoking(self.blocked_by(replace(self.lease.status, gang=record), ""), cause)
         stops = stopping_pods(facts, strays(facts.pods), cause.reason)

@@ -57,11 +57,21 @@ def unbound_places(facts: GangFacts, record: GangRecord) -> list[Place]:
     return [place for place in record.places if (place.pod_uid, place.id) not in bound]
 
 
+def due_places(facts: GangFacts, record: GangRecord) -> list[Place]:
+    """The places whose members may be bound now.
+
+    A required spread holds after every bind, so such members go one by one, in the order in which they were seated.
+    kube-scheduler refuses one that comes too early, and in Kubernetes 1.30 it leaves that one waiting for five minutes.
+    """
+    unbound = unbound_places(facts, record)
+    return unbound[:1] if any(pod.in_gang and pod.in_gang.demands.spreads for pod in facts.pods) else unbound
+
+
 def telling_places(facts: GangFacts, record: GangRecord) -> Iterator[TellMember]:
     """While a place is empty, a pod that cannot take it stays gated: it may belong to the gang that comes next."""
-    places = {place.pod_uid: place for place in record.places}
+    places, due = {place.pod_uid: place for place in record.places}, {place.id for place in due_places(facts, record)}
     for pod, member in waiting_members(facts.pods):
-        if (place := places.get(pod.uid)) and (member.place != place.id or member.gated):
+        if (place := places.get(pod.uid)) and place.id in due and (member.place != place.id or member.gated):
             yield TellMember(pod, place.id, "" if member.request else place.node)
         elif place is None and "" not in places:
             yield TellMember(pod, ALONE, note=f"Its gang of {record.size} runs already.")
@@ -92,9 +102,7 @@ def causes_against(facts: GangFacts, record: GangRecord) -> Iterator[Cause]:
     if record.places and not any(place.pod_uid for place in record.places):
         yield Cause(Reason.RELEASED, "All of its members have left.", force_at=-math.inf)
     if record.start_by:
-        yield Cause(
-            Reason.START_DEADLINE, _failure(facts, unbound_places(facts, record)), record.start_by, record.start_by
-        )
+        yield Cause(Reason.START_DEADLINE, _failure(facts, due_places(facts, record)), record.start_by, record.start_by)
 
 
 def _failure(facts: GangFacts, unbound: list[Place]) -> str:
