@@ -305,7 +305,14 @@ def test_a_gang_with_a_required_spread_starts_at_its_first_try(scene):
     east, west = scene.node(*["8Gi"] * 8, labels={zone: "east"}), scene.node(*["8Gi"] * 4, labels={zone: "west"})
     selector = {"matchLabels": {"app": "spread"}}
     rule = {"maxSkew": 1, "topologyKey": zone, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": selector}
-    pods = running(scene.gang(8, gpus=1, labels={"app": "spread"}, spec={"topologySpreadConstraints": [rule]}))
+    terms = {
+        "gang": "spread",
+        "gang_size": 8,
+        "labels": {"app": "spread"},
+        "spec": {"topologySpreadConstraints": [rule]},
+    }
+    # The larger members are seated first, so in the order of their creation two in a row go to one zone.
+    pods = running([scene.pod(memory, **terms) for memory in ["8Gi", "7Gi"] * 4])
     assert sorted(pod.node for pod in pods) == [east.name] * 4 + [west.name] * 4
     events = scene.api.items(EVENTS, scene.namespace)
     assert "StartDeadline" not in {event["reason"] for event in events}
