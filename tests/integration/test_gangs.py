@@ -226,6 +226,20 @@ def test_a_member_that_cannot_be_bound_takes_the_gang_down_and_it_starts_again(s
 
 
 @OTHERS
+def test_a_gang_that_is_bound_one_by_one_has_longer_and_blames_the_member_whose_turn_it_was(scene):
+    zone = "topology.kubernetes.io/zone"
+    for name in ("east", "west"):
+        scene.node("8Gi", labels={zone: name})
+    spec = {
+        "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": zone, "whenUnsatisfiable": "DoNotSchedule"}],
+        "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "absent"}}],
+    }
+    status = scene.gang(2, "8Gi", spec=spec)[0].gang.wait_pending("StartDeadline").status
+    assert "within 8s" in status["message"] and 'persistentvolumeclaim "absent" not found' in status["message"]
+    assert len(status["gang"]["avoid"]) == 1
+
+
+@OTHERS
 def test_too_few_members_is_said(scene, tmp_path):
     pod = scene.pod("1Gi", gang="few", gang_size=2)
     assert pod.gang.wait_pending("MissingMembers").wait_event("MissingMembers")["type"] == "Warning"

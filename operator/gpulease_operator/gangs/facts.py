@@ -16,6 +16,7 @@ from gpulease_operator.leases.assessment import GrantFacts
 from gpulease_operator.waiting.turn import Turn
 
 _WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
+_ONE_BIND = 1.0  # seconds
 
 
 class GrantGang(Action, frozen=True):
@@ -71,6 +72,18 @@ class GangFacts(Struct, frozen=True):
     @property
     def record(self) -> GangRecord:
         return self.lease.gang or GangRecord()
+
+    @property
+    def binds_one_by_one(self) -> bool:
+        """A required spread must hold after every bind, so such members go in the order in which they were seated.
+
+        kube-scheduler refuses one that comes too early, and in Kubernetes 1.30 it leaves that one waiting for minutes.
+        """
+        return any(pod.in_gang and pod.in_gang.demands.spreads for pod in self.pods)
+
+    def start_deadline(self, members: int) -> float:
+        """How many seconds a gang of so many members has to get them all bound."""
+        return self.settings.gang_start_deadline + (members * _ONE_BIND if self.binds_one_by_one else 0)
 
 
 def strays(pods: Sequence[Pod], places: Sequence[Place] = ()) -> list[Pod]:

@@ -168,7 +168,7 @@ def _granting(facts: GangFacts, ask: Ask, seats: Seating) -> Decision:
         )
         for number, (member, node, devices, _) in enumerate(seats)
     )
-    start_by = now + facts.settings.gang_start_deadline
+    start_by = now + facts.start_deadline(len(places))
     record = replace(lease.gang or GangRecord(), size=len(places), places=places, start_by=start_by, retry_at=None)
     granted = {"grant_id": facts.attempt_id, "granted_at": now, "priority": ask.priority}
     status, grants = active_status(lease, record, now, **granted), dict[str, list[Grant]]()

@@ -48,7 +48,7 @@ def reseated(facts: GangFacts) -> GangRecord:
     occupied = [place for place in places if place.pod_uid]
     record = replace(record, places=tuple(occupied if len(occupied) + beyond >= wanted else places))
     if unbound_places(facts, record):
-        return replace(record, start_by=record.start_by or facts.now + facts.settings.gang_start_deadline)
+        return replace(record, start_by=record.start_by or facts.now + facts.start_deadline(record.size))
     return replace(record, start_by=None, failures=0, last_failure="", avoid=())
 
 
@@ -58,13 +58,9 @@ def unbound_places(facts: GangFacts, record: GangRecord) -> list[Place]:
 
 
 def due_places(facts: GangFacts, record: GangRecord) -> list[Place]:
-    """The places whose members may be bound now.
-
-    A required spread holds after every bind, so such members go one by one, in the order in which they were seated.
-    kube-scheduler refuses one that comes too early, and in Kubernetes 1.30 it leaves that one waiting for five minutes.
-    """
+    """The places whose members may be bound now."""
     unbound = unbound_places(facts, record)
-    return unbound[:1] if any(pod.in_gang and pod.in_gang.demands.spreads for pod in facts.pods) else unbound
+    return unbound[:1] if facts.binds_one_by_one else unbound
 
 
 def telling_places(facts: GangFacts, record: GangRecord) -> Iterator[TellMember]:
@@ -106,7 +102,7 @@ def causes_against(facts: GangFacts, record: GangRecord) -> Iterator[Cause]:
 
 
 def _failure(facts: GangFacts, unbound: list[Place]) -> str:
-    place, waited = unbound[0], format_duration(facts.settings.gang_start_deadline)
+    place, waited = unbound[0], format_duration(facts.start_deadline(facts.record.size))
     others = f" Nor were {len(unbound) - 1} more." if len(unbound) > 1 else ""
     if (pod := next((pod for pod in facts.pods if pod.uid == place.pod_uid), None)) is None:
         return f"{place.pod} left, and was not replaced within {waited} by a pod that fits its place.{others}"
