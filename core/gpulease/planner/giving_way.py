@@ -205,7 +205,7 @@ class _Search:
         if not (seats := seat_all(self._ask.members, sites, budget, neighbours=self._sites.neighbours)):
             return None
         self._spare_needless_victims(seats)
-        return self._answer(seats)
+        return self._answer(seats, budget)
 
     def cost(self, made: FitsAfter) -> tuple[object, ...]:
         chosen = [grant for grants in made.victims.values() for grant in grants]
@@ -359,7 +359,7 @@ class _Search:
             if not (all(still_fit) and self._admits(seats, self._victims)):
                 self._victims = needed
 
-    def _answer(self, seats: Seating) -> FitsAfter | None:
+    def _answer(self, seats: Seating, budget: Headroom) -> FitsAfter | None:
         on_node = {node: own for node, own in by_node(seats).items() if any(seat.devices for seat in own)}
         named = {}
         for ledger in filter(None, map(self._sites.ledger, on_node)):
@@ -377,6 +377,8 @@ class _Search:
         now = {site.node.name: site for site in unnominated.now(on_node)}
         if now.keys() != on_node.keys() or not self._frees_room(now, on_node):
             return None
+        if self._lacks_only_refunds(seats, unnominated, budget):
+            return None
         short = frozenset(node for node, own in on_node.items() if not now[node].has_resources_for(own))
         moves = self._moves(seats, self._victims)
         return None if moves is None else FitsAfter(self._ask, seats, named, short, moves=moves)
@@ -384,6 +386,12 @@ class _Search:
     def _frees_room(self, now: dict[str, Site], on_node: dict[str, list[Seat]]) -> bool:
         """A nomination is of use only for room that is not there yet. A full account alone displaces nobody here."""
         return not all(now[node].holds(own) for node, own in on_node.items())
+
+    def _lacks_only_refunds(self, seats: Seating, sites: Sites, budget: Headroom) -> bool:
+        """Whether other cards are free for it, so that the victims would go for the sake of its accounts alone."""
+        if self._ask.grows or self._left.refusal(cost_of_seats(seats)) is None:
+            return False
+        return bool(seat_all(self._ask.members, sites.now(sites.offered), budget, neighbours=sites.neighbours))
 
 
 def _avoiding(request: Request, uuids: Iterable[str]) -> Request:

@@ -53,9 +53,10 @@ class Bench:
     def plan(self, ask, offered=None):
         return plan(self.cluster, ask, sorted(self.cluster.nodes.items) if offered is None else offered)
 
-    def quota(self, memory, **charges):
+    def quota(self, memory, *, preempt_within=False, **charges):
         metadata = {"namespace": "team", "name": "quota", "uid": "uid", "resourceVersion": str(next(self._versions))}
-        body = {"metadata": metadata, "spec": {"memory": memory}, "status": {"charges": charges, "swept": True}}
+        spec = {"memory": memory, "preemptWithin": preempt_within}
+        body = {"metadata": metadata, "spec": spec, "status": {"charges": charges, "swept": True}}
         self.cluster.quotas.observe(body)
 
     def answer(self, ask):
