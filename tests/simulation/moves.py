@@ -26,7 +26,8 @@ class Controllers:
         wish = {"memory": f"{memory}Mi", "movable": "true", "policy": "spread"} | (
             {"park": "true", "yield-when-idle": "10s"} if rng.random() < 0.2 else {}
         )
-        owner = {"kind": kind, "name": "movers", "uid": f"{kind}{memory}", "controller": True}
+        # A controller makes pods of one template.
+        owner = {"kind": kind, "name": "movers", "uid": f"{kind}{memory}-{'park' in wish}", "controller": True}
         if sum("gpulease.io/movable" in pod["metadata"]["annotations"] for pod in self._world.server.all(PODS)) < 6:
             self._make(
                 rng.choice(books.NAMESPACES), {f"gpulease.io/{key}": value for key, value in wish.items()}, owner

@@ -51,8 +51,8 @@ class Tester:
         ledger = self._world.server.find(LEDGERS, self._host.name)
         if any(_booked(ledger, uuid) for uuid in self._host.sizes):
             yield "leaked self-test booking", str(books.cards(ledger))
-        if _proven(ledger) - set(status(ledger)["features"]):
-            yield "feature withheld", f"{self._host.name} offers {status(ledger)['features']} after {_result(ledger)}"
+        if _proven(ledger) - set(offered := status(ledger).get("features", ())):
+            yield "feature withheld", f"{self._host.name} offers {offered} after {_result(ledger)}"
         if _result(ledger).get("build") != self.build and any(_free(ledger, uuid) >= 1536 for uuid in self._host.sizes):
             yield "never self-tested", f"{self._host.name} has room, and the result {_result(ledger)}"
 

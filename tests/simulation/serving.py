@@ -57,7 +57,8 @@ def may_take_turn(world, nomination, victim, ledger):
 
 def siblings(server, pod):
     owners = pod["metadata"].get("ownerReferences")
-    return [other for other in server.all(PODS) if owners and other["metadata"].get("ownerReferences") == owners]
+    neighbours = (other for other in server.all(PODS) if other["metadata"]["namespace"] == pod["metadata"]["namespace"])
+    return [other for other in neighbours if owners and other["metadata"].get("ownerReferences") == owners]
 
 
 def serves(pod):
