@@ -73,3 +73,36 @@ async def test_a_cache_goes_back_with_etcd(listed_at):
     running.cancel()
     assert {name: ledger.version for name, ledger in cache.items.items()} == {"changed": 5, "back": 6}
     assert (*states, cache.current) == (False, False, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [("changed", 5), ("changed", 18), ("made since", 6)],
+    ids=["an older version", "one that the watch would have brought", "an object that it would have brought"],
+)
+async def test_a_live_read_goes_back_with_etcd_before_the_watch_has_failed(name, version):
+    async def old_list(*_, **__):
+        return Listing([body("changed", 15)], "20")
+
+    async def get(*_):
+        return body(name, version)
+
+    cache = Cache(SimpleNamespace(list=old_list, get=get), LEDGERS, Ledger.from_json)
+    await cache.relist()
+    await cache.read(name)
+    assert cache.items[name].version == version
+
+
+@pytest.mark.parametrize(("kind", "left"), [("MODIFIED", {"changed": 25}), ("DELETED", {})])
+async def test_a_live_read_that_an_event_has_overtaken_changes_nothing(kind, left):
+    async def first_list(*_, **__):
+        return Listing([body("changed", 15)], "20")
+
+    async def slow_get(*_):
+        cache.take_event(kind, body("changed", 25))
+        return body("changed", 22)
+
+    cache = Cache(SimpleNamespace(list=first_list, get=slow_get), LEDGERS, Ledger.from_json)
+    await cache.relist()
+    await cache.read("changed")
+    assert {name: ledger.version for name, ledger in cache.items.items()} == left

@@ -3,8 +3,9 @@
 It also takes what writes and live reads return, so a process sees its own writes at once. resourceVersions order the
 two sources: an object never goes back in time, and a replayed event changes nothing.
 
-Only a list can take it back. After etcd is restored from a backup, a watch that resumes from a version which now lies
-in the future gets no events and no error. No restore is without an outage, so a watch that has failed lists again.
+Only a list or a live read can take it back. After etcd is restored from a backup, a watch that resumes from a
+version which now lies in the future gets no events and no error. No restore is without an outage, so a watch that has
+failed lists again.
 """
 
 import asyncio
@@ -12,7 +13,7 @@ import contextlib
 import logging
 import random
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from gpulease.kube.api import Api, Resource, pages
 from gpulease.kube.errors import ApiError, Expired, NotFound, SetAside, Throttled
@@ -31,6 +32,13 @@ class Versioned(Protocol):
 
 
 T = TypeVar("T", bound=Versioned)
+
+
+class Knowledge(NamedTuple, Generic[T]):
+    """What a cache knew of one object at some moment."""
+
+    entry: T | SetAsideObject | None
+    position: int
 
 
 def _identify(body: Json) -> tuple[str, int]:
@@ -73,8 +81,7 @@ class Cache(Store[T]):
         known = self.entry(key)
         entry = known if known is not None and known.version == version else self._parsed(body)
         if version > max(self._position, self._deleted.get(key, 0), known.version if known else 0):
-            wanted = isinstance(entry, SetAsideObject) or self._selected(entry)
-            self._store(key, entry if wanted else None)
+            self._store_if_selected(key, entry)
         if isinstance(entry, SetAsideObject):
             raise SetAside(entry.message)
         return entry
@@ -92,12 +99,27 @@ class Cache(Store[T]):
     async def read(self, name: str, namespace: str | None = None) -> T | None:
         """A live read. None is a definite 404."""
         key = key_of(namespace, name)
-        before = self.entry(key)
+        before = self.knowledge_of(key)
         try:
-            return self.observe(await self.api.get(self.resource, name, namespace))
+            return self.observe_live(await self.api.get(self.resource, name, namespace), before)
         except NotFound:
-            self.remove_if_still(key, before)
+            self.remove_if_still(key, before.entry)
             return None
+
+    def knowledge_of(self, key: str) -> Knowledge[T]:
+        return Knowledge(self.entry(key), self._position)
+
+    def observe_live(self, body: Json, before: Knowledge[T]) -> T:
+        """Takes the answer to a live read, given what was known when that began.
+
+        If the cache should have had this version by then, or had a later one, etcd was restored and the watch has not
+        failed yet. The answer then wins, since a holder may be ended on what the cache says next.
+        """
+        key, version = _identify(body)
+        known_version = before.entry.version if before.entry else 0
+        if self.entry(key) is before.entry and known_version != version <= max(before.position, known_version):
+            self._store_if_selected(key, self._parsed(body))
+        return self.observe(body)
 
     async def relist(self) -> None:
         """Brings the cache up to a live list."""
@@ -189,6 +211,9 @@ class Cache(Store[T]):
         key, version = _identify(body)
         if (known := self.entry(key)) is not None and known.version <= version:
             self._store(key, None)
+
+    def _store_if_selected(self, key: str, entry: T | SetAsideObject) -> None:
+        self._store(key, entry if isinstance(entry, SetAsideObject) or self._selected(entry) else None)
 
     def _store(self, key: str, entry: T | SetAsideObject | None) -> None:
         if isinstance(entry, SetAsideObject):

@@ -30,18 +30,20 @@ class LeaseCache(Store[Lease]):
 
     def observe(self, body: Json) -> Lease:
         """Takes in a lease that a call has returned, as `Cache.observe` does."""
-        return (self.of_pods if POD_LABEL in (body["metadata"].get("labels") or {}) else self.others).observe(body)
+        return self._part_for(body).observe(body)
 
     async def read(self, name: str, namespace: str) -> Lease | None:
         """A live read. None is a definite 404."""
         key = key_of(namespace, name)
-        before = [(part, part.entry(key)) for part in self._parts]
+        before = {part: part.knowledge_of(key) for part in self._parts}
         try:
-            return self.observe(await self.api.get(LEASES, name, namespace))
+            body = await self.api.get(LEASES, name, namespace)
         except NotFound:
-            for part, entry in before:
-                part.remove_if_still(key, entry)
+            for part, known in before.items():
+                part.remove_if_still(key, known.entry)
             return None
+        part = self._part_for(body)
+        return part.observe_live(body, before[part])
 
     def is_set_aside(self, key: str) -> bool:
         return any(key in part.set_aside for part in self._parts)
@@ -52,6 +54,9 @@ class LeaseCache(Store[Lease]):
     @property
     def mentioned_by_set_aside(self) -> Collection[str]:
         return self.of_pods.set_aside.mentioned.keys() | self.others.set_aside.mentioned.keys()
+
+    def _part_for(self, body: Json) -> Cache[Lease]:
+        return self.of_pods if POD_LABEL in (body["metadata"].get("labels") or {}) else self.others
 
     def _part_changed(self, old: Lease | None, new: Lease | None) -> None:
         if changed := new or old:
