@@ -64,7 +64,9 @@ class LeaseWriter:
         has_expired = lease.deadline is not None and lease.deadline <= self._cluster.clock()
         if has_expired:
             unchanged["/spec/renewTime"] = stored["spec"].get("renewTime")
-        if live.status != lease.status or (has_expired and live.spec.renew_time != lease.spec.renew_time):
+        # The encoded forms are compared, since they also have the fields that only a later build knows.
+        has_changed = encode(live.status) != encode(lease.status)
+        if has_changed or (has_expired and live.spec.renew_time != lease.spec.renew_time):
             raise Conflict(409, f"the status of {lease.name} has changed, or the lease was renewed")
         steps = [{"op": "test", "path": path, "value": value} for path, value in unchanged.items()]
         steps.append({"op": "replace", "path": "/status", "value": encode(status)})
