@@ -205,6 +205,8 @@ def _fits(world, waiter, ledger, most_cards=math.inf):
     server = world.server
     wish, namespace, cards = _wish(waiter), waiter["metadata"]["namespace"], books.cards(ledger)
     sizes, inside, count = {uuid: card["memoryMiB"] for uuid, card in cards.items()}, None, int(wish.get("gpus", 1))
+    if "park" in wish and "park" not in status(ledger).get("features", ()):
+        return False
     if "lease" in wish:
         inside = books.held_id(server.find(LEASES, wish["lease"], namespace))
         if inside not in books.grants(ledger):

@@ -1,11 +1,12 @@
 """A node's self-test as the agent meets it, and what must hold of its booking and its results."""
 
 import asyncio
+from collections import Counter
 
 from gpulease.kube.api import LEDGERS
 from gpulease_device_plugin.machine import SelfTestOutcome
 from gpulease_device_plugin.selftest.history import SelfTestHistory
-from tests.simulation import books
+from tests.simulation import books, serving
 from tests.simulation.books import status
 
 FAILURES = (SelfTestOutcome("it got past", "it got past"), SelfTestOutcome(park_failure="it was not restored"))
@@ -53,7 +54,10 @@ class Tester:
             yield "leaked self-test booking", str(books.cards(ledger))
         if _proven(ledger) - set(offered := status(ledger).get("features", ())):
             yield "feature withheld", f"{self._host.name} offers {offered} after {_result(ledger)}"
-        if _result(ledger).get("build") != self.build and any(_free(ledger, uuid) >= 1536 for uuid in self._host.sizes):
+        waking = (grant for grant in books.grants(ledger).values() if "wakeAt" in grant.get("parking", ()))
+        kept = sum((serving.entitled(grant)[0] for grant in waking), Counter())
+        has_room = any(_free(ledger, uuid) - kept[uuid] >= 1536 for uuid in self._host.sizes)
+        if _result(ledger).get("build") != self.build and has_room:
             yield "never self-tested", f"{self._host.name} has room, and the result {_result(ledger)}"
 
     def _check_write(self, change):
