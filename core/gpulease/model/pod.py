@@ -66,7 +66,7 @@ class Pod(Struct, frozen=True):
     sandboxed: bool = False
     yields: int = 0  # how many of its controller's pods have yielded in a row before it
     renewal: Renewal | None = None
-    interrupted: bool = False  # it has our condition, which says that its end is not its fault
+    interrupted_at: float | None = None  # since when it has our condition, which says that its end is not its fault
     outage_tolerations: tuple[Json, ...] = ()
     deletion_cost: str | None = None
     certain_mib: tuple[int, ...] = ()  # on each card, as last committed to an elastic pod
@@ -112,7 +112,7 @@ class Pod(Struct, frozen=True):
             renewal=Renewal.from_annotation(renewal)
             if written and (renewal := annotations.get(names.GRANT_RENEWAL))
             else None,
-            interrupted=conditions.get(names.INTERRUPTED_CONDITION, {}).get("status") == "True",
+            interrupted_at=_true_since(conditions.get(names.INTERRUPTED_CONDITION, {})),
             outage_tolerations=outage_tolerations(spec.get("tolerations") or ()),
             ready=conditions.get("Ready", {}).get("status") == "True",
             backoff=backoff_of(spec, status),
@@ -159,6 +159,10 @@ class Pod(Struct, frozen=True):
     @property
     def serving(self) -> bool:
         return self.labels.get(names.SERVING_LABEL) == "true"
+
+    @property
+    def interrupted(self) -> bool:
+        return self.interrupted_at is not None
 
     @property
     def finished(self) -> bool:
@@ -251,6 +255,10 @@ def is_counted_by_kueue(body: Json) -> bool:
     return any(names.MEMORY_RESOURCE in _limits(container) for container in containers) and any(
         key.startswith(names.KUEUE_PREFIX) for part in ("labels", "annotations") for key in metadata.get(part) or ()
     )
+
+
+def _true_since(condition: Json) -> float | None:
+    return optional_time(condition.get("lastTransitionTime")) or 0.0 if condition.get("status") == "True" else None
 
 
 def _sizes(annotations: Mapping[str, str], key: str) -> tuple[int, ...]:

@@ -119,9 +119,13 @@ def closing_places(facts: GangFacts, reason: Reason) -> Iterator[Action]:
 
 
 def stopping_pods(facts: GangFacts, pods: list[Pod], reason: Reason) -> list[Action]:
-    force_at = (facts.lease.status.revoked_at or math.inf) + facts.settings.eviction_grace
-    stop = DeletePod if facts.now >= force_at else Evict
-    return [stop(pod, reason, grace_of(pod, facts.settings)) for pod in pods]
+    """Where the lease is gone, the time that a disruption budget can buy counts from the first try to evict the pod."""
+
+    def stopping(pod: Pod) -> Action:
+        force_at = (facts.lease.status.revoked_at or pod.interrupted_at or math.inf) + facts.settings.eviction_grace
+        return (DeletePod if facts.now >= force_at else Evict)(pod, reason, grace_of(pod, facts.settings))
+
+    return [stopping(pod) for pod in pods]
 
 
 def is_back(facts: GangFacts, place: Place) -> bool:

@@ -154,7 +154,7 @@ CASES = {
         NEVER,
     ),
     "it was to be evicted, and the cause has passed": (
-        {"pod": replace(POD, interrupted=True)},
+        {"pod": replace(POD, interrupted_at=1.0)},
         "Active Granted",
         ["ClearInterruption"],
         NEVER,
