@@ -15,7 +15,7 @@ from tests.simulation.network import FAULTS, WATCH_FAULTS
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 ROOT = Path(__file__).parents[2]
-QUICK_SET = "0..49"
+QUICK_SET = "0..69"
 MUST_HAPPEN = (
     *(f"fault: {kind}" for kind in (*FAULTS, *WATCH_FAULTS, *DRIVER_FAULTS)),
     *(f"revoked: {reason}" for reason in ("Expired", "Preempted", "Reclaimed", "Drained", "NodeLost", "GPUFailed")),
