@@ -117,7 +117,8 @@ class Cache(Store[T]):
         """
         key, version = _identify(body)
         known_version = before.entry.version if before.entry else 0
-        if self.entry(key) is before.entry and known_version != version <= max(before.position, known_version):
+        was_restored = version != known_version and version <= max(before.position, known_version)
+        if was_restored and self.entry(key) is before.entry:
             self._store_if_selected(key, self._parsed(body))
         return self.observe(body)
 

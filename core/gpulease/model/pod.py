@@ -258,7 +258,9 @@ def is_counted_by_kueue(body: Json) -> bool:
 
 
 def _true_since(condition: Json) -> float | None:
-    return optional_time(condition.get("lastTransitionTime")) or 0.0 if condition.get("status") == "True" else None
+    if condition.get("status") != "True":
+        return None
+    return optional_time(condition.get("lastTransitionTime")) or 0.0
 
 
 def _sizes(annotations: Mapping[str, str], key: str) -> tuple[int, ...]:
